@@ -1,0 +1,224 @@
+"""The groups of settings that mean the same in every script."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ssl_models.config.fields import FREE, refuse_unused, require_range
+from ssl_models.errors import UserError
+
+DEMO_DATA = "builtin:digits"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Where the images come from."""
+
+    # The paths are free because a resume compares the data itself, wherever it has moved.
+    data: str | None = field(default=None, metadata=FREE)
+    """A folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set, WebDataset shards or a
+    Hub id. Unset: the built-in demo."""
+
+    eval_data: str | None = field(default=None, metadata=FREE)
+    """Images to evaluate on. Unset: the validation or test split of --data, else images held out of it."""
+
+    split: str | None = field(default=None, metadata=FREE)
+    """The split of --data to train on. Unset: 'train', or everything where there are no splits."""
+
+    eval_split: str | None = field(default=None, metadata=FREE)
+    """The split to evaluate on. Unset: the first of validation, val, valid and test."""
+
+    image_column: str | None = field(default=None, metadata=FREE)
+    """The column of a table that holds the images. Unset: found by its type or name."""
+
+    label_column: str | None = field(default=None, metadata=FREE)
+    """The column of a table that holds the labels, which only evaluation uses. Unset: found by its type or name."""
+
+    streaming: bool = False
+    """Read shards or a Hub data set as a stream, without a copy on disk. Needs --max-steps."""
+
+    holdout_share: float = 0.05
+    """Share of the images kept out of training when there is nothing else to evaluate on: at most 1,000 images, and
+    none if that would be fewer than 20."""
+
+    canvas_size: int | None = None
+    """Images with a longer side than this are shrunk as they are decoded. Unset: 16/7 of the image size."""
+
+    cache_in_memory: bool = field(default=False, metadata=FREE)
+    """Read the files' bytes into memory once, in each training process."""
+
+    num_workers: int | None = field(default=None, metadata=FREE)
+    """Decoding workers for each process. Unset: from the device and the number of cores."""
+
+    max_broken_share: float = field(default=0.01, metadata=FREE)
+    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "holdout_share", low=0, high=0.5)
+        require_range(self, "max_broken_share", low=0, high=1)
+        require_range(self, "canvas_size", low=8, high=8192)
+        require_range(self, "num_workers", low=0, high=256)
+        if self.streaming and self.cache_in_memory:
+            raise UserError("--cache-in-memory cannot hold a stream. Leave out either it or --streaming.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneConfig:
+    """The network being trained."""
+
+    backbone: str | None = None
+    """A timm name, or resnet50x2, resnext152_32x8d or resnet10_narrow. Unset: that of --weights, else resnet18."""
+
+    weights: str | None = None
+    """Start from these weights: a run's folder, its backbone folder, a safetensors file or a timm name."""
+
+    small_stem: bool | None = None
+    """A 3x3 first convolution of stride 1 and no max-pool, for images of about 32 pixels. Unset: as in --weights,
+    else False."""
+
+    output_stride: int | None = None
+    """Pixels for each cell of the feature map; lowered by dilation. Unset: follows the image size."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "output_stride", low=1, high=64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """The optimizer and its learning-rate schedule."""
+
+    optimizer: Literal["lars", "sgd"] = "lars"
+    """LARS spares biases and norms from decay and scaling; SGD decays every parameter."""
+
+    base_learning_rate: float | None = None
+    """The peak rate for a batch of 256; it is scaled by batch size / 256. Unset: 4 for LARS, 0.03 for SGD."""
+
+    momentum: float = 0.9
+    """Share of the optimizer's velocity kept at each step."""
+
+    weight_decay: float = 1e-5
+    """L2 penalty, added to the gradient."""
+
+    lars_trust: float | None = None
+    """LARS scales a layer's gradient to this share of its weights' norm. Unset: 0.001."""
+
+    warmup_epochs: float = 5
+    """Length of the linear warm-up. If the run is no longer than this, a tenth of the run."""
+
+    warmup_multiplier: float = 100
+    """The rate starts and ends at the peak divided by this."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "base_learning_rate", "weight_decay", "warmup_epochs", low=0)
+        require_range(self, "lars_trust", low=0, above=True)
+        require_range(self, "momentum", low=0, high=1)
+        require_range(self, "warmup_multiplier", low=1)
+        if self.optimizer != "lars":
+            refuse_unused(self, "lars_trust", "--optimizer lars")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Length, batches and numerics."""
+
+    seed: int = 0
+    """Decides the first weights, the order of the samples and every random view."""
+
+    epochs: int | None = None
+    """Passes over the data; each drops its last short batch. Unset: 100, unless --max-steps is given."""
+
+    max_steps: int | None = None
+    """Optimizer steps in the whole schedule, in place of --epochs."""
+
+    batch_size: int | None = None
+    """Samples in one optimizer step, over all processes and accumulation. Unset: 64, or fewer for tiny data."""
+
+    gradient_accumulation_steps: int | None = None
+    """Parts that each process splits its share into; BatchNorm sees one part at a time. Unset: the fewest that
+    respect --max-batch-per-device."""
+
+    max_batch_per_device: int = field(default=256, metadata=FREE)
+    """The most samples that one device takes at once when --gradient-accumulation-steps is unset."""
+
+    gradient_compression: Literal["off", "fp16", "bf16", "powersgd"] = "off"
+    """Shrink the gradients that processes exchange, for slow networks."""
+
+    powersgd_rank: int | None = None
+    """Rank of PowerSGD's approximation of each gradient. Unset: 4."""
+
+    deterministic: bool = field(default=False, metadata=FREE)
+    """Use repeatable GPU kernels in place of the fastest ones."""
+
+    max_nonfinite_steps: int = field(default=10, metadata=FREE)
+    """Stop after this many steps in a row were skipped for a non-finite loss or gradient."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "seed", low=0, high=2**32 - 1)
+        require_range(self, "batch_size", low=2)
+        require_range(self, "epochs", "max_steps", "gradient_accumulation_steps", "max_batch_per_device", low=1)
+        require_range(self, "powersgd_rank", "max_nonfinite_steps", low=1)
+        if self.gradient_compression != "powersgd":
+            refuse_unused(self, "powersgd_rank", "--gradient-compression powersgd")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputConfig:
+    """The run's folder, logs and checkpoints."""
+
+    output_dir: str | None = field(default=None, metadata=FREE)
+    """Where the run is written; the same command again resumes there. Unset: runs/METHOD-DATA."""
+
+    resume: str | None = field(default=None, metadata=FREE)
+    """Continue from this checkpoint folder and not from the newest."""
+
+    extend: bool = field(default=False, metadata=FREE)
+    """Let a resumed run take a larger --epochs or --max-steps. The schedules stretch to the new length."""
+
+    log_every_steps: int = field(default=20, metadata=FREE)
+    """Steps between log lines, each the mean since the last. Only then does the host wait for the device."""
+
+    eval_every_steps: int | None = field(default=None, metadata=FREE)
+    """Steps between evaluations; 0 evaluates only at the start and end. Unset: a tenth of the run, at least 200."""
+
+    save_every_steps: int | None = field(default=None, metadata=FREE)
+    """Also save at every multiple of this step."""
+
+    save_every_minutes: float = field(default=15, metadata=FREE)
+    """Save when the last checkpoint is this old."""
+
+    keep_last: int = field(default=3, metadata=FREE)
+    """How many of the newest checkpoints are kept."""
+
+    keep_every_epochs: int | None = field(default=None, metadata=FREE)
+    """Keep a checkpoint for good at this interval; 0 keeps none. Unset: a tenth of the run, at least 10."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "log_every_steps", "save_every_steps", "keep_last", low=1)
+        require_range(self, "eval_every_steps", "keep_every_epochs", low=0)
+        require_range(self, "save_every_minutes", low=0, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorConfig:
+    """The evaluations made during training."""
+
+    # The two sizes are fixed for a run because its last scores are compared with its first.
+    eval_samples: int = 2000
+    """The most evaluation images used."""
+
+    knn_bank_size: int = 20_000
+    """The most training images that k-NN compares them with."""
+
+    eval_batch_size: int = field(default=128, metadata=FREE)
+    """Images that one device embeds at once."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "eval_samples", "knn_bank_size", "eval_batch_size", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """What every training script has. A method's config adds its own groups."""
+
+    data: DataConfig = field(default_factory=DataConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)

@@ -1,0 +1,111 @@
+"""Recipes and `config.yaml`: flat YAML whose keys are the flags' names."""
+
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from ssl_models.config.fields import leaves
+from ssl_models.errors import UserError, check_format_version, did_you_mean
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_UNSET = ("", "~", "null", "none")
+
+
+def dump_settings(settings: Mapping[str, Any]) -> str:
+    document = {"format_version": FORMAT_VERSION, **settings}
+    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def read_settings(path: Path, cls: type) -> dict[str, Any]:
+    """The settings in a file, each read as the type that `cls` declares for it.
+
+    YAML's own guesses are not used: they take `1e-4` for text, `010` for eight and `2024-05-01` for a date.
+    """
+    hints = {field.name: hint for field, hint in leaves(cls)}
+    entries = _entries(path)
+    if "format_version" in entries:
+        check_format_version(entries.pop("format_version").value, FORMAT_VERSION, path)
+    settings = {}
+    for name, node in entries.items():
+        where = f"{path}, line {node.start_mark.line + 1}"
+        if isinstance(node, yaml.MappingNode):
+            raise UserError(f"{where}: '{name}' holds a section. Settings are flat: write each as 'name: value'.")
+        if name not in hints:
+            raise UserError(f"{where}: '{name}' is not a setting.{did_you_mean(name, hints)} --help lists them.")
+        try:
+            settings[name] = _convert(node, hints[name])
+        except ValueError as error:
+            raise UserError(f"{where}: {name} must be {error}.") from None
+    return settings
+
+
+def _entries(path: Path) -> dict[str, yaml.Node]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, so it is not a settings file.")
+        with path.open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Could not read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML. Save it as UTF-8, with spaces and not tabs.\n{error}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path} must hold one 'name: value' on each line, with a space after the colon.")
+    entries = {}
+    for key, node in root.value:
+        name = key.value.strip().lstrip("-").replace("-", "_").lower() if isinstance(key, yaml.ScalarNode) else "?"
+        if name in entries:
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {name} is set twice. Keep one.")
+        entries[name] = node
+    return entries
+
+
+def _convert(node: yaml.Node, hint: Any) -> Any:
+    """Raises a ValueError that says what was wanted."""
+    if get_origin(hint) is UnionType:
+        if isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in _UNSET:
+            return None
+        (hint,) = (option for option in get_args(hint) if option is not NoneType)
+    if get_origin(hint) is tuple:
+        kinds = get_args(hint)
+        if isinstance(node, yaml.ScalarNode):
+            texts = node.value.strip("()").replace(",", " ").split()
+        else:
+            texts = [item.value if isinstance(item, yaml.ScalarNode) else "?" for item in node.value]
+        if len(texts) != len(kinds):
+            raise ValueError(f"a list of {len(kinds)} numbers with decimal points, not {len(texts)}")
+        return tuple(_convert_text(text, kind) for text, kind in zip(texts, kinds, strict=True))
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError("one value, not a list")
+    return _convert_text(node.value, hint)
+
+
+def _convert_text(text: str, hint: Any) -> Any:
+    if hint is str:
+        return text
+    word = text.strip().lower()
+    if hint is bool:
+        if word not in _TRUTH:
+            raise ValueError(f"true or false, not {text!r}")
+        return _TRUTH[word]
+    if get_origin(hint) is Literal:
+        if word not in get_args(hint):
+            raise ValueError(f"one of {', '.join(get_args(hint))}, not {text!r}")
+        return word
+    try:
+        number = Decimal(word)
+    except InvalidOperation:
+        raise ValueError(f"a number such as 1000, 0.5 or 1e-4, not {text!r}") from None
+    if hint is float:
+        return float(number)
+    if not number.is_finite() or number.adjusted() > 18 or number != number.to_integral_value():
+        raise ValueError(f"a whole number, not {text!r}")
+    return int(number)

@@ -1,0 +1,1 @@
+"""From files to batches of views on the training device."""

@@ -1,0 +1,164 @@
+"""Images inside zip and tar files, read in place."""
+
+import hashlib
+import io
+import logging
+import os
+import shutil
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from lzma import LZMAError
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from ssl_models.data.decode import MAX_FILE_BYTES, SUFFIXES, BrokenImage
+from ssl_models.data.images import Rows
+from ssl_models.data.listing import Splits, image_rows, is_hidden, split_by_folders, suffix
+from ssl_models.data.packed import PackedBytes
+from ssl_models.errors import UserError
+from ssl_models.storage import writing_to
+
+log = logging.getLogger(__name__)
+
+ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_DAMAGE = (OSError, EOFError, zlib.error, LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_IN_TAR = -1
+
+
+class _Member(NamedTuple):
+    archive: int
+    offset: int
+    size: int
+    stored_size: int
+    compression: int
+    crc: int
+
+
+class ArchiveStore:
+    """Keeps only numbers for each member: an open `ZipFile` of a million images would cost each worker 500 MB."""
+
+    def __init__(self, files: Sequence[tuple[Path, Path]], names: Sequence[str], members: Sequence[_Member]) -> None:
+        self._files = files  # Each archive as the user knows it, and the file that is read.
+        self._names = PackedBytes(map(os.fsencode, names))
+        self._members = np.array(members, np.int64)
+
+    def read(self, row: int) -> bytes:
+        member = _Member(*self._members[row].tolist())
+        if max(member.size, member.stored_size) > MAX_FILE_BYTES:
+            raise BrokenImage(f"it is larger than {MAX_FILE_BYTES:,} bytes")
+        try:
+            with self._files[member.archive][1].open("rb") as file:
+                file.seek(member.offset)
+                return file.read(member.size) if member.compression == _IN_TAR else _unzip(file, member)
+        except (*_DAMAGE, struct.error, NotImplementedError) as error:
+            raise BrokenImage(str(error) or "the archive ends early") from None
+
+    def name(self, row: int) -> str:
+        return f"{self._files[self._members[row, 0]][0]}:{os.fsdecode(self._names[row])}"
+
+    def byte_sizes(self, rows: Rows) -> Rows:
+        return self._members[rows, 2]
+
+
+def _unzip(file: io.BufferedReader, member: _Member) -> bytes:
+    # A member's 30-byte header ends with the lengths of two fields that lie before its data.
+    file.seek(sum(struct.unpack("<26xHH", file.read(30))), os.SEEK_CUR)
+    info = zipfile.ZipInfo()
+    info.file_size, info.compress_size = member.size, member.stored_size
+    info.compress_type, info.CRC = member.compression, member.crc
+    return zipfile.ZipExtFile(file, "r", info).read(member.size + 1)
+
+
+def open_archives(archives: Sequence[Path], location: object) -> Splits:
+    """Several archives count as folders of those names, so ImageNet's one tar for each class gives its labels."""
+    files, paths, names, members = [], [], [], []
+    for number, archive in enumerate(archives):
+        try:
+            is_zip = suffix(archive.name) == "zip"
+            file = archive if is_zip else _uncompressed(archive)
+            entries = list(_zip_members(file, number) if is_zip else _tar_members(file, number))
+        except _DAMAGE as error:
+            raise UserError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
+        files.append((archive, file))
+        folder = next(str(archive)[: -len(end)] for end in ENDINGS if archive.name.lower().endswith(end))
+        for name, member in entries:
+            if not any(map(is_hidden, name.split("/"))):
+                paths.append(f"{folder}/{name}")
+                names.append(name)
+                members.append(member)
+    rows = image_rows(names, location)
+    store = ArchiveStore(files, [names[row] for row in rows], [members[row] for row in rows])
+    return split_by_folders(store, [paths[row] for row in rows])
+
+
+def is_webdataset(archive: Path) -> bool:
+    """Whether a tar starts with samples of several files, such as `0001.jpg` and `0001.cls`, at its top level."""
+    try:
+        with tarfile.open(archive) as tar:
+            names = [info.name.removeprefix("./") for info in islice(tar, 12) if info.isfile()]
+    except _DAMAGE:
+        return False
+    stems = {name.rpartition(".")[0] for name in names if suffix(name) in SUFFIXES}
+    beside = [name for name in names if suffix(name) not in SUFFIXES and name.rpartition(".")[0] in stems]
+    return any(suffix(name) == "cls" or "/" not in name for name in beside)
+
+
+def _zip_members(file: Path, number: int) -> Iterator[tuple[str, _Member]]:
+    with zipfile.ZipFile(file) as archive:
+        for info in archive.infolist():
+            if info.flag_bits & 1:
+                raise UserError(f"{file} is protected by a password. Unpack it, and give the folder.")
+            if not info.is_dir():
+                sizes = info.file_size, info.compress_size
+                name = info.filename.replace("\\", "/").removeprefix("./")
+                yield name, _Member(number, info.header_offset, *sizes, info.compress_type, info.CRC)
+
+
+def _tar_members(file: Path, number: int) -> Iterator[tuple[str, _Member]]:
+    with tarfile.open(file, "r:") as archive:
+        infos = {os.path.normpath(info.name): info for info in archive}
+    for name, info in infos.items():
+        if info.islnk() or info.issym():
+            target = os.path.join(os.path.dirname(name) if info.issym() else "", info.linkname)
+            info = infos.get(os.path.normpath(target), info)
+        if not info.isdir():  # A link that leads nowhere has size 0, and so is reported as an empty file.
+            yield name, _Member(number, info.offset_data, info.size, info.size, _IN_TAR, 0)
+
+
+def _uncompressed(archive: Path) -> Path:
+    """A compressed tar has no random access, so it is decompressed once into the user's cache."""
+    with tarfile.open(archive) as tar:
+        if isinstance(tar.fileobj, io.BufferedReader):
+            return archive
+        status = archive.stat()
+        key = hashlib.sha256(os.fsencode(f"{archive} {status.st_size} {status.st_mtime_ns}")).hexdigest()[:24]
+        plain = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssl_models" / f"{key}.tar"
+        with writing_to(plain.parent):
+            plain.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(plain.with_suffix(".lock")):
+            if not plain.exists():
+                log.info(f"Decompressing {archive} once, into {plain}. XDG_CACHE_HOME chooses another place.")
+                _copy_stream(tar, plain)
+        return plain
+
+
+def _copy_stream(tar: tarfile.TarFile, plain: Path) -> None:
+    assert tar.fileobj is not None
+    partial = plain.with_suffix(".partial")
+    try:
+        tar.fileobj.seek(0)
+        with partial.open("wb") as file:
+            while block := tar.fileobj.read(1 << 24):
+                if shutil.disk_usage(plain.parent).free < 2 * len(block):
+                    raise UserError(f"{plain.parent} has no room to decompress {tar.name!s}. Set XDG_CACHE_HOME.")
+                file.write(block)
+        partial.replace(plain)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,79 @@
+"""Decoded images of any sizes, as the bytes that travel to the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageBatch:
+    pixels: Tensor
+    """uint8: each image's rows of RGB pixels, end to end, then one spare row of the canvas."""
+    sizes: Tensor
+    """(B, 2) heights and widths."""
+    keys: Tensor
+    """(B,) the source of each image's random draws."""
+    side: int
+    """No image is higher or wider."""
+    indices: list[int] = field(default_factory=list)
+    """Where each image lies in its data set."""
+    broken: dict[str, str] = field(default_factory=dict)
+    """The files that were met and could not be read, with the reasons."""
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ImageBatch":
+        return replace(self, pixels=change(self.pixels), sizes=change(self.sizes), keys=change(self.keys))
+
+    def pin_memory(self) -> "ImageBatch":
+        return self.map_tensors(Tensor.pin_memory)
+
+    def canvas(self) -> Tensor:
+        """(B, 3, side, side) uint8, each image at the top left. What lies beyond an image is arbitrary."""
+        heights, row_bytes = self.sizes[:, :1], 3 * self.sizes[:, 1:]
+        starts = (heights * row_bytes).cumsum(0) - heights * row_bytes
+        rows = torch.arange(self.side, device=heights.device).minimum(heights - 1)
+        windows = self.pixels.unfold(0, 3 * self.side, 1)  # A view: one window starts at every byte.
+        return windows[starts + rows * row_bytes].unflatten(2, (self.side, 3)).permute(0, 3, 1, 2)
+
+
+class BatchPacker:
+    """Collects images in one buffer that it reuses: fresh memory would cost a page fault for every 4 kB."""
+
+    def __init__(self, side: int) -> None:
+        self.side = side
+        self._buffer = bytearray()
+        self._sizes: list[tuple[int, int]] = []
+        self._used = 0
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def add(self, image: Image.Image) -> None:
+        self._append(image.tobytes())
+        self._sizes.append((image.height, image.width))
+
+    def finish(self, keys: ArrayLike, indices: Sequence[int] = (), broken: dict[str, str] | None = None) -> ImageBatch:
+        self._append(bytes(3 * self.side))
+        pixels = torch.from_numpy(np.frombuffer(self._buffer, np.uint8, self._used))
+        batch = ImageBatch(
+            pixels=pixels.share_memory_() if get_worker_info() else pixels.clone(),  # Both copy.
+            sizes=torch.tensor(self._sizes, dtype=torch.int64).view(-1, 2),
+            keys=torch.tensor(np.asarray(keys, np.int64)),
+            side=self.side,
+            indices=list(indices),
+            broken=broken or {},
+        )
+        self._sizes, self._used = [], 0
+        return batch
+
+    def _append(self, content: bytes) -> None:
+        self._buffer[self._used : self._used + len(content)] = content
+        self._used += len(content)

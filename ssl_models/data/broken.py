@@ -1,0 +1,36 @@
+"""The record of files that could not be read."""
+
+import logging
+from collections.abc import Mapping
+
+from ssl_models.distributed import gather_json
+from ssl_models.errors import UserError
+
+log = logging.getLogger(__name__)
+
+ALWAYS_TOLERATED = 10
+
+
+class BrokenFiles:
+    """Names each file once in a run, whichever processes meet it."""
+
+    def __init__(self, max_share: float) -> None:
+        self.max_share = max_share
+        self.known: set[str] = set()
+        self.pending: dict[str, str] = {}
+
+    def note(self, broken: Mapping[str, str]) -> None:
+        self.pending.update({name: reason for name, reason in broken.items() if name not in self.known})
+
+    def report(self, samples: int) -> None:
+        """Name what is new, and stop if too many of `samples` are broken. All processes call it together."""
+        found = {name: reason for part in gather_json(self.pending) for name, reason in part.items()}
+        self.pending = {}
+        self.known.update(found)
+        for name, reason in sorted(found.items()):
+            log.warning(f"Cannot read {name}: {reason}. Other images take its place.")
+        if len(self.known) > max(ALWAYS_TOLERATED, self.max_share * samples):
+            raise UserError(
+                f"{len(self.known):,} of {samples:,} images have proved unreadable, more than --max-broken-share "
+                f"{self.max_share:g}. check_data lists them all. Mend or remove them, or raise that share."
+            )

@@ -1,0 +1,106 @@
+"""Cropping, resizing, flipping and blurring as batched matrix products, with Pillow's kernels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+CROP_ATTEMPTS = 10
+CROP_DRAWS = 2 * CROP_ATTEMPTS + 2
+_ASPECTS = (3 / 4, 4 / 3)
+
+
+def random_crops(sizes: Tensor, area: Tensor, draws: Tensor) -> Tensor:
+    """Crops distributed as torchvision's `RandomResizedCrop` picks them.
+
+    Args:
+        sizes: (..., 2) each image's height and width.
+        area: (..., 2) the smallest and largest share of the image's area.
+        draws: (..., CROP_DRAWS) uniform numbers.
+
+    Returns:
+        (..., 4) left, top, width and height, in whole pixels.
+    """
+    height, width = sizes.to(draws.dtype).split(1, dim=-1)
+    area_draw, aspect_draw, left_draw, top_draw = draws.split([CROP_ATTEMPTS, CROP_ATTEMPTS, 1, 1], dim=-1)
+    pixels = height * width * torch.lerp(area[..., :1], area[..., 1:], area_draw)
+    aspect = _ASPECTS[0] * torch.exp(aspect_draw * math.log(_ASPECTS[1] / _ASPECTS[0]))
+    widths, heights = (pixels * aspect).sqrt().round(), (pixels / aspect).sqrt().round()
+    fits = (widths > 0) & (widths <= width) & (heights > 0) & (heights <= height)
+    found, first = fits.to(torch.uint8).max(-1, keepdim=True)
+    found = found.bool()
+
+    # When no attempt fits: the largest central crop of an allowed aspect.
+    w = torch.where(found, widths.gather(-1, first), torch.minimum(width, (height * _ASPECTS[1]).round()))
+    h = torch.where(found, heights.gather(-1, first), torch.minimum(height, (width / _ASPECTS[0]).round()))
+    left = torch.where(found, torch.minimum(left_draw * (width - w + 1), width - w), (width - w) / 2)
+    top = torch.where(found, torch.minimum(top_draw * (height - h + 1), height - h), (height - h) / 2)
+    return torch.cat([left.floor(), top.floor(), w, h], dim=-1)
+
+
+def centre_crops(sizes: Tensor, share: float) -> Tensor:
+    """(B, 2) heights and widths -> (B, 4) central squares of `share` times the shorter side."""
+    height, width = sizes.float().unbind(-1)
+    side = (torch.minimum(height, width) * share).round().clamp(min=1)
+    return torch.stack([((width - side) / 2).round(), ((height - side) / 2).round(), side, side], dim=-1)
+
+
+def crop_boxes(crops: Tensor, flipped: Tensor, sizes: Tensor) -> Tensor:
+    """(..., 4) x0, y0, x1, y1 in 0..1: where a view's first and last column and row came from."""
+    left, top, width, height = crops.unbind(-1)
+    last_row, last_column = (sizes - 1).clamp(min=1).unbind(-1)
+    x0, x1 = left / last_column, (left + width - 1) / last_column
+    y0, y1 = top / last_row, (top + height - 1) / last_row
+    return torch.stack([torch.where(flipped, x1, x0), y0, torch.where(flipped, x0, x1), y1], dim=-1)
+
+
+def resized_crops(canvas: Tensor, crops: Tensor, flipped: Tensor, size: int) -> Tensor:
+    """Antialiased bicubic crops.
+
+    Args:
+        canvas: (B, 3, H, W) values in 0..255, in the precision of the products. Pixels outside a crop have no effect.
+        crops: (B, V, 4) left, top, width and height.
+        flipped: (B, V) which views are mirrored.
+        size: Side of the result.
+
+    Returns:
+        (V * B, 3, size, size), view-major, in 0..255.
+    """
+    left, top, width, height = crops.unbind(-1)
+    columns = _bicubic_matrix(left, width, size, canvas.shape[3], flipped).to(canvas.dtype)
+    rows = _bicubic_matrix(top, height, size, canvas.shape[2], torch.zeros_like(flipped)).to(canvas.dtype)
+    # Columns first, with overshoot clipped after each pass, as Pillow does.
+    narrow = torch.einsum("bchw,bvxw->bvchx", canvas, columns).clamp(0, 255)
+    return torch.einsum("bvyh,bvchx->vbcyx", rows, narrow).clamp(0, 255).flatten(0, 1)
+
+
+def _bicubic_matrix(start: Tensor, length: Tensor, size: int, extent: int, reverse: Tensor) -> Tensor:
+    """(..., size, extent): the weight of each source pixel in each output pixel."""
+    start, length = start[..., None, None], length[..., None, None]
+    output = torch.arange(size, device=start.device)[:, None]
+    output = torch.where(reverse[..., None, None], size - 1 - output, output).to(start.dtype)
+    source = torch.arange(extent, device=start.device) - start
+    scale = length / size
+    x = ((source + 0.5 - (output + 0.5) * scale) / scale.clamp(min=1)).abs().clamp(max=2)
+    weight = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)  # Keys, a = -0.5
+    weight = weight * ((source >= 0) & (source < length))
+    return weight / weight.sum(-1, keepdim=True)
+
+
+def blur(images: Tensor, sigma: Tensor) -> Tensor:
+    """Blur square images (N, 3, S, S), each by its own `sigma` (N,); 0 leaves an image as it is.
+
+    This is Pillow's Gaussian: three passes of an extended box filter (Gwosdek et al. 2011), edges repeated.
+    """
+    variance = sigma[:, None, None].square() / 3
+    whole = (((12 * variance + 1).sqrt() - 1) / 2).floor()
+    part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1).square()))
+    radius = whole + part + 0.5
+    size = images.shape[-1]
+    pixel = torch.arange(size, device=images.device).to(sigma.dtype)
+    # A pixel's weight is the part of the box that it covers; the outer two reach outward without end.
+    lower = torch.where(pixel == 0, -torch.inf, pixel - 0.5) - pixel[:, None]
+    upper = torch.where(pixel == size - 1, torch.inf, pixel + 0.5) - pixel[:, None]
+    box = ((upper.minimum(radius) - lower.maximum(-radius)).clamp(min=0) / (2 * radius)).to(images.dtype)
+    matrix = box @ box @ box
+    return torch.einsum("nyh,nchx->ncyx", matrix, torch.einsum("nchw,nxw->nchx", images, matrix))

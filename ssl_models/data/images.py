@@ -1,0 +1,111 @@
+"""A set of encoded images with random access, whatever holds their bytes."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from ssl_models.data.decode import BrokenImage
+from ssl_models.data.packed import PackedBytes
+from ssl_models.errors import UserError
+
+Rows = NDArray[np.int64]
+UNLABELLED = -1
+_SAMPLED_FILES = 64
+
+
+class Store(Protocol):
+    """Files by row number. It must survive a fork, and hold no Python object for each row."""
+
+    def read(self, row: int) -> bytes:
+        """Raises `BrokenImage`."""
+
+    def name(self, row: int) -> str: ...
+
+    def byte_sizes(self, rows: Rows) -> Rows: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Some rows of a store, with their labels."""
+
+    store: Store
+    rows: Rows
+    labels: Rows
+    """Indices into `classes`, or UNLABELLED."""
+    classes: Sequence[str]
+
+    @classmethod
+    def with_class_names(cls, store: Store, rows: Rows, names: Sequence[str | None]) -> "Images":
+        classes = sorted({name for name in names if name is not None})
+        index: dict[str | None, int] = {None: UNLABELLED, **{name: i for i, name in enumerate(classes)}}
+        return cls(store, rows, np.array([index[name] for name in names], np.int64), classes)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, index: int) -> bytes:
+        return self.store.read(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.store.name(int(self.rows[index]))
+
+    def take(self, indices: Rows) -> "Images":
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def labels_in(self, classes: Sequence[str]) -> Rows:
+        """The labels as indices into another set's classes. Those it lacks are UNLABELLED."""
+        index = {name: i for i, name in enumerate(classes)}
+        return np.array([*(index.get(name, UNLABELLED) for name in self.classes), UNLABELLED])[self.labels]
+
+    def fingerprint(self) -> str:
+        """Covers the order, label and byte size of every image, and the bytes of a few; not where they are kept."""
+        digest = hashlib.sha256(self.labels.tobytes() + self.store.byte_sizes(self.rows).tobytes())
+        for index in np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_FILES)).round().astype(int):
+            try:
+                digest.update(self.read(index))
+            except BrokenImage:
+                digest.update(b"broken")
+        return digest.hexdigest()
+
+    def in_memory(self, copies: int) -> "Images":
+        """The same images, read once. `copies` processes on this machine do the same."""
+        needed, total = int(self.store.byte_sizes(self.rows).sum()) * copies, psutil.virtual_memory().total
+        if needed > total * 0.8:
+            raise UserError(
+                f"--cache-in-memory needs {needed / 2**30:.1f} GiB for {copies} process(es), and this machine has "
+                f"{total / 2**30:.1f} GiB. Leave it out."
+            )
+        store = MemoryStore(map(self.name, range(len(self))), self.read)
+        return replace(self, store=store, rows=np.arange(len(self)))
+
+
+class MemoryStore:
+    """Holds what `read` gives for each of `names`."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[int], bytes]) -> None:
+        self._names = PackedBytes(name.encode(errors="surrogateescape") for name in names)
+        self._failures: dict[int, str] = {}
+        self._files = PackedBytes(self._attempt(read, row) for row in range(len(self._names)))
+
+    def _attempt(self, read: Callable[[int], bytes], row: int) -> bytes:
+        try:
+            return read(row)
+        except BrokenImage as error:
+            self._failures[row] = str(error)
+            return b""
+
+    def read(self, row: int) -> bytes:
+        if row in self._failures:
+            raise BrokenImage(self._failures[row])
+        return self._files[row]
+
+    def name(self, row: int) -> str:
+        return self._names[row].decode(errors="surrogateescape")
+
+    def byte_sizes(self, rows: Rows) -> Rows:
+        return np.array([len(self._files[row]) for row in rows], np.int64)

@@ -1,0 +1,81 @@
+"""Worker processes, and the copy to the device."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Generator, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ssl_models.data.batches import ImageBatch
+from ssl_models.errors import UserError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def load_batches(
+    reader: Dataset[Any], requests: Iterable[Any] | None, workers: int, device: torch.device
+) -> Generator[ImageBatch, None, None]:
+    """`reader`'s batches, on `device`. Closing the generator ends the workers."""
+    closed = multiprocessing.RawValue("b", 0)
+    # A scheduler signals every process of a job. Workers inherit this mask, and so live until the run has saved.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                reader,
+                batch_size=None,
+                sampler=requests,
+                num_workers=workers,
+                collate_fn=_unchanged,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=partial(_end_with_parent, os.getpid(), closed),
+                generator=torch.Generator(),  # Otherwise starting a loader would draw from the model's generator.
+            )
+            batches = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    try:
+        for batch in batches:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch.map_tensors(lambda x: x.to(device)) if side_stream is None else _copy(batch, side_stream)
+    finally:
+        closed.value = 1
+        del batches
+
+
+def _copy(batch: ImageBatch, side_stream: torch.cuda.Stream) -> ImageBatch:
+    """The host runs ahead of the device, so a copy on a stream of its own overlaps the step before."""
+    compute = torch.cuda.current_stream(side_stream.device)
+    with torch.cuda.stream(side_stream):
+        batch = batch.map_tensors(lambda x: x.to(side_stream.device, non_blocking=True))
+    compute.wait_stream(side_stream)
+    for tensor in (batch.pixels, batch.sizes, batch.keys):
+        tensor.record_stream(compute)
+    return batch
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _end_with_parent(parent: int, closed: Any, _worker: int) -> None:
+    """Deaf to SIGTERM, a worker stuck in a read must end itself."""
+
+    def watch() -> None:
+        while os.getppid() == parent and not closed.value:
+            time.sleep(0.2)
+        if closed.value:
+            time.sleep(1)  # Time for the loader's orderly shutdown.
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

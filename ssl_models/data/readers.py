@@ -1,0 +1,87 @@
+"""The work of a loader's workers: read, decode, pack. A `UserError` is returned, so that it arrives as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from ssl_models.data.batches import BatchPacker, ImageBatch
+from ssl_models.data.decode import BrokenImage, decode
+from ssl_models.data.images import Images, Rows
+from ssl_models.data.randomness import Purpose, hash_keys
+from ssl_models.distributed import process_count, process_index
+from ssl_models.errors import UserError
+
+if TYPE_CHECKING:
+    from ssl_models.data.streams import Stream
+
+_ATTEMPTS = 200
+
+
+class BatchReader(Dataset[ImageBatch | UserError]):
+    """Maps indices and keys to a batch. A broken image is left out or, with `replace`, gives way to another."""
+
+    def __init__(self, images: Images, side: int, replace: bool) -> None:
+        self.images, self.replace, self.packer = images, replace, BatchPacker(side)
+
+    def __getitem__(self, request: tuple[Rows, Rows]) -> ImageBatch | UserError:
+        indices, keys = [], []
+        broken: dict[str, str] = {}
+        for index, key in zip(request[0].tolist(), request[1].tolist(), strict=True):
+            image = self._decode(index, broken)
+            for attempt in range(_ATTEMPTS if self.replace and image is None else 0):
+                index = int(hash_keys(Purpose.REPLACEMENT, key, attempt)[0]) % len(self.images)
+                if (image := self._decode(index, broken)) is not None:
+                    break
+            if image is not None:
+                self.packer.add(image)
+                indices.append(index)
+                keys.append(key)
+            elif self.replace:
+                return _nothing_readable(broken)
+        return self.packer.finish(keys, indices, broken)
+
+    def _decode(self, index: int, broken: dict[str, str]) -> Image.Image | None:
+        try:
+            return decode(self.images.read(index), self.packer.side)[0]
+        except BrokenImage as error:
+            broken[self.images.name(index)] = str(error)
+            return None
+
+
+class StreamReader(IterableDataset[ImageBatch | UserError]):
+    """Full batches without end. A broken image gives way to the next one."""
+
+    def __init__(self, stream: Stream, side: int, batch_size: int, seed: int, first_step: int) -> None:
+        self.stream, self.batch_size, self.packer = stream, batch_size, BatchPacker(side)
+        self.share = seed, first_step, process_index(), process_count()
+
+    def __iter__(self) -> Iterator[ImageBatch | UserError]:
+        worker = info.id if (info := get_worker_info()) else 0
+        batches, failures = count(), 0
+        broken: dict[str, str] = {}
+        try:
+            for name, content in self.stream.files(*self.share):
+                try:
+                    self.packer.add(decode(content, self.packer.side)[0])
+                    failures = 0
+                except BrokenImage as error:
+                    broken[name], failures = str(error), failures + 1
+                    if failures == _ATTEMPTS:
+                        raise _nothing_readable(broken) from None
+                if len(self.packer) == self.batch_size:
+                    keys = hash_keys(Purpose.VIEWS, *self.share, worker, next(batches), np.arange(self.batch_size))
+                    yield self.packer.finish(keys, broken=broken)
+                    broken = {}
+        except UserError as error:
+            yield error
+
+
+def _nothing_readable(broken: dict[str, str]) -> UserError:
+    name, reason = next(iter(broken.items()))
+    return UserError(f"{_ATTEMPTS} images in a row could not be read, such as {name}: {reason}. check_data lists all.")

@@ -1,0 +1,32 @@
+"""Which samples each process takes at each step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ssl_models.data.images import Rows
+from ssl_models.data.randomness import Purpose, hash_keys, permutation
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSampler:
+    """Yields the indices and random keys of one micro-batch at a time. An epoch drops its last short batch.
+
+    The processes' m-th micro-batches together hold the same samples, however many processes there are.
+    """
+
+    samples: int
+    batch_size: int
+    seed: int
+    steps: range
+    accumulation_steps: int = 1
+    rank: int = 0
+    processes: int = 1
+
+    def __iter__(self) -> Iterator[tuple[Rows, Rows]]:
+        for step in self.steps:
+            epoch, position = divmod(step, self.samples // self.batch_size)
+            if position == 0 or step == self.steps.start:
+                order = permutation(self.samples, Purpose.ORDER, self.seed, epoch)
+            batch = order[position * self.batch_size : (position + 1) * self.batch_size]
+            for indices in batch.reshape(self.accumulation_steps, self.processes, -1)[:, self.rank]:
+                yield indices, hash_keys(Purpose.VIEWS, self.seed, epoch, indices)

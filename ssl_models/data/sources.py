@@ -1,0 +1,116 @@
+"""What `--data` may name, and which reader opens it."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ssl_models.config.shared import DEMO_DATA, DataConfig
+from ssl_models.data import archives
+from ssl_models.data.decode import SUFFIXES
+from ssl_models.data.demo import open_demo
+from ssl_models.data.folders import open_files, walk
+from ssl_models.data.listing import Splits, suffix
+from ssl_models.data.path_lists import open_path_list
+from ssl_models.errors import UserError, did_you_mean
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
+_LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
+_KINDS = "a folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set or a Hub id (owner/name)"
+
+
+@dataclass(frozen=True)
+class Source:
+    splits: dict[str, Callable[[], Any]]
+    """For each split, a function that opens it: as `Images` or, for a table with `--streaming`, as a `Stream`."""
+    is_table: bool = False
+
+
+def absolute(location: str) -> str:
+    """The same place from any working directory."""
+    if location == DEMO_DATA or _is_hub_id(location):
+        return location
+    return os.path.abspath(Path(location).expanduser())
+
+
+def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
+    if location == DEMO_DATA:
+        return Source(open_demo())
+    if _is_hub_id(location):
+        return _open_tables(location, config, Path.cwd(), lambda tables: tables.hub_tables(location, config.streaming))
+    path = Path(absolute(location))
+    try:
+        if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(path.glob("**/*.arrow")):
+            return _open_tables(location, config, path, lambda tables: tables.saved_tables(path, config.streaming))
+        if path.is_dir():
+            return _open_paths(location, config, path, walk(path))
+        if path.is_file():
+            return _open_file(location, config, path, flag)
+    except OSError as error:
+        raise UserError(f"{flag} is {location}, which cannot be read: {error.strerror}.") from None
+    if matches := _expand(str(path)):
+        root = Path(os.path.commonpath([match.parent for match in matches]))
+        return _open_paths(location, config, root, [match.relative_to(root).as_posix() for match in matches])
+    siblings = [sibling.name for sibling in islice(path.parent.glob("*"), 1000)]
+    raise UserError(f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} Give {_KINDS}.")
+
+
+def _is_hub_id(location: str) -> bool:
+    is_file_name = location.lower().endswith((*archives.ENDINGS, ".parquet", ".txt", ".csv"))
+    return bool(_HUB_ID.fullmatch(location)) and not is_file_name and not Path(location.partition("/")[0]).exists()
+
+
+def _expand(pattern: str) -> list[Path]:
+    """The files that match a pattern with `*`, or with a range such as `{000..127}`."""
+    if numbers := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern):
+        before, after = pattern[: numbers.start()], pattern[numbers.end() :]
+        span = range(int(numbers[1]), int(numbers[2]) + 1)
+        files = [Path(f"{before}{number:0{len(numbers[1])}}{after}") for number in span]
+        if missing := next((file for file in files if not file.is_file()), None):
+            raise UserError(f"{pattern} includes {missing}, which does not exist.")
+        return files
+    return [path for path in map(Path, sorted(glob.glob(pattern, recursive=True))) if path.is_file()]
+
+
+def _open_file(location: str, config: DataConfig, file: Path, flag: str) -> Source:
+    if file.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow")):
+        return _open_paths(location, config, file.parent, [file.name])
+    if suffix(file.name) in _LIST_SUFFIXES:
+        return Source(open_path_list(file))
+    raise UserError(f"{flag} is {location}, a kind of file that cannot be read as a data set. Give {_KINDS}.")
+
+
+def _open_paths(location: str, config: DataConfig, root: Path, paths: Sequence[str]) -> Source:
+    """Image files win, so that a stray archive or table among them changes nothing."""
+    if any(suffix(path) in SUFFIXES for path in paths):
+        return Source(open_files(root, paths))
+    for builder in ("parquet", "arrow"):
+        if shards := [root / path for path in sorted(paths) if suffix(path) == builder]:
+            return _open_shards(location, config, root, builder, shards)
+    if packed := [root / path for path in sorted(paths) if path.lower().endswith(archives.ENDINGS)]:
+        if archives.is_webdataset(packed[0]) or (config.streaming and suffix(packed[0].name) != "zip"):
+            return _open_shards(location, config, root, "webdataset", packed)
+        return Source(archives.open_archives(packed, location))
+    return Source(open_files(root, paths))
+
+
+def _open_shards(location: str, config: DataConfig, root: Path, builder: str, shards: Sequence[Path]) -> Source:
+    return _open_tables(location, config, root, lambda tables: tables.shard_tables(builder, shards, config.streaming))
+
+
+def _open_tables(location: str, config: DataConfig, root: Path, find: Callable[[Any], dict[str, Any]]) -> Source:
+    from ssl_models.data import tables  # `datasets` takes a second to import, and plain folders do not need it.
+
+    def open_split(name: str, load: Callable[[], Any]) -> Any:
+        from ssl_models.data.streams import Stream
+
+        reader = Stream if config.streaming else tables.table_images
+        return reader(load(), config, f"{location} ({name})" if name else location, root)
+
+    splits: Splits = {name: partial(open_split, name, load) for name, load in find(tables).items()}
+    return Source(splits, is_table=True)

@@ -1,0 +1,162 @@
+"""Views of a batch of images, made on the device that holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ssl_models.data import colour, geometry
+from ssl_models.data.batches import ImageBatch
+from ssl_models.data.randomness import uniform
+from ssl_models.preprocessing import Preprocessing
+
+_DRAWS = (geometry.CROP_DRAWS, 5, 4, 4, 1)  # crop, five chances, jitter amounts, jitter order, blur sigma
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewSpec:
+    """One random view: a resized crop, then each change with its probability, in this order."""
+
+    size: int
+    area: tuple[float, float]
+    flip: float = 0.5
+    jitter: float = 0.8
+    greyscale: float = 0.2
+    blur: float = 0.0
+    solarize: float = 0.0
+    jitter_strength: tuple[float, float, float, float] = (0.4, 0.4, 0.2, 0.1)
+    """The largest change of brightness, contrast, saturation and hue."""
+    blur_sigma: tuple[float, float] = (0.1, 2.0)
+
+
+class Draws(NamedTuple):
+    """What chance decided for V views of B images. Each tensor starts with (V, B)."""
+
+    crops: Tensor
+    flipped: Tensor
+    jitter_amounts: Tensor
+    jitter_order: Tensor
+    greyed: Tensor
+    sigma: Tensor
+    solarized: Tensor
+
+
+class ViewBatch(NamedTuple):
+    views: list[Tensor]
+    """For each group of V views, (V * B, 3, S, S): view-major, standardised, channels-last."""
+    boxes: Tensor
+    """(all views, B, 4); see `crop_boxes`."""
+
+
+class Standardize(nn.Module):
+    """From values in 0..255 to a network's channels-last input."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(preprocessing.std).view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    def undo(self, images: Tensor) -> Tensor:
+        """Back to 0..1, for display."""
+        return ((images * self.std + self.mean) / 255).clamp(0, 1)
+
+
+class RandomViews(nn.Module):
+    """Several random views of each image, decided by the image's key alone.
+
+    Drawing is a few small operations and stays eager, so compilation cannot round a crop differently.
+    `render` does the work on pixels, and is the part to compile.
+
+    Args:
+        groups: Views that share a size and are returned as one tensor.
+        preprocessing: Gives the mean and deviation.
+    """
+
+    area: Tensor
+    chances: Tensor
+    jitter_strength: Tensor
+    blur_sigma: Tensor
+
+    def __init__(self, groups: Sequence[Sequence[ViewSpec]], preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.groups = [tuple(group) for group in groups]
+        self.standardize = Standardize(preprocessing)
+        specs = [spec for group in groups for spec in group]
+        for name, rows in {
+            "area": [spec.area for spec in specs],
+            "chances": [(spec.flip, spec.jitter, spec.greyscale, spec.blur, spec.solarize) for spec in specs],
+            "jitter_strength": [spec.jitter_strength for spec in specs],
+            "blur_sigma": [spec.blur_sigma for spec in specs],
+        }.items():
+            self.register_buffer(name, torch.tensor(rows, dtype=torch.float32)[:, None])
+
+    @torch.no_grad()
+    def forward(self, batch: ImageBatch) -> ViewBatch:
+        draws = self.draw(batch.keys, batch.sizes)
+        views = self.render(batch.canvas(), draws)
+        return ViewBatch(views, geometry.crop_boxes(draws.crops, draws.flipped, batch.sizes))
+
+    def draw(self, keys: Tensor, sizes: Tensor) -> Draws:
+        """From (B,) keys and (B, 2) heights and widths."""
+        numbers = uniform(keys, 0, len(self.area) * sum(_DRAWS)).unflatten(1, (len(self.area), -1)).transpose(0, 1)
+        crop, chance, amount, order, sigma = numbers.to(self.area.dtype).split(list(_DRAWS), dim=2)
+        flipped, jittered, greyed, blurred, solarized = (chance < self.chances).unbind(2)
+        return Draws(
+            crops=geometry.random_crops(sizes, self.area, crop),
+            flipped=flipped,
+            jitter_amounts=(2 * amount - 1) * self.jitter_strength * jittered[..., None],
+            jitter_order=order.argsort(dim=2, stable=True),
+            greyed=greyed,
+            sigma=torch.lerp(self.blur_sigma[..., 0], self.blur_sigma[..., 1], sigma[..., 0]) * blurred,
+            solarized=solarized,
+        )
+
+    def render(self, canvas: Tensor, draws: Draws) -> list[Tensor]:
+        """Apply `draws` to a (B, 3, H, W) uint8 canvas."""
+        canvas = canvas.to(_product_dtype(canvas, self.area.dtype), memory_format=torch.contiguous_format)
+        views, first = [], 0
+        for group in self.groups:
+            views.append(self._render_group(canvas, group, Draws(*(d[first : first + len(group)] for d in draws))))
+            first += len(group)
+        return views
+
+    def _render_group(self, canvas: Tensor, group: Sequence[ViewSpec], draws: Draws) -> Tensor:
+        images = geometry.resized_crops(canvas, draws.crops.transpose(0, 1), draws.flipped.T, group[0].size)
+        images = images.to(self.area.dtype, memory_format=torch.contiguous_format)
+        if any(spec.jitter for spec in group):
+            images = colour.jitter(images, draws.jitter_amounts.flatten(0, 1), draws.jitter_order.flatten(0, 1))
+        if any(spec.greyscale for spec in group):
+            images = colour.greyscale(images, draws.greyed.flatten())
+        if any(spec.blur for spec in group):
+            images = geometry.blur(images.to(canvas.dtype), draws.sigma.flatten()).to(images.dtype)
+        if any(spec.solarize for spec in group):
+            images = colour.solarize(images, draws.solarized.flatten())
+        return self.standardize(images)
+
+
+class CentreView(nn.Module):
+    """The one view that evaluation uses: (B, 3, S, S)."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.preprocessing = preprocessing
+        self.standardize = Standardize(preprocessing)
+
+    def forward(self, batch: ImageBatch) -> Tensor:
+        crops = geometry.centre_crops(batch.sizes, self.preprocessing.crop_share)[:, None]
+        unflipped = torch.zeros_like(crops[..., 0], dtype=torch.bool)
+        canvas = batch.canvas().to(torch.float32, memory_format=torch.contiguous_format)
+        return self.standardize(geometry.resized_crops(canvas, crops, unflipped, self.preprocessing.image_size))
+
+
+def _product_dtype(canvas: Tensor, dtype: torch.dtype) -> torch.dtype:
+    # float16 resolves an eighth of a grey level and uses the tensor cores; bfloat16 resolves only whole levels.
+    return torch.float16 if canvas.is_cuda and dtype == torch.float32 else dtype

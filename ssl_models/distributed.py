@@ -1,0 +1,111 @@
+"""Collectives. All of them work with one process too.
+
+Device collectives are custom ops: they trace without a graph break, and torch 2.11 compiles a bare
+`all_reduce` inside an `autograd.Function` to a wrong gradient. Host collectives use a CPU group of
+their own, so they never wait for the device.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ssl_models.errors import UserError
+
+T = TypeVar("T")
+
+
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def process_index() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def local_process_count() -> int:
+    """The processes on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@torch.library.custom_op("ssl_models::all_sum", mutates_args=())
+def all_sum(values: Tensor) -> Tensor:
+    """The sum over processes. Differentiable: with DDP's averaging, gradients equal one process's."""
+    total = values.clone(memory_format=torch.contiguous_format)
+    if dist.is_initialized():
+        dist.all_reduce(total)
+    return total
+
+
+all_sum.register_fake(lambda values: values.new_empty(values.shape))
+all_sum.register_autograd(lambda _, gradient: all_sum(gradient))
+
+
+@torch.library.custom_op("ssl_models::all_stack", mutates_args=())
+def all_stack(values: Tensor, processes: int) -> Tensor:
+    """Every process's `values`, stacked in rank order. Not differentiable.
+
+    The number of processes is an argument so that it is part of the compiler's cache key.
+    """
+    if processes == 1:
+        return values[None].clone(memory_format=torch.contiguous_format)
+    stacked = values.new_empty(processes, *values.shape)
+    dist.all_gather(list(stacked), values.contiguous())
+    return stacked
+
+
+all_stack.register_fake(lambda values, processes: values.new_empty(processes, *values.shape))
+
+
+@cache
+def _host_group() -> Any:
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def gather_rows(rows: Tensor) -> list[Tensor]:
+    """Each process's CPU tensor, in rank order. They may differ in their number of rows."""
+    if process_count() == 1:
+        return [rows]
+    counts = torch.zeros(process_count(), 1, dtype=torch.int64)
+    dist.all_gather(list(counts), torch.tensor([len(rows)]), group=_host_group())
+    padded = rows.new_zeros(max(int(counts.max()), 1), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    parts = [torch.empty_like(padded) for _ in counts]
+    dist.all_gather(parts, padded, group=_host_group())
+    return [part[:count] for part, count in zip(parts, counts.flatten().tolist(), strict=True)]
+
+
+def gather_json(value: T) -> list[T]:
+    """Each process's value, in rank order. It travels as JSON, so nothing is unpickled."""
+    if process_count() == 1:
+        return [value]
+    encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    return [json.loads(part.numpy().tobytes()) for part in gather_rows(encoded)]
+
+
+def largest_on_host(*values: int) -> list[int]:
+    """The largest of each value over the processes."""
+    if process_count() == 1:
+        return list(values)
+    largest = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, group=_host_group())
+    return largest.tolist()
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do `work` on the main process while the others wait. All get its JSON result, or its `UserError`."""
+    outcome: dict[str, Any] = {}
+    if process_index() == 0:
+        try:
+            outcome = {"result": work()}
+        except UserError as error:
+            outcome = {"error": str(error)}
+    outcome = gather_json(outcome)[0]
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["result"]

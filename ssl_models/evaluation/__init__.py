@@ -1,0 +1,1 @@
+"""Scores that show whether a backbone is learning."""

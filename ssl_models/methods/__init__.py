@@ -1,0 +1,1 @@
+"""One folder for each method. Methods never import each other."""

@@ -1,0 +1,91 @@
+"""CLoVE's student and teacher."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ssl_models.methods.clove.attention import CellAttention, unit_length
+from ssl_models.methods.clove.config import CloveModelConfig
+from ssl_models.methods.clove.loss import clove_loss
+from ssl_models.nn.moving_average import move_towards
+
+
+class Clove(nn.Module):
+    """A student that predicts, cell by cell, a slowly moving teacher's embedding of the same place.
+
+    Args:
+        backbone: A module whose `forward_features` maps (B, 3, H, W) to (B, `width`, h, w).
+        width: Channels of that map.
+        config: The heads and the loss.
+    """
+
+    def __init__(self, backbone: nn.Module, width: int, config: CloveModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = backbone
+        self.projector = nn.Sequential(
+            OrderedDict(
+                linear1=nn.Linear(width, config.projector_width, bias=False),
+                bn1=nn.BatchNorm1d(config.projector_width),
+                relu=nn.ReLU(inplace=True),
+                linear2=nn.Linear(config.projector_width, config.embedding_size, bias=False),
+                bn2=nn.BatchNorm1d(config.embedding_size, affine=False),
+            )
+        )
+        self.predictor = CellAttention(
+            config.embedding_size, config.attention_heads, config.temperature, config.attention_dropout
+        )
+        self.teacher_backbone = deepcopy(backbone).requires_grad_(False)
+        self.teacher_projector = deepcopy(self.projector).requires_grad_(False)
+
+    def forward(self, views: Sequence[Tensor], boxes: Tensor) -> dict[str, Tensor]:
+        """The loss and its parts; see `clove_loss`.
+
+        Args:
+            views: The global views (2 * B, 3, S, S) and, if any, the local ones (L * B, 3, s, s), view-major.
+                Each is one batch for BatchNorm.
+            boxes: (2 + L, B, 4).
+        """
+        # The teacher goes first, so its activations are freed before the student's pile up.
+        teacher = self.teacher_map(views[0])
+        students = [self.student_map(images) for images in views]
+        return clove_loss(students, teacher, boxes, self.config.positive_ratio, self.config.positive_weight)
+
+    def student_map(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) -> (B, D, h, w), of unit length over D."""
+        cells = _project(self.backbone, self.projector, images)
+        return unit_length(self.predictor(cells.flatten(1, 2))).view(cells.shape).permute(0, 3, 1, 2)
+
+    @torch.no_grad()
+    def teacher_map(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) -> (B, D, h, w), of unit length over D."""
+        return unit_length(_project(self.teacher_backbone, self.teacher_projector, images)).permute(0, 3, 1, 2)
+
+    def attention(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) -> (B, h * w, h * w): the predictor's attention, averaged over heads."""
+        return self.predictor.weights(_project(self.backbone, self.projector, images).flatten(1, 2))
+
+    def update_teacher(self, momentum: float, applied: Tensor | bool = True) -> None:
+        """Average the student's parameters into the teacher, unless the optimizer step was not `applied`.
+
+        The teacher keeps BatchNorm statistics of its own.
+        """
+        teacher = [*self.teacher_backbone.parameters(), *self.teacher_projector.parameters()]
+        student = [*self.backbone.parameters(), *self.projector.parameters()]
+        share = applied.to(teacher[0].dtype) if isinstance(applied, Tensor) else float(applied)
+        move_towards(teacher, student, share * (1 - momentum))
+
+    def reset_teacher(self) -> None:
+        """Make the teacher an exact copy of the student."""
+        self.teacher_backbone.load_state_dict(self.backbone.state_dict())
+        self.teacher_projector.load_state_dict(self.projector.state_dict())
+
+
+def _project(backbone: Any, projector: nn.Module, images: Tensor) -> Tensor:
+    """(B, 3, H, W) -> (B, h, w, D). With channels-last maps the reshapes copy nothing."""
+    cells = backbone.forward_features(images).permute(0, 2, 3, 1)
+    return projector(cells.flatten(0, 2)).unflatten(0, cells.shape[:3])

@@ -1,0 +1,157 @@
+"""Backbones by name, from timm."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from ssl_models.errors import UserError, did_you_mean
+
+# Forms that timm has no name for: its nearest architecture, and the arguments that make the difference.
+_EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
+    "resnet10_narrow": ("resnet18", {"layers": [1, 1, 1, 1], "channels": [32, 64, 128, 256]}),
+    "resnext152_32x8d": ("resnext101_32x8d", {"layers": [3, 8, 36, 3]}),
+    # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
+    "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),
+}
+_MIN_CELLS = 5
+"""A narrower map leaves a dense loss too few cells to tell apart."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneSpec:
+    """All that is needed to rebuild a backbone. Stored with its weights."""
+
+    name: str
+    small_stem: bool = False
+    output_stride: int | None = None
+    """Pixels for each cell of the last map, the stem included; None leaves the architecture's own."""
+
+    @property
+    def opens_in_timm(self) -> bool:
+        return not self.small_stem and self.name != "resnet50x2"
+
+    def timm_arguments(self) -> tuple[str, dict[str, Any]]:
+        """The architecture and `model_args` that timm builds, before any change of stem."""
+        architecture, arguments = _EXTRA_FORMS.get(self.name, (self.name, {}))
+        if self.output_stride is not None:
+            stride = self.output_stride * (_stem_stride(architecture) if self.small_stem else 1)
+            arguments = arguments if stride == 32 else {**arguments, "output_stride": stride}
+        return architecture, arguments
+
+
+def check_name(name: str) -> None:
+    if name not in _EXTRA_FORMS and not timm.is_model(name):
+        raise UserError(
+            f"--backbone is {name!r}, which timm does not know."
+            f"{did_you_mean(name, [*_EXTRA_FORMS, *timm.list_models()])} timm.list_models() gives the names."
+        )
+    if "." in name:
+        raise UserError(
+            f"--backbone is {name!r}, which names trained weights. Use --weights {name} to start from them, "
+            f"or --backbone {name.partition('.')[0]} to start from random ones."
+        )
+
+
+def create_backbone(spec: BackboneSpec) -> Any:
+    """A timm model without a classifier, with fresh weights."""
+    check_name(spec.name)
+    architecture, arguments = spec.timm_arguments()
+    try:
+        backbone = timm.create_model(architecture, num_classes=0, **arguments)
+    except (AssertionError, TypeError, KeyError, ValueError) as error:
+        if "output_stride" not in arguments:
+            raise
+        raise UserError(
+            f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
+            "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
+        ) from error
+    if spec.name == "resnet50x2":
+        backbone.conv1 = _convolution(128, kernel_size=7, stride=2, bias=False)
+    if spec.small_stem:
+        name, first = _first_convolution(backbone)
+        backbone.set_submodule(name, _convolution(first.out_channels, 3, stride=1, bias=first.bias is not None))
+        if hasattr(backbone, "maxpool"):
+            backbone.maxpool = nn.Identity()
+    return backbone
+
+
+def fit_stride(spec: BackboneSpec, image_size: int) -> BackboneSpec:
+    """`spec` with the largest stride that leaves a useful map, or else the lowest that the backbone offers."""
+    check_name(spec.name)
+    best = spec
+    for stride in (32, 16, 8):
+        stride //= _stem_stride(spec.timm_arguments()[0]) if spec.small_stem else 1
+        candidate = replace(spec, output_stride=stride)
+        if not _has_stride(candidate):
+            break
+        best = candidate
+        if image_size >= _MIN_CELLS * stride:
+            break
+    return best
+
+
+def _has_stride(spec: BackboneSpec) -> bool:
+    # Some timm models accept an output stride and ignore it, so it is measured.
+    try:
+        with torch.device("meta"):
+            return bool(256 // create_backbone(spec).eval().forward_features(torch.empty(1, 3, 256, 256)).shape[-1]
+                        == spec.output_stride)
+    except (UserError, RuntimeError, AssertionError):
+        return False
+
+
+def check_stride(spec: BackboneSpec) -> None:
+    """Refuse a stride that the built backbone would not really have."""
+    with torch.device("meta"):
+        create_backbone(spec)
+    if not _has_stride(spec):
+        raise UserError(f"--output-stride is {spec.output_stride}, which {spec.name} does not offer. Leave it unset.")
+
+
+def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int:
+    """Check that the backbone gives a feature map at each size, and return the map's width.
+
+    Parameters that come after the map, such as ConvNeXt's last norm, are frozen: they get no gradient.
+    """
+    name, was_training = backbone.pretrained_cfg["architecture"], backbone.training
+    backbone.eval()
+    for size in image_sizes:
+        try:
+            features = backbone.forward_features(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"--backbone {name} cannot take crops of {size} pixels ({error}). "
+                "Choose a convolutional backbone, or raise --image-size and --local-crop-size."
+            ) from error
+        if features.ndim != 4 or getattr(backbone, "output_fmt", "NCHW") != "NCHW":
+            raise UserError(f"--backbone {name} gives no convolutional feature map. Try resnet50 or convnext_tiny.")
+    parameters = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.requires_grad_(gradient is not None)
+    backbone.train(was_training)
+    return int(features.shape[1])
+
+
+def _convolution(width: int, kernel_size: int, stride: int, bias: bool) -> nn.Conv2d:
+    convolution = nn.Conv2d(3, width, kernel_size, stride, padding=kernel_size // 2, bias=bias)
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    return convolution
+
+
+def _first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
+    for name, module in backbone.named_modules():
+        if isinstance(module, nn.Conv2d) and module.in_channels == 3:
+            return name, module
+    raise UserError("--small-stem needs a backbone that starts with a convolution. Leave it out.")
+
+
+def _stem_stride(architecture: str) -> int:
+    """The downsampling that a small stem removes."""
+    with torch.device("meta"):
+        backbone = timm.create_model(architecture, num_classes=0)
+    return _first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)

@@ -1,0 +1,107 @@
+"""BatchNorm over the batches of all processes.
+
+Unlike `nn.SyncBatchNorm` it runs on the CPU, compiles, and never waits for the host. It takes one
+collective in each direction.
+"""
+
+from typing import Any
+
+import torch
+from timm.layers import BatchNormAct2d
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ssl_models.distributed import all_stack, all_sum
+from ssl_models.errors import UserError
+
+
+def _per_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 2))
+
+
+def _other_dims(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+class _Normalize(torch.autograd.Function):
+    """Normalises with statistics of the global batch, and differentiates through them.
+
+    Plain autograd would give the same gradient, but keep several float32 copies of each activation.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, count: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, mean, inverse_std, count)
+        centred = x - _per_channel(mean, x)
+        return torch.addcmul(_per_channel(bias, x), centred, _per_channel(weight * inverse_std, x)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, mean, inverse_std, count = ctx.saved_tensors
+        gradient = gradient.to(mean.dtype)
+        standard = (x - _per_channel(mean, x)) * _per_channel(inverse_std, x)
+        bias_gradient, weight_gradient = gradient.sum(_other_dims(x)), (gradient * standard).sum(_other_dims(x))
+        means = all_sum(torch.stack([bias_gradient, weight_gradient])) / count
+        residual = gradient - _per_channel(means[0], x) - standard * _per_channel(means[1], x)
+        x_gradient = (residual * _per_channel(weight * inverse_std, x)).to(x.dtype)
+        # The parameters' gradients stay local, since DDP averages them.
+        return x_gradient, weight_gradient, bias_gradient, None, None, None
+
+
+class CrossProcessBatchNorm(_BatchNorm):
+    """Takes over the tensors of `norm`, so state-dict keys and optimizers are unaffected."""
+
+    def __init__(self, norm: _BatchNorm, processes: int) -> None:
+        super().__init__(norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats)
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(self, name, getattr(norm, name))
+        self.processes = processes
+        # timm's BatchNormAct2d carries these two.
+        self.drop = getattr(norm, "drop", nn.Identity())
+        self.act = getattr(norm, "act", nn.Identity())
+        self.train(norm.training)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"expected an input of shape (B, C, ...), got {tuple(input.shape)}")
+
+    def forward(self, input: Tensor) -> Tensor:
+        normalized = self._normalize_globally(input) if self.training else super().forward(input)
+        return self.act(self.drop(normalized))
+
+    def _normalize_globally(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            mean, variance, count = self._global_statistics(x)
+            if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
+                self.num_batches_tracked.add_(1)
+                share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+                self.running_mean.lerp_(mean, share)
+                self.running_var.lerp_(variance * count / (count - 1), share)
+        weight, bias = (self.weight, self.bias) if self.affine else (torch.ones_like(mean), torch.zeros_like(mean))
+        return _Normalize.apply(x, weight, bias, mean, (variance + self.eps).rsqrt(), count)
+
+    def _global_statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # Pooling means and variances avoids the cancellation that sums of squares suffer in float32.
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        variance, mean = torch.var_mean(precise, _other_dims(x), correction=0)
+        local = torch.stack([mean, variance, torch.full_like(mean, x.numel() // x.shape[1])])
+        means, variances, counts = all_stack(local, self.processes).unbind(1)  # each (processes, C)
+        count = counts.sum(0)
+        mean = (means * counts).sum(0) / count
+        return mean, ((variances + (means - mean).square()) * counts).sum(0) / count, count
+
+
+def share_batch_norm(module: nn.Module, processes: int) -> None:
+    """Replace, in place, every BatchNorm below `module`."""
+    for name, child in module.named_children():
+        if type(child) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, BatchNormAct2d):
+            setattr(module, name, CrossProcessBatchNorm(child, processes))  # type: ignore[arg-type]
+        elif isinstance(child, _BatchNorm) and not isinstance(child, CrossProcessBatchNorm):
+            raise UserError(
+                f"This backbone's {type(child).__name__} layers cannot share statistics between processes. "
+                "Choose another --backbone, or train with one process."
+            )
+        else:
+            share_batch_norm(child, processes)

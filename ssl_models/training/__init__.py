@@ -1,0 +1,1 @@
+"""The mechanics of a run, which no method needs to repeat."""

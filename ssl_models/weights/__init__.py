@@ -1,0 +1,1 @@
+"""Weights on disk: writing, loading and starting from them."""

@@ -1,0 +1,93 @@
+"""`model.safetensors`: tensors, and in its metadata how to rebuild the backbone among them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ssl_models.errors import UserError, check_format_version
+from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    method: str
+    backbone: BackboneSpec
+    prefix: str
+    """What the backbone's keys start with."""
+    preprocessing: Preprocessing
+    step: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that shaped the weights."""
+
+    def to_metadata(self) -> dict[str, str]:
+        return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(asdict(self))}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "Description | None":
+        """None for a file from elsewhere."""
+        if "ssl_models" not in metadata:
+            return None
+        check_format_version(metadata.get("format_version"), FORMAT_VERSION, file)
+        try:
+            stored = json.loads(metadata["ssl_models"])
+            pixels = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()}
+            parts = {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**pixels)}  # type: ignore[arg-type]
+            return cls(**{**stored, **parts})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"The metadata of {file} is damaged ({error!r}). Copy the file again.") from None
+
+
+def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies in the plain layout, which safetensors needs."""
+    return {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+
+
+def serialize(tensors: Mapping[str, Tensor], description: Description | None = None) -> bytes:
+    """Raises `FloatingPointError`, with the tensor's name, rather than store a value that is not finite."""
+    copies = on_cpu(tensors)
+    for name, tensor in copies.items():
+        if not tensor.isfinite().all():
+            raise FloatingPointError(name)
+    return safetensors.torch.save(copies, description.to_metadata() if description else None)
+
+
+def find_weights(path: str | PathLike[str]) -> Path:
+    path = Path(path).expanduser()
+    file = path / FILE_NAME if path.is_dir() else path
+    if file.is_file():
+        return file
+    if steps := sorted(path.glob("checkpoints/step-*"), key=lambda folder: (len(folder.name), folder.name)):
+        raise UserError(f"The run in {path} has not finished. To use its newest checkpoint, give {steps[-1]}.")
+    raise UserError(f"{file} does not exist. Give a run's folder, its backbone folder, a checkpoint or a safetensors file.")
+
+
+def read_weights(file: Path) -> tuple[dict[str, Tensor], Description | None]:
+    try:
+        with safe_open(file, "pt") as stored:
+            description = Description.from_metadata(stored.metadata() or {}, file)
+            return {name: stored.get_tensor(name) for name in stored.keys()}, description  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{file} is not a whole safetensors file ({error}). Pickled files such as .pth are never opened; "
+            "save their tensors with safetensors.torch.save_file."
+        ) from None
+
+
+def with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors below `prefix`, named without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,42 @@
+"""Trained weights for inference. Imports neither accelerate nor datasets."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+
+from ssl_models.errors import UserError
+from ssl_models.nn.backbones import create_backbone
+from ssl_models.preprocessing import Preprocessing
+from ssl_models.weights.files import find_weights, read_weights, with_prefix
+
+
+def load_backbone(path: str | PathLike[str]) -> nn.Module:
+    file = find_weights(path)
+    tensors, description = read_weights(file)
+    if description is None:
+        raise UserError(f"{file} was not written by ssl_models, so it does not say which network it holds.")
+    with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
+        backbone = create_backbone(description.backbone)
+    try:
+        backbone.load_state_dict(with_prefix(tensors, description.prefix))
+    except RuntimeError as error:
+        raise UserError(f"{file} does not hold the {description.backbone.name} that it describes: {error}") from None
+    backbone.pretrained_cfg = backbone.default_cfg = timm_config(backbone, description.preprocessing)
+    return backbone.eval()
+
+
+def timm_config(backbone: Any, preprocessing: Preprocessing) -> dict[str, Any]:
+    """A `pretrained_cfg`, from which `timm.data` builds the matching transform."""
+    kept = ("first_conv", "classifier", "fixed_input_size")
+    return {
+        **{name: value for name, value in backbone.pretrained_cfg.items() if name in kept},
+        "num_classes": 0,
+        "input_size": [3, preprocessing.image_size, preprocessing.image_size],
+        "interpolation": "bicubic",
+        "crop_pct": preprocessing.crop_share,
+        "crop_mode": "center",
+        "mean": list(preprocessing.mean),
+        "std": list(preprocessing.std),
+    }
