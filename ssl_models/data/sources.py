@@ -21,7 +21,9 @@ from ssl_models.errors import UserError, did_you_mean
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 _LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
-_KINDS = "a folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set or a Hub id (owner/name)"
+_KINDS = (
+    "a folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set or a Hub id (owner/name)"
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ def open_source(location: str, config: DataConfig, flag: str = "--data") -> Sour
         return _open_tables(location, config, Path.cwd(), lambda tables: tables.hub_tables(location, config.streaming))
     path = Path(absolute(location))
     try:
-        if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(path.glob("**/*.arrow")):
+        if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(
+            path.glob("**/*.arrow")
+        ):
             return _open_tables(location, config, path, lambda tables: tables.saved_tables(path, config.streaming))
         if path.is_dir():
             return _open_paths(location, config, path, walk(path))

@@ -23,7 +23,9 @@ SHUFFLE_BUFFER = 2000
 class Stream:
     def __init__(self, table: Any, config: DataConfig, location: str, root: Path) -> None:
         if table.features is None:
-            raise UserError(f"{location} does not declare its columns, so it cannot be streamed. Leave out --streaming.")
+            raise UserError(
+                f"{location} does not declare its columns, so it cannot be streamed. Leave out --streaming."
+            )
         self._columns = Columns.find(table.features, config, location)
         self._table, self._location, self._root = self._columns.undecoded(table), location, root
         self._held_out: set[bytes] = set()

@@ -37,7 +37,9 @@ _LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "ta
 
 
 @contextmanager
-def opening(location: object, remedy: str = "Check that the files are whole, and all have the same columns.") -> Iterator[None]:
+def opening(
+    location: object, remedy: str = "Check that the files are whole, and all have the same columns."
+) -> Iterator[None]:
     datasets.logging.set_verbosity(logging.CRITICAL)
     if process_index() or not sys.stderr.isatty():
         datasets.disable_progress_bars()
@@ -73,7 +75,9 @@ def saved_tables(folder: Path, streaming: bool) -> Tables:
     def load(table: Any) -> Any:
         return table.to_iterable_dataset(num_shards=max(1, min(len(table), 64))) if streaming else table
 
-    return {name: partial(load, table) for name, table in (saved if isinstance(saved, dict) else {WHOLE: saved}).items()}
+    return {
+        name: partial(load, table) for name, table in (saved if isinstance(saved, dict) else {WHOLE: saved}).items()
+    }
 
 
 def hub_tables(location: str, streaming: bool) -> Tables:
@@ -100,12 +104,18 @@ class Columns:
             raise UserError(f"{location} has no image column. Name it with --image-column: {', '.join(features)}.")
         kind = features[image]
         is_struct = isinstance(kind, dict) and bool({"bytes", "path"} & set(kind))
-        if not (isinstance(kind, datasets.Image) or is_struct or str(getattr(kind, "dtype", "")).endswith(("binary", "string"))):
+        if not (
+            isinstance(kind, datasets.Image)
+            or is_struct
+            or str(getattr(kind, "dtype", "")).endswith(("binary", "string"))
+        ):
             raise UserError(
                 f"Column {image!r} of {location} holds {kind}, not image files or their paths. "
                 f"Choose another with --image-column: {', '.join(features)}."
             )
-        single = {name: kind for name, kind in features.items() if isinstance(kind, datasets.Value | datasets.ClassLabel)}
+        single = {
+            name: kind for name, kind in features.items() if isinstance(kind, datasets.Value | datasets.ClassLabel)
+        }
         label = _find_column(single, config.label_column, "--label-column", datasets.ClassLabel, _LABEL_NAMES, location)
         return cls(image, label, getattr(features.get(label or ""), "names", None))
 

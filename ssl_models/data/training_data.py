@@ -36,7 +36,10 @@ class TrainingData:
     stream: Stream | None = None
 
     def fingerprints(self) -> dict[str, str | None]:
-        return {"data": self.train.fingerprint(), "eval_data": self.evaluation.fingerprint() if self.evaluation else None}
+        return {
+            "data": self.train.fingerprint(),
+            "eval_data": self.evaluation.fingerprint() if self.evaluation else None,
+        }
 
 
 def open_training_data(config: DataConfig, monitor: MonitorConfig) -> TrainingData:
@@ -48,7 +51,11 @@ def open_training_data(config: DataConfig, monitor: MonitorConfig) -> TrainingDa
     split = training_split(source.splits, config.split, location)
     train = source.splits[split]()
     if other is None or config.eval_data is None:
-        name = evaluation_split(set(source.splits) - {split} if split and not config.eval_split else source.splits, config.eval_split, location)
+        name = evaluation_split(
+            set(source.splits) - {split} if split and not config.eval_split else source.splits,
+            config.eval_split,
+            location,
+        )
         evaluation = None if name is None else source.splits[name]()
         if WHOLE not in source.splits and (unused := sorted(set(source.splits) - {split, name})):
             log.info(f"Splits of {location} that are not used: {', '.join(unused)}.")

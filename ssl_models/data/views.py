@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -87,8 +87,9 @@ class RandomViews(nn.Module):
 
     def __init__(self, groups: Sequence[Sequence[ViewSpec]], preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.groups = [tuple(group) for group in groups]
+        self.groups, self.preprocessing = [tuple(group) for group in groups], preprocessing
         self.standardize = Standardize(preprocessing)
+        self._render = self.render
         specs = [spec for group in groups for spec in group]
         for name, rows in {
             "area": [spec.area for spec in specs],
@@ -98,10 +99,14 @@ class RandomViews(nn.Module):
         }.items():
             self.register_buffer(name, torch.tensor(rows, dtype=torch.float32)[:, None])
 
+    def compile_rendering(self, **options: Any) -> None:
+        """`options` go to `torch.compile`."""
+        self._render = torch.compile(self.render, **options)
+
     @torch.no_grad()
     def forward(self, batch: ImageBatch) -> ViewBatch:
         draws = self.draw(batch.keys, batch.sizes)
-        views = self.render(batch.canvas(), draws)
+        views = self._render(batch.canvas(), draws)
         return ViewBatch(views, geometry.crop_boxes(draws.crops, draws.flipped, batch.sizes))
 
     def draw(self, keys: Tensor, sizes: Tensor) -> Draws:

@@ -98,8 +98,10 @@ def _has_stride(spec: BackboneSpec) -> bool:
     # Some timm models accept an output stride and ignore it, so it is measured.
     try:
         with torch.device("meta"):
-            return bool(256 // create_backbone(spec).eval().forward_features(torch.empty(1, 3, 256, 256)).shape[-1]
-                        == spec.output_stride)
+            return bool(
+                256 // create_backbone(spec).eval().forward_features(torch.empty(1, 3, 256, 256)).shape[-1]
+                == spec.output_stride
+            )
     except (UserError, RuntimeError, AssertionError):
         return False
 

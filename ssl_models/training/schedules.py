@@ -32,5 +32,9 @@ def learning_rate_schedule(config: OptimizerConfig, plan: Plan) -> Cosine:
     warmup_steps = round(config.warmup_epochs * plan.steps_per_epoch)
     if warmup_steps >= plan.total_steps:
         warmup_steps = plan.total_steps // 10
-        log.info(f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so it warms up for {warmup_steps} steps.")
-    return Cosine(peak=peak, end=peak / config.warmup_multiplier, total_steps=plan.total_steps, warmup_steps=warmup_steps)
+        log.info(
+            f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so it warms up for {warmup_steps} steps."
+        )
+    return Cosine(
+        peak=peak, end=peak / config.warmup_multiplier, total_steps=plan.total_steps, warmup_steps=warmup_steps
+    )

@@ -73,7 +73,9 @@ def find_weights(path: str | PathLike[str]) -> Path:
         return file
     if steps := sorted(path.glob("checkpoints/step-*"), key=lambda folder: (len(folder.name), folder.name)):
         raise UserError(f"The run in {path} has not finished. To use its newest checkpoint, give {steps[-1]}.")
-    raise UserError(f"{file} does not exist. Give a run's folder, its backbone folder, a checkpoint or a safetensors file.")
+    raise UserError(
+        f"{file} does not exist. Give a run's folder, its backbone folder, a checkpoint or a safetensors file."
+    )
 
 
 def read_weights(file: Path) -> tuple[dict[str, Tensor], Description | None]:

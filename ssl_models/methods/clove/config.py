@@ -49,7 +49,9 @@ class MultiCropConfig:
         require_range(self, "image_size", "local_crop_size", low=8, high=2048)
         require_range(self, "local_crops", low=0, high=256)
         require_range(self, "global_crop_area", "local_crop_area", low=0, high=1, above=True)
-        require_range(self, *(f"{name}_probability" for name in ("flip", "jitter", "greyscale", "solarize")), low=0, high=1)
+        require_range(
+            self, *(f"{name}_probability" for name in ("flip", "jitter", "greyscale", "solarize")), low=0, high=1
+        )
         if not all(0 <= chance <= 1 for chance in self.blur_probabilities):
             raise UserError(f"--blur-probabilities is {self.blur_probabilities}; each must be between 0 and 1.")
 

@@ -1,0 +1,9 @@
+# One GPU with bf16 (Ampere or later), compiled.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1
+mixed_precision: bf16
+dynamo_config:
+  dynamo_backend: INDUCTOR
+  dynamo_use_dynamic: false

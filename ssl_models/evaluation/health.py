@@ -1,0 +1,35 @@
+"""Measures of a representation that need no labels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssl_models.nn.cells import locate_cells, same_place
+
+_MATCH_RATIO = 0.7
+
+
+def effective_rank(features: Tensor) -> float:
+    """exp(entropy) of the singular values of (N, D) unit-length features (Roy and Vetterli 2007).
+
+    It is 1 when all images have the same feature, and at most min(N, D).
+    """
+    values = torch.linalg.svdvals(F.normalize(features.double()))
+    return float(torch.special.entr(values / values.sum()).sum().exp()) if values.sum() > 0 else 1.0
+
+
+def dense_matches(first: Tensor, second: Tensor, boxes: Tensor) -> Tensor:
+    """For each image, how often a cell's most similar cell in another view lies at the same place.
+
+    Args:
+        first: (B, C, H, W) feature maps of one view.
+        second: (B, C, H, W) of the other.
+        boxes: (2, B, 4).
+
+    Returns:
+        (B,) shares of those cells of `first` whose place the other view shows; NaN where there is none.
+    """
+    right = same_place(*(locate_cells(box, *first.shape[2:]) for box in boxes), _MATCH_RATIO)  # (B, N, N)
+    similarity = F.normalize(first.flatten(2).float()).mT @ F.normalize(second.flatten(2).float())
+    hits = right.gather(2, similarity.argmax(2, keepdim=True))
+    return hits.sum((1, 2)) / right.any(2).sum(1)

@@ -1,0 +1,45 @@
+"""What TensorBoard shows of CLoVE's views and attention."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from ssl_models.data.batches import ImageBatch
+from ssl_models.data.views import RandomViews
+from ssl_models.evaluation.monitor import evaluating
+from ssl_models.methods.clove.model import Clove
+
+_TILE = 128
+
+
+def draw_pictures(model: Clove, views: RandomViews, batch: ImageBatch | None) -> dict[str, Tensor]:
+    """(3, H, W) pictures in 0..1, each with one column for each image of `batch`.
+
+    "views" has a row for each view. "attention/global" and "attention/local" show a view, below it the same view
+    lit where its middle cell attends, and below that the whole matrix, in which row i is the attention of cell i.
+    """
+    if batch is None:
+        return {}
+    # Rendered eagerly: another batch size would compile again.
+    groups = views.render(batch.canvas(), views.draw(batch.keys, batch.sizes))
+    shown = [_tiles(views.standardize.undo(group)) for group in groups]
+    pictures = {"views": make_grid(torch.cat(shown), nrow=len(batch), pad_value=1)}
+    for name, group, tiles in zip(("global", "local"), groups, shown, strict=False):
+        with evaluating(model):
+            attention = model.attention(group[: len(batch)]).float()
+        side = round(attention.shape[1] ** 0.5)
+        middle = attention[:, side // 2 * (side + 1)].unflatten(1, (side, side))
+        first = tiles[: len(batch)]
+        rows = [first, first * _heat(middle), _heat(attention)]
+        pictures[f"attention/{name}"] = make_grid(torch.cat(rows).nan_to_num(), nrow=len(batch), pad_value=1)
+    return pictures
+
+
+def _heat(values: Tensor) -> Tensor:
+    """(B, H, W) -> grey tiles in which each image's largest value is white."""
+    return _tiles((values / values.amax((1, 2), keepdim=True))[:, None].expand(-1, 3, -1, -1))
+
+
+def _tiles(images: Tensor) -> Tensor:
+    return F.interpolate(images.float(), _TILE, mode="area" if images.shape[-1] > _TILE else "nearest")

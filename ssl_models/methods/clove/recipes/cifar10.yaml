@@ -1,0 +1,15 @@
+# 32-pixel images on a GPU: ResNet-18 with a 3x3 stem and a 4x4 map.
+data: uoft-cs/cifar10
+backbone: resnet18
+small_stem: true
+output_stride: 8
+image_size: 32
+canvas_size: 32
+local_crop_size: 16
+blur_probabilities: [0, 0, 0]
+projector_width: 2048
+batch_size: 256
+epochs: 40
+warmup_epochs: 4
+base_learning_rate: 4
+eval_batch_size: 512

@@ -1,0 +1,87 @@
+"""How a training script ends: with a few lines and a status, and for a user's mistake no traceback."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+import torch.distributed as dist
+
+from ssl_models.console import is_main_process, printable, show_messages
+from ssl_models.errors import UserError
+from ssl_models.training.launcher import how_launched
+from ssl_models.training.signals import Stopped, stop_request
+from ssl_models.training.slurm import requeue
+
+log = logging.getLogger(__name__)
+
+C = TypeVar("C")
+
+_SMALLER = (
+    "Lower --max-batch-per-device, which keeps the batch size and accumulates its parts, or else --batch-size, "
+    "--image-size or --eval-batch-size."
+)
+_RESOURCE_FAILURES = {
+    "out of memory": f"Out of memory. {_SMALLER}",
+    "can't allocate memory": f"Out of memory. {_SMALLER}",
+    "shared memory": "The loader ran out of shared memory. Lower --num-workers, or enlarge /dev/shm (docker --shm-size).",
+    "killed by signal: Killed": "A loader worker was killed, most likely for lack of memory. Lower --num-workers.",
+}
+
+
+def run_command(main: Callable[[C], None], parse: Callable[[], C]) -> None:
+    """Run `main` on the parsed command line."""
+    show_messages()
+    try:
+        stop_request.listen(how_launched().has_launcher)
+        main(parse())
+        stop_request.deferred = True
+    except Stopped as stopped:
+        _exit_stopped(stopped.number)
+    except UserError as error:
+        _exit_with(str(error))
+    except Exception as error:
+        if stop_request.received and not stop_request.deferred:
+            _exit_stopped(stop_request.received)  # A library has wrapped `Stopped`, or a peer has left first.
+        text = (
+            "out of memory" if isinstance(error, MemoryError) else str(error) if isinstance(error, RuntimeError) else ""
+        )
+        for symptom, remedy in _RESOURCE_FAILURES.items():
+            if symptom in text:
+                _exit_with(f"{remedy}\n({text.splitlines()[0][:200]})")
+        log.exception("The run failed.")
+        raise
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _exit_stopped(number: int) -> NoReturn:
+    log.info(f"Stopped by {signal.Signals(number).name}. Run the same command again to continue.")
+    if number != signal.SIGINT and is_main_process():
+        requeue()
+    elif not is_main_process():
+        time.sleep(1)
+    _exit(128 + number)
+
+
+def _exit_with(message: str) -> NoReturn:
+    stop_request.deferred = True
+    if not is_main_process():
+        # Most mistakes strike all processes. The launcher then ends this one before it repeats the main one's message.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        time.sleep(3)
+    log.error(message)
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    if dist.is_initialized():  # An orderly exit could wait for peers that are still inside a collective.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

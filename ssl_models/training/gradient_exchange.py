@@ -1,0 +1,109 @@
+"""How processes average their gradients, where DDP's plain way does not do."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import DDPCommunicationHookType
+from torch import Tensor, nn
+
+from ssl_models.config.shared import RunConfig
+from ssl_models.distributed import all_stack, all_sum, process_count, process_index
+
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_MOST_STORED_RESIDUALS = 8
+
+
+def needs_ordered_average(config: RunConfig, on_cpu: bool, processes: int) -> bool:
+    """A ring adds three or more terms in an order that follows DDP's buckets, and those change after a process's
+    first step: a resumed run would round differently. torch's bf16 hook, for its part, needs a CUDA build."""
+    return on_cpu and processes > 1 and (processes > 2 or config.gradient_compression == "bf16")
+
+
+def accelerate_hook(config: RunConfig, on_cpu: bool, processes: int) -> DDPCommunicationHookType:
+    if config.gradient_compression in _HALVES and not needs_ordered_average(config, on_cpu, processes):
+        return DDPCommunicationHookType(config.gradient_compression)
+    return DDPCommunicationHookType.NO
+
+
+def ordered_average(compression: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP hook that adds the processes' gradients in rank order."""
+    gradients = bucket.buffer()
+    shares = all_stack((gradients / process_count()).to(_HALVES.get(compression, gradients.dtype)), process_count())
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(gradients.copy_(reduce(torch.add, shares.to(gradients.dtype))))
+    return done
+
+
+class PowerSgd:
+    """Low-rank gradient averaging with error feedback (Vogels, Karimireddy and Jaggi 2019).
+
+    torch's hook keeps its state by DDP bucket, which cannot be restored; this keeps it by parameter.
+    The method is linear, so any number of processes gives the same result.
+    """
+
+    def __init__(self, model: nn.Module, rank: int) -> None:
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.matrices = {
+            name: x for name, x in trained.items() if x.ndim > 1 and x.numel() > 2 * rank * (len(x) + x[0].numel())
+        }
+        self.others = [x for name, x in trained.items() if name not in self.matrices]
+        generator = torch.Generator().manual_seed(0)
+        self.bases = {
+            name: torch.randn(x[0].numel(), rank, generator=generator).to(x) for name, x in self.matrices.items()
+        }
+        self.residuals = {name: x.new_zeros(len(x), x[0].numel()) for name, x in self.matrices.items()}
+        self._proposed: dict[str, tuple[Tensor, Tensor]] = {}
+
+    @torch.no_grad()
+    def average(self, loss_scale: Tensor) -> None:
+        """Replace each local gradient, which is multiplied by `loss_scale`, with the approximate mean."""
+        gradients = [_gradient(x) for x in self.matrices.values()]
+        exact = [_gradient(x) for x in self.others]
+        wanted = [g.flatten(1) / loss_scale + r for g, r in zip(gradients, self.residuals.values(), strict=True)]
+        first = _mean([*(m @ basis for m, basis in zip(wanted, self.bases.values(), strict=True)), *exact])
+        for gradient, mean in zip(exact, first[len(wanted) :], strict=True):
+            gradient.copy_(mean)
+        lefts = [torch.linalg.qr(product).Q for product in first[: len(wanted)]]
+        rights = _mean([m.T @ left for m, left in zip(wanted, lefts, strict=True)]) if wanted else []
+        for name, gradient, matrix, left, right in zip(self.matrices, gradients, wanted, lefts, rights, strict=True):
+            sent = left @ right.T
+            gradient.copy_((sent * loss_scale).view(gradient.shape))
+            # A zero gradient, as behind a zeroed BatchNorm scale, must not wipe the basis.
+            length = right.norm(dim=0)
+            self._proposed[name] = torch.where(length > 0, right / length, self.bases[name]), matrix - sent
+
+    def commit(self, applied: Tensor) -> None:
+        for name, (basis, residual) in self._proposed.items():
+            self.bases[name] = torch.where(applied, basis, self.bases[name])
+            self.residuals[name] = torch.where(applied, residual, self.residuals[name])
+        self._proposed = {}
+
+    def state(self) -> dict[str, Tensor]:
+        """All processes call it. Only the residuals' mean matters, but each one's own makes a resume bit-exact."""
+        count = process_count()
+        state = {f"basis/{name}": basis for name, basis in self.bases.items()}
+        for name, own in self.residuals.items():
+            rows = all_stack(own, count) if count <= _MOST_STORED_RESIDUALS else all_sum(own)[None] / count
+            state[f"residual/{name}"] = rows.cpu()
+        return state
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        for name in self.matrices:
+            rows = state[f"residual/{name}"]
+            self.residuals[name].copy_(rows[process_index()] if len(rows) == process_count() else rows.mean(0))
+            self.bases[name].copy_(state[f"basis/{name}"])
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _mean(tensors: list[Tensor]) -> list[Tensor]:
+    """Over the processes, in one collective."""
+    flat = all_sum(torch.cat([tensor.flatten() for tensor in tensors])) / process_count()
+    return [part.view(x.shape) for part, x in zip(flat.split([x.numel() for x in tensors]), tensors, strict=True)]

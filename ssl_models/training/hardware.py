@@ -1,0 +1,147 @@
+"""An `Accelerator` for the machine at hand."""
+
+import logging
+import os
+import platform
+import warnings
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
+from accelerate.utils import DynamoBackend
+
+from ssl_models.config.shared import RunConfig
+from ssl_models.data.views import RandomViews
+from ssl_models.distributed import local_process_count
+from ssl_models.errors import UserError
+from ssl_models.training.gradient_exchange import accelerate_hook
+from ssl_models.training.launcher import how_launched
+
+log = logging.getLogger(__name__)
+
+_PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
+_KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+# The others wait while the main process indexes data or writes to a slow disk. A dead process is noticed at once.
+_TIMEOUT = timedelta(hours=1)
+_HARMLESS_WARNINGS = ("TensorFloat32 tensor cores", ".*broadcast_buffers")
+
+
+def make_accelerator(config: RunConfig) -> Accelerator:
+    """Follow the accelerate config or, where there is none, choose a precision. Also seeds the first weights."""
+    processes, launch = int(os.environ.get("WORLD_SIZE", "1")), how_launched()
+    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    on_gpu = torch.cuda.is_available() and not wants_cpu
+    on_cpu = wants_cpu or not (on_gpu or (processes == 1 and torch.backends.mps.is_available()))
+    for message in _HARMLESS_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
+
+    # Every buffer is the same on all processes, so DDP need not send them at each step.
+    ddp = DistributedDataParallelKwargs(
+        broadcast_buffers=False, gradient_as_bucket_view=True, comm_hook=accelerate_hook(config, on_cpu, processes)
+    )
+    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_TIMEOUT)
+    accelerator = Accelerator(
+        cpu=on_cpu,
+        mixed_precision=None if launch.chose_precision else _sensible_precision(on_gpu, on_cpu),
+        kwargs_handlers=[ddp, group] if processes > 1 else [ddp],
+    )
+    _check(accelerator, processes)
+    if accelerator.mixed_precision == "fp16" and on_cpu:
+        # Accelerate would report fp16 and run float32.
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+    if not launch.chose_threads:
+        torch.set_num_threads(min(_cores_per_process(), psutil.cpu_count(logical=False) or 1) if on_cpu else 1)
+    _choose_kernels(config.deterministic)
+    torch.manual_seed(config.seed)
+    return accelerator
+
+
+def _sensible_precision(on_gpu: bool, on_cpu: bool) -> str:
+    if on_gpu:
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if on_cpu and torch.cpu.get_capabilities().get("amx_bf16") else "no"
+
+
+def _check(accelerator: Accelerator, processes: int) -> None:
+    if accelerator.distributed_type not in _KINDS or accelerator.mixed_precision not in _PRECISIONS:
+        raise UserError(
+            f"The accelerate config asks for {accelerator.distributed_type.value} with precision "
+            f"{accelerator.mixed_precision}. Only plain data parallelism in float32, fp16 or bf16 is supported: "
+            f"use one of the files in {_configs_folder()}."
+        )
+    if accelerator.num_processes != processes:
+        raise UserError(
+            f"{processes} processes were started, but they did not connect. Use one of the files in {_configs_folder()}."
+        )
+    if accelerator.device.type == "cuda" and local_process_count() > torch.cuda.device_count():
+        raise UserError(
+            f"{local_process_count()} processes were started on a machine with {torch.cuda.device_count()} GPU(s). "
+            "Lower the launcher's --num_processes."
+        )
+
+
+def _choose_kernels(deterministic: bool) -> None:
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _cores_per_process() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // local_process_count())
+
+
+def count_workers(wanted: int | None, accelerator: Accelerator) -> int:
+    """A CPU trains far more slowly than it decodes, so it needs few workers and a small one none."""
+    if wanted is not None:
+        return wanted
+    cores = _cores_per_process()
+    return min(cores // 4, 4) if accelerator.device.type == "cpu" else max(1, min(cores - 1, 8))
+
+
+def is_compiled(accelerator: Accelerator) -> bool:
+    return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
+
+
+def prepare_views(views: RandomViews, accelerator: Accelerator) -> RandomViews:
+    """On the device, and compiled if the model is. They stay outside autocast, which has too few digits for pixels."""
+    if is_compiled(accelerator):
+        views.compile_rendering(**accelerator.state.dynamo_plugin.to_kwargs())
+    return views.to(accelerator.device)
+
+
+def describe(accelerator: Accelerator) -> dict[str, Any]:
+    device = accelerator.device
+    return {
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device.type.upper()} ({platform.machine()})",
+        "processes": accelerator.num_processes,
+        "threads": torch.get_num_threads(),
+        "precision": _PRECISIONS[accelerator.mixed_precision],
+        "compiled": is_compiled(accelerator),
+    }
+
+
+def announce(accelerator: Accelerator) -> None:
+    found = describe(accelerator)
+    log.info(
+        f"Hardware: {found['processes']} process(es) on {found['device']}, {found['threads']} thread(s) each, "
+        f"{found['precision']}, {'compiled' if found['compiled'] else 'not compiled'}"
+        f"{'' if how_launched().chose_precision else ' (chosen here, as no accelerate config was given)'}."
+    )
+    if accelerator.device.type == "cuda" and not found["compiled"]:
+        single = "single_gpu_fp16" if found["precision"] == "fp16" else "single_gpu"
+        name = single if found["processes"] == 1 else "multi_gpu"
+        log.info(f"Compiled training is faster: accelerate launch --config_file {_configs_folder() / name}.yaml ...")
+
+
+def _configs_folder() -> Path:
+    package = Path(__file__).parents[1]
+    installed = package / "accelerate_configs"
+    return installed if installed.is_dir() else package.with_name("accelerate_configs")

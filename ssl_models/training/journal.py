@@ -1,0 +1,62 @@
+"""`metrics.jsonl` and TensorBoard. Only the main process keeps one."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from accelerate.tracking import TensorBoardTracker
+from torch import Tensor
+
+from ssl_models.storage import write_atomically, writing_to
+
+FORMAT_VERSION = 1
+EVALUATION = "eval/"
+"""The prefix of an evaluation's scores."""
+
+
+class Journal:
+    """Opens at `step`, and forgets what an interrupted run logged beyond it."""
+
+    def __init__(self, folder: Path, step: int, header: Mapping[str, Any]) -> None:
+        self._file = folder / "metrics.jsonl"
+        first = json.dumps({"step": 0, "format_version": FORMAT_VERSION, **header})
+        kept = [line for line in self._earlier_lines()[1:] if step and _precedes(line, step)]
+        write_atomically(self._file, "".join(f"{line}\n" for line in (first, *kept)).encode())
+        logging.getLogger("tensorboard").setLevel(logging.ERROR)
+        self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else 0)
+        with writing_to(folder / "tensorboard"):
+            self._tracker.start()
+
+    def _earlier_lines(self) -> list[str]:
+        return self._file.read_text(errors="replace").splitlines() if self._file.exists() else []
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no NaN.
+        with writing_to(self._file):
+            with self._file.open("a") as file:
+                file.write(json.dumps({"step": step, **finite}) + "\n")
+            self._tracker.log(finite, step=step)
+
+    def write_pictures(self, step: int, pictures: Mapping[str, Tensor]) -> None:
+        """Each is (3, H, W) in 0..1."""
+        with writing_to(self._file.with_name("tensorboard")):
+            for name, picture in pictures.items():
+                self._tracker.writer.add_image(name, picture.float().cpu(), step)
+            self._tracker.writer.flush()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._tracker.finish()
+
+
+def _precedes(line: str, step: int) -> bool:
+    """A step is logged, then saved, then evaluated. So its evaluation is repeated after a resume, and its line is not."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return False  # Cut short by a kill.
+    return record["step"] < step or (record["step"] == step and not any(key.startswith(EVALUATION) for key in record))

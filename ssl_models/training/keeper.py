@@ -1,0 +1,77 @@
+"""What a run stores, and takes up again: checkpoints, exports and the summary. All processes call each method."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ssl_models.distributed import on_main
+from ssl_models.errors import UserError
+from ssl_models.storage import write_atomically, writing_to
+from ssl_models.training.checkpoints import FORMAT_VERSION, OPTIMIZER_FILE, Checkpoints
+from ssl_models.training.resume import SUMMARY_FILE
+from ssl_models.training.updater import Updater
+from ssl_models.weights.export import export_run
+from ssl_models.weights.files import FILE_NAME, Description, read_weights, serialize
+
+log = logging.getLogger(__name__)
+
+DIVERGED = "Lower --base-learning-rate, and start again in another --output-dir."
+
+
+class Keeper:
+    """`identity` is what `check_same_run` compares."""
+
+    def __init__(self, folder: Path, updater: Updater, description: Description, identity: Mapping[str, Any]) -> None:
+        self._folder, self._updater, self._identity = folder, updater, identity
+        self._description = replace(description, settings=identity["settings"])
+        self._checkpoints = Checkpoints(folder)
+
+    def restore(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
+        if not checkpoint.is_dir():
+            raise UserError(f"This machine cannot see {checkpoint}. Put --output-dir on a file system that all share.")
+        self._updater.model.load_state_dict(read_weights(checkpoint / FILE_NAME)[0])
+        self._updater.load_state(read_weights(checkpoint / OPTIMIZER_FILE)[0], state["updater"])
+        on_main(lambda: self._forget_after(state["step"]))
+
+    def _forget_after(self, step: int) -> None:
+        with writing_to(self._folder):
+            (self._folder / SUMMARY_FILE).unlink(missing_ok=True)
+        self._checkpoints.set_aside_after(step)
+
+    def save(self, step: int, state: Mapping[str, Any], keep: bool, keep_last: int) -> Path:
+        tensors, values = self._updater.state()
+
+        def write() -> str:
+            with _refusing_nonfinite(step):
+                model = serialize(self._updater.model.state_dict(), replace(self._description, step=step))
+                files = {FILE_NAME: model, OPTIMIZER_FILE: serialize(tensors)}
+            written = self._checkpoints.write(
+                step, files, {"identity": self._identity, "updater": values, **state}, keep
+            )
+            self._checkpoints.prune(keep_last)
+            return str(written)
+
+        return Path(on_main(write))
+
+    def export(self, step: int) -> None:
+        def write() -> None:
+            with _refusing_nonfinite(step):
+                export_run(self._folder, self._updater.model.state_dict(), replace(self._description, step=step))
+
+        on_main(write)
+
+    def mark_finished(self, outcome: Mapping[str, Any]) -> None:
+        summary = {"format_version": FORMAT_VERSION, **outcome, "identity": self._identity}
+        on_main(lambda: write_atomically(self._folder / SUMMARY_FILE, json.dumps(summary, indent=2).encode()))
+
+
+@contextmanager
+def _refusing_nonfinite(step: int) -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        raise UserError(f"At step {step}, {error} is no longer finite, so nothing more was saved. {DIVERGED}") from None

@@ -1,0 +1,105 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from time import perf_counter
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from ssl_models.console import NOT_BESIDE_A_BAR, console, is_main_process
+from ssl_models.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BEFORE_ESTIMATE = 5
+
+
+class RunProgress:
+    """Times steps by the host's clock, which runs at most about a step ahead of the device.
+
+    A process's first step, which compiles and warms up, is left out of the speed, as are saves and evaluations.
+    """
+
+    def __init__(self, plan: Plan, first_step: int) -> None:
+        self._plan, self._step, self._first_step = plan, first_step, first_step
+        self._window, self._whole, self._estimated = _Timing(), _Timing(), False
+        self._began = self._waited = 0.0
+        self._loss = ""
+        columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+        hidden = not (console.is_terminal and is_main_process())
+        self._bar = Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2)
+        self._task = self._bar.add_task("starting", total=plan.total_steps, completed=first_step)
+
+    def start(self) -> None:
+        self._bar.start()
+
+    def stop(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def show(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def begin_step(self) -> None:
+        self._began, self._waited = perf_counter(), 0.0
+
+    def waited(self, seconds: float) -> None:
+        self._waited += seconds
+
+    def end_step(self) -> None:
+        self._step += 1
+        seconds = perf_counter() - self._began
+        if self._step == self._first_step + 2:
+            self._window, self._whole = _Timing(), _Timing()
+        for timing in (self._window, self._whole):
+            timing.add(seconds, self._waited)
+        if (
+            not self._estimated
+            and self._step >= self._first_step + 3
+            and self._whole.seconds > _SECONDS_BEFORE_ESTIMATE
+        ):
+            self._estimated = True
+            left = self._plan.total_steps - self._step
+            log.info(f"At this speed the remaining {left:,} steps will take about {_spoken(self._seconds_left())}.")
+        self._bar.update(self._task, completed=self._step, description=self._loss + self._speed(self._whole))
+
+    def report(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Print a line, and return the speed since the last one."""
+        window, self._window = self._window, _Timing()
+        self._loss = f"loss {means['loss']:.4f}, " if "loss" in means else ""
+        epoch = self._step / self._plan.steps_per_epoch
+        line = f"step {self._step:,}/{self._plan.total_steps:,}, epoch {epoch:.1f}, {self._loss}{self._speed(window)}"
+        log.info(line, extra=NOT_BESIDE_A_BAR)
+        return {
+            "samples_per_second": window.steps * self._plan.batch_size / window.seconds,
+            "data_wait_share": window.waited / window.seconds,
+        }
+
+    def _speed(self, timing: "_Timing") -> str:
+        rate = timing.steps * self._plan.batch_size / timing.seconds
+        left = timedelta(seconds=round(self._seconds_left()))
+        return (
+            f"{rate:,.{int(rate < 100)}f} images/s, {left} left, {timing.waited / timing.seconds:.0%} waiting for data"
+        )
+
+    def _seconds_left(self) -> float:
+        return (self._plan.total_steps - self._step) * self._whole.seconds / self._whole.steps
+
+
+@dataclass
+class _Timing:
+    steps: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+    def add(self, seconds: float, waited: float) -> None:
+        self.steps, self.seconds, self.waited = self.steps + 1, self.seconds + seconds, self.waited + waited
+
+
+def _spoken(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,114 @@
+"""Where a run starts, and whether it is still the same run."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ssl_models.config.fields import flag, flatten, leaves
+from ssl_models.config.shared import OutputConfig, TrainingConfig
+from ssl_models.errors import UserError, check_format_version
+from ssl_models.training.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint, read_state
+from ssl_models.weights.files import FILE_NAME
+
+log = logging.getLogger(__name__)
+
+SUMMARY_FILE = "summary.json"
+_LENGTHS = ("epochs", "max_steps")
+_ANOTHER_FOLDER = "give another --output-dir to start a new run"
+
+
+def shaping_settings(config: TrainingConfig) -> dict[str, Any]:
+    """The settings that can change a run's result."""
+    free = {field.name for field, _ in leaves(type(config)) if field.metadata.get("free")}
+    return {name: value for name, value in flatten(config).items() if name not in free}
+
+
+def find_earlier_work(folder: Path, output: OutputConfig) -> dict[str, Any]:
+    """Changes nothing. Returns, each as None if there is none:
+
+    "summary" of a finished run; the "checkpoint" to continue from and its "state"; and the "own" newest state
+    of this folder, which differs from that when `--resume` is given.
+    """
+    found: dict[str, Any] = {"summary": _read_summary(folder), "checkpoint": None, "state": None, "own": None}
+    damaged = []
+    for checkpoint in Checkpoints(folder).newest_first():
+        try:
+            state = read_state(checkpoint)
+        except DamagedCheckpoint as error:
+            log.warning(f"The checkpoint {checkpoint} is damaged ({error}), so the one before it is tried.")
+            damaged.append(checkpoint)
+        else:
+            found.update(checkpoint=str(checkpoint), state=state, own=state)
+            break
+    # A requeued job repeats its command line, and must not go back to where it was first told to start.
+    requeued = int(os.environ.get("SLURM_RESTART_COUNT", "0")) > 0 and found["state"] is not None
+    if output.resume is not None and not requeued:
+        found.update(checkpoint=output.resume, state=_read_chosen(Path(output.resume).expanduser()))
+    elif found["state"] is None and found["summary"] is None:
+        if damaged:
+            raise UserError(f"Every checkpoint in {damaged[0].parent} is damaged. Restore one, or {_ANOTHER_FOLDER}.")
+        if (folder / FILE_NAME).exists():
+            raise UserError(f"{folder} holds a {FILE_NAME} that a run would overwrite. Move it, or {_ANOTHER_FOLDER}.")
+    return found
+
+
+def _read_chosen(checkpoint: Path) -> dict[str, Any]:
+    try:
+        return read_state(checkpoint)
+    except DamagedCheckpoint as error:
+        raise UserError(
+            f"--resume is {checkpoint}, which is not a whole checkpoint ({error}). "
+            "Give a folder such as RUN/checkpoints/step-100, or leave it out to continue from the newest."
+        ) from None
+
+
+def _read_summary(folder: Path) -> dict[str, Any] | None:
+    try:
+        summary = json.loads((folder / SUMMARY_FILE).read_bytes())
+        check_format_version(summary["format_version"], FORMAT_VERSION, folder / SUMMARY_FILE)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return summary if (folder / FILE_NAME).is_file() else None
+
+
+def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: TrainingConfig, folder: Path) -> None:
+    """Compare two identities: "method", "settings", "data" fingerprints and "total_steps"."""
+    if earlier["method"] != now["method"]:
+        raise UserError(f"{folder} holds a {earlier['method']} run; {_ANOTHER_FOLDER}.")
+    # A setting that an older release lacked had, in effect, its default.
+    before = {**shaping_settings(type(config)()), **earlier["settings"]}
+    unchecked = (
+        (*_LENGTHS, "gradient_accumulation_steps") if config.run.gradient_accumulation_steps is None else _LENGTHS
+    )
+    changes = [
+        f"  {flag(name)} ({name}) was {_shown(before[name])} and is now {_shown(value)}"
+        for name, value in now["settings"].items()
+        if name not in unchecked and value != before[name]
+    ]
+    if changes:
+        raise UserError(
+            f"The run in {folder} cannot continue with settings that would change its result:\n"
+            + "\n".join(changes)
+            + f"\nRestore them (its config.yaml works as --config), or {_ANOTHER_FOLDER}."
+        )
+    for name, fingerprint in now["data"].items():
+        if fingerprint != earlier["data"][name]:
+            raise UserError(
+                f"The data set of {flag(name)} is not the one that the run in {folder} began with: images were added, "
+                f"removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
+            )
+    was, wanted = earlier["total_steps"], now["total_steps"]
+    if wanted < was or (wanted > was and not config.output.extend):
+        name = next(name for name in _LENGTHS if now["settings"][name] is not None)
+        remedy = "Add --extend to make it longer on purpose" if wanted > was else "Restore its length"
+        raise UserError(
+            f"The run in {folder} has {was:,} steps, but {flag(name)} ({name}) {now['settings'][name]} gives {wanted:,}. "
+            f"{remedy}, or {_ANOTHER_FOLDER}."
+        )
+
+
+def _shown(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,292 @@
+"""The mechanics of a training run. The script owns the loop."""
+
+import logging
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import monotonic, perf_counter
+from typing import Any, Self
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from ssl_models.config.fields import flatten
+from ssl_models.config.shared import DEMO_DATA, TrainingConfig
+from ssl_models.console import log_to
+from ssl_models.data.batches import ImageBatch
+from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.randomness import Purpose, hash_keys
+from ssl_models.data.sources import absolute
+from ssl_models.data.training_data import TrainingData
+from ssl_models.distributed import largest_on_host, on_main
+from ssl_models.errors import UserError
+from ssl_models.evaluation.monitor import Loading
+from ssl_models.evaluation.verdict import Scores, judge, show_scores
+from ssl_models.training import hardware
+from ssl_models.training.cadence import Cadence, resolve_output
+from ssl_models.training.feed import training_batches
+from ssl_models.training.journal import EVALUATION, Journal
+from ssl_models.training.keeper import DIVERGED, Keeper
+from ssl_models.training.plan import DEFAULT_EPOCHS, Plan, make_plan
+from ssl_models.training.progress import RunProgress
+from ssl_models.training.resume import check_same_run, find_earlier_work, shaping_settings
+from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
+from ssl_models.training.signals import Stopped, stop_request
+from ssl_models.training.updater import Updater
+from ssl_models.weights.export import BACKBONE_FOLDER, loading_snippet
+from ssl_models.weights.files import FILE_NAME, Description
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    """Steps completed before this one."""
+    batches: Iterator[ImageBatch]
+    """This process's micro-batches, on the device."""
+
+
+class Run:
+    """Resumes or begins a run, and logs, saves and answers signals between the steps that it yields.
+
+    It calls only the model's `forward`. All processes call every method.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        config: TrainingConfig,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        data: TrainingData,
+        description: Description,
+    ) -> None:
+        self.accelerator, self.folder = accelerator, choose_folder(config, description.method)
+        self.workers = hardware.count_workers(config.data.num_workers, accelerator)
+        self.canvas_size = config.data.canvas_size or round(description.preprocessing.image_size * 16 / 7)
+        self.broken = BrokenFiles(config.data.max_broken_share)
+        self.step = 0
+        self._data, self._description = data, description
+        self._scores: dict[str, Scores] = {}  # The "first" and the "last".
+        self._evaluated_step: int | None = None
+        self._noted: dict[str, float] = {}
+        self._journal: Journal | None = None
+        with ExitStack() as self._resources:
+            on_main(self._claim_folder)
+            self._begin(config, model, optimizer)
+            self._resources = self._resources.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def _claim_folder(self) -> None:
+        self._resources.enter_context(lock_folder(self.folder))
+
+    def _begin(self, config: TrainingConfig, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        hardware.announce(self.accelerator)
+        earlier = on_main(lambda: find_earlier_work(self.folder, config.output))
+        state, summary = earlier["state"], earlier["summary"]
+        records = [record["identity"] for record in (state, earlier["own"], summary) if record]
+        accumulation = records[0]["settings"]["gradient_accumulation_steps"] if records else None
+        samples = None if self._data.stream else len(self._data.train)
+        self.plan = make_plan(config.run, samples, self.accelerator.num_processes, accumulation)
+        self._config = _resolve(config, self.plan, self.folder, self.canvas_size)
+        identity = {
+            "method": self._description.method,
+            "settings": shaping_settings(self._config),
+            "data": on_main(self._data.fingerprints),
+            "total_steps": self.plan.total_steps,
+        }
+        for record in records:
+            check_same_run(record, identity, config, self.folder)
+
+        self._finished_before = bool(summary and summary["step"] == self.plan.total_steps and not config.output.resume)
+        if self._finished_before:
+            self.step, self._scores, self._evaluated_step = summary["step"], summary["scores"], summary["step"]
+            log.info(f"The run in {self.folder} has already finished. To train on, make it longer and add --extend.")
+            return
+        if summary and not state:
+            raise UserError(f"The run in {self.folder} has no checkpoint left to extend. Start from it with --weights.")
+        if accumulation not in (None, self.plan.accumulation_steps):
+            log.warning(
+                f"Each step now has {self.plan.accumulation_steps} part(s), not {accumulation}. The samples are the "
+                "same, but BatchNorm sees them in other groups, so the weights will differ from an unbroken run's."
+            )
+        self._updater = Updater(self.accelerator, model, optimizer, config.run, self.plan.accumulation_steps)
+        self._keeper = Keeper(self.folder, self._updater, self._description, identity)
+        self._cadence = Cadence(self._config.output, self.plan)
+        if state:
+            self._keeper.restore(Path(earlier["checkpoint"]).expanduser(), state)
+            self.step, self._scores, self.broken.known = state["step"], state["scores"], set(state["broken_files"])
+            log.info(f"Resuming at step {self.step:,} from {earlier['checkpoint']}.")
+        self._progress = RunProgress(self.plan, self.step)
+        on_main(lambda: self._open_records(model))
+
+    def _open_records(self, model: nn.Module) -> None:
+        plan = self.plan
+        record_setup(
+            self.folder, flatten(self._config), {**hardware.describe(self.accelerator), "workers": self.workers}
+        )
+        log_to(self.folder / "train.log")
+        header = {
+            "samples": self._data.samples,
+            "train_samples": None if self._data.stream else len(self._data.train),
+            "parameters": sum(x.numel() for x in model.parameters()),
+            "trainable_parameters": sum(x.numel() for x in model.parameters() if x.requires_grad),
+        }
+        self._journal = self._resources.enter_context(closing(Journal(self.folder, self.step, header)))
+        log.info(
+            f"Training {self._description.method} with {self._description.backbone.name} into {self.folder}: "
+            f"{plan.total_steps:,} steps ({plan.epochs:.3g} epochs) of {plan.batch_size} samples, "
+            f"{plan.micro_batch_size} at once in each process."
+        )
+
+    @property
+    def loading(self) -> Loading:
+        """For a `Monitor`."""
+        device, autocast = self.accelerator.device, self.accelerator.autocast
+        return Loading(
+            side=self.canvas_size, workers=self.workers, device=device, autocast=autocast, broken=self.broken
+        )
+
+    @property
+    def evaluation_due(self) -> bool:
+        """True before the first step, at each interval and after the last step, until `record_scores` is called."""
+        return self._evaluated_step != self.step and self._cadence.evaluates(self.step)
+
+    def steps(self) -> Iterator[Step]:
+        if self._finished_before:
+            return
+        seed, device = self._config.run.seed, self.accelerator.device
+        batches = training_batches(self._data, self.plan, seed, self.step, self.canvas_size, self.workers, device)
+        self._resources.callback(batches.close)
+        self._resources.callback(self._progress.stop)
+        self._progress.start()
+        self._saved_at = monotonic()
+        while self.step < self.plan.total_steps:
+            if self.evaluation_due:
+                self._progress.show("evaluating")
+            yield Step(self.step, self._micro_batches(batches))
+            self.step += 1
+            self._after_step()
+        batches.close()
+        self._progress.stop()
+        self._keeper.export(self.step)
+
+    def _micro_batches(self, batches: Generator[ImageBatch, None, None]) -> Iterator[ImageBatch]:
+        self._progress.begin_step()
+        torch.manual_seed(
+            hash_keys(Purpose.DROPOUT, self._config.run.seed, self.step, self.accelerator.process_index)[0]
+        )
+        for _ in range(self.plan.accumulation_steps):
+            began = perf_counter()
+            batch = next(batches, None)
+            self._progress.waited(perf_counter() - began)
+            if batch is None:
+                raise UserError("The stream has no images for one of the processes. Use fewer, or more shards.")
+            self.broken.note(batch.broken)
+            yield batch
+
+    def backward(self, *inputs: Any) -> None:
+        """Pass one micro-batch through the model, and accumulate the gradient of the "loss" that it returns."""
+        stop_request.deferred = True
+        self._updater.backward(*inputs)
+
+    def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
+        """Returns, as a boolean on the device, whether the step was finite and so was applied."""
+        self._noted = {"learning_rate": learning_rate, **logged}
+        return self._updater.step(learning_rate)
+
+    def _after_step(self) -> None:
+        output = self._config.output
+        overdue = monotonic() - self._saved_at >= 60 * output.save_every_minutes
+        stop, overdue, met_broken = largest_on_host(stop_request.received, overdue, bool(self.broken.pending))  # type: ignore[assignment]
+        logs, saves = self._cadence.logs(self.step), bool(self._cadence.saves(self.step) or overdue or stop)
+        if logs or saves:
+            self._check_finite()
+        self._progress.end_step()
+        if logs:
+            means = self._updater.tally.take_means()
+            if "skipped_steps" in means:
+                log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
+            epoch = self.step / self.plan.steps_per_epoch
+            self._write({"epoch": epoch, **means, **self._noted, **self._progress.report(means)})
+        if met_broken:
+            self.broken.report(len(self._data.train))
+        if saves:
+            state = {"scores": self._scores, "broken_files": sorted(self.broken.known)}
+            saved = self._keeper.save(self.step, state, self._cadence.keeps(self.step), output.keep_last)
+            self._saved_at = monotonic()
+            if self._cadence.evaluates(self.step):
+                stop_request.deferred = False
+                (stop,) = largest_on_host(stop_request.received)
+            if stop:
+                log.info(f"Saved {saved}.")
+                raise Stopped(stop)
+
+    def _check_finite(self) -> None:
+        now, longest = self._updater.tally.streaks()
+        # A run that ends while failing has not recovered, however short the streak.
+        if longest >= self._config.run.max_nonfinite_steps or (
+            now and self.step == self.plan.total_steps and (now > 1 or self.step == 1)
+        ):
+            since = f"since step {self.step - now + 1}" if now == longest else f"before step {self.step}"
+            raise UserError(
+                f"Stopped at step {self.step}: the loss or its gradient was not finite for {longest} step(s) in a row, "
+                f"{since}. Those steps changed no weights. {DIVERGED}"
+            )
+
+    def record_scores(self, scores: Scores, pictures: Mapping[str, Tensor]) -> None:
+        """`pictures` are (3, H, W) in 0..1."""
+        self._scores = {"first": self._scores.get("first", scores), "last": scores}
+        self._evaluated_step = self.step
+        log.info(f"Evaluation at step {self.step:,}: {show_scores(scores)}.")
+        self._write({EVALUATION + name: value for name, value in scores.items()})
+        if self._journal is not None:
+            self._journal.write_pictures(self.step, pictures)
+        if self.step < self.plan.total_steps and (verdict := judge(**self._scores)).word == "collapsed":
+            log.warning(verdict.sentence)
+
+    def _write(self, values: Mapping[str, float]) -> None:
+        if self._journal is not None:
+            self._journal.write(self.step, values)
+
+    def finish(self) -> None:
+        """Mark the run as finished, and say how it went and where its weights are."""
+        verdict = judge(**self._scores)
+        if not self._finished_before:
+            self._keeper.mark_finished({"step": self.step, "verdict": verdict.word, "scores": self._scores})
+        start = "Starting weights" if self._config_starts_from_weights() else "Untrained"
+        log.info(f"\n{start}: {show_scores(self._scores['first'])}.\nTrained: {show_scores(self._scores['last'])}.")
+        (log.warning if verdict.word == "collapsed" else log.info)(verdict.sentence)
+        backbone = self.folder / BACKBONE_FOLDER
+        log.info(f"The backbone is in {backbone}, and the whole network in {self.folder / FILE_NAME}. To load it:")
+        log.info(f"\n{loading_snippet(backbone, self._description)}\n")
+        if self._config.data.data == DEMO_DATA:
+            log.info("That was the built-in demo. To train on your own images, add --data FOLDER.")
+
+    def _config_starts_from_weights(self) -> bool:
+        return flatten(self._config).get("weights") is not None
+
+
+def _resolve(config: TrainingConfig, plan: Plan, folder: Path, canvas_size: int) -> TrainingConfig:
+    """The config as `config.yaml` holds it: it repeats the run from any working directory."""
+    places = {name: absolute(place) for name in ("data", "eval_data") if (place := getattr(config.data, name))}
+    return replace(
+        config,
+        data=replace(config.data, canvas_size=canvas_size, **places),  # type: ignore[arg-type]
+        run=replace(
+            config.run,
+            epochs=None if config.run.max_steps else config.run.epochs or DEFAULT_EPOCHS,
+            batch_size=plan.batch_size,
+            gradient_accumulation_steps=plan.accumulation_steps,
+            powersgd_rank=config.run.powersgd_rank or (4 if config.run.gradient_compression == "powersgd" else None),
+        ),
+        output=replace(resolve_output(config.output, plan), output_dir=str(folder), resume=None, extend=False),
+    )

@@ -1,0 +1,92 @@
+"""A run's folder: its place, its lock, and the record of what ran."""
+
+import errno
+import fcntl
+import io
+import json
+import logging
+import platform
+import re
+import subprocess
+import sys
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, Any
+
+from ssl_models import __version__
+from ssl_models.config.shared import DEMO_DATA, TrainingConfig
+from ssl_models.config.yaml_files import dump_settings
+from ssl_models.errors import UserError
+from ssl_models.storage import write_atomically, writing_to
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = ("torch", "torchvision", "accelerate", "timm", "pillow", "numpy", "datasets", "safetensors")
+
+
+def choose_folder(config: TrainingConfig, method: str) -> Path:
+    if config.output.output_dir is not None:
+        return Path(config.output.output_dir).expanduser().absolute()
+    if config.output.resume is not None:
+        for parent in Path(config.output.resume).expanduser().absolute().parents:
+            if parent.name == "checkpoints":
+                return parent.parent
+    data = "demo" if config.data.data in (None, DEMO_DATA) else Path(config.data.data or "").absolute().name
+    return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{method.lower()}-{data}").strip("-")
+
+
+def lock_folder(folder: Path) -> IO[bytes]:
+    """The lock lasts until the file is closed or the process ends. Unlike `flock`, forked workers do not share it."""
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("ab")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            file.close()
+            raise UserError(
+                f"{folder} is in use by another run. Stop that one, or give another --output-dir."
+            ) from None
+        log.warning(f"The file system of {folder} has no locks, so a second run into it would not be noticed.")
+    return file
+
+
+def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[str, Any]) -> None:
+    environment = {
+        "ssl_models": __version__,
+        "commit": _commit(),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "libraries": {name: version(name) for name in _LIBRARIES},
+        "hardware": hardware,
+        "command": sys.argv,
+    }
+    write_atomically(folder / "config.yaml", dump_settings(settings).encode())
+    write_atomically(folder / "environment.json", json.dumps(environment, indent=2).encode())
+    write_atomically(folder / "source.zip", _source())
+
+
+def _commit() -> str | None:
+    """None unless the package runs from its own repository."""
+    if (_PACKAGE.parent / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40"]
+            return subprocess.check_output(
+                command, cwd=_PACKAGE, text=True, stderr=subprocess.DEVNULL, timeout=10
+            ).strip()
+    return None
+
+
+def _source() -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for file in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.yaml")]):
+            archive.write(file, file.relative_to(_PACKAGE.parent))
+        if (script := Path(sys.argv[0])).is_file():
+            archive.write(script, f"scripts/{script.name}")
+    return content.getvalue()

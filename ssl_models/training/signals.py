@@ -1,0 +1,49 @@
+"""Stopping on a signal without losing work."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+
+from ssl_models.data.loader import STOP_SIGNALS
+
+
+class Stopped(BaseException):
+    """A signal ended the run, and all its work is saved."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+class StopRequest:
+    """A signal raises `Stopped` at once, unless there is unsaved work: then it waits in `received` for the run."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.deferred = False
+
+    def listen(self, to_launcher: bool) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._handle)
+        if to_launcher:
+            threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        # A launcher passes on what the terminal has already sent, so a second signal means nothing new.
+        if not self.received:
+            self.received = number
+            if not self.deferred:
+                raise Stopped(number)
+
+
+def _stop_when_orphaned(launcher: int) -> None:
+    """SIGUSR1 kills both of Accelerate's launchers without reaching their children; in 1.15 so does SIGTERM."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+
+stop_request = StopRequest()
+"""Signal handlers belong to the process, so there is one."""
