@@ -2,12 +2,25 @@
 
 import logging
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
+from typing import TypeVar
 
 from rich.console import Console
+from rich.progress import track
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+T = TypeVar("T")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit. A run goes on without a reader, and still writes its log."""
+        self.quiet = True
+
+
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 NOT_BESIDE_A_BAR = {"beside_bar": False}
 """`extra` for a line that a terminal's progress bar already shows."""
@@ -58,3 +71,16 @@ def show_messages() -> None:
 
 def log_to(file: Path | None) -> None:
     _handler.file = file
+
+
+def with_progress(items: Iterable[T], total: int, activity: str) -> Iterator[T]:
+    """A bar on a terminal, and elsewhere a line every ten seconds."""
+    if console.is_terminal:
+        yield from track(items, activity, total=total, console=console, transient=True)
+        return
+    spoke = monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if monotonic() - spoke > 10:
+            logging.getLogger(__name__).info(f"{activity}: {done:,} of {total:,}")
+            spoke = monotonic()

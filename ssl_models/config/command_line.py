@@ -17,13 +17,16 @@ _LENGTHS = ("epochs", "max_steps")
 
 
 def parse_flags(cls: type[C], arguments: Sequence[str], description: str, default: C | None = None) -> C:
-    return tyro.cli(
-        cls,
-        args=list(arguments),
-        default=tyro.MISSING_NONPROP if default is None else default,
-        description=description,
-        config=(tyro.conf.OmitArgPrefixes,),
-    )
+    try:
+        return tyro.cli(
+            cls,
+            args=list(arguments),
+            default=tyro.MISSING_NONPROP if default is None else default,
+            description=description,
+            config=(tyro.conf.OmitArgPrefixes,),
+        )
+    except BrokenPipeError:  # --help | head
+        raise SystemExit(0) from None
 
 
 def parse_config(cls: type[C], arguments: Sequence[str], recipes: Path, description: str) -> C:
@@ -34,7 +37,9 @@ def parse_config(cls: type[C], arguments: Sequence[str], recipes: Path, descript
     names = sorted(path.stem for path in recipes.glob("*.yaml"))
     recipe = {} if picked.config is None else read_settings(_find_recipe(picked.config, recipes, names), cls)
 
-    description += f"\n\n--config NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(names)}."
+    description = (
+        f"{description.strip()}\n\n--config NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(names)}."
+    )
     parsed = flatten(parse_flags(cls, flags, description, default=build(cls, recipe)))
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
     settings = _layer(recipe, {name: value for name, value in parsed.items() if {name, f"no_{name}"} & typed})

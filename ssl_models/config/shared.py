@@ -60,6 +60,10 @@ class DataConfig:
         if self.streaming and self.cache_in_memory:
             raise UserError("--cache-in-memory cannot hold a stream. Leave out either it or --streaming.")
 
+    def canvas_for(self, image_size: int) -> int:
+        """512 for crops of 224, which leaves a crop of a fifth of the image about its full detail."""
+        return self.canvas_size or round(image_size * 16 / 7)
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneConfig:

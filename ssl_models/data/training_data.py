@@ -46,7 +46,7 @@ def open_training_data(config: DataConfig, monitor: MonitorConfig) -> TrainingDa
     location = config.data or DEMO_DATA
     source = open_source(location, config)
     other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
-    _refuse_table_settings(config, source, other)
+    refuse_table_settings(config, source, other)
 
     split = training_split(source.splits, config.split, location)
     train = source.splits[split]()
@@ -87,7 +87,7 @@ def open_training_data(config: DataConfig, monitor: MonitorConfig) -> TrainingDa
     return TrainingData(train=train, evaluation=evaluation, samples=samples, stream=stream)
 
 
-def _refuse_table_settings(config: DataConfig, source: Source, other: Source | None) -> None:
+def refuse_table_settings(config: DataConfig, source: Source, other: Source | None = None) -> None:
     if config.streaming and not source.is_table:
         raise UserError(
             f"--streaming is for Parquet, WebDataset shards and Hub ids. {config.data} is read in place; leave it out."

@@ -97,7 +97,7 @@ class RandomViews(nn.Module):
             "jitter_strength": [spec.jitter_strength for spec in specs],
             "blur_sigma": [spec.blur_sigma for spec in specs],
         }.items():
-            self.register_buffer(name, torch.tensor(rows, dtype=torch.float32)[:, None])
+            self.register_buffer(name, torch.tensor(rows, dtype=torch.get_default_dtype())[:, None])
 
     def compile_rendering(self, **options: Any) -> None:
         """`options` go to `torch.compile`."""

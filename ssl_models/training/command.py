@@ -1,4 +1,4 @@
-"""How a training script ends: with a few lines and a status, and for a user's mistake no traceback."""
+"""How a script ends: with a few lines and a status, and for a user's mistake no traceback."""
 
 import logging
 import os
@@ -32,15 +32,18 @@ _RESOURCE_FAILURES = {
 }
 
 
-def run_command(main: Callable[[C], None], parse: Callable[[], C]) -> None:
-    """Run `main` on the parsed command line."""
+def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bool = True) -> None:
+    """Run `main` on the parsed command line. Only a `resumable` command answers signals and requeues itself."""
     show_messages()
     try:
-        stop_request.listen(how_launched().has_launcher)
+        if resumable:
+            stop_request.listen(how_launched().has_launcher)
         main(parse())
         stop_request.deferred = True
     except Stopped as stopped:
         _exit_stopped(stopped.number)
+    except KeyboardInterrupt:
+        _exit(128 + signal.SIGINT)
     except UserError as error:
         _exit_with(str(error))
     except Exception as error:

@@ -1,5 +1,6 @@
 """An `Accelerator` for the machine at hand."""
 
+import ctypes
 import logging
 import os
 import platform
@@ -54,7 +55,9 @@ def make_accelerator(config: RunConfig) -> Accelerator:
         # Accelerate would report fp16 and run float32.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     if not launch.chose_threads:
-        torch.set_num_threads(min(_cores_per_process(), psutil.cpu_count(logical=False) or 1) if on_cpu else 1)
+        torch.set_num_threads(min(cores_per_process(), psutil.cpu_count(logical=False) or 1) if on_cpu else 1)
+    if on_cpu:
+        _keep_freed_memory()
     _choose_kernels(config.deterministic)
     torch.manual_seed(config.seed)
     return accelerator
@@ -84,6 +87,14 @@ def _check(accelerator: Accelerator, processes: int) -> None:
         )
 
 
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, and every step then pays page faults for its activations."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)  # The numbers of malloc.h.
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
 def _choose_kernels(deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
@@ -91,7 +102,7 @@ def _choose_kernels(deterministic: bool) -> None:
         torch.use_deterministic_algorithms(True)
 
 
-def _cores_per_process() -> int:
+def cores_per_process() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // local_process_count())
 
@@ -100,7 +111,7 @@ def count_workers(wanted: int | None, accelerator: Accelerator) -> int:
     """A CPU trains far more slowly than it decodes, so it needs few workers and a small one none."""
     if wanted is not None:
         return wanted
-    cores = _cores_per_process()
+    cores = cores_per_process()
     return min(cores // 4, 4) if accelerator.device.type == "cpu" else max(1, min(cores - 1, 8))
 
 

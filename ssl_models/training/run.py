@@ -66,7 +66,7 @@ class Run:
     ) -> None:
         self.accelerator, self.folder = accelerator, choose_folder(config, description.method)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)
-        self.canvas_size = config.data.canvas_size or round(description.preprocessing.image_size * 16 / 7)
+        self.canvas_size = config.data.canvas_for(description.preprocessing.image_size)
         self.broken = BrokenFiles(config.data.max_broken_share)
         self.step = 0
         self._data, self._description = data, description

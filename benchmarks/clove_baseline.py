@@ -1,0 +1,149 @@
+"""CLoVE written the plain way, as its authors' program works.
+
+Pillow transforms in the workers, float32 batches, an eager network, a loop over the loss's terms and
+over the parameters, and a read of the loss at each step. The networks are the product's.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from PIL import Image, ImageFilter, ImageOps
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+from torchvision.transforms import functional
+
+from ssl_models.methods.clove.build import build_clove
+from ssl_models.methods.clove.config import CloveConfig, MultiCropConfig
+
+
+class PillowViews(Dataset[tuple[list[Tensor], Tensor]]):
+    def __init__(self, files: Sequence[str], config: MultiCropConfig) -> None:
+        self.files, self.config = files, config
+        self.recolour = transforms.Compose(
+            [
+                transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.2, 0.1)], config.jitter_probability),
+                transforms.RandomGrayscale(config.greyscale_probability),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[list[Tensor], Tensor]:
+        config, image = self.config, Image.open(self.files[index]).convert("RGB")
+        first_blur, second_blur, local_blur = config.blur_probabilities
+        made = [
+            self._view(image, config.image_size, config.global_crop_area, first_blur, 0),
+            self._view(image, config.image_size, config.global_crop_area, second_blur, config.solarize_probability),
+            *(
+                self._view(image, config.local_size, config.local_crop_area, local_blur, 0)
+                for _ in range(config.local_crops)
+            ),
+        ]
+        return [view for view, _ in made], torch.tensor([box for _, box in made])
+
+    def _view(
+        self, image: Image.Image, size: int, area: tuple[float, float], blur: float, solarize: float
+    ) -> tuple[Tensor, list[float]]:
+        top, left, height, width = transforms.RandomResizedCrop.get_params(image, area, (3 / 4, 4 / 3))
+        view = image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BICUBIC)
+        x0, x1 = (x / max(image.width - 1, 1) for x in (left, left + width - 1))
+        y0, y1 = (y / max(image.height - 1, 1) for y in (top, top + height - 1))
+        if random.random() < self.config.flip_probability:
+            view, x0, x1 = ImageOps.mirror(view), x1, x0
+        view = self.recolour(view)
+        if random.random() < blur:
+            view = view.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+        if random.random() < solarize:
+            view = ImageOps.solarize(view)
+        pixels = functional.normalize(functional.to_tensor(view), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        return pixels, [x0, y0, x1, y1]
+
+
+def batches(files: Sequence[str], config: CloveConfig) -> Iterator[Any]:
+    loader = DataLoader(
+        PillowViews(files, config.views),
+        batch_size=config.run.batch_size,
+        num_workers=config.data.num_workers or 0,
+        shuffle=True,
+        pin_memory=torch.cuda.is_available(),
+    )
+    return iter(loader)
+
+
+def looped_loss(students: Sequence[Tensor], teachers: Sequence[Tensor], boxes: Tensor) -> Tensor:
+    """From one (B, D, H, W) map for each view, and (views, B, 4) boxes."""
+    terms = [
+        _term(student, teacher, boxes[i], boxes[j])
+        for i, student in enumerate(students)
+        for j, teacher in enumerate(teachers)
+        if i != j
+    ]
+    return torch.stack(terms).mean()
+
+
+def _term(student: Tensor, teacher: Tensor, student_box: Tensor, teacher_box: Tensor) -> Tensor:
+    (student_centres, student_diagonal), (teacher_centres, teacher_diagonal) = (
+        _grid(student, student_box),
+        _grid(teacher, teacher_box),
+    )
+    apart = (student_centres[:, :, None] - teacher_centres[:, None]).norm(dim=3)
+    positive = apart / torch.maximum(student_diagonal, teacher_diagonal)[:, None, None] < 0.7
+    distance = -2 * student.flatten(2).mT @ teacher.flatten(2)
+    pull = (distance * positive).sum((1, 2)) / (positive.sum((1, 2)) + 1e-6)
+    nearest = distance.masked_fill(positive, torch.inf).sort(dim=2).values[:, :, 1:10]
+    exists = nearest.isfinite()
+    per_cell = nearest.where(exists, 0).sum(2) / exists.sum(2).clamp(min=1)
+    push = per_cell.sum(1) / exists.any(2).sum(1).clamp(min=1)
+    return (2 * pull - push + 100).clamp(min=0).mean()
+
+
+def _grid(maps: Tensor, box: Tensor) -> tuple[Tensor, Tensor]:
+    rows, columns = maps.shape[2:]
+    cell = torch.stack([(box[:, 2] - box[:, 0]) / columns, (box[:, 3] - box[:, 1]) / rows], dim=1)
+    places = torch.cartesian_prod(torch.arange(rows, device=box.device), torch.arange(columns, device=box.device))
+    return box[:, None, :2] + (places.flip(1) + 0.5) * cell[:, None], cell.norm(dim=1)
+
+
+class LoopedLars(torch.optim.Optimizer):
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__(parameters, {"lr": 0.01})
+        self.velocities = {weight: torch.zeros_like(weight) for weight in parameters}
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for weight in self.param_groups[0]["params"]:
+            if weight.ndim > 1:
+                weight.grad.add_(weight, alpha=1e-5)
+                weight_norm, gradient_norm = weight.norm(), weight.grad.norm()
+                if weight_norm > 0 and gradient_norm > 0:
+                    weight.grad.mul_(0.001 * weight_norm / (gradient_norm + 1e-8))
+            velocity = self.velocities[weight]
+            weight.sub_(velocity.mul_(0.9).add_(weight.grad), alpha=self.defaults["lr"])
+
+
+def train(files: Sequence[str], config: CloveConfig, precision: str) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.backends.cudnn.benchmark = True
+    model = build_clove(config)[0].to(device)
+    optimizer = LoopedLars([x for x in model.parameters() if x.requires_grad])
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+    student = [*model.backbone.parameters(), *model.projector.parameters()]
+    teacher = [*model.teacher_backbone.parameters(), *model.teacher_projector.parameters()]
+    for views, boxes in batches(files, config):
+        views, images = [view.to(device, non_blocking=True) for view in views], len(boxes)
+        for follower, leader in zip(teacher, student, strict=True):
+            follower.data = 0.99 * follower.data + 0.01 * leader.data
+        with torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16, precision != "no"):
+            groups = [torch.cat(group) for group in (views[:2], views[2:]) if group]
+            students = [maps.float() for group in groups for maps in model.student_map(group).split(images)]
+            teachers = model.teacher_map(groups[0]).float().split(images)
+        loss = looped_loss(students, teachers, boxes.to(device).transpose(0, 1))
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        loss.item()

@@ -1,0 +1,158 @@
+"""Samples a second from files on disk to optimizer steps: the training script beside a plain baseline.
+
+python benchmarks/throughput.py --method clove --data FOLDER --json FILE
+
+Unset sizes are the published ones on a GPU, and smaller ones on a CPU. Each side runs in a process of its own.
+"""
+
+import json
+import multiprocessing
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib import import_module
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, Literal
+
+import clove_baseline
+import torch
+from meter import time_steps, worker_cpu_seconds
+
+from ssl_models.config.command_line import parse_flags
+from ssl_models.config.fields import build, require_range
+from ssl_models.data.folders import walk
+from ssl_models.data.listing import image_rows
+from ssl_models.data.training_data import open_training_data
+from ssl_models.methods.clove.config import CloveConfig
+from ssl_models.storage import write_atomically
+from ssl_models.training.command import run_command
+from ssl_models.training.feed import training_batches
+from ssl_models.training.hardware import cores_per_process
+from ssl_models.training.plan import make_plan
+
+ON_GPU = {"backbone": "resnet50", "image_size": 224, "batch_size": 256, "num_workers": 8, "warmup_steps": 24}
+ON_GPU |= {"steps": 48, "precision": "bf16", "compile": True}
+ON_CPU = {"backbone": "resnet18", "image_size": 128, "batch_size": 64, "num_workers": 2, "warmup_steps": 1}
+ON_CPU |= {"steps": 3, "precision": "no", "compile": False}
+LOADER_SETTINGS = {"image_size": 224, "batch_size": 32, "num_workers": 1, "steps": 21, "warmup_steps": 2}
+"""A worker's CPU time is always measured at the published crop sizes, with no network running."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    method: Literal["clove"] = "clove"
+    data: Path
+    """A folder of images. They are repeated as often as needed."""
+    json: Path | None = None
+    """Write the result to this file."""
+    backbone: str | None = None
+    image_size: int | None = None
+    batch_size: int | None = None
+    num_workers: int | None = None
+    warmup_steps: int | None = None
+    """Steps before the clock starts. They should use up what the workers read ahead during compilation."""
+    steps: int | None = None
+    """Steps that are timed."""
+    precision: Literal["no", "bf16", "fp16"] | None = None
+    """Ours. The baseline takes fp16 on a GPU, as the authors do, and the same as ours on a CPU."""
+    compile: bool | None = None
+    """Whether ours is compiled."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "warmup_steps", "steps", low=1)
+
+
+def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str], CloveConfig]:
+    """A run that is far from its end when the clock stops, with the smallest evaluation."""
+    paths = sorted(walk(settings["data"]))
+    images = [str(settings["data"].absolute() / paths[row]) for row in image_rows(paths, settings["data"])]
+    steps = 2 * (settings["warmup_steps"] + settings["steps"] + 2 * settings["num_workers"]) + 16
+    files = list(islice(cycle(images), max(len(images), steps * settings["batch_size"])))
+    (scratch / "files.txt").write_text("\n".join(files))
+    run = {
+        "data": str(scratch / "files.txt"),
+        "output_dir": str(scratch / "run"),
+        "max_steps": steps,
+        "output_stride": 32,
+    }
+    quiet = {"eval_every_steps": 0, "eval_samples": 2, "knn_bank_size": 2, "keep_every_epochs": 0, "holdout_share": 0}
+    return files, build(CloveConfig, {**settings, **run, **quiet, "max_batch_per_device": settings["batch_size"]})
+
+
+def train_ours(settings: dict[str, Any], scratch: Path) -> dict[str, float]:
+    os.environ["ACCELERATE_MIXED_PRECISION"] = settings["precision"]
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = "INDUCTOR" if settings["compile"] else "NO"
+    script, (_, config) = import_module("ssl_models.scripts.pretrain_clove"), files_and_config(settings, scratch)
+    return time_steps(lambda: script.main(config), settings["warmup_steps"], settings["steps"])
+
+
+def train_baseline(settings: dict[str, Any], scratch: Path) -> dict[str, float]:
+    files, config = files_and_config(settings, scratch)
+    precision = "fp16" if torch.cuda.is_available() else settings["precision"]
+    return time_steps(
+        lambda: clove_baseline.train(files, config, precision), settings["warmup_steps"], settings["steps"]
+    )
+
+
+def load_ours(settings: dict[str, Any], scratch: Path) -> float:
+    _, config = files_and_config(settings, scratch)
+    data = open_training_data(config.data, config.monitor)
+    plan, side = make_plan(config.run, len(data.train), processes=1), config.data.canvas_for(config.views.image_size)
+    return worker_cpu_seconds(training_batches(data, plan, 0, 0, side, 1, torch.device("cpu")), settings["steps"])
+
+
+def load_baseline(settings: dict[str, Any], scratch: Path) -> float:
+    return worker_cpu_seconds(clove_baseline.batches(*files_and_config(settings, scratch)), settings["steps"])
+
+
+def apart(measure: Callable[[dict[str, Any], Path], Any], settings: dict[str, Any]) -> Any:
+    """In a fresh process, whose loader then starts its workers as a script's would."""
+    method = multiprocessing.get_start_method()
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(1, context, partial(multiprocessing.set_start_method, method, force=True)) as pool,
+    ):
+        return pool.submit(measure, settings, Path(scratch)).result()
+
+
+def hardware() -> dict[str, Any]:
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    return {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cores": cores_per_process(),
+        "torch": torch.__version__,
+    }
+
+
+def main(benchmark: Benchmark) -> None:
+    given = {name: value for name, value in asdict(benchmark).items() if value is not None and name != "json"}
+    settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **given}
+    runs = {"ours": apart(train_ours, settings), "baseline": apart(train_baseline, settings)}
+    loading = {**settings, **LOADER_SETTINGS}
+    loads = {"ours": apart(load_ours, loading), "baseline": apart(load_baseline, loading)}
+    timed, loaded = settings["steps"] * settings["batch_size"], loading["steps"] * loading["batch_size"]
+    result = {
+        "samples_per_second": {side: timed / run["seconds"] for side, run in runs.items()},
+        "peak_memory_gib": {side: run["peak_memory_gib"] for side, run in runs.items()},
+        "seconds_to_first_step": {side: run["seconds_to_first_step"] for side, run in runs.items()},
+        "worker_cpu_ms_per_image": {side: 1000 * seconds / loaded for side, seconds in loads.items()},
+        "settings": {**settings, "data": str(benchmark.data), "worker_cpu_image_size": loading["image_size"]},
+        "hardware": hardware(),
+    }
+    print(text := json.dumps(result, indent=2))
+    if benchmark.json is not None:
+        write_atomically(benchmark.json, text.encode())
+
+
+if __name__ == "__main__":
+    run_command(main, lambda: parse_flags(Benchmark, sys.argv[1:], __doc__), resumable=False)

@@ -1,0 +1,55 @@
+"""Making images, and reading what a run wrote."""
+
+import io
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+
+def picture(seed, width=40, height=36):
+    """Smooth colours that differ from place to place."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def write_images(folder, count, classes=("cat", "dog"), first_seed=0):
+    for index in range(count):
+        file = folder / (classes[index % len(classes)] if classes else "") / f"{index:03}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        picture(first_seed + index, 36 + index % 7, 44 - index % 5).save(file)
+    return folder
+
+
+def metrics(run, key):
+    """{step: value}; fails if a step holds the key twice."""
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    pairs = [(line["step"], line[key]) for line in lines if key in line]
+    assert len(pairs) == len(dict(pairs)), pairs
+    return dict(pairs)
+
+
+def checkpoint_steps(run):
+    return sorted(int(folder.name.removeprefix("step-")) for folder in run.glob("checkpoints/step-*"))
+
+
+def stored_state(run, step=None):
+    """The weights, teacher and optimizer state of a checkpoint, by default the newest."""
+    folder = run / "checkpoints" / f"step-{step or checkpoint_steps(run)[-1]}"
+    return load_file(folder / "model.safetensors") | load_file(folder / "optimizer.safetensors")
+
+
+def assert_same_run(first, second):
+    """Bit for bit."""
+    torch.testing.assert_close(stored_state(first), stored_state(second), rtol=0, atol=0)
+    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (first, second)), rtol=0, atol=0)
+    for key in ("loss", "learning_rate", "eval/dense_match"):
+        assert metrics(first, key) == metrics(second, key) != {}

@@ -1,0 +1,142 @@
+"""Runs a script with instruments attached: `probe.py SCRIPT FLAGS...`, told what to do by the JSON in $PROBE.
+
+float64: train in double precision.
+gradients: a file for rank 0's gradients at every step.
+samples: a folder for each rank's sample indices at every micro-batch.
+signal: [step, number], sent to the last rank by itself during that step.
+kill_in_save: die in the middle of writing the checkpoint of that step.
+full_disk: the step from which no checkpoint fits on the disk.
+poison: the steps at which the last rank's input holds a NaN.
+fail: [step, message] of a RuntimeError on the last rank.
+announce: a file that is created at the second step; later steps are slow.
+host_reads: a file for the names of the reads that steps 3 and 4 make.
+graphs: a file for the compiler's counts.
+"""
+
+import errno
+import json
+import os
+import runpy
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ssl_models.training import checkpoints
+from ssl_models.training.run import Run, Step
+
+_READING_METHODS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "__format__"}
+_READING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero"}
+
+
+class _Methods(TorchFunctionMode):
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in _READING_METHODS:
+            self.found.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        masked = name.startswith("index") and any(getattr(x, "dtype", None) == torch.bool for x in tree_leaves(args[1]))
+        if name in _READING_OPERATORS or masked:
+            self.found.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+class Probe:
+    def __init__(self, plan):
+        self.plan, self.step, self.gradients, self.reads = plan, 0, {}, []
+        self.rank = int(os.environ.get("RANK", "0"))
+        self.is_last = self.rank == int(os.environ.get("WORLD_SIZE", "1")) - 1
+        self.modes = [_Methods(self.reads), _Operators(self.reads)]
+
+    def attach(self):
+        if self.plan.get("float64"):
+            torch.set_default_dtype(torch.float64)
+        register_optimizer_step_pre_hook(self.before_optimizer)
+        steps, backward, write = Run.steps, Run.backward, checkpoints.write_durably
+        Run.steps = lambda run: map(self.begin_step, steps(run))
+        Run.backward = lambda run, *inputs: backward(run, *self.poisoned(inputs))
+        checkpoints.write_durably = lambda path, content: self.write(write, path, content)
+
+    def begin_step(self, step):
+        self.step = step.index + 1
+        if "host_reads" in self.plan and self.step in (3, 5):
+            self.watch_reads(self.step == 3)
+        if "announce" in self.plan and self.step >= 2:
+            Path(self.plan["announce"]).touch()
+            time.sleep(0.2)
+        return Step(step.index, map(self.note_samples, step.batches))
+
+    def watch_reads(self, on):
+        if torch.cuda.is_available():
+            torch.cuda.set_sync_debug_mode("error" if on else "default")
+        elif on:
+            for mode in self.modes:
+                mode.__enter__()
+        else:
+            for mode in reversed(self.modes):
+                mode.__exit__(None, None, None)
+        Path(self.plan["host_reads"]).write_text(json.dumps(self.reads))
+
+    def note_samples(self, batch):
+        if "samples" in self.plan:
+            with Path(self.plan["samples"], f"{self.rank}.jsonl").open("a") as file:
+                file.write(json.dumps([self.step, batch.indices]) + "\n")
+        return batch
+
+    def poisoned(self, inputs):
+        if self.is_last and self.step in self.plan.get("poison", ()):
+            tree_leaves(inputs)[0][0] = torch.nan
+        return inputs
+
+    def before_optimizer(self, optimizer, *_):
+        if "gradients" in self.plan and self.rank == 0:
+            parameters = [x for group in optimizer.param_groups for x in group["params"]]
+            self.gradients[str(self.step)] = torch.cat([x.grad.flatten() for x in parameters]).cpu()
+            save_file(self.gradients, self.plan["gradients"])
+        if "graphs" in self.plan and self.rank == 0:
+            counters = torch._dynamo.utils.counters
+            counts = {"breaks": list(counters["graph_break"]), "graphs": counters["stats"]["unique_graphs"]}
+            Path(self.plan["graphs"]).write_text(json.dumps(counts))
+        if self.is_last and self.plan.get("signal", [0])[0] == self.step:
+            os.kill(os.getpid(), self.plan["signal"][1])
+        if self.is_last and self.plan.get("fail", [0])[0] == self.step:
+            raise RuntimeError(self.plan["fail"][1])
+
+    def write(self, write, path, content):
+        if path.name == checkpoints.OPTIMIZER_FILE:
+            if self.step == self.plan.get("kill_in_save"):
+                write(path, content[: len(content) // 2])
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.step >= self.plan.get("full_disk", float("inf")):
+                write(path, content[:100])
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(path, content)
+
+
+def main():
+    Probe(json.loads(os.environ.get("PROBE", "{}"))).attach()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Starting scripts: through `accelerate launch`, or forked from a server that has imported torch already."""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PROBE = Path(__file__).with_name("probe.py")
+TIMEOUT = 900
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.utils.tensorboard",
+        "timm",
+        "tyro",
+        "ssl_models.training.run",
+        "ssl_models.training.command",
+    ]
+)
+
+
+@dataclass
+class Result:
+    status: int
+    output: str
+
+    def succeeded(self):
+        assert self.status == 0, self.output
+        assert "Traceback" not in self.output, self.output
+        return self
+
+    def refused(self, *words):
+        """A user's mistake: a failing status, and a message without a traceback."""
+        assert self.status == 1, self.output
+        assert "Traceback" not in self.output, self.output
+        message = self.output.rpartition("Error: ")[2]
+        assert all(str(word) in message for word in words), self.output
+        return self
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def _become_script(arguments, environment, output):
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = [str(PROBE), *arguments]
+    from support import probe
+
+    probe.main()
+
+
+class Forked:
+    """A script in `processes` connected processes. Nothing ends the others when one fails."""
+
+    def __init__(self, script, flags, processes=1, environment=None, **probe):
+        self.output = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        shared = {**os.environ, **ENVIRONMENT, "OMP_NUM_THREADS": "1", "ACCELERATE_MIXED_PRECISION": "no"}
+        shared |= {"ACCELERATE_USE_CPU": "true", "PROBE": json.dumps(probe, default=str), **(environment or {})}
+        if processes > 1:
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+        arguments = [str(ROOT / "scripts" / f"{script}.py"), *map(str, flags)]
+        self.processes = []
+        for rank in range(processes):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if processes > 1 else {}
+            self.processes.append(
+                _context.Process(target=_become_script, args=(arguments, shared | own, self.output.name))
+            )
+            self.processes[-1].start()
+
+    def wait(self):
+        with self.output:
+            try:
+                wait_until(lambda: not any(process.is_alive() for process in self.processes), TIMEOUT)
+            finally:
+                for process in self.processes:
+                    process.kill()
+            statuses = [process.exitcode for process in self.processes]
+            return Result(next((status for status in statuses if status), 0), Path(self.output.name).read_text())
+
+
+class Launched:
+    """`accelerate launch`, in a session of its own. `config` names a file of accelerate_configs/."""
+
+    def __init__(self, script, flags, config=None, launcher_flags=(), environment=None, **probe):
+        command = [sys.executable, "-m", "accelerate.commands.launch", *map(str, launcher_flags)]
+        if config is not None:
+            command += ["--config_file", str(ROOT / "accelerate_configs" / f"{config}.yaml")]
+            if "--main_process_port" not in launcher_flags:
+                command += ["--main_process_port", str(free_port())]
+        command += [*[str(PROBE)] * bool(probe), str(ROOT / "scripts" / f"{script}.py"), *map(str, flags)]
+        self.output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        variables = {**os.environ, **ENVIRONMENT, "PROBE": json.dumps(probe, default=str), **(environment or {})}
+        self.launcher = subprocess.Popen(
+            command,
+            env={name: value for name, value in variables.items() if value is not None},
+            stdout=self.output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def wait(self):
+        try:
+            status = self.launcher.wait(TIMEOUT)
+        finally:
+            self.launcher.kill()
+        return Result(status, Path(self.output.name).read_text())

@@ -1,0 +1,115 @@
+"""What every training script does, end to end."""
+
+import json
+import re
+import shutil
+import zipfile
+
+import pytest
+import torch
+from PIL import Image
+from support.files import assert_same_run, metrics, stored_state, write_images
+from support.processes import Forked
+from torch.testing import assert_close
+
+import ssl_models
+
+
+def test_the_run_folder(train, unbroken):
+    first = json.loads((unbroken / "metrics.jsonl").read_text().splitlines()[0])
+    assert (first["step"], first["samples"]) == (0, 64)
+    assert 0 < first["trainable_parameters"] <= first["parameters"]
+    assert list(metrics(unbroken, "loss")) == list(range(1, 13))
+    assert list(metrics(unbroken, "eval/knn_top1")) == [0, 12]
+    assert json.loads((unbroken / "environment.json").read_text())["libraries"]["torch"] in torch.__version__
+    assert "ssl_models/training/run.py" in zipfile.ZipFile(unbroken / "source.zip").namelist()
+    assert {file.suffix for file in unbroken.glob("checkpoints/*/*")} == {".safetensors", ".json"}
+    log = (unbroken / "train.log").read_text()
+    assert re.search(r"Data: 64 images.*step 12/12, epoch 1.5, loss.*images/s.*waiting for data.*Verdict", log, re.S)
+    assert "WARNING" not in log
+
+
+def test_the_printed_snippet_loads_the_last_checkpoints_backbone(unbroken):
+    snippet = re.search(r"^import ssl_models.*?\n\n", (unbroken / "train.log").read_text(), re.S | re.M)[0]
+    exec(snippet, names := {})
+    assert names["features"].ndim == 2
+    assert not names["backbone"].training
+    assert_close(names["backbone"].state_dict(), ssl_models.load(unbroken / "checkpoints" / "step-12").state_dict())
+
+
+def test_a_runs_config_repeats_it(train, unbroken, tmp_path):
+    Forked(train.method.script, ["--config", unbroken / "config.yaml", "--output-dir", tmp_path]).wait().succeeded()
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_evaluation_changes_no_weight_and_its_batch_size_no_score(train, unbroken, tmp_path):
+    train(tmp_path, "--eval-every-steps 4 --eval-batch-size 3").succeeded()
+    assert_close(stored_state(tmp_path), stored_state(unbroken), rtol=0, atol=0)
+    assert list(metrics(tmp_path, "eval/images")) == [0, 4, 8, 12]
+    for key in ("eval/knn_top1", "eval/effective_rank"):
+        assert metrics(tmp_path, key)[12] == pytest.approx(metrics(unbroken, key)[12], rel=1e-4)
+
+
+def test_another_seed_gives_another_run(train, unbroken, tmp_path):
+    train(tmp_path, "--seed 1 --max-steps 1").succeeded()
+    assert metrics(tmp_path, "loss")[1] != metrics(unbroken, "loss")[1]
+
+
+def test_33_unlabelled_images_at_batch_16(train, tmp_path):
+    data = write_images(tmp_path / "data", 33, classes=())
+    output = train(tmp_path / "run", f"--data {data} --batch-size 16 --max-steps 5").succeeded().output
+    assert metrics(tmp_path / "run", "epoch")[4] == 2
+    assert re.search(r"Trained: dense matching [\d.]+%, effective rank", output)
+
+
+def test_copies_of_one_flat_image_collapse(train, tmp_path):
+    for index in range(64):
+        Image.new("RGB", (40, 40), "teal").save(tmp_path / f"{index}.png")
+    assert (
+        "Warning: Verdict: collapsed" in train(tmp_path / "run", f"--data {tmp_path} --max-steps 3").succeeded().output
+    )
+
+
+def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path):
+    data = shutil.copytree(train.data, tmp_path / "data")
+    for index in range(10):
+        (data / "cat" / f"empty{index}.jpg").touch()
+    train(tmp_path / "ten", f"--data {data} --max-steps 2").succeeded()
+    (data / "cat" / "one more\x1b[2J.jpg").touch()
+    refusal = train(tmp_path / "eleven", f"--data {data}").refused("11 of 75", "--max-broken-share")
+    assert "one more\\x1b[2J.jpg" in refusal.output
+    train(tmp_path / "eleven", f"--data {data} --max-steps 2 --max-broken-share 0.2").succeeded()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--data {tmp}/fotos", ["fotos", "does not exist", "Did you mean photos"]),
+        ("--data {tmp}/photos", ["holds no images"]),
+        ("--data {tmp}/broken --batch-size 2", ["can be read"]),
+        ("--backbone resnet81", ["--backbone", "resnet18"]),
+        ("--config imagenet", ["--config", "recipes"]),
+        ("--batch-size 65", ["--batch-size", "64 images"]),
+        ("--weights {tmp}/photos", ["does not exist"]),
+        ("--output-dir {tmp}/broken/a.jpg", ["Could not write"]),
+    ],
+)
+def test_mistakes_get_a_remedy_and_no_traceback(train, tmp_path, flags, words):
+    for name in ("photos", "broken"):
+        (tmp_path / name).mkdir()
+    for name in "abc":
+        (tmp_path / "broken" / f"{name}.jpg").touch()
+    train(tmp_path / "run", flags.format(tmp=tmp_path)).refused(*words)
+
+
+def test_running_out_of_memory(train, tmp_path):
+    train(tmp_path, fail=[1, "CUDA out of memory. Tried to allocate 2.00 GiB."]).refused("--max-batch-per-device")
+    train(tmp_path, "--max-batch-per-device 4 --max-steps 1").succeeded()
+    assert "gradient_accumulation_steps: 2" in (tmp_path / "config.yaml").read_text()
+
+
+def test_without_a_config_the_script_says_what_it_chose(train, tmp_path):
+    launched = train.launch(tmp_path, "--max-steps 2", environment={"OMP_NUM_THREADS": None})
+    output = launched.wait().succeeded().output
+    assert "no accelerate config was given" in output
+    assert "Warning" not in output
