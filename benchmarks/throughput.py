@@ -6,6 +6,7 @@ Unset sizes are the published ones on a GPU, and smaller ones on a CPU. Each sid
 """
 
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -40,7 +41,7 @@ ON_GPU = {"backbone": "resnet50", "image_size": 224, "batch_size": 256, "num_wor
 ON_GPU |= {"steps": 48, "precision": "bf16", "compile": True}
 ON_CPU = {"backbone": "resnet18", "image_size": 128, "batch_size": 64, "num_workers": 2, "warmup_steps": 1}
 ON_CPU |= {"steps": 3, "precision": "no", "compile": False}
-LOADER_SETTINGS = {"image_size": 224, "batch_size": 32, "num_workers": 1, "steps": 21, "warmup_steps": 2}
+LOADER_SETTINGS = {"image_size": 224, "batch_size": 32, "num_workers": 1, "warmup_steps": 2}
 """A worker's CPU time is always measured at the published crop sizes, with no network running."""
 
 
@@ -63,9 +64,11 @@ class Benchmark:
     """Ours. The baseline takes fp16 on a GPU, as the authors do, and the same as ours on a CPU."""
     compile: bool | None = None
     """Whether ours is compiled."""
+    loader_images: int = 896
+    """Images over which a worker's CPU time is measured."""
 
     def __post_init__(self) -> None:
-        require_range(self, "warmup_steps", "steps", low=1)
+        require_range(self, "warmup_steps", "steps", "loader_images", low=1)
 
 
 def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str], CloveConfig]:
@@ -138,7 +141,7 @@ def main(benchmark: Benchmark) -> None:
     given = {name: value for name, value in asdict(benchmark).items() if value is not None and name != "json"}
     settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **given}
     runs = {"ours": apart(train_ours, settings), "baseline": apart(train_baseline, settings)}
-    loading = {**settings, **LOADER_SETTINGS}
+    loading = {**settings, **LOADER_SETTINGS, "steps": math.ceil(benchmark.loader_images / LOADER_SETTINGS["batch_size"])}
     loads = {"ours": apart(load_ours, loading), "baseline": apart(load_baseline, loading)}
     timed, loaded = settings["steps"] * settings["batch_size"], loading["steps"] * loading["batch_size"]
     result = {

@@ -73,7 +73,7 @@ def split_by_folders(store: Store, paths: Sequence[str], labels: Sequence[str | 
 
 
 def _first_folders(paths: Sequence[str], sorted_rows: Sequence[int]) -> Iterable[str | None]:
-    shared = os.path.commonprefix([paths[sorted_rows[0]], paths[sorted_rows[-1]]]).rfind("/") + 1
+    shared = os.path.commonprefix([paths[sorted_rows[0]], paths[sorted_rows[-1]]]).rfind("/") + 1  # noqa: RUF071
     for row in sorted_rows:
         end = paths[row].find("/", shared)
         yield paths[row][shared:end] if end > shared else None

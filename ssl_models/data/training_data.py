@@ -44,6 +44,8 @@ class TrainingData:
 
 def open_training_data(config: DataConfig, monitor: MonitorConfig) -> TrainingData:
     location = config.data or DEMO_DATA
+    if location == DEMO_DATA:
+        log.info("This is the built-in demo, on handwritten digits. To train on your own images, add --data FOLDER.")
     source = open_source(location, config)
     other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
     refuse_table_settings(config, source, other)

@@ -156,9 +156,9 @@ class CentreView(nn.Module):
         self.standardize = Standardize(preprocessing)
 
     def forward(self, batch: ImageBatch) -> Tensor:
-        crops = geometry.centre_crops(batch.sizes, self.preprocessing.crop_share)[:, None]
+        crops = geometry.centre_crops(batch.sizes, self.preprocessing.crop_share)[:, None].to(self.standardize.mean)
         unflipped = torch.zeros_like(crops[..., 0], dtype=torch.bool)
-        canvas = batch.canvas().to(torch.float32, memory_format=torch.contiguous_format)
+        canvas = batch.canvas().to(self.standardize.mean.dtype, memory_format=torch.contiguous_format)
         return self.standardize(geometry.resized_crops(canvas, crops, unflipped, self.preprocessing.image_size))
 
 

@@ -109,7 +109,7 @@ class Monitor:
     def _features(self, batch: ImageBatch) -> Tensor:
         images = self._centre(batch)
         with self._loading.autocast():
-            return self._backbone(images).float()
+            return self._backbone(images).to(images.dtype)
 
     def _features_and_matches(self, batch: ImageBatch) -> Tensor:
         (views,), boxes = self._pair(batch)

@@ -12,7 +12,10 @@ from ssl_models.errors import UserError, did_you_mean
 
 # Forms that timm has no name for: its nearest architecture, and the arguments that make the difference.
 _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
-    "resnet10_narrow": ("resnet18", {"layers": [1, 1, 1, 1], "channels": [32, 64, 128, 256]}),
+    "resnet10_narrow": (
+        "resnet18",
+        {"layers": [1, 1, 1, 1], "channels": [32, 128, 128, 256], "stem_type": "deep", "stem_width": 16},
+    ),
     "resnext152_32x8d": ("resnext101_32x8d", {"layers": [3, 8, 36, 3]}),
     # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
     "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),

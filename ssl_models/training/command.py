@@ -27,7 +27,7 @@ _SMALLER = (
 _RESOURCE_FAILURES = {
     "out of memory": f"Out of memory. {_SMALLER}",
     "can't allocate memory": f"Out of memory. {_SMALLER}",
-    "shared memory": "The loader ran out of shared memory. Lower --num-workers, or enlarge /dev/shm (docker --shm-size).",
+    "shared memory": "Out of shared memory. Lower --num-workers, or enlarge /dev/shm (docker --shm-size).",
     "killed by signal: Killed": "A loader worker was killed, most likely for lack of memory. Lower --num-workers.",
 }
 

@@ -78,7 +78,7 @@ def _check(accelerator: Accelerator, processes: int) -> None:
         )
     if accelerator.num_processes != processes:
         raise UserError(
-            f"{processes} processes were started, but they did not connect. Use one of the files in {_configs_folder()}."
+            f"{processes} processes started but did not connect. Use one of the files in {_configs_folder()}."
         )
     if accelerator.device.type == "cuda" and local_process_count() > torch.cuda.device_count():
         raise UserError(

@@ -54,7 +54,7 @@ class Journal:
 
 
 def _precedes(line: str, step: int) -> bool:
-    """A step is logged, then saved, then evaluated. So its evaluation is repeated after a resume, and its line is not."""
+    """A step is logged, then saved, then evaluated. A resume repeats its evaluation but not its line."""
     try:
         record = json.loads(line)
     except ValueError:

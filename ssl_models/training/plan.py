@@ -29,7 +29,7 @@ class Plan:
 
 
 def make_plan(config: RunConfig, samples: int | None, processes: int, earlier_accumulation: int | None = None) -> Plan:
-    """`samples` is None for a stream, whose run counts as 100 epochs. A resumed run keeps its accumulation if it can."""
+    """`samples` is None for a stream, whose run counts as 100 epochs. A resume keeps its accumulation if it can."""
     if config.epochs is not None and config.max_steps is not None:
         raise UserError(f"--epochs {config.epochs} and --max-steps {config.max_steps} both set the length. Keep one.")
     if samples is None:

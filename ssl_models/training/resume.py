@@ -105,8 +105,8 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
         name = next(name for name in _LENGTHS if now["settings"][name] is not None)
         remedy = "Add --extend to make it longer on purpose" if wanted > was else "Restore its length"
         raise UserError(
-            f"The run in {folder} has {was:,} steps, but {flag(name)} ({name}) {now['settings'][name]} gives {wanted:,}. "
-            f"{remedy}, or {_ANOTHER_FOLDER}."
+            f"The run in {folder} has {was:,} steps, but {flag(name)} ({name}) {now['settings'][name]} "
+            f"gives {wanted:,}. {remedy}, or {_ANOTHER_FOLDER}."
         )
 
 

@@ -33,7 +33,7 @@ def learning_rate_schedule(config: OptimizerConfig, plan: Plan) -> Cosine:
     if warmup_steps >= plan.total_steps:
         warmup_steps = plan.total_steps // 10
         log.info(
-            f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so it warms up for {warmup_steps} steps."
+            f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so it warms up for {warmup_steps} step(s)."
         )
     return Cosine(
         peak=peak, end=peak / config.warmup_multiplier, total_steps=plan.total_steps, warmup_steps=warmup_steps

@@ -13,8 +13,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROBE = Path(__file__).with_name("probe.py")
-TIMEOUT = 900
-ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+TIMEOUT = int(os.environ.get("T", "900"))
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -69,8 +73,11 @@ def _become_script(arguments, environment, output):
     os.dup2(descriptor, 2)
     multiprocessing.set_start_method(None, force=True)
     sys.argv = [str(PROBE), *arguments]
+    import torch
+
     from support import probe
 
+    torch.set_num_threads(1)  # torch was imported before OMP_NUM_THREADS was set.
     probe.main()
 
 
@@ -79,7 +86,7 @@ class Forked:
 
     def __init__(self, script, flags, processes=1, environment=None, **probe):
         self.output = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        shared = {**os.environ, **ENVIRONMENT, "OMP_NUM_THREADS": "1", "ACCELERATE_MIXED_PRECISION": "no"}
+        shared = {**os.environ, **ENVIRONMENT, "ACCELERATE_MIXED_PRECISION": "no"}
         shared |= {"ACCELERATE_USE_CPU": "true", "PROBE": json.dumps(probe, default=str), **(environment or {})}
         if processes > 1:
             shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -14,6 +14,6 @@ solarize_probability: 0
 projector_width: 512
 embedding_size: 128
 batch_size: 64
-epochs: 10
+epochs: 6
 warmup_epochs: 1
-base_learning_rate: 4
+base_learning_rate: 8

@@ -1,0 +1,1 @@
+"""Accelerate configs for each kind of hardware, and a SLURM job."""
