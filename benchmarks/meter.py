@@ -18,7 +18,8 @@ class _Done(BaseException):
 
 def time_steps(train: Callable[[], None], warmup_steps: int, steps: int) -> dict[str, float]:
     """Call `train`, and interrupt it once `steps` steps have followed the warm-up."""
-    began, moments = perf_counter(), []
+    began = perf_counter()
+    moments: list[float] = []
 
     def note_step(*_: Any) -> None:
         if torch.cuda.is_available() and len(moments) + 1 in (1, warmup_steps, warmup_steps + steps):

@@ -141,7 +141,11 @@ def main(benchmark: Benchmark) -> None:
     given = {name: value for name, value in asdict(benchmark).items() if value is not None and name != "json"}
     settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **given}
     runs = {"ours": apart(train_ours, settings), "baseline": apart(train_baseline, settings)}
-    loading = {**settings, **LOADER_SETTINGS, "steps": math.ceil(benchmark.loader_images / LOADER_SETTINGS["batch_size"])}
+    loading = {
+        **settings,
+        **LOADER_SETTINGS,
+        "steps": math.ceil(benchmark.loader_images / LOADER_SETTINGS["batch_size"]),
+    }
     loads = {"ours": apart(load_ours, loading), "baseline": apart(load_baseline, loading)}
     timed, loaded = settings["steps"] * settings["batch_size"], loading["steps"] * loading["batch_size"]
     result = {

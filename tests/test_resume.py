@@ -144,7 +144,8 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
     assert first.wait().status == 143
 
 
-def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, unbroken, tmp_path):
+@pytest.mark.distributed
+def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_path):
     import datasets
 
     files = sorted(train.data.rglob("*.jpg"))
@@ -156,4 +157,5 @@ def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, unbroke
     train(tmp_path / "run", flags, processes=2).succeeded()
     rates = metrics(tmp_path / "run", "learning_rate")
     assert list(rates) == list(range(1, 25))
-    assert rates[4] == max(rates.values()) > rates[6] > rates[7]
+    assert rates[3] < rates[4] == pytest.approx(rates[5])
+    assert rates[5] > rates[6] > rates[7]

@@ -28,6 +28,19 @@ def test_flags_beat_the_recipe_which_beats_the_defaults():
     assert (config.run.epochs, config.run.max_steps) == (None, 7)
 
 
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [
+        ("", True),
+        ("--no-small-stem", False),
+        ("--small-stem None", None),
+        ("--no-small-stem --small_stem --seed 1", True),
+    ],
+)
+def test_a_switch_that_may_be_unset(flags, value):
+    assert parse(f"--config cifar10 {flags}").backbone.small_stem is value
+
+
 def test_the_demo_applies_only_without_data():
     assert (parse("").data.data, parse("").views.image_size) == ("builtin:digits", 32)
     assert parse("--image-size 224").views.image_size == parse("--data x").views.image_size == 224

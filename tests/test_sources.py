@@ -159,7 +159,11 @@ def table(rows, image="image", label="label", typed=True):
     import datasets
 
     made = datasets.Dataset.from_dict({image: [content for content, _ in rows], label: [name for _, name in rows]})
-    return made.cast_column(image, datasets.Image()).class_encode_column(label) if typed else made
+    return (
+        made.cast_column(image, datasets.Image()).cast_column(label, datasets.ClassLabel(names=["dog", "cat"]))
+        if typed
+        else made
+    )
 
 
 @pytest.mark.parametrize(

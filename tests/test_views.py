@@ -70,9 +70,10 @@ def test_a_resized_crop_is_pillows(left, top, width, height, size, flipped):
 
 @given(st.floats(0.1, 2))
 def test_blur_is_pillows(sigma):
+    """Pillow rounds after each of its six passes, by up to half a level."""
     image = textured(1, 48, 48)
     found = geometry.blur(levels(image)[None], torch.tensor([sigma]))
-    assert_within(found[0], levels(image.filter(ImageFilter.GaussianBlur(sigma))), mean=0.7, largest=2.5)
+    assert_within(found[0], levels(image.filter(ImageFilter.GaussianBlur(sigma))), mean=1, largest=3)
 
 
 def test_no_blur_changes_nothing():

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from ssl_models.config.fields import build, flatten
+from ssl_models.config.fields import build, flag, flatten, leaves
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.errors import UserError
 
@@ -20,13 +20,28 @@ def parse_flags(cls: type[C], arguments: Sequence[str], description: str, defaul
     try:
         return tyro.cli(
             cls,
-            args=list(arguments),
+            args=_spell_out_switches(cls, arguments),
             default=tyro.MISSING_NONPROP if default is None else default,
             description=description,
             config=(tyro.conf.OmitArgPrefixes,),
         )
     except BrokenPipeError:  # --help | head
         raise SystemExit(0) from None
+
+
+def _spell_out_switches(cls: type, arguments: Sequence[str]) -> list[str]:
+    """tyro wants a value for a boolean that may be unset. Here `--name` and `--no-name` work for it as for others."""
+    switches = {flag(field.name) for field, hint in leaves(cls) if hint == bool | None}
+    words = []
+    for word, following in zip(arguments, [*arguments[1:], "--"], strict=False):
+        name = word.replace("_", "-")
+        if name in switches and following.startswith("-"):
+            words += [name, "True"]
+        elif (negated := name.replace("--no-", "--", 1)) != name and negated in switches:
+            words += [negated, "False"]
+        else:
+            words.append(word)
+    return words
 
 
 def parse_config(cls: type[C], arguments: Sequence[str], recipes: Path, description: str) -> C:

@@ -41,7 +41,7 @@ def flatten(config: Any) -> dict[str, Any]:
 
 def build(cls: type[C], values: Mapping[str, Any]) -> C:
     """The inverse of `flatten`. Settings that `values` lacks keep their defaults."""
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, hint in get_type_hints(cls).items():
         if isinstance(hint, type) and is_dataclass(hint):
             arguments[name] = build(hint, values)

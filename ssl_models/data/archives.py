@@ -124,6 +124,12 @@ def _zip_members(file: Path, number: int) -> Iterator[tuple[str, _Member]]:
 def _tar_members(file: Path, number: int) -> Iterator[tuple[str, _Member]]:
     with tarfile.open(file, "r:") as archive:
         infos = {os.path.normpath(info.name): info for info in archive}
+        end = archive.offset
+    with file.open("rb") as raw:
+        raw.seek(end)
+        # tarfile takes a header that is cut short or spoiled for the archive's end, which really is a block of zeros.
+        if raw.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it has no proper end")
     for name, info in infos.items():
         if info.islnk() or info.issym():
             target = os.path.join(os.path.dirname(name) if info.issym() else "", info.linkname)

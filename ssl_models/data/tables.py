@@ -122,7 +122,7 @@ class Columns:
     def class_name(self, value: object) -> str | None:
         if value is None or value == -1 or value != value:
             return None
-        if self.class_names and isinstance(value, int):
+        if self.class_names and isinstance(value, int) and 0 <= value < len(self.class_names):
             return self.class_names[value]
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 

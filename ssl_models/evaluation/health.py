@@ -29,7 +29,8 @@ def dense_matches(first: Tensor, second: Tensor, boxes: Tensor) -> Tensor:
     Returns:
         (B,) shares of those cells of `first` whose place the other view shows; NaN where there is none.
     """
-    right = same_place(*(locate_cells(box, *first.shape[2:]) for box in boxes), _MATCH_RATIO)  # (B, N, N)
+    first_cells, second_cells = (locate_cells(box, *first.shape[2:]) for box in boxes)
+    right = same_place(first_cells, second_cells, _MATCH_RATIO)  # (B, N, N)
     similarity = F.normalize(first.flatten(2).to(boxes.dtype)).mT @ F.normalize(second.flatten(2).to(boxes.dtype))
     hits = right.gather(2, similarity.argmax(2, keepdim=True))
     return hits.sum((1, 2)) / right.any(2).sum(1)

@@ -114,8 +114,8 @@ class Monitor:
     def _features_and_matches(self, batch: ImageBatch) -> Tensor:
         (views,), boxes = self._pair(batch)
         with self._loading.autocast():
-            maps = self._backbone.forward_features(views)
-        return torch.cat([self._features(batch), dense_matches(*maps.chunk(2), boxes)[:, None]], dim=1)
+            first, second = self._backbone.forward_features(views).chunk(2)
+        return torch.cat([self._features(batch), dense_matches(first, second, boxes)[:, None]], dim=1)
 
     def _measure(self, images: Images, measure: Callable[[ImageBatch], Tensor]) -> tuple[Tensor, Tensor]:
         """The indices of the readable images, in order, and one row for each."""

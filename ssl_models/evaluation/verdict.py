@@ -34,7 +34,8 @@ def judge(first: Scores, last: Scores) -> Verdict:
             f"Verdict: collapsed. The images all get nearly the same features (effective rank {rank:.1f}). "
             "Check that the images differ, or lower --base-learning-rate.",
         )
-    gains, losses = [], []
+    gains: list[str] = []
+    losses: list[str] = []
     for name, title in _PERCENTAGES.items():
         if name in first and name in last:
             change = last[name] - first[name]

@@ -38,7 +38,7 @@ class _Normalize(torch.autograd.Function):
         return torch.addcmul(_per_channel(bias, x), centred, _per_channel(weight * inverse_std, x)).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, inverse_std, count = ctx.saved_tensors
         gradient = gradient.to(mean.dtype)
         standard = (x - _per_channel(mean, x)) * _per_channel(inverse_std, x)

@@ -37,6 +37,11 @@ def ordered_average(compression: Any, bucket: dist.GradBucket) -> torch.futures.
     return done
 
 
+def powersgd_rank(config: RunConfig) -> int | None:
+    """None without PowerSGD."""
+    return (config.powersgd_rank or 4) if config.gradient_compression == "powersgd" else None
+
+
 class PowerSgd:
     """Low-rank gradient averaging with error feedback (Vogels, Karimireddy and Jaggi 2019).
 

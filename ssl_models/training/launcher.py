@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 from accelerate.commands.config.config_args import default_config_file
 
-_NAMES = ("accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
-_NAMES += ("torchrun", "torch.distributed.run")
+_NAMES = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
+_NAMES |= {"torchrun", "torch.distributed.run"}
 
 
 @dataclass(frozen=True, kw_only=True)

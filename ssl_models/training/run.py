@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from time import monotonic, perf_counter
 from typing import Any, Self
 
@@ -13,30 +12,28 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ssl_models.config.fields import flatten
-from ssl_models.config.shared import DEMO_DATA, TrainingConfig
+from ssl_models.config.shared import TrainingConfig
 from ssl_models.console import log_to
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.sources import absolute
 from ssl_models.data.training_data import TrainingData
 from ssl_models.distributed import largest_on_host, on_main
 from ssl_models.errors import UserError
 from ssl_models.evaluation.monitor import Loading
 from ssl_models.evaluation.verdict import Scores, judge, show_scores
 from ssl_models.training import hardware
-from ssl_models.training.cadence import Cadence, resolve_output
+from ssl_models.training.cadence import Cadence
 from ssl_models.training.feed import training_batches
 from ssl_models.training.journal import EVALUATION, Journal
 from ssl_models.training.keeper import DIVERGED, Keeper
-from ssl_models.training.plan import DEFAULT_EPOCHS, Plan, make_plan
+from ssl_models.training.opening import Opening, open_run
+from ssl_models.training.outcome import tell_outcome
 from ssl_models.training.progress import RunProgress
-from ssl_models.training.resume import check_same_run, find_earlier_work, shaping_settings
 from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
 from ssl_models.training.signals import Stopped, stop_request
 from ssl_models.training.updater import Updater
-from ssl_models.weights.export import BACKBONE_FOLDER, loading_snippet
-from ssl_models.weights.files import FILE_NAME, Description
+from ssl_models.weights.files import Description
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +71,18 @@ class Run:
         self._evaluated_step: int | None = None
         self._noted: dict[str, float] = {}
         self._journal: Journal | None = None
+        hardware.announce(accelerator)
         with ExitStack() as self._resources:
             on_main(self._claim_folder)
-            self._begin(config, model, optimizer)
+            opening = open_run(config, self.folder, data, description.method, self.canvas_size)
+            self._config, self.plan, self._finished_before = opening.config, opening.plan, bool(opening.summary)
+            self._cadence = Cadence(self._config.output, self.plan)
+            if opening.summary:
+                self.step = self._evaluated_step = opening.summary["step"]
+                self._scores = opening.summary["scores"]
+                log.info(f"The run in {self.folder} has already finished. To train on, lengthen it and add --extend.")
+            else:
+                self._begin(opening, model, optimizer)
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -88,43 +94,14 @@ class Run:
     def _claim_folder(self) -> None:
         self._resources.enter_context(lock_folder(self.folder))
 
-    def _begin(self, config: TrainingConfig, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        hardware.announce(self.accelerator)
-        earlier = on_main(lambda: find_earlier_work(self.folder, config.output))
-        state, summary = earlier["state"], earlier["summary"]
-        records = [record["identity"] for record in (state, earlier["own"], summary) if record]
-        accumulation = records[0]["settings"]["gradient_accumulation_steps"] if records else None
-        samples = None if self._data.stream else len(self._data.train)
-        self.plan = make_plan(config.run, samples, self.accelerator.num_processes, accumulation)
-        self._config = _resolve(config, self.plan, self.folder, self.canvas_size)
-        identity = {
-            "method": self._description.method,
-            "settings": shaping_settings(self._config),
-            "data": on_main(self._data.fingerprints),
-            "total_steps": self.plan.total_steps,
-        }
-        for record in records:
-            check_same_run(record, identity, config, self.folder)
-
-        self._finished_before = bool(summary and summary["step"] == self.plan.total_steps and not config.output.resume)
-        if self._finished_before:
-            self.step, self._scores, self._evaluated_step = summary["step"], summary["scores"], summary["step"]
-            log.info(f"The run in {self.folder} has already finished. To train on, make it longer and add --extend.")
-            return
-        if summary and not state:
-            raise UserError(f"The run in {self.folder} has no checkpoint left to extend. Start from it with --weights.")
-        if accumulation not in (None, self.plan.accumulation_steps):
-            log.warning(
-                f"Each step now has {self.plan.accumulation_steps} part(s), not {accumulation}. The samples are the "
-                "same, but BatchNorm sees them in other groups, so the weights will differ from an unbroken run's."
-            )
-        self._updater = Updater(self.accelerator, model, optimizer, config.run, self.plan.accumulation_steps)
-        self._keeper = Keeper(self.folder, self._updater, self._description, identity)
-        self._cadence = Cadence(self._config.output, self.plan)
-        if state:
-            self._keeper.restore(Path(earlier["checkpoint"]).expanduser(), state)
+    def _begin(self, opening: Opening, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._updater = Updater(self.accelerator, model, optimizer, self._config.run, self.plan.accumulation_steps)
+        self._keeper = Keeper(self.folder, self._updater, self._description, opening.identity)
+        if opening.checkpoint is not None:
+            checkpoint, state = opening.checkpoint
+            self._keeper.restore(checkpoint, state)
             self.step, self._scores, self.broken.known = state["step"], state["scores"], set(state["broken_files"])
-            log.info(f"Resuming at step {self.step:,} from {earlier['checkpoint']}.")
+            log.info(f"Resuming at step {self.step:,} from {checkpoint}.")
         self._progress = RunProgress(self.plan, self.step)
         on_main(lambda: self._open_records(model))
 
@@ -205,9 +182,9 @@ class Run:
 
     def _after_step(self) -> None:
         output = self._config.output
-        overdue = monotonic() - self._saved_at >= 60 * output.save_every_minutes
-        stop, overdue, met_broken = largest_on_host(stop_request.received, overdue, bool(self.broken.pending))  # type: ignore[assignment]
-        logs, saves = self._cadence.logs(self.step), bool(self._cadence.saves(self.step) or overdue or stop)
+        is_old = monotonic() - self._saved_at >= 60 * output.save_every_minutes
+        stop, overdue, met_broken = largest_on_host(stop_request.received, is_old, bool(self.broken.pending))
+        logs, saves = self._cadence.logs(self.step), self._cadence.saves(self.step) or overdue or stop
         if logs or saves:
             self._check_finite()
         self._progress.end_step()
@@ -232,10 +209,9 @@ class Run:
 
     def _check_finite(self) -> None:
         now, longest = self._updater.tally.streaks()
-        # A run that ends while failing has not recovered, however short the streak.
-        if longest >= self._config.run.max_nonfinite_steps or (
-            now and self.step == self.plan.total_steps and (now > 1 or self.step == 1)
-        ):
+        # A run shorter than the limit must not pass for a success either.
+        ends_failing = self.step == self.plan.total_steps and now >= min(2, self.step)
+        if longest >= self._config.run.max_nonfinite_steps or ends_failing:
             since = f"since step {self.step - now + 1}" if now == longest else f"before step {self.step}"
             raise UserError(
                 f"Stopped at step {self.step}: the loss or its gradient was not finite for {longest} step(s) in a row, "
@@ -259,34 +235,7 @@ class Run:
 
     def finish(self) -> None:
         """Mark the run as finished, and say how it went and where its weights are."""
-        verdict = judge(**self._scores)
         if not self._finished_before:
-            self._keeper.mark_finished({"step": self.step, "verdict": verdict.word, "scores": self._scores})
-        start = "Starting weights" if self._config_starts_from_weights() else "Untrained"
-        log.info(f"\n{start}: {show_scores(self._scores['first'])}.\nTrained: {show_scores(self._scores['last'])}.")
-        (log.warning if verdict.word == "collapsed" else log.info)(verdict.sentence)
-        backbone = self.folder / BACKBONE_FOLDER
-        log.info(f"The backbone is in {backbone}, and the whole network in {self.folder / FILE_NAME}. To load it:")
-        log.info(f"\n{loading_snippet(backbone, self._description)}\n")
-        if self._config.data.data == DEMO_DATA:
-            log.info("That was the built-in demo. To train on your own images, add --data FOLDER.")
-
-    def _config_starts_from_weights(self) -> bool:
-        return flatten(self._config).get("weights") is not None
-
-
-def _resolve(config: TrainingConfig, plan: Plan, folder: Path, canvas_size: int) -> TrainingConfig:
-    """The config as `config.yaml` holds it: it repeats the run from any working directory."""
-    places = {name: absolute(place) for name in ("data", "eval_data") if (place := getattr(config.data, name))}
-    return replace(
-        config,
-        data=replace(config.data, canvas_size=canvas_size, **places),  # type: ignore[arg-type]
-        run=replace(
-            config.run,
-            epochs=None if config.run.max_steps else config.run.epochs or DEFAULT_EPOCHS,
-            batch_size=plan.batch_size,
-            gradient_accumulation_steps=plan.accumulation_steps,
-            powersgd_rank=config.run.powersgd_rank or (4 if config.run.gradient_compression == "powersgd" else None),
-        ),
-        output=replace(resolve_output(config.output, plan), output_dir=str(folder), resume=None, extend=False),
-    )
+            verdict = judge(**self._scores).word
+            self._keeper.mark_finished({"step": self.step, "verdict": verdict, "scores": self._scores})
+        tell_outcome(self.folder, self._config, self._description, **self._scores)

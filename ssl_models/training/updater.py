@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ssl_models.config.shared import RunConfig
 from ssl_models.distributed import all_sum
 from ssl_models.nn.batch_norm import share_batch_norm
-from ssl_models.training.gradient_exchange import PowerSgd, needs_ordered_average, ordered_average
+from ssl_models.training.gradient_exchange import PowerSgd, needs_ordered_average, ordered_average, powersgd_rank
 from ssl_models.training.hardware import is_compiled
 from ssl_models.training.tally import Tally
 from ssl_models.weights.files import with_prefix
@@ -42,9 +42,7 @@ class Updater:
         self.prepared = _prepare(accelerator, model, config)
         self.tally = Tally(accelerator.device)
         self._buffers = _Snapshot(model)
-        self._power_sgd = (
-            PowerSgd(model, config.powersgd_rank or 4) if config.gradient_compression == "powersgd" else None
-        )
+        self._power_sgd = PowerSgd(model, rank) if (rank := powersgd_rank(config)) else None
         self._outputs: list[dict[str, Tensor]] = []
 
     def backward(self, *inputs: Any) -> None:

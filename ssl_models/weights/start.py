@@ -47,8 +47,8 @@ def read_starting_weights(location: str) -> StartingWeights:
         return replace(weights, backbone=description.backbone, mean_and_std=(pixels.mean, pixels.std))
     try:
         config = json.loads(file.with_name("config.json").read_bytes())
-        pixels = config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"]
-        return replace(weights, backbone=BackboneSpec(name=config["architecture"]), mean_and_std=pixels)
+        known = config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"]
+        return replace(weights, backbone=BackboneSpec(name=config["architecture"]), mean_and_std=known)
     except (OSError, ValueError, KeyError, TypeError):
         return weights  # Not a timm folder.
 

@@ -1,0 +1,1 @@
+"""The commands. Each also runs as `-m ssl_models.scripts.NAME`."""
