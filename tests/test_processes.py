@@ -14,7 +14,6 @@ from torch.testing import assert_close
 pytestmark = pytest.mark.distributed
 
 SHORT = "--max-steps 3 --gradient-accumulation-steps 2"
-COMPILED = {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"}
 
 
 def assert_same_gradients(found, expected, atol=1e-10):
@@ -42,16 +41,18 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("processes", [1, 2])
-def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone, tmp_path, processes):
+@pytest.mark.parametrize(
+    ("processes", "backend"), [(1, "inductor"), (2, "aot_eager"), pytest.param(2, "inductor", marks=pytest.mark.slow)]
+)
+def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone, tmp_path, processes, backend):
     probe = {"float64": True, "gradients": tmp_path / "gradients", "graphs": tmp_path / "graphs"}
-    train(tmp_path, SHORT, processes=processes, environment=COMPILED, **probe).succeeded()
+    train(tmp_path, SHORT, processes=processes, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, **probe).succeeded()
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
     assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": 2}  # The views and the model.
 
 
-@pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=pytest.mark.compiled)])
+@pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.slow])])
 def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, backend):
     shared = [
         "--num_processes",

@@ -120,7 +120,7 @@ class Run:
         self._journal = self._resources.enter_context(closing(Journal(self.folder, self.step, header)))
         log.info(
             f"Training {self._description.method} with {self._description.backbone.name} into {self.folder}: "
-            f"{plan.total_steps:,} steps ({plan.epochs:.3g} epochs) of {plan.batch_size} samples, "
+            f"{plan.total_steps:,} steps ({round(plan.epochs, 1):,g} epochs) of {plan.batch_size} samples, "
             f"{plan.micro_batch_size} at once in each process."
         )
 
