@@ -61,7 +61,7 @@ def main(config: CheckConfig) -> None:
     for split in [training_split(source.splits, config.split, config.data)] if one_split else sorted(source.splits):
         images = source.splits[split]()
         findings = inspect_images(images, cores_per_process() if data.num_workers is None else data.num_workers)
-        reports[split or "all"] = report = summarize(images, with_progress(findings, len(images), "reading"))
+        reports[split or "all"] = report = summarize(images, with_progress(findings, len(images), "Images read"))
         log.info("\n".join([f"{config.data} ({split})" if split else config.data, *describe(report)]))
     if config.json is not None:
         write_atomically(config.json, json.dumps({name: asdict(x) for name, x in reports.items()}, indent=2).encode())

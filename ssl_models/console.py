@@ -75,7 +75,7 @@ def log_to(file: Path | None) -> None:
 
 def with_progress(items: Iterable[T], total: int, activity: str) -> Iterator[T]:
     """A bar on a terminal, and elsewhere a line every ten seconds."""
-    if console.is_terminal:
+    if console.is_terminal and is_main_process():
         yield from track(items, activity, total=total, console=console, transient=True)
         return
     spoke = monotonic()

@@ -8,6 +8,7 @@ their own, so they never wait for the device.
 import json
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,6 +19,9 @@ from torch import Tensor
 from ssl_models.errors import UserError
 
 T = TypeVar("T")
+
+TIMEOUT = timedelta(hours=1)
+"""The others wait while the main process checks data or writes to a slow disk. A dead process is noticed at once."""
 
 
 def process_count() -> int:
@@ -64,7 +68,7 @@ all_stack.register_fake(lambda values, processes: values.new_empty(processes, *v
 
 @cache
 def _host_group() -> Any:
-    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 def gather_rows(rows: Tensor) -> list[Tensor]:

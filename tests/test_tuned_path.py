@@ -40,6 +40,14 @@ def test_a_compiled_run_resumes_uncompiled(train, unbroken, tmp_path):
     assert_close(stored_state(tmp_path), stored_state(unbroken, 3), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.compiled
+def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path):
+    environment = {"ACCELERATE_DYNAMO_BACKEND": "EAGER", "ACCELERATE_MIXED_PRECISION": "bf16"}
+    flags = f"{train.method.dropout} --max-steps 3 --eval-every-steps 1"
+    train(tmp_path, flags, environment=environment, graphs=tmp_path / "graphs").succeeded()
+    assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": 2}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [None, "single_gpu", "single_gpu_fp16"])
 def test_a_gpu_trains_without_waiting_for_the_host(train, unbroken, tmp_path, config):

@@ -207,6 +207,16 @@ def test_the_evaluation_view_is_a_central_crop():
     assert_within(255 * view.standardize.undo(view(batch_of([image])))[0], levels(expected), mean=0.4, largest=1.2)
 
 
+def test_the_half_precision_products_of_a_gpu_stay_within_a_grey_level(monkeypatch):
+    views = multi_crop(MultiCropConfig(image_size=32, solarize_probability=0), PIXELS)
+    batch = batch_of([textured(seed) for seed in range(4)])
+    exact = views(batch).views
+    monkeypatch.setattr("ssl_models.data.views._product_dtype", lambda *_: torch.float16)
+    for half, full in zip(views(batch).views, exact, strict=True):
+        assert not torch.equal(half, full)
+        assert_within(58 * half, 58 * full, mean=0.15, largest=1)
+
+
 @pytest.mark.gpu
 def test_views_on_a_gpu_equal_those_on_the_cpu():
     views = multi_crop(MultiCropConfig(image_size=64, solarize_probability=0), PIXELS)

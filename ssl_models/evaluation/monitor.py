@@ -1,6 +1,7 @@
 """The scores that show, during training, whether a backbone is learning."""
 
 import logging
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_models.config.shared import MonitorConfig
+from ssl_models.console import with_progress
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import UNLABELLED, Images, Rows
@@ -125,7 +127,7 @@ class Monitor:
             evaluating(self._backbone),
             closing(self._batches(images, share, self._batch_size, self._loading.workers)) as batches,
         ):
-            for batch in batches:
+            for batch in with_progress(batches, math.ceil(len(share) / self._batch_size), "Batches evaluated"):
                 self._loading.broken.note(batch.broken)
                 if batch:
                     indices += batch.indices

@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import warnings
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from accelerate.utils import DynamoBackend
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.data.views import RandomViews
-from ssl_models.distributed import local_process_count
+from ssl_models.distributed import TIMEOUT, local_process_count
 from ssl_models.errors import UserError
 from ssl_models.training.gradient_exchange import accelerate_hook
 from ssl_models.training.launcher import how_launched
@@ -25,8 +24,6 @@ log = logging.getLogger(__name__)
 
 _PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
-# The others wait while the main process indexes data or writes to a slow disk. A dead process is noticed at once.
-_TIMEOUT = timedelta(hours=1)
 _HARMLESS_WARNINGS = ("TensorFloat32 tensor cores", ".*broadcast_buffers")
 
 
@@ -44,7 +41,7 @@ def make_accelerator(config: RunConfig) -> Accelerator:
     ddp = DistributedDataParallelKwargs(
         broadcast_buffers=False, gradient_as_bucket_view=True, comm_hook=accelerate_hook(config, on_cpu, processes)
     )
-    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_TIMEOUT)
+    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=TIMEOUT)
     accelerator = Accelerator(
         cpu=on_cpu,
         mixed_precision=None if launch.chose_precision else _sensible_precision(on_gpu, on_cpu),
@@ -146,7 +143,13 @@ def announce(accelerator: Accelerator) -> None:
         f"{found['precision']}, {'compiled' if found['compiled'] else 'not compiled'}"
         f"{'' if how_launched().chose_precision else ' (chosen here, as no accelerate config was given)'}."
     )
-    if accelerator.device.type == "cuda" and not found["compiled"]:
+    if accelerator.device.type == "cuda" and (gpus := torch.cuda.device_count()) > local_process_count():
+        log.info(
+            f"This machine has {gpus} GPUs. To use them all, launch with multi_gpu.yaml and --num_processes {gpus}."
+        )
+    if found["compiled"]:
+        log.info("The first step compiles, which can take minutes.")
+    elif accelerator.device.type == "cuda":
         single = "single_gpu_fp16" if found["precision"] == "fp16" else "single_gpu"
         name = single if found["processes"] == 1 else "multi_gpu"
         log.info(f"Compiled training is faster: accelerate launch --config_file {_configs_folder() / name}.yaml ...")

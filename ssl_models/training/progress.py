@@ -57,7 +57,7 @@ class RunProgress:
             timing.add(seconds, self._waited)
         if (
             not self._estimated
-            and self._step >= self._first_step + 3
+            and self._step >= self._first_step + 2
             and self._whole.seconds > _SECONDS_BEFORE_ESTIMATE
         ):
             self._estimated = True

@@ -136,8 +136,10 @@ class _Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-        for buffer in model.buffers():
-            self._groups[buffer.dtype].append(buffer.view(-1))
+        stored = model.state_dict().keys()  # The other buffers are constants.
+        for name, buffer in model.named_buffers():
+            if name in stored:
+                self._groups[buffer.dtype].append(buffer.as_strided((buffer.numel(),), (1,)))
         self._before: list[Tensor] = []
 
     def take(self) -> None:

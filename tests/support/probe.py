@@ -114,7 +114,9 @@ class Probe:
             save_file(self.gradients, self.plan["gradients"])
         if "graphs" in self.plan and self.rank == 0:
             counters = torch._dynamo.utils.counters
-            counts = {"breaks": list(counters["graph_break"]), "graphs": counters["stats"]["unique_graphs"]}
+            # DDP's own bookkeeping, before it calls the model, is never traced.
+            breaks = [x for x in counters["graph_break"] if "Reducer" not in x and "DistributedDataParallel" not in x]
+            counts = {"breaks": breaks, "graphs": counters["stats"]["unique_graphs"]}
             Path(self.plan["graphs"]).write_text(json.dumps(counts))
         if self.is_last and self.plan.get("signal", [0])[0] == self.step:
             os.kill(os.getpid(), self.plan["signal"][1])

@@ -5,7 +5,6 @@ small_stem: true
 output_stride: 8
 image_size: 32
 canvas_size: 32
-local_crop_size: 16
 blur_probabilities: [0, 0, 0]
 projector_width: 2048
 batch_size: 256

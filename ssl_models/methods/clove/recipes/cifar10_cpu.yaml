@@ -1,11 +1,9 @@
 # 32-pixel images on a laptop: a narrow ResNet with a 4x4 map, sized for two cores in float32.
 data: uoft-cs/cifar10
 backbone: resnet10_narrow
-output_stride: 8
 image_size: 32
 canvas_size: 32
 local_crops: 2
-local_crop_size: 16
 blur_probabilities: [0, 0, 0]
 projector_width: 512
 embedding_size: 128

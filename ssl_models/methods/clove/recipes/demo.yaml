@@ -3,9 +3,7 @@ data: builtin:digits
 backbone: resnet10_narrow
 image_size: 32
 canvas_size: 32
-output_stride: 8
 local_crops: 2
-local_crop_size: 16
 global_crop_area: [0.5, 1.0]
 local_crop_area: [0.2, 0.5]
 flip_probability: 0  # A mirrored digit is another shape.
