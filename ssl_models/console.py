@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from io import TextIOWrapper
 from pathlib import Path
 from time import monotonic
 from typing import TypeVar
@@ -63,6 +65,8 @@ _handler = _Handler()
 
 
 def show_messages() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("ssl_models")
     logger.propagate = False
     logger.setLevel(logging.INFO)

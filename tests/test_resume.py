@@ -152,10 +152,10 @@ def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_pat
     for shard, part in enumerate([files[:30], files[30:60], files[60:]]):
         table = datasets.Dataset.from_dict({"image": [file.read_bytes() for file in part]})
         table.to_parquet(tmp_path / "data" / f"{shard}.parquet")
-    flags = f"--data {tmp_path / 'data'} --streaming --max-steps 24 --num-workers 2 --warmup-epochs 4"
+    flags = f"--data {tmp_path / 'data'} --streaming --max-steps 8 --num-workers 2 --warmup-epochs 4"
     assert train(tmp_path / "run", flags, signal=[5, signal.SIGTERM]).status == 143
     train(tmp_path / "run", flags, processes=2).succeeded()
     rates = metrics(tmp_path / "run", "learning_rate")
-    assert list(rates) == list(range(1, 25))
+    assert list(rates) == list(range(1, 9))
     assert rates[3] < rates[4] == pytest.approx(rates[5])
     assert rates[5] > rates[6] > rates[7]

@@ -41,6 +41,12 @@ def test_a_switch_that_may_be_unset(flags, value):
     assert parse(f"--config cifar10 {flags}").backbone.small_stem is value
 
 
+def test_a_limit_for_one_device_replaces_a_saved_accumulation(tmp_path):
+    (tmp_path / "config.yaml").write_text("data: x\nbatch_size: 64\ngradient_accumulation_steps: 1")
+    config = parse(f"--config {tmp_path / 'config.yaml'} --max-batch-per-device 16")
+    assert make_plan(config.run, 100, processes=1).micro_batch_size == 16
+
+
 def test_the_demo_applies_only_without_data():
     assert (parse("").data.data, parse("").views.image_size) == ("builtin:digits", 32)
     assert parse("--image-size 224").views.image_size == parse("--data x").views.image_size == 224

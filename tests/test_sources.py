@@ -130,6 +130,10 @@ def test_a_changed_byte_in_a_zip_breaks_that_image_alone(tmp_path):
         ("# made by find\n", "  ./{path} {label}  \n", "utf-8"),
         ("My pets\n\nPath;Label\n", "{path};{label};;\n;;;\n", "utf-8"),
         ("path,label,size\n", '"{path}","{label}",3/4\n', "utf-8"),
+        (",Width,Class,File\n", '0,36,{label},"{path}"\n', "utf-8"),
+        ("species; file\n", "{label}; {path}\n", "utf-8"),
+        ("file;width;height\n", "{path};36;44\n", "utf-8"),
+        ("Cats; dogs\n", "{path}\n", "utf-8"),
         ("path\tlabel\n", "{path}\t{label}\r", "utf-8"),
     ],
 )
@@ -149,9 +153,17 @@ def test_a_lists_labels_beat_its_folders_and_its_paths_may_start_here(tmp_path, 
     assert [label for _, label in contents(opened(tmp_path / "list.txt").train)] == ["7", "3", None]
 
 
-def test_a_list_of_files_that_are_not_there(tmp_path):
-    (tmp_path / "list.csv").write_text("label,path\n3,cat/000.jpg\n")
-    with pytest.raises(UserError, match="must start with an image's path"):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("3,cat/000.jpg\n", "must start with an image's path"),
+        ("path,label\n", "names no images"),
+        ('path,label\na.jpg,"cat\nb.jpg,dog\n', "quotation mark"),
+    ],
+)
+def test_lists_that_cannot_be_read(tmp_path, text, message):
+    (tmp_path / "list.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
         opened(tmp_path / "list.csv")
 
 
@@ -213,6 +225,18 @@ def test_webdataset_shards(tmp_path, expected):
     numbered = [(content, str(int(name == "dog"))) for content, name in expected]
     assert contents(opened(tmp_path).train) == contents(opened(tmp_path / "pets-{000..001}.tar").train) == numbered
     assert sorted(contents(opened(tmp_path, streaming=True).train)) == sorted(numbered)
+
+
+@pytest.mark.parametrize("processes", [2, 5])
+def test_a_streams_processes_share_a_pass_and_skip_what_is_held_out(tmp_path, expected, processes):
+    table(expected).save_to_disk(tmp_path)
+    data = opened(tmp_path, streaming=True)
+    data.stream.hold_out(data.train.take([0]))
+    held_out, passes = data.train.read(0), []
+    for rank in range(processes):
+        passes.append(list(data.stream.one_pass(order=5, rank=rank, processes=processes)))
+    assert all(passes)
+    assert sorted(content for share in passes for _, content in share) == sorted({x for x, _ in expected} - {held_out})
 
 
 def test_a_hub_id_with_a_configuration_and_a_split(expected, monkeypatch):

@@ -13,7 +13,7 @@ from ssl_models.errors import UserError
 
 C = TypeVar("C")
 
-_LENGTHS = ("epochs", "max_steps")
+_ALTERNATIVES = (("epochs", "max_steps"), ("gradient_accumulation_steps", "max_batch_per_device"))
 
 
 def parse_flags(cls: type[C], arguments: Sequence[str], description: str, default: C | None = None) -> C:
@@ -65,9 +65,10 @@ def parse_config(cls: type[C], arguments: Sequence[str], recipes: Path, descript
 
 
 def _layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """`above` wins. A length given there replaces the one below in either unit."""
-    if any(above.get(name) is not None for name in _LENGTHS):
-        below = {name: value for name, value in below.items() if name not in _LENGTHS}
+    """`above` wins, also where it says the same thing by another setting."""
+    for names in _ALTERNATIVES:
+        if any(above.get(name) is not None for name in names):
+            below = {name: value for name, value in below.items() if name not in names}
     return {**below, **above}
 
 

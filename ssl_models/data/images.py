@@ -15,6 +15,8 @@ from ssl_models.errors import UserError
 
 Rows = NDArray[np.int64]
 UNLABELLED = -1
+LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
+"""What tables usually call their column of labels, the likeliest first."""
 _SAMPLED_FILES = 64
 
 

@@ -46,21 +46,26 @@ class Stream:
         self._held_out = {_digest(images.read(index)) for index in range(len(images))}
 
     def shards_per_process(self, processes: int) -> int:
-        return max(1, split_dataset_by_node(self._table, 0, processes).num_shards)
+        """With fewer shards than processes, each process reads them all and keeps its share of the rows."""
+        return int(self._table.num_shards // processes or self._table.num_shards)
 
     def files(self, seed: int, first_step: int, rank: int, processes: int) -> Iterator[tuple[str, bytes]]:
-        """Names and contents of this process's and worker's share, reshuffled without end."""
+        """One pass after another, each shuffled anew. It ends only if this process or worker has no share."""
         for turn in count():
-            order = int(hash_keys(Purpose.ORDER, seed, first_step, turn)[0])
-            share = split_dataset_by_node(self._table.shuffle(seed=order, buffer_size=SHUFFLE_BUFFER), rank, processes)
-            found = False
-            with opening(self._location, "Run the same command again to continue from the last checkpoint."):
-                for name, content in map(self._file, share):
-                    if not self._held_out or _digest(content) not in self._held_out:
-                        found = True
-                        yield name, content
-            if not found:
+            files = self.one_pass(int(hash_keys(Purpose.ORDER, seed, first_step, turn)[0]), rank, processes)
+            if (first := next(files, None)) is None:
                 return
+            yield first
+            yield from files
+
+    def one_pass(self, order: int, rank: int, processes: int) -> Iterator[tuple[str, bytes]]:
+        """Names and contents of this process's share. Inside a loader's worker, `datasets` divides that again."""
+        shuffled = self._table.shuffle(seed=order, buffer_size=SHUFFLE_BUFFER)
+        strategy = "shards" if shuffled.num_shards >= processes else "examples"
+        with opening(self._location, "Run the same command again to continue from the last checkpoint."):
+            for name, content in map(self._file, split_dataset_by_node(shuffled, rank, processes, strategy=strategy)):
+                if not self._held_out or _digest(content) not in self._held_out:
+                    yield name, content
 
     def _file(self, row: dict[str, Any]) -> tuple[str, bytes]:
         cell = row[self._columns.image]

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from ssl_models.config.shared import DataConfig
 from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.folders import read_file
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import LABEL_NAMES, Images, Rows
 from ssl_models.data.splits import WHOLE, split_of_shard
 from ssl_models.distributed import process_index
 from ssl_models.errors import UserError
@@ -33,7 +33,6 @@ Tables = dict[str, Callable[[], Any]]
 """For each split, a function that opens its `Dataset` or `IterableDataset`."""
 
 _IMAGE_NAMES = ("image", "img", "picture", "photo", *sorted(SUFFIXES), "image_path", "path", "file_name", "filename")
-_LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
 
 
 @contextmanager
@@ -116,7 +115,7 @@ class Columns:
         single = {
             name: kind for name, kind in features.items() if isinstance(kind, datasets.Value | datasets.ClassLabel)
         }
-        label = _find_column(single, config.label_column, "--label-column", datasets.ClassLabel, _LABEL_NAMES, location)
+        label = _find_column(single, config.label_column, "--label-column", datasets.ClassLabel, LABEL_NAMES, location)
         return cls(image, label, getattr(features.get(label or ""), "names", None))
 
     def class_name(self, value: object) -> str | None:
