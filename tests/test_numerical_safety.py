@@ -50,6 +50,12 @@ def test_weights_that_overflow_are_not_saved(train, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def test_fp16_overflows_do_not_count_while_the_scale_falls(train, tmp_path):
+    train(tmp_path, "--max-steps 3 --max-nonfinite-steps 1", environment=FP16, loss_scale=2.0**60).succeeded()
+    assert metrics(tmp_path, "skipped_steps") == {1: 1, 2: 1, 3: 1}
+    assert list(metrics(tmp_path, "loss")) == [1, 2, 3]
+
+
 def test_fp16_lowers_its_loss_scale_and_resumes_with_it(train, tmp_path):
     whole, parts, flags = tmp_path / "whole", tmp_path / "parts", "--max-steps 8 --max-nonfinite-steps 2"
     train(whole, flags, environment=FP16, poison=[2]).succeeded()
@@ -58,4 +64,4 @@ def test_fp16_lowers_its_loss_scale_and_resumes_with_it(train, tmp_path):
     assert_close(stored_state(parts), stored_state(whole), rtol=0, atol=0)
     state = json.loads((parts / "checkpoints" / "step-8" / "state.json").read_text())
     assert state["updater"]["loss_scaler"]["scale"] == 2 ** (16 - sum(metrics(parts, "skipped_steps").values()))
-    assert metrics(parts, "loss")
+    assert list(metrics(parts, "loss")) == [1, 3, 4, 5, 6, 7, 8]

@@ -1,6 +1,7 @@
 """Runs a script with instruments attached: `probe.py SCRIPT FLAGS...`, told what to do by the JSON in $PROBE.
 
 float64: train in double precision.
+loss_scale: the first loss scale of fp16 on the CPU.
 gradients: a file for rank 0's gradients at every step.
 samples: a folder for each rank's sample indices at every micro-batch.
 signal: [step, number], sent to the last rank by itself during that step.
@@ -20,6 +21,7 @@ import runpy
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -70,6 +72,8 @@ class Probe:
     def attach(self):
         if self.plan.get("float64"):
             torch.set_default_dtype(torch.float64)
+        if "loss_scale" in self.plan:
+            torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         register_optimizer_step_pre_hook(self.before_optimizer)
         steps, backward, write = Run.steps, Run.backward, checkpoints.write_durably
         Run.steps = lambda run: map(self.begin_step, steps(run))
