@@ -51,7 +51,8 @@ def decode(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
                 raise Image.DecompressionBombError
             image = _to_rgb(_read_at_least(image, longest))
             if max(image.size) > longest:
-                image = image.resize(_fit(image.size, longest), Image.Resampling.BICUBIC, reducing_gap=3)
+                # For shrinking, Hamming is about as sharp as bicubic, with half the taps.
+                image = image.resize(_fit(image.size, longest), Image.Resampling.HAMMING, reducing_gap=3)
             return image, stored
     except Image.DecompressionBombError:
         raise BrokenImage(f"it has more than {MAX_PIXELS:,} pixels; shrink it or cut it into tiles") from None

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
@@ -36,10 +37,14 @@ class FileStore:
         return os.fsdecode(self._path(row))
 
     def byte_sizes(self, rows: Rows) -> Rows:
-        # On a network file system each answer takes a round trip, so many are asked at once.
-        with ThreadPoolExecutor(16) as pool:
-            parts = pool.map(lambda part: [self._size(row) for row in part], np.array_split(rows, 64))
-            return np.array([size for part in parts for size in part], np.int64)
+        began, (few, rest) = perf_counter(), np.split(rows, [100])
+        first = self._sizes(few)
+        # Threads hide a network file system's round trips, but slow a local disk threefold.
+        with ThreadPoolExecutor(16 if perf_counter() - began > 0.01 else 1) as pool:
+            return np.concatenate([first, *pool.map(self._sizes, np.array_split(rest, 64))])
+
+    def _sizes(self, rows: Rows) -> Rows:
+        return np.fromiter(map(self._size, rows.tolist()), np.int64)
 
     def _size(self, row: int) -> int:
         try:
