@@ -46,6 +46,18 @@ def test_a_signal_saves_and_leaves_no_process(train, tmp_path, config, number, s
     assert "Run the same command again" in result.output
 
 
+@pytest.mark.parametrize(("backend", "saved"), [("no", [1]), ("inductor", [])], ids=["eager", "compiling"])
+def test_a_signal_waits_for_a_step_but_not_for_the_compiler(train, tmp_path, backend, saved):
+    result = train(tmp_path, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, signal_early=[1, signal.SIGTERM])
+    assert (result.status, checkpoint_steps(tmp_path)) == (143, saved), result.output
+
+
+def test_a_stop_that_cannot_save_says_so(train, tmp_path):
+    result = train(tmp_path, signal=[2, signal.SIGTERM], fail=[2, "Connection closed by peer"])
+    assert result.status == 143
+    assert "could not be saved: Connection closed by peer" in result.output
+
+
 @pytest.mark.distributed
 def test_one_failing_process_ends_them_all(train, tmp_path):
     launched = train.launch(

@@ -47,8 +47,10 @@ def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bo
     except UserError as error:
         _exit_with(str(error))
     except Exception as error:
-        if stop_request.received and not stop_request.deferred:
-            _exit_stopped(stop_request.received)  # A library has wrapped `Stopped`, or a peer has left first.
+        if stop_request.received:  # A library has wrapped `Stopped`, or a peer has left first.
+            if stop_request.deferred:
+                log.warning(f"The steps since the last checkpoint could not be saved: {error}")
+            _exit_stopped(stop_request.received)
         text = (
             "out of memory" if isinstance(error, MemoryError) else str(error) if isinstance(error, RuntimeError) else ""
         )

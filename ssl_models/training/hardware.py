@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import shlex
 import warnings
 from pathlib import Path
 from typing import Any
@@ -152,7 +153,8 @@ def announce(accelerator: Accelerator) -> None:
     elif accelerator.device.type == "cuda":
         single = "single_gpu_fp16" if found["precision"] == "fp16" else "single_gpu"
         name = single if found["processes"] == 1 else "multi_gpu"
-        log.info(f"Compiled training is faster: accelerate launch --config_file {_configs_folder() / name}.yaml ...")
+        file = shlex.quote(f"{_configs_folder() / name}.yaml")
+        log.info(f"Compiled training is faster: accelerate launch --config_file {file} ...")
 
 
 def _configs_folder() -> Path:

@@ -172,11 +172,14 @@ class Run:
 
     def backward(self, *inputs: Any) -> None:
         """Pass one micro-batch through the model, and accumulate the gradient of the "loss" that it returns."""
-        stop_request.deferred = True
+        # Compiling outlasts a launcher's patience, and before the first update there is nothing to save.
+        if self._noted or not hardware.is_compiled(self.accelerator):
+            stop_request.deferred = True
         self._updater.backward(*inputs)
 
     def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
         """Returns, as a boolean on the device, whether the step was finite and so was applied."""
+        stop_request.deferred = True
         self._noted = {"learning_rate": learning_rate, **logged}
         return self._updater.step(learning_rate)
 

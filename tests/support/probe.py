@@ -5,6 +5,7 @@ loss_scale: the first loss scale of fp16 on the CPU.
 gradients: a file for rank 0's gradients at every step.
 samples: a folder for each rank's sample indices at every micro-batch.
 signal: [step, number], sent to the last rank by itself during that step.
+signal_early: the same, before the step's forward pass.
 kill_in_save: die in the middle of writing the checkpoint of that step.
 full_disk: the step from which no checkpoint fits on the disk.
 poison: the steps at which the last rank's input holds a NaN.
@@ -33,6 +34,7 @@ from torch.utils._pytree import tree_leaves
 
 from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
+from ssl_models.training.updater import Updater
 
 _READING_METHODS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "__format__"}
 _READING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero"}
@@ -78,6 +80,8 @@ class Probe:
         steps, backward, write = Run.steps, Run.backward, checkpoints.write_durably
         Run.steps = lambda run: map(self.begin_step, steps(run))
         Run.backward = lambda run, *inputs: backward(run, *self.poisoned(inputs))
+        update = Updater.backward
+        Updater.backward = lambda updater, *inputs: (self.before_forward(), update(updater, *inputs))
         checkpoints.write_durably = lambda path, content: self.write(write, path, content)
 
     def begin_step(self, step):
@@ -105,6 +109,10 @@ class Probe:
             with Path(self.plan["samples"], f"{self.rank}.jsonl").open("a") as file:
                 file.write(json.dumps([self.step, batch.indices]) + "\n")
         return batch
+
+    def before_forward(self):
+        if self.is_last and self.plan.get("signal_early", [None])[0] == self.step:
+            os.kill(os.getpid(), self.plan["signal_early"][1])
 
     def poisoned(self, inputs):
         if self.is_last and self.step in self.plan.get("poison", ()):
