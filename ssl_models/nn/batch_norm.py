@@ -35,7 +35,9 @@ class _Normalize(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, inverse_std, count)
         centred = x - _per_channel(mean, x)
-        return torch.addcmul(_per_channel(bias, x), centred, _per_channel(weight * inverse_std, x)).to(x.dtype)
+        y = torch.addcmul(_per_channel(bias, x), centred, _per_channel(weight * inverse_std, x))
+        # Compiled on torch 2.11, an output that aliases an intermediate, as a needless `to` does, loses its gradient.
+        return y if y.dtype == x.dtype else y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -74,6 +74,7 @@ class Probe:
     def attach(self):
         if self.plan.get("float64"):
             torch.set_default_dtype(torch.float64)
+            torch.backends.cuda.enable_flash_sdp(False)  # torch 2.11 cannot compile the CPU's kernel in float64.
         if "loss_scale" in self.plan:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         register_optimizer_step_pre_hook(self.before_optimizer)
