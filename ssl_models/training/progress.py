@@ -61,8 +61,8 @@ class RunProgress:
             and self._whole.seconds > _SECONDS_BEFORE_ESTIMATE
         ):
             self._estimated = True
-            left = self._plan.total_steps - self._step
-            log.info(f"At this speed the remaining {left:,} steps will take about {_spoken(self._seconds_left())}.")
+            if left := self._plan.total_steps - self._step:
+                log.info(f"At this speed the remaining {left:,} steps will take about {_spoken(self._seconds_left())}.")
         self._bar.update(self._task, completed=self._step, description=self._loss + self._speed(self._whole))
 
     def report(self, means: Mapping[str, float]) -> dict[str, float]:

@@ -40,7 +40,9 @@ class Result:
 
     def succeeded(self):
         assert self.status == 0, self.output
-        assert "Traceback" not in self.output, self.output
+        # A launcher logs one of its own, harmlessly, when the first machine's launcher happens to leave before it.
+        ours = [line for line in self.output.splitlines() if "torch/distributed/elastic" not in line]
+        assert not any("Traceback" in line for line in ours), self.output
         return self
 
     def refused(self, *words):
