@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import tyro
 
 from ssl_models.config.fields import build, flag, flatten, leaves
+from ssl_models.config.shared import LENGTHS
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.errors import UserError
 
 C = TypeVar("C")
 
-_ALTERNATIVES = (("epochs", "max_steps"), ("gradient_accumulation_steps", "max_batch_per_device"))
+_ALTERNATIVES = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
 
 
 def parse_flags(cls: type[C], arguments: Sequence[str], description: str, default: C | None = None) -> C:

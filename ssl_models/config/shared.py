@@ -7,6 +7,8 @@ from ssl_models.config.fields import FREE, refuse_unused, require_range
 from ssl_models.errors import UserError
 
 DEMO_DATA = "builtin:digits"
+LENGTHS = ("epochs", "max_steps")
+"""The two settings that give a run's length."""
 
 
 @dataclass(frozen=True, kw_only=True)

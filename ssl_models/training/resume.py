@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ssl_models.config.fields import flag, flatten, leaves
-from ssl_models.config.shared import OutputConfig, TrainingConfig
+from ssl_models.config.shared import LENGTHS, OutputConfig, TrainingConfig
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.training.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint, read_state
 from ssl_models.weights.files import FILE_NAME
@@ -16,7 +16,6 @@ from ssl_models.weights.files import FILE_NAME
 log = logging.getLogger(__name__)
 
 SUMMARY_FILE = "summary.json"
-_LENGTHS = ("epochs", "max_steps")
 _ANOTHER_FOLDER = "give another --output-dir to start a new run"
 
 
@@ -80,9 +79,7 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
         raise UserError(f"{folder} holds a {earlier['method']} run; {_ANOTHER_FOLDER}.")
     # A setting that an older release lacked had, in effect, its default.
     before = {**shaping_settings(type(config)()), **earlier["settings"]}
-    unchecked = (
-        (*_LENGTHS, "gradient_accumulation_steps") if config.run.gradient_accumulation_steps is None else _LENGTHS
-    )
+    unchecked = (*LENGTHS, "gradient_accumulation_steps") if config.run.gradient_accumulation_steps is None else LENGTHS
     changes = [
         f"  {flag(name)} ({name}) was {_shown(before[name])} and is now {_shown(value)}"
         for name, value in now["settings"].items()
@@ -102,7 +99,7 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
             )
     was, wanted = earlier["total_steps"], now["total_steps"]
     if wanted < was or (wanted > was and not config.output.extend):
-        name = next(name for name in _LENGTHS if now["settings"][name] is not None)
+        name = next(name for name in LENGTHS if now["settings"][name] is not None)
         remedy = "Add --extend to make it longer on purpose" if wanted > was else "Restore its length"
         raise UserError(
             f"The run in {folder} has {was:,} steps, but {flag(name)} ({name}) {now['settings'][name]} "

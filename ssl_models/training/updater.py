@@ -71,7 +71,9 @@ class Updater:
         if scaler is not None:
             scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([x.grad for x in self.model.parameters() if x.grad is not None])
-        sound = values.isfinite().all() & self._buffers.are_finite()
+        buffers = self._buffers.flat()
+        checked = [values, *(part for part in buffers if part.is_floating_point())]
+        sound = torch.stack([part.isfinite().all() for part in checked]).all()
         applied = sound & norm.isfinite()
 
         for group in self.optimizer.param_groups:
@@ -79,7 +81,7 @@ class Updater:
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._buffers.restore_unless(applied)
+        self._buffers.restore_unless(applied, buffers)
         if self._power_sgd is not None:
             self._power_sgd.commit(applied)
         if scaler is not None:
@@ -142,14 +144,14 @@ class _Snapshot:
                 self._groups[buffer.dtype].append(buffer.as_strided((buffer.numel(),), (1,)))
         self._before: list[Tensor] = []
 
+    def flat(self) -> list[Tensor]:
+        """Copies of the buffers as they are now, one tensor for each dtype."""
+        return [torch.cat(group) for group in self._groups.values()]
+
     def take(self) -> None:
-        self._before = [torch.cat(group) for group in self._groups.values()]
+        self._before = self.flat()
 
-    def are_finite(self) -> Tensor | bool:
-        checks = [torch.cat(group).isfinite().all() for kind, group in self._groups.items() if kind.is_floating_point]
-        return torch.stack(checks).all() if checks else True
-
-    def restore_unless(self, applied: Tensor) -> None:
-        for group, before in zip(self._groups.values(), self._before, strict=True):
-            kept = torch.where(applied, torch.cat(group), before)
+    def restore_unless(self, applied: Tensor, now: list[Tensor]) -> None:
+        for group, after, before in zip(self._groups.values(), now, self._before, strict=True):
+            kept = torch.where(applied, after, before)
             torch._foreach_copy_(group, list(kept.split([len(buffer) for buffer in group])))
