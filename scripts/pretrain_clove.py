@@ -31,11 +31,11 @@ def main(config: CloveConfig) -> None:
         learning_rate = learning_rate_schedule(config.optimizer, run.plan)
         momentum = Cosine(peak=config.model.teacher_momentum, end=1.0, total_steps=run.plan.total_steps)
         pair = view_pair(config.views, description.preprocessing)
-        monitor = Monitor(model.backbone, data, config.monitor, pair, run.loading)
+        monitor = Monitor(model.backbone, data, config.monitor, description.preprocessing, run.loading)
 
         def evaluate_if_due() -> None:
             if run.evaluation_due:
-                run.record_scores(monitor.score(), draw_pictures(model, views, monitor.examples(8)))
+                run.record_scores(monitor.score(pair), draw_pictures(model, views, monitor.examples(8)))
 
         for step in run.steps():
             evaluate_if_due()

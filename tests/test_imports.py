@@ -13,7 +13,7 @@ LAYERS = [
     {"data", "weights"},
     {"evaluation"},
     {"training"},
-    {"methods"},
+    {"methods", "scoring"},
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file.name != "__init__.py"]

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 import tyro
 
 from ssl_models.config.fields import build, flag, flatten, leaves
-from ssl_models.config.shared import LENGTHS
+from ssl_models.config.shared import TrainingConfig
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.errors import UserError
 
 C = TypeVar("C")
-
-_ALTERNATIVES = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
+T = TypeVar("T", bound=TrainingConfig)
 
 
 def parse_flags(cls: type[C], arguments: Sequence[str], description: str, default: C | None = None) -> C:
@@ -31,13 +30,18 @@ def parse_flags(cls: type[C], arguments: Sequence[str], description: str, defaul
 
 
 def _spell_out_switches(cls: type, arguments: Sequence[str]) -> list[str]:
-    """tyro wants a value for a boolean that may be unset. Here `--name` and `--no-name` work for it as for others."""
+    """tyro wants a value for a boolean that may be unset. Here `--name` and `--no-name` work for it as for others.
+
+    Any other setting may say, as the metadata "alone", what its flag means without a value.
+    """
     switches = {flag(field.name) for field, hint in leaves(cls) if hint == bool | None}
+    alone = dict.fromkeys(switches, "True")
+    alone |= {flag(field.name): field.metadata["alone"] for field, _ in leaves(cls) if "alone" in field.metadata}
     words = []
     for word, following in zip(arguments, [*arguments[1:], "--"], strict=False):
         name = word.replace("_", "-")
-        if name in switches and following.startswith("-"):
-            words += [name, "True"]
+        if name in alone and following.startswith("-"):
+            words += [name, alone[name]]
         elif (negated := name.replace("--no-", "--", 1)) != name and negated in switches:
             words += [negated, "False"]
         else:
@@ -45,38 +49,37 @@ def _spell_out_switches(cls: type, arguments: Sequence[str]) -> list[str]:
     return words
 
 
-def parse_config(cls: type[C], arguments: Sequence[str], recipes: Path, description: str) -> C:
+def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, description: str) -> T:
     """Read `--config` and the flags. Where neither names data, the recipe `demo` lies beneath them."""
     picker = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     picker.add_argument("--config")
     picked, flags = picker.parse_known_args(arguments)
-    names = sorted(path.stem for path in recipes.glob("*.yaml"))
-    recipe = {} if picked.config is None else read_settings(_find_recipe(picked.config, recipes, names), cls)
+    shipped = {path.stem: path for path in sorted(recipes.glob("*.yaml"))} if recipes else {}
+    recipe = {} if picked.config is None else read_settings(_find_recipe(picked.config, shipped), cls)
 
-    description = (
-        f"{description.strip()}\n\n--config NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(names)}."
-    )
+    choice = f"NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(shipped)}"
+    description = f"{description.strip()}\n\n--config {choice if shipped else 'FILE starts from a YAML file'}."
     parsed = flatten(parse_flags(cls, flags, description, default=build(cls, recipe)))
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
-    settings = _layer(recipe, {name: value for name, value in parsed.items() if {name, f"no_{name}"} & typed})
-    if settings.get("data") is None:
+    settings = _layer(cls, recipe, {name: value for name, value in parsed.items() if {name, f"no_{name}"} & typed})
+    if settings.get("data") is None and "demo" in shipped:
         settings.pop("data", None)
-        settings = _layer(read_settings(recipes / "demo.yaml", cls), settings)
+        settings = _layer(cls, read_settings(shipped["demo"], cls), settings)
     return build(cls, settings)
 
 
-def _layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+def _layer(cls: type[TrainingConfig], below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """`above` wins, also where it says the same thing by another setting."""
-    for names in _ALTERNATIVES:
-        if any(above.get(name) is not None for name in names):
-            below = {name: value for name, value in below.items() if name not in names}
-    return {**below, **above}
+    displaced = cls.displaced_by(above)
+    return {**{name: value for name, value in below.items() if name not in displaced}, **above}
 
 
-def _find_recipe(name: str, recipes: Path, names: Sequence[str]) -> Path:
+def _find_recipe(name: str, shipped: Mapping[str, Path]) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
         return path
-    if (stem := name.lower().removesuffix(".yaml").replace("-", "_")) in names:
-        return recipes / f"{stem}.yaml"
-    raise UserError(f"--config is {name!r}, which is neither a file nor a recipe. The recipes: {', '.join(names)}.")
+    if (stem := name.lower().removesuffix(".yaml").replace("-", "_")) in shipped:
+        return shipped[stem]
+    if not shipped:
+        raise UserError(f"--config is {name!r}, which is not a file.")
+    raise UserError(f"--config is {name!r}, which is neither a file nor a recipe. The recipes: {', '.join(shipped)}.")

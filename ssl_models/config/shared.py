@@ -1,7 +1,8 @@
 """The groups of settings that mean the same in every script."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ssl_models.config.fields import FREE, refuse_unused, require_range
 from ssl_models.errors import UserError
@@ -33,7 +34,7 @@ class DataConfig:
     """The column of a table that holds the images. Unset: found by its type or name."""
 
     label_column: str | None = field(default=None, metadata=FREE)
-    """The column of a table that holds the labels, which only evaluation uses. Unset: found by its type or name."""
+    """The column of a table that holds the classes or identities. Unset: found by its type or name."""
 
     streaming: bool = False
     """Read shards or a Hub data set as a stream, without a copy on disk. Needs --max-steps."""
@@ -72,10 +73,12 @@ class BackboneConfig:
     """The network being trained."""
 
     backbone: str | None = None
-    """A timm name, or resnet50x2, resnext152_32x8d or resnet10_narrow. Unset: that of --weights, else resnet18."""
+    """A timm name, or resnet50x2, resnext152_32x8d, resnet10_narrow or vggface2_resnet50. Unset: that of --weights,
+    else resnet18."""
 
     weights: str | None = None
-    """Start from these weights: a run's folder, its backbone folder, a safetensors file or a timm name."""
+    """The weights to use or start from: a run's folder, its backbone folder, a safetensors file, a timm name, or
+    VGGFace2's .pkl file."""
 
     small_stem: bool | None = None
     """A 3x3 first convolution of stride 1 and no max-pool, for images of about 32 pixels. Unset: as in --weights,
@@ -228,3 +231,9 @@ class TrainingConfig:
     data: DataConfig = field(default_factory=DataConfig)
     run: RunConfig = field(default_factory=RunConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
+
+    @classmethod
+    def displaced_by(cls, flags: Mapping[str, Any]) -> Collection[str]:
+        """The settings of a recipe that no longer apply once `flags` lie over it."""
+        alternatives = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
+        return [name for names in alternatives if any(flags.get(x) is not None for x in names) for name in names]

@@ -1,5 +1,6 @@
 """Recipes and `config.yaml`: flat YAML whose keys are the flags' names."""
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -77,9 +78,12 @@ def _convert(node: yaml.Node, hint: Any) -> Any:
     if get_origin(hint) is tuple:
         kinds = get_args(hint)
         if isinstance(node, yaml.ScalarNode):
-            texts = node.value.strip("()").replace(",", " ").split()
+            # A list of any length may be written as papers write a network's widths: 2048-4096-8192.
+            texts = re.sub(r",|(?<=\d)-" if ... in kinds else ",", " ", node.value.strip("()")).split()
         else:
             texts = [item.value if isinstance(item, yaml.ScalarNode) else "?" for item in node.value]
+        if ... in kinds:
+            kinds = kinds[:1] * len(texts)
         if len(texts) != len(kinds):
             raise ValueError(f"a list of {len(kinds)} numbers with decimal points, not {len(texts)}")
         return tuple(_convert_text(text, kind) for text, kind in zip(texts, kinds, strict=True))

@@ -14,8 +14,8 @@ ALWAYS_TOLERATED = 10
 class BrokenFiles:
     """Names each file once in a run, whichever processes meet it."""
 
-    def __init__(self, max_share: float) -> None:
-        self.max_share = max_share
+    def __init__(self, max_share: float, consequence: str = "Other images take its place.") -> None:
+        self.max_share, self._consequence = max_share, consequence
         self.known: set[str] = set()
         self.pending: dict[str, str] = {}
 
@@ -28,7 +28,7 @@ class BrokenFiles:
         self.pending = {}
         self.known.update(found)
         for name, reason in sorted(found.items()):
-            log.warning(f"Cannot read {name}: {reason}. Other images take its place.")
+            log.warning(f"Cannot read {name}: {reason}. {self._consequence}")
         if len(self.known) > max(ALWAYS_TOLERATED, self.max_share * samples):
             raise UserError(
                 f"{len(self.known):,} of {samples:,} images have proved unreadable, more than --max-broken-share "

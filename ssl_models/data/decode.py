@@ -21,14 +21,14 @@ UNREADABLE_SUFFIXES = dict.fromkeys(
 """Image formats that cannot be read, each with its remedy."""
 
 # A file's content decides its format, and only among these: Pillow's EPS reader would start a program.
-_FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM"]
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM"]
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 if find_spec("pillow_heif"):
     import pillow_heif
 
     pillow_heif.register_heif_opener()
-    _FORMATS.append("HEIF")
+    FORMATS.append("HEIF")
     SUFFIXES |= {"heic", "heif"}
 else:
     UNREADABLE_SUFFIXES |= dict.fromkeys(("heic", "heif"), HEIC_REMEDY)
@@ -45,7 +45,7 @@ def decode(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
     """
     try:
         with warnings.catch_warnings(action="ignore"):
-            image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+            image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
             stored = image.size
             if stored[0] * stored[1] > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -57,7 +57,7 @@ def decode(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
     except Image.DecompressionBombError:
         raise BrokenImage(f"it has more than {MAX_PIXELS:,} pixels; shrink it or cut it into tiles") from None
     except UnidentifiedImageError:
-        if content[4:11] in (b"ftyphei", b"ftypmif") and "HEIF" not in _FORMATS:
+        if content[4:11] in (b"ftyphei", b"ftypmif") and "HEIF" not in FORMATS:
             raise BrokenImage(f"it is a HEIC image; {HEIC_REMEDY}") from None
         raise BrokenImage("it is not an image in a known format" if content else "it is empty") from None
     except MemoryError:

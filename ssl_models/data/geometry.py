@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ssl_models.preprocessing import Interpolation, Preprocessing
+
 CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * CROP_ATTEMPTS + 2
 _ASPECTS = (3 / 4, 4 / 3)
@@ -38,11 +40,12 @@ def random_crops(sizes: Tensor, area: Tensor, draws: Tensor) -> Tensor:
     return torch.cat([left.floor(), top.floor(), w, h], dim=-1)
 
 
-def centre_crops(sizes: Tensor, share: float) -> Tensor:
-    """(B, 2) heights and widths -> (B, 4) central squares of `share` times the shorter side."""
-    height, width = sizes.float().unbind(-1)
-    side = (torch.minimum(height, width) * share).round().clamp(min=1)
-    return torch.stack([((width - side) / 2).round(), ((height - side) / 2).round(), side, side], dim=-1)
+def centre_crops(sizes: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """(B, 2) heights and widths -> (B, 4) left, top, width and height."""
+    whole = sizes.flip(-1).float()
+    kept = whole if preprocessing.crop_mode == "squash" else whole.amin(-1, keepdim=True).expand_as(whole)
+    kept = (kept * preprocessing.crop_share).round().clamp(min=1)
+    return torch.cat([((whole - kept) / 2).round(), kept], dim=-1)
 
 
 def crop_boxes(crops: Tensor, flipped: Tensor, sizes: Tensor) -> Tensor:
@@ -54,27 +57,32 @@ def crop_boxes(crops: Tensor, flipped: Tensor, sizes: Tensor) -> Tensor:
     return torch.stack([torch.where(flipped, x1, x0), y0, torch.where(flipped, x0, x1), y1], dim=-1)
 
 
-def resized_crops(canvas: Tensor, crops: Tensor, flipped: Tensor, size: int) -> Tensor:
-    """Antialiased bicubic crops.
+def resized_crops(
+    canvas: Tensor, crops: Tensor, flipped: Tensor, size: int, kernel: Interpolation = "bicubic"
+) -> Tensor:
+    """Antialiased crops.
 
     Args:
         canvas: (B, 3, H, W) values in 0..255, in the precision of the products. Pixels outside a crop have no effect.
         crops: (B, V, 4) left, top, width and height.
         flipped: (B, V) which views are mirrored.
         size: Side of the result.
+        kernel: How pixels are weighted.
 
     Returns:
         (V * B, 3, size, size), view-major, in 0..255.
     """
     left, top, width, height = crops.unbind(-1)
-    columns = _bicubic_matrix(left, width, size, canvas.shape[3], flipped).to(canvas.dtype)
-    rows = _bicubic_matrix(top, height, size, canvas.shape[2], torch.zeros_like(flipped)).to(canvas.dtype)
+    columns = _resizing_matrix(left, width, size, canvas.shape[3], flipped, kernel).to(canvas.dtype)
+    rows = _resizing_matrix(top, height, size, canvas.shape[2], torch.zeros_like(flipped), kernel).to(canvas.dtype)
     # Columns first, with overshoot clipped after each pass, as Pillow does.
     narrow = torch.einsum("bchw,bvxw->bvchx", canvas, columns).clamp(0, 255)
     return torch.einsum("bvyh,bvchx->vbcyx", rows, narrow).clamp(0, 255).flatten(0, 1)
 
 
-def _bicubic_matrix(start: Tensor, length: Tensor, size: int, extent: int, reverse: Tensor) -> Tensor:
+def _resizing_matrix(
+    start: Tensor, length: Tensor, size: int, extent: int, reverse: Tensor, kernel: Interpolation
+) -> Tensor:
     """(..., size, extent): the weight of each source pixel in each output pixel."""
     start, length = start[..., None, None], length[..., None, None]
     output = torch.arange(size, device=start.device)[:, None]
@@ -82,7 +90,10 @@ def _bicubic_matrix(start: Tensor, length: Tensor, size: int, extent: int, rever
     source = torch.arange(extent, device=start.device) - start
     scale = length / size
     x = ((source + 0.5 - (output + 0.5) * scale) / scale.clamp(min=1)).abs().clamp(max=2)
-    weight = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)  # Keys, a = -0.5
+    if kernel == "bilinear":
+        weight = (1 - x).clamp(min=0)
+    else:
+        weight = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)  # Keys, a = -0.5
     weight = weight * ((source >= 0) & (source < length))
     return weight / weight.sum(-1, keepdim=True)
 

@@ -1,6 +1,7 @@
 """A set of encoded images with random access, whatever holds their bytes."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -59,6 +60,12 @@ class Images:
     def take(self, indices: Rows) -> "Images":
         return replace(self, rows=self.rows[indices], labels=self.labels[indices])
 
+    def only(self, indices: Rows) -> "Images":
+        """As `take`, and without the classes that no image has any more."""
+        taken = self.take(indices)
+        classes = [self.classes[label] for label in np.unique(taken.labels) if label != UNLABELLED]
+        return replace(taken, labels=taken.labels_in(classes), classes=classes)
+
     def labels_in(self, classes: Sequence[str]) -> Rows:
         """The labels as indices into another set's classes. Those it lacks are UNLABELLED."""
         index = {name: i for i, name in enumerate(classes)}
@@ -74,6 +81,12 @@ class Images:
                 digest.update(b"broken")
         return digest.hexdigest()
 
+    def names_digest(self) -> str:
+        digest = hashlib.sha256()
+        for index in range(len(self)):
+            digest.update(os.fsencode(self.name(index)) + b"\0")
+        return digest.hexdigest()
+
     def in_memory(self, copies: int) -> "Images":
         """The same images, read once. `copies` processes on this machine do the same."""
         needed, total = int(self.store.byte_sizes(self.rows).sum()) * copies, psutil.virtual_memory().total
@@ -84,6 +97,26 @@ class Images:
             )
         store = MemoryStore(map(self.name, range(len(self))), self.read)
         return replace(self, store=store, rows=np.arange(len(self)))
+
+
+class JoinedStore:
+    """Several sets of images, end to end."""
+
+    def __init__(self, parts: Sequence[Images]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+
+    def _locate(self, row: int) -> tuple[Images, int]:
+        part = int(self._starts.searchsorted(row, side="right")) - 1
+        return self._parts[part], row - self._starts[part]
+
+    def read(self, row: int) -> bytes:
+        return Images.read(*self._locate(row))
+
+    def name(self, row: int) -> str:
+        return Images.name(*self._locate(row))
+
+    def byte_sizes(self, rows: Rows) -> Rows:
+        return np.concatenate([part.store.byte_sizes(part.rows) for part in self._parts])[rows]
 
 
 class MemoryStore:

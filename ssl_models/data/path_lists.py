@@ -41,6 +41,10 @@ def open_path_list(file: Path) -> Splits:
     return split_by_folders(FileStore(_root(file, paths), paths), paths, labels if any(labels) else None)
 
 
+def listed_paths(file: Path) -> list[str]:
+    return [_normal(path) for path, _ in _read_entries(file)]
+
+
 def _read_entries(file: Path) -> list[Entry]:
     if file.stat().st_size > MAX_BYTES:
         raise UserError(f"{file} is larger than {MAX_BYTES:,} bytes, the limit for a list of paths.")

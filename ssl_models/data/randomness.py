@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     REPLACEMENT = 3
     SUBSET = 4
     DROPOUT = 5
+    PAIRS = 6
 
 
 def hash_keys(*parts: ArrayLike) -> NDArray[np.int64]:

@@ -24,34 +24,46 @@ _ATTEMPTS = 200
 
 
 class BatchReader(Dataset[ImageBatch | UserError]):
-    """Maps indices and keys to a batch. A broken image is left out or, with `replace`, gives way to another."""
+    """Maps indices and keys, (B,) or for pairs (B, 2), to a batch. The two images of a pair lie side by side.
 
-    def __init__(self, images: Images, side: int, replace: bool) -> None:
-        self.images, self.replace, self.packer = images, replace, BatchPacker(side)
+    A sample with a broken image is left out or, with `replace`, gives way to another: to any image, or to one of
+    `spare_pairs`, so that no pair ever mixes two identities.
+    """
+
+    def __init__(self, images: Images, side: int, replace: bool, spare_pairs: Rows | None = None) -> None:
+        self.images, self.replace, self.spare_pairs, self.packer = images, replace, spare_pairs, BatchPacker(side)
 
     def __getitem__(self, request: tuple[Rows, Rows]) -> ImageBatch | UserError:
         indices, keys = [], []
         broken: dict[str, str] = {}
-        for index, key in zip(request[0].tolist(), request[1].tolist(), strict=True):
-            image = self._decode(index, broken)
-            for attempt in range(_ATTEMPTS if self.replace and image is None else 0):
-                index = int(hash_keys(Purpose.REPLACEMENT, key, attempt)[0]) % len(self.images)
-                if (image := self._decode(index, broken)) is not None:
+        for sample, own_keys in zip(*(np.column_stack([part]).tolist() for part in request), strict=True):
+            images = self._decode(sample, broken)
+            for attempt in range(_ATTEMPTS if self.replace and not images else 0):
+                sample = self._spare(int(hash_keys(Purpose.REPLACEMENT, own_keys[0], attempt)[0]))
+                if images := self._decode(sample, broken):
                     break
-            if image is not None:
-                self.packer.add(image)
-                indices.append(index)
-                keys.append(key)
+            if images:
+                for image in images:
+                    self.packer.add(image)
+                indices += sample
+                keys += own_keys
             elif self.replace:
                 return _nothing_readable(broken)
         return self.packer.finish(keys, indices, broken)
 
-    def _decode(self, index: int, broken: dict[str, str]) -> Image.Image | None:
-        try:
-            return decode(self.images.read(index), self.packer.side)[0]
-        except BrokenImage as error:
-            broken[self.images.name(index)] = str(error)
-            return None
+    def _spare(self, draw: int) -> list[int]:
+        pairs = self.spare_pairs
+        return [draw % len(self.images)] if pairs is None else pairs[draw % len(pairs)].tolist()
+
+    def _decode(self, sample: list[int], broken: dict[str, str]) -> list[Image.Image]:
+        """All of the sample's images, or none."""
+        images = []
+        for index in sample:
+            try:
+                images.append(decode(self.images.read(index), self.packer.side)[0])
+            except BrokenImage as error:
+                broken[self.images.name(index)] = str(error)
+        return images if len(images) == len(sample) else []
 
 
 class StreamReader(IterableDataset[ImageBatch | UserError]):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.images import Rows
 from ssl_models.data.randomness import Purpose, hash_keys, permutation
 
@@ -12,6 +13,7 @@ class StepSampler:
     """Yields the indices and random keys of one micro-batch at a time. An epoch drops its last short batch.
 
     The processes' m-th micro-batches together hold the same samples, however many processes there are.
+    A sample is an image or, with `pairs`, a row of two.
     """
 
     samples: int
@@ -21,12 +23,15 @@ class StepSampler:
     accumulation_steps: int = 1
     rank: int = 0
     processes: int = 1
+    pairs: IdentityPairs | None = None
 
     def __iter__(self) -> Iterator[tuple[Rows, Rows]]:
         for step in self.steps:
             epoch, position = divmod(step, self.samples // self.batch_size)
             if position == 0 or step == self.steps.start:
                 order = permutation(self.samples, Purpose.ORDER, self.seed, epoch)
+                if self.pairs is not None:
+                    order = self.pairs.draw(self.seed, epoch)[order]
             batch = order[position * self.batch_size : (position + 1) * self.batch_size]
-            for indices in batch.reshape(self.accumulation_steps, self.processes, -1)[:, self.rank]:
+            for indices in batch.reshape(self.accumulation_steps, self.processes, -1, *order.shape[1:])[:, self.rank]:
                 yield indices, hash_keys(Purpose.VIEWS, self.seed, epoch, indices)

@@ -10,13 +10,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ssl_models.config.shared import DEMO_DATA, DataConfig
 from ssl_models.data import archives
 from ssl_models.data.decode import SUFFIXES
 from ssl_models.data.demo import open_demo
 from ssl_models.data.folders import open_files, walk
+from ssl_models.data.images import UNLABELLED, Images, JoinedStore
 from ssl_models.data.listing import Splits, suffix
 from ssl_models.data.path_lists import open_path_list
+from ssl_models.data.splits import WHOLE
 from ssl_models.errors import UserError, did_you_mean
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
@@ -62,6 +66,15 @@ def open_source(location: str, config: DataConfig, flag: str = "--data") -> Sour
         return _open_paths(location, config, root, [match.relative_to(root).as_posix() for match in matches])
     siblings = [sibling.name for sibling in islice(path.parent.glob("*"), 1000)]
     raise UserError(f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} Give {_KINDS}.")
+
+
+def every_image(source: Source) -> Images:
+    """All splits, one after another."""
+    if WHOLE in source.splits:
+        return source.splits[WHOLE]()
+    parts = [source.splits[name]() for name in sorted(source.splits)]
+    count = sum(map(len, parts))
+    return Images(JoinedStore(parts), np.arange(count), np.full(count, UNLABELLED), [])
 
 
 def _is_hub_id(location: str) -> bool:

@@ -45,6 +45,12 @@ def evaluation_split(names: Collection[str], wanted: str | None, location: str) 
     return None if WHOLE in names else _first(names, _EVALUATION)
 
 
+def scored_split(names: Collection[str], wanted: str | None, location: str) -> str:
+    """For a source that is given only to be scored."""
+    found = evaluation_split(names, wanted, location)
+    return training_split(names, None, location) if found is None else found
+
+
 def _named(names: Collection[str], wanted: str, flag: str, location: str) -> str:
     matches = [wanted] if wanted in names else [name for name in names if name.lower() == wanted.lower()]
     if matches:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ssl_models.config.fields import refuse_unused
 from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig
+from ssl_models.data.identities import IdentityPairs, PairRule, by_identity, has_company, require_identities
 from ssl_models.data.images import Images
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.sources import Source, open_source
-from ssl_models.data.splits import WHOLE, evaluation_split, training_split
+from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
 
@@ -34,6 +35,16 @@ class TrainingData:
     samples: int | None
     """How many images `--data` holds for training, those held out included; unknown for a stream."""
     stream: Stream | None = None
+    pairs: IdentityPairs | None = None
+    """Set where a sample is two images of one identity."""
+
+    @property
+    def epoch_samples(self) -> int:
+        return len(self.train if self.pairs is None else self.pairs)
+
+    @property
+    def unit(self) -> str:
+        return "images" if self.pairs is None else "pairs"
 
     def fingerprints(self) -> dict[str, str | None]:
         return {
@@ -42,51 +53,66 @@ class TrainingData:
         }
 
 
-def open_training_data(config: DataConfig, monitor: MonitorConfig) -> TrainingData:
+def open_training_data(config: DataConfig, monitor: MonitorConfig, pair_rule: PairRule | None = None) -> TrainingData:
+    """With a `pair_rule` the labels are identities, and those held out are whole ones."""
     location = config.data or DEMO_DATA
     if location == DEMO_DATA:
         log.info("This is the built-in demo, on handwritten digits. To train on your own images, add --data FOLDER.")
-    source = open_source(location, config)
-    other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
-    refuse_table_settings(config, source, other)
-
-    split = training_split(source.splits, config.split, location)
-    train = source.splits[split]()
-    if other is None or config.eval_data is None:
-        name = evaluation_split(
-            set(source.splits) - {split} if split and not config.eval_split else source.splits,
-            config.eval_split,
-            location,
-        )
-        evaluation = None if name is None else source.splits[name]()
-        if WHOLE not in source.splits and (unused := sorted(set(source.splits) - {split, name})):
-            log.info(f"Splits of {location} that are not used: {', '.join(unused)}.")
-    else:
-        name = evaluation_split(other.splits, config.eval_split, config.eval_data)
-        evaluation = other.splits[training_split(other.splits, None, config.eval_data) if name is None else name]()
+    if pair_rule and config.streaming:
+        raise UserError(f"--pairs {pair_rule} needs all images of an identity at hand. Leave out --streaming.")
+    split, train, evaluation = open_splits(config)
 
     stream = None
     if config.streaming:
         stream, train = train, train.sample(monitor.knn_bank_size)
     if evaluation is not None and not isinstance(evaluation, Images):
         evaluation = evaluation.sample(monitor.eval_samples)
+    if pair_rule:
+        require_identities(train, f"--data {location}")
+        if evaluation is not None:
+            require_identities(
+                evaluation, f"--eval-data {config.eval_data}" if config.eval_data else "The evaluation split"
+            )
     samples = None if stream else len(train)
     purpose = "others for evaluation"
     if evaluation is None:
-        train, evaluation = _hold_out(train, config.holdout_share)
+        train, evaluation = (_hold_out_identities if pair_rule else hold_out)(train, config.holdout_share)
         purpose = "held out for evaluation"
         if stream and evaluation:
             stream.hold_out(evaluation)
+    kinds = "identities" if pair_rule else "classes"
     log.info(
         f"Data: {'a stream' if stream else f'{len(train):,} images'}"
-        f"{f' in {len(train.classes):,} classes' if len(train.classes) > 1 else ' without labels'}"
+        f"{f' in {len(train.classes):,} {kinds}' if len(train.classes) > 1 else ' without labels'}"
         f" from {location}{f' ({split})' if split else ''}; "
         + (f"{len(evaluation):,} {purpose}." if evaluation else "none is held out, so evaluation uses them too.")
     )
+    pairs = IdentityPairs(train.labels, pair_rule) if pair_rule else None
+    if pairs is not None:
+        alone = np.count_nonzero(~has_company(train.labels))
+        log.info(f"An epoch has {len(pairs):,} pairs.{f' {alone:,} image(s) have no partner.' if alone else ''}")
     if config.cache_in_memory:
         train = train.in_memory(local_process_count())
         evaluation = evaluation.in_memory(local_process_count()) if evaluation else None
-    return TrainingData(train=train, evaluation=evaluation, samples=samples, stream=stream)
+    return TrainingData(train=train, evaluation=evaluation, samples=samples, stream=stream, pairs=pairs)
+
+
+def open_splits(config: DataConfig) -> tuple[str, Any, Any]:
+    """The training split's name, its `Images` or `Stream`, and the evaluation's if there is one."""
+    location = config.data or DEMO_DATA
+    source = open_source(location, config)
+    other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
+    refuse_table_settings(config, source, other)
+    split = training_split(source.splits, config.split, location)
+    train = source.splits[split]()
+    if other is not None:
+        return split, train, other.splits[scored_split(other.splits, config.eval_split, str(config.eval_data))]()
+    # Unless it is asked for by name, the training split is no candidate.
+    candidates = set(source.splits) - {split} if split and not config.eval_split else source.splits
+    name = evaluation_split(candidates, config.eval_split, location)
+    if WHOLE not in source.splits and (unused := sorted(set(source.splits) - {split, name})):
+        log.info(f"Splits of {location} that are not used: {', '.join(unused)}.")
+    return split, train, None if name is None else source.splits[name]()
 
 
 def refuse_table_settings(config: DataConfig, source: Source, other: Source | None = None) -> None:
@@ -99,10 +125,20 @@ def refuse_table_settings(config: DataConfig, source: Source, other: Source | No
             refuse_unused(config, name, "a table as --data, such as Parquet or a Hub id")
 
 
-def _hold_out(images: Images, share: float) -> tuple[Images, Images | None]:
+def hold_out(images: Images, share: float) -> tuple[Images, Images | None]:
     """The choice ignores the seed, so runs on the same data are scored on the same images."""
     count = min(round(len(images) * share), _MOST_HELD_OUT)
     if count < _FEWEST_HELD_OUT:
         return images, None
     order = permutation(len(images), Purpose.SUBSET)
     return images.take(np.sort(order[count:])), images.take(np.sort(order[:count]))
+
+
+def _hold_out_identities(images: Images, share: float) -> tuple[Images, Images | None]:
+    order = by_identity(images.labels)
+    ends = np.flatnonzero(np.diff(images.labels[order], append=-1)) + 1
+    count = min(round(len(ends) * share), max(2, int((ends <= _MOST_HELD_OUT).sum())))
+    if min(count, len(ends) - count) < 2 or ends[count - 1] < _FEWEST_HELD_OUT:
+        return images, None
+    held = np.sort(order[: ends[count - 1]])
+    return images.only(np.setdiff1d(np.arange(len(images)), held)), images.only(held)

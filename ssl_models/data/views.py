@@ -134,7 +134,8 @@ class RandomViews(nn.Module):
         return views
 
     def _render_group(self, canvas: Tensor, group: Sequence[ViewSpec], draws: Draws) -> Tensor:
-        images = geometry.resized_crops(canvas, draws.crops.transpose(0, 1), draws.flipped.T, group[0].size)
+        crops, kernel = draws.crops.transpose(0, 1), self.preprocessing.interpolation
+        images = geometry.resized_crops(canvas, crops, draws.flipped.T, group[0].size, kernel)
         images = images.to(self.area.dtype, memory_format=torch.contiguous_format)
         if any(spec.jitter for spec in group):
             images = colour.jitter(images, draws.jitter_amounts.flatten(0, 1), draws.jitter_order.flatten(0, 1))
@@ -156,10 +157,11 @@ class CentreView(nn.Module):
         self.standardize = Standardize(preprocessing)
 
     def forward(self, batch: ImageBatch) -> Tensor:
-        crops = geometry.centre_crops(batch.sizes, self.preprocessing.crop_share)[:, None].to(self.standardize.mean)
+        crops = geometry.centre_crops(batch.sizes, self.preprocessing)[:, None].to(self.standardize.mean)
         unflipped = torch.zeros_like(crops[..., 0], dtype=torch.bool)
         canvas = batch.canvas().to(self.standardize.mean.dtype, memory_format=torch.contiguous_format)
-        return self.standardize(geometry.resized_crops(canvas, crops, unflipped, self.preprocessing.image_size))
+        size, kernel = self.preprocessing.image_size, self.preprocessing.interpolation
+        return self.standardize(geometry.resized_crops(canvas, crops, unflipped, size, kernel))
 
 
 def _product_dtype(canvas: Tensor, dtype: torch.dtype) -> torch.dtype:

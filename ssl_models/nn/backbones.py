@@ -6,9 +6,11 @@ from typing import Any
 
 import timm
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ssl_models.errors import UserError, did_you_mean
+
+VGGFACE2 = "vggface2_resnet50"
 
 # Forms that timm has no name for: its nearest architecture, and the arguments that make the difference.
 _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -19,8 +21,9 @@ _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
     "resnext152_32x8d": ("resnext101_32x8d", {"layers": [3, 8, 36, 3]}),
     # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
     "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),
+    VGGFACE2: ("resnet50", {}),
 }
-_MIN_CELLS = 5
+DENSE_CELLS = 5
 """A narrower map leaves a dense loss too few cells to tell apart."""
 
 
@@ -32,10 +35,12 @@ class BackboneSpec:
     small_stem: bool = False
     output_stride: int | None = None
     """Pixels for each cell of the last map, the stem included; None leaves the architecture's own."""
+    image_size: int | None = None
+    """Only for an architecture that is built for one size, as a ViT is."""
 
     @property
     def opens_in_timm(self) -> bool:
-        return not self.small_stem and self.name != "resnet50x2"
+        return not self.small_stem and self.name not in ("resnet50x2", VGGFACE2)
 
     def timm_arguments(self) -> tuple[str, dict[str, Any]]:
         """The architecture and `model_args` that timm builds, before any change of stem."""
@@ -43,7 +48,7 @@ class BackboneSpec:
         if self.output_stride is not None:
             stride = self.output_stride * (_stem_stride(architecture) if self.small_stem else 1)
             arguments = arguments if stride == 32 else {**arguments, "output_stride": stride}
-        return architecture, arguments
+        return architecture, arguments if self.image_size is None else {**arguments, "img_size": self.image_size}
 
 
 def check_name(name: str) -> None:
@@ -59,31 +64,52 @@ def check_name(name: str) -> None:
         )
 
 
-def create_backbone(spec: BackboneSpec) -> Any:
+def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
     """A timm model without a classifier, with fresh weights."""
     check_name(spec.name)
     architecture, arguments = spec.timm_arguments()
     try:
-        backbone = timm.create_model(architecture, num_classes=0, **arguments)
-    except (AssertionError, TypeError, KeyError, ValueError) as error:
+        backbone = timm.create_model(architecture, num_classes=0, drop_path_rate=drop_path or None, **arguments)
+    except (AssertionError, TypeError, KeyError, ValueError, ZeroDivisionError, RuntimeError) as error:
+        if "drop_path" in str(error):
+            raise UserError(f"--drop-path is {drop_path}, which {spec.name} does not offer. Leave it out.") from error
         if "output_stride" not in arguments:
-            raise
+            if spec.image_size is None:
+                raise
+            raise UserError(f"--image-size is {spec.image_size}, for which timm cannot build {spec.name}.") from error
         raise UserError(
             f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
             "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
         ) from error
     if spec.name == "resnet50x2":
         backbone.conv1 = _convolution(128, kernel_size=7, stride=2, bias=False)
+    if spec.name == VGGFACE2:
+        _give_vggface2_form(backbone)
     if spec.small_stem:
-        name, first = _first_convolution(backbone)
+        name, first = first_convolution(backbone)
         backbone.set_submodule(name, _convolution(first.out_channels, 3, stride=1, bias=first.bias is not None))
         if hasattr(backbone, "maxpool"):
             backbone.maxpool = nn.Identity()
     return backbone
 
 
-def fit_stride(spec: BackboneSpec, image_size: int) -> BackboneSpec:
-    """`spec` with the largest stride that leaves a useful map, or else the lowest that the backbone offers."""
+def _give_vggface2_form(resnet: Any) -> None:
+    """The ResNet-50 of Cao et al. 2018. It has torchvision's keys and shapes, but gives other features."""
+    resnet.maxpool = nn.MaxPool2d(3, stride=2, ceil_mode=True)
+    for stage in (resnet.layer2, resnet.layer3, resnet.layer4):
+        stage[0].conv1.stride, stage[0].conv2.stride = stage[0].conv2.stride, (1, 1)
+    resnet.global_pool = nn.Sequential(nn.AvgPool2d(7, stride=1), nn.Flatten())
+
+
+def fit_size(spec: BackboneSpec, image_size: int) -> BackboneSpec:
+    """`spec` with the size, if its architecture is built for one."""
+    check_name(spec.name)
+    known = timm.get_pretrained_cfg(spec.timm_arguments()[0])
+    return replace(spec, image_size=image_size if known and known.fixed_input_size else None)
+
+
+def fit_stride(spec: BackboneSpec, image_size: int, cells: int = DENSE_CELLS) -> BackboneSpec:
+    """`spec` with the largest stride that leaves a map `cells` wide, or else the lowest that the backbone offers."""
     check_name(spec.name)
     best = spec
     for stride in (32, 16, 8):
@@ -92,7 +118,7 @@ def fit_stride(spec: BackboneSpec, image_size: int) -> BackboneSpec:
         if not _has_stride(candidate):
             break
         best = candidate
-        if image_size >= _MIN_CELLS * stride:
+        if image_size >= cells * stride:
             break
     return best
 
@@ -134,12 +160,43 @@ def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int
             ) from error
         if features.ndim != 4 or getattr(backbone, "output_fmt", "NCHW") != "NCHW":
             raise UserError(f"--backbone {name} gives no convolutional feature map. Try resnet50 or convnext_tiny.")
+    _freeze_unused(backbone, features)
+    backbone.train(was_training)
+    return int(features.shape[1])
+
+
+def prepare_for_pooled_training(backbone: Any, image_size: int) -> int:
+    """Check that the backbone takes the size, freeze what has no part in its output, and return that output's width."""
+    was_training = backbone.training
+    try:
+        features = backbone.eval()(torch.zeros(1, 3, image_size, image_size))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"--image-size is {image_size}, which this backbone cannot take ({error}). Change it."
+        ) from error
+    _freeze_unused(backbone, features)
+    backbone.train(was_training)
+    return int(features.shape[1])
+
+
+def feature_map(backbone: Any, images: Tensor) -> Tensor:
+    """(B, 3, S, S) -> (B, h, w, D), whether the backbone gives a map or tokens."""
+    features = backbone.forward_features(images)
+    if features.ndim == 4:
+        return features if getattr(backbone, "output_fmt", "NCHW") == "NHWC" else features.permute(0, 2, 3, 1)
+    tokens = features[:, getattr(backbone, "num_prefix_tokens", 0) :]
+    side = round(tokens.shape[1] ** 0.5)
+    if tokens.ndim != 3 or side * side != tokens.shape[1]:
+        raise UserError(f"{backbone.pretrained_cfg['architecture']} gives no feature map. Choose another backbone.")
+    return tokens.unflatten(1, (side, side))
+
+
+def _freeze_unused(backbone: nn.Module, features: Tensor) -> None:
+    """DDP stops at a parameter that gets no gradient."""
     parameters = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is not None)
-    backbone.train(was_training)
-    return int(features.shape[1])
 
 
 def _convolution(width: int, kernel_size: int, stride: int, bias: bool) -> nn.Conv2d:
@@ -148,7 +205,7 @@ def _convolution(width: int, kernel_size: int, stride: int, bias: bool) -> nn.Co
     return convolution
 
 
-def _first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
+def first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Conv2d) and module.in_channels == 3:
             return name, module
@@ -159,4 +216,4 @@ def _stem_stride(architecture: str) -> int:
     """The downsampling that a small stem removes."""
     with torch.device("meta"):
         backbone = timm.create_model(architecture, num_classes=0)
-    return _first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)
+    return first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)

@@ -21,12 +21,14 @@ def training_batches(
         reader = StreamReader(data.stream, side, plan.micro_batch_size, seed, first_step)
         return load_batches(reader, None, min(workers, data.stream.shards_per_process(plan.processes)), device)
     sampler = StepSampler(
-        samples=len(data.train),
+        samples=data.epoch_samples,
         batch_size=plan.batch_size,
         seed=seed,
         steps=range(first_step, plan.total_steps),
         accumulation_steps=plan.accumulation_steps,
         rank=process_index(),
         processes=plan.processes,
+        pairs=data.pairs,
     )
-    return load_batches(BatchReader(data.train, side, replace=True), sampler, workers, device)
+    spare_pairs = None if data.pairs is None else data.pairs.draw(seed, epoch=0)
+    return load_batches(BatchReader(data.train, side, replace=True, spare_pairs=spare_pairs), sampler, workers, device)

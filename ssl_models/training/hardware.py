@@ -6,8 +6,9 @@ import os
 import platform
 import shlex
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -23,13 +24,18 @@ from ssl_models.training.launcher import how_launched
 
 log = logging.getLogger(__name__)
 
+V = TypeVar("V", bound=RandomViews)
+
 _PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 _HARMLESS_WARNINGS = ("TensorFloat32 tensor cores", ".*broadcast_buffers")
 
 
-def make_accelerator(config: RunConfig) -> Accelerator:
-    """Follow the accelerate config or, where there is none, choose a precision. Also seeds the first weights."""
+def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
+    """Follow the accelerate config or, where there is none, choose a precision. Also seeds the first weights.
+
+    For `exact` work, whose result must not depend on how it is batched, the choice is true float32.
+    """
     processes, launch = int(os.environ.get("WORLD_SIZE", "1")), how_launched()
     wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
     on_gpu = torch.cuda.is_available() and not wants_cpu
@@ -45,7 +51,7 @@ def make_accelerator(config: RunConfig) -> Accelerator:
     group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=TIMEOUT)
     accelerator = Accelerator(
         cpu=on_cpu,
-        mixed_precision=None if launch.chose_precision else _sensible_precision(on_gpu, on_cpu),
+        mixed_precision=None if launch.chose_precision else "no" if exact else _sensible_precision(on_gpu, on_cpu),
         kwargs_handlers=[ddp, group] if processes > 1 else [ddp],
     )
     _check(accelerator, processes)
@@ -57,6 +63,8 @@ def make_accelerator(config: RunConfig) -> Accelerator:
     if on_cpu:
         _keep_freed_memory()
     _choose_kernels(config.deterministic)
+    if exact:
+        torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(config.seed)
     return accelerator
 
@@ -117,7 +125,11 @@ def is_compiled(accelerator: Accelerator) -> bool:
     return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
 
 
-def prepare_views(views: RandomViews, accelerator: Accelerator) -> RandomViews:
+def compiled_if_wanted(work: Callable[..., Any], accelerator: Accelerator) -> Callable[..., Any]:
+    return torch.compile(work, **accelerator.state.dynamo_plugin.to_kwargs()) if is_compiled(accelerator) else work
+
+
+def prepare_views(views: V, accelerator: Accelerator) -> V:
     """On the device, and compiled if the model is. They stay outside autocast, which has too few digits for pixels."""
     if is_compiled(accelerator):
         views.compile_rendering(**accelerator.state.dynamo_plugin.to_kwargs())

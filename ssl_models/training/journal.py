@@ -14,6 +14,7 @@ from torch import Tensor
 from ssl_models.storage import write_atomically, writing_to
 
 FORMAT_VERSION = 1
+_FILE_NAME = "metrics.jsonl"
 EVALUATION = "eval/"
 """The prefix of an evaluation's scores."""
 
@@ -22,7 +23,7 @@ class Journal:
     """Opens at `step`, and forgets what an interrupted run logged beyond it."""
 
     def __init__(self, folder: Path, step: int, header: Mapping[str, Any]) -> None:
-        self._file = folder / "metrics.jsonl"
+        self._file = folder / _FILE_NAME
         first = json.dumps({"step": 0, "format_version": FORMAT_VERSION, **header})
         kept = [line for line in self._earlier_lines()[1:] if step and _precedes(line, step)]
         write_atomically(self._file, "".join(f"{line}\n" for line in (first, *kept)).encode())
@@ -51,6 +52,10 @@ class Journal:
     def close(self) -> None:
         with suppress(OSError):
             self._tracker.finish()
+
+
+def read_lines(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / _FILE_NAME).read_text().splitlines()]
 
 
 def _precedes(line: str, step: int) -> bool:

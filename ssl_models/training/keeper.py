@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ssl_models.distributed import on_main
+from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
+from ssl_models.training.best import BestWeights
 from ssl_models.training.checkpoints import FORMAT_VERSION, OPTIMIZER_FILE, Checkpoints
 from ssl_models.training.resume import SUMMARY_FILE
 from ssl_models.training.updater import Updater
@@ -28,7 +29,7 @@ class Keeper:
     def __init__(self, folder: Path, updater: Updater, description: Description, identity: Mapping[str, Any]) -> None:
         self._folder, self._updater, self._identity = folder, updater, identity
         self._description = replace(description, settings=identity["settings"])
-        self._checkpoints = Checkpoints(folder)
+        self._checkpoints, self._best = Checkpoints(folder), BestWeights(folder, self._description)
 
     def restore(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
         if not checkpoint.is_dir():
@@ -41,6 +42,11 @@ class Keeper:
         with writing_to(self._folder):
             (self._folder / SUMMARY_FILE).unlink(missing_ok=True)
         self._checkpoints.set_aside_after(step)
+        self._best.restore()
+
+    def offer_best(self, step: int, val_loss: float) -> None:
+        if process_index() == 0:
+            self._best.offer(self._updater.model, step, val_loss)
 
     def save(self, step: int, state: Mapping[str, Any], keep: bool, keep_last: int) -> Path:
         tensors, values = self._updater.state()
@@ -49,6 +55,7 @@ class Keeper:
             with _refusing_nonfinite(step):
                 model = serialize(self._updater.model.state_dict(), replace(self._description, step=step))
                 files = {FILE_NAME: model, OPTIMIZER_FILE: serialize(tensors)}
+                self._best.write()
             written = self._checkpoints.write(
                 step, files, {"identity": self._identity, "updater": values, **state}, keep
             )

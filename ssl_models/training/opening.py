@@ -37,7 +37,7 @@ def open_run(config: TrainingConfig, folder: Path, data: TrainingData, method: s
     state, summary = earlier["state"], earlier["summary"]
     records = [record["identity"] for record in (state, earlier["own"], summary) if record]
     accumulation = records[0]["settings"]["gradient_accumulation_steps"] if records else None
-    plan = make_plan(config.run, None if data.stream else len(data.train), process_count(), accumulation)
+    plan = make_plan(config.run, None if data.stream else data.epoch_samples, process_count(), accumulation, data.unit)
     resolved = _resolve(config, plan, folder, canvas_size)
     identity = {
         "method": method,

@@ -6,6 +6,7 @@ from pathlib import Path
 from ssl_models.config.fields import flatten
 from ssl_models.config.shared import DEMO_DATA, TrainingConfig
 from ssl_models.evaluation.verdict import Scores, judge, show_scores
+from ssl_models.training.best import BEST_FOLDER, read_best
 from ssl_models.weights.export import BACKBONE_FOLDER, loading_snippet
 from ssl_models.weights.files import FILE_NAME, Description
 
@@ -19,5 +20,9 @@ def tell_outcome(folder: Path, config: TrainingConfig, description: Description,
     log.log(logging.WARNING if verdict.word == "collapsed" else logging.INFO, verdict.sentence)
     log.info(f"The backbone is in {backbone}, and the whole network in {folder / FILE_NAME}. To load it:")
     log.info(f"\n{loading_snippet(backbone, description)}\n")
+    if best := read_best(folder):
+        log.info(
+            f"The lowest validation loss, {best.val_loss:.4f} at step {best.step:,}, is kept in {folder / BEST_FOLDER}."
+        )
     if config.data.data == DEMO_DATA:
         log.info("That was the built-in demo. To train on your own images, add --data FOLDER.")

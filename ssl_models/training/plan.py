@@ -28,7 +28,13 @@ class Plan:
         return self.total_steps / self.steps_per_epoch
 
 
-def make_plan(config: RunConfig, samples: int | None, processes: int, earlier_accumulation: int | None = None) -> Plan:
+def make_plan(
+    config: RunConfig,
+    samples: int | None,
+    processes: int,
+    earlier_accumulation: int | None = None,
+    unit: str = "images",
+) -> Plan:
     """`samples` is None for a stream, whose run counts as 100 epochs. A resume keeps its accumulation if it can."""
     if config.epochs is not None and config.max_steps is not None:
         raise UserError(f"--epochs {config.epochs} and --max-steps {config.max_steps} both set the length. Keep one.")
@@ -38,7 +44,7 @@ def make_plan(config: RunConfig, samples: int | None, processes: int, earlier_ac
         batch_size = config.batch_size or DEFAULT_BATCH_SIZE
         steps_per_epoch = math.ceil(config.max_steps / DEFAULT_EPOCHS)
     else:
-        batch_size = _batch_size(config, samples)
+        batch_size = _batch_size(config, samples, unit)
         steps_per_epoch = samples // batch_size
     return Plan(
         batch_size=batch_size,
@@ -49,12 +55,12 @@ def make_plan(config: RunConfig, samples: int | None, processes: int, earlier_ac
     )
 
 
-def _batch_size(config: RunConfig, samples: int) -> int:
+def _batch_size(config: RunConfig, samples: int, unit: str) -> int:
     if samples < 2:
         raise UserError(f"--data holds {samples} image to train on, and a batch needs at least 2. Add more images.")
     batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, 1 << (samples.bit_length() - 1))
     if batch_size > samples:
-        raise UserError(f"--batch-size is {batch_size}, but there are only {samples} images to train on. Lower it.")
+        raise UserError(f"--batch-size is {batch_size}, but there are only {samples} {unit} to train on. Lower it.")
     return batch_size
 
 

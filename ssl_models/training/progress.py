@@ -1,7 +1,8 @@
 """A progress bar on a terminal, and plain lines elsewhere."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from time import perf_counter
@@ -14,6 +15,7 @@ from ssl_models.training.plan import Plan
 log = logging.getLogger(__name__)
 
 _SECONDS_BEFORE_ESTIMATE = 5
+_SHOWN = ("val_loss", "val_top1", "val_top5")
 
 
 class RunProgress:
@@ -22,11 +24,11 @@ class RunProgress:
     A process's first step, which compiles and warms up, is left out of the speed, as are saves and evaluations.
     """
 
-    def __init__(self, plan: Plan, first_step: int) -> None:
+    def __init__(self, plan: Plan, first_step: int, unit: str) -> None:
         self._plan, self._step, self._first_step = plan, first_step, first_step
         self._window, self._whole, self._estimated = _Timing(), _Timing(), False
         self._began = self._waited = 0.0
-        self._loss = ""
+        self._loss, self._unit, self._started = "", unit, perf_counter()
         columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
         hidden = not (console.is_terminal and is_main_process())
         self._bar = Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2)
@@ -44,6 +46,13 @@ class RunProgress:
 
     def begin_step(self) -> None:
         self._began, self._waited = perf_counter(), 0.0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """What happens inside does not count as the step's time."""
+        began = perf_counter()
+        yield
+        self._began += perf_counter() - began
 
     def waited(self, seconds: float) -> None:
         self._waited += seconds
@@ -70,19 +79,20 @@ class RunProgress:
         window, self._window = self._window, _Timing()
         self._loss = f"loss {means['loss']:.4f}, " if "loss" in means else ""
         epoch = self._step / self._plan.steps_per_epoch
-        line = f"step {self._step:,}/{self._plan.total_steps:,}, epoch {epoch:.1f}, {self._loss}{self._speed(window)}"
-        log.info(line, extra=NOT_BESIDE_A_BAR)
+        validation = "".join(f"{name} {means[name]:.5g}, " for name in _SHOWN if name in means)
+        line = f"step {self._step:,}/{self._plan.total_steps:,}, epoch {epoch:.1f}, {self._loss}{validation}"
+        log.info(line + self._speed(window), extra=NOT_BESIDE_A_BAR)
         return {
             "samples_per_second": window.steps * self._plan.batch_size / window.seconds,
             "data_wait_share": window.waited / window.seconds,
+            "seconds": round(perf_counter() - self._started),
         }
 
     def _speed(self, timing: "_Timing") -> str:
         rate = timing.steps * self._plan.batch_size / timing.seconds
         left = timedelta(seconds=round(self._seconds_left()))
-        return (
-            f"{rate:,.{int(rate < 100)}f} images/s, {left} left, {timing.waited / timing.seconds:.0%} waiting for data"
-        )
+        waiting = timing.waited / timing.seconds
+        return f"{rate:,.{int(rate < 100)}f} {self._unit}/s, {left} left, {waiting:.0%} waiting for data"
 
     def _seconds_left(self) -> float:
         return (self._plan.total_steps - self._step) * self._whole.seconds / self._whole.steps

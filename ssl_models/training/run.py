@@ -1,9 +1,11 @@
 """The mechanics of a training run. The script owns the loop."""
 
 import logging
-from collections.abc import Generator, Iterator, Mapping
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic, perf_counter
 from typing import Any, Self
 
@@ -20,7 +22,7 @@ from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.training_data import TrainingData
 from ssl_models.distributed import largest_on_host, on_main
 from ssl_models.errors import UserError
-from ssl_models.evaluation.monitor import Loading
+from ssl_models.evaluation.passes import Loading
 from ssl_models.evaluation.verdict import Scores, judge, show_scores
 from ssl_models.training import hardware
 from ssl_models.training.cadence import Cadence
@@ -70,6 +72,7 @@ class Run:
         self._scores: dict[str, Scores] = {}  # The "first" and the "last".
         self._evaluated_step: int | None = None
         self._noted: dict[str, float] = {}
+        self._validation: Scores | None = None
         self._journal: Journal | None = None
         hardware.announce(accelerator)
         with ExitStack() as self._resources:
@@ -102,7 +105,7 @@ class Run:
             self._keeper.restore(checkpoint, state)
             self.step, self._scores, self.broken.known = state["step"], state["scores"], set(state["broken_files"])
             log.info(f"Resuming at step {self.step:,} from {checkpoint}.")
-        self._progress = RunProgress(self.plan, self.step)
+        self._progress = RunProgress(self.plan, self.step, self._data.unit)
         on_main(lambda: self._open_records(model))
 
     def _open_records(self, model: nn.Module) -> None:
@@ -172,27 +175,49 @@ class Run:
 
     def backward(self, *inputs: Any) -> None:
         """Pass one micro-batch through the model, and accumulate the gradient of the "loss" that it returns."""
+        self._defer_signals()
+        self._updater.backward(*inputs)
+
+    def backward_whole(self, batches: Iterable[ImageBatch], render: Callable[[ImageBatch], Tensor]) -> None:
+        """In place of `backward`, for a loss that needs the step's whole batch; see `Updater.backward_whole`."""
+        parts = [partial(render, batch) for batch in batches]
+        self._defer_signals()
+        self._updater.backward_whole(parts)
+
+    def _defer_signals(self) -> None:
         # Compiling outlasts a launcher's patience, and before the first update there is nothing to save.
         if self._noted or not hardware.is_compiled(self.accelerator):
             stop_request.deferred = True
-        self._updater.backward(*inputs)
 
     def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
-        """Returns, as a boolean on the device, whether the step was finite and so was applied."""
+        """Returns, as a boolean on the device, whether the step was finite and so was applied.
+
+        A parameter group whose "rate" names one of `logged` takes that as its learning rate.
+        """
         stop_request.deferred = True
         self._noted = {"learning_rate": learning_rate, **logged}
-        return self._updater.step(learning_rate)
+        return self._updater.step(self._noted)
+
+    def validate(self, measure: Callable[[], Scores], every_epochs: int = 1) -> None:
+        """After the optimizer's step. If that ended an epoch or the run, log the epoch's mean loss and, when due, what
+        `measure` gives. The weights of the lowest "val_loss" are kept."""
+        epochs, rest = divmod(self.step + 1, self.plan.steps_per_epoch)
+        is_last = self.step + 1 == self.plan.total_steps
+        if is_last or not rest:
+            with self._progress.paused():
+                self._validation = measure() if every_epochs and (is_last or epochs % every_epochs == 0) else {}
 
     def _after_step(self) -> None:
         output = self._config.output
         is_old = monotonic() - self._saved_at >= 60 * output.save_every_minutes
         stop, overdue, met_broken = largest_on_host(stop_request.received, is_old, bool(self.broken.pending))
-        logs, saves = self._cadence.logs(self.step), self._cadence.saves(self.step) or overdue or stop
+        logs = self._cadence.logs(self.step) or self._validation is not None
+        saves = self._cadence.saves(self.step) or overdue or stop
         if logs or saves:
             self._check_finite()
         self._progress.end_step()
         if logs:
-            means = self._updater.tally.take_means()
+            means = self._updater.tally.take_means() | self._take_epoch()
             if "skipped_steps" in means:
                 log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
             epoch = self.step / self.plan.steps_per_epoch
@@ -209,6 +234,14 @@ class Run:
             if stop:
                 log.info(f"Saved {saved}.")
                 raise Stopped(stop)
+
+    def _take_epoch(self) -> dict[str, float]:
+        validation, self._validation = self._validation, None
+        if validation is None:
+            return {}
+        if "val_loss" in validation:
+            self._keeper.offer_best(self.step, validation["val_loss"])
+        return {"epoch_loss": self._updater.epoch_tally.take_means().get("loss", math.nan), **validation}
 
     def _check_finite(self) -> None:
         now, longest = self._updater.tally.streaks()
@@ -237,8 +270,9 @@ class Run:
             self._journal.write(self.step, values)
 
     def finish(self) -> None:
-        """Mark the run as finished, and say how it went and where its weights are."""
+        """Mark the run as finished. If it recorded scores, say how it went and where its weights are."""
         if not self._finished_before:
-            verdict = judge(**self._scores).word
+            verdict = judge(**self._scores).word if self._scores else None
             self._keeper.mark_finished({"step": self.step, "verdict": verdict, "scores": self._scores})
-        tell_outcome(self.folder, self._config, self._description, **self._scores)
+        if self._scores:
+            tell_outcome(self.folder, self._config, self._description, **self._scores)

@@ -35,8 +35,12 @@ def choose_folder(config: TrainingConfig, method: str) -> Path:
         for parent in Path(config.output.resume).expanduser().absolute().parents:
             if parent.name == "checkpoints":
                 return parent.parent
-    data = "demo" if config.data.data in (None, DEMO_DATA) else Path(config.data.data or "").absolute().name
-    return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{method.lower()}-{data}").strip("-")
+    return default_folder(method, config.data.data)
+
+
+def default_folder(job: str, data: str | None) -> Path:
+    name = "demo" if data in (None, DEMO_DATA) else Path(data or "").absolute().name
+    return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{job.lower()}-{name}").strip("-")
 
 
 def lock_folder(folder: Path) -> IO[bytes]:

@@ -1,9 +1,8 @@
 """Forward, backward and the optimizer's step, without a read from the device."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +11,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ssl_models.config.shared import RunConfig
+from ssl_models.data.randomness import hash_keys
 from ssl_models.distributed import all_sum
 from ssl_models.nn.batch_norm import share_batch_norm
 from ssl_models.training.gradient_exchange import PowerSgd, needs_ordered_average, ordered_average, powersgd_rank
 from ssl_models.training.hardware import is_compiled
+from ssl_models.training.snapshot import Snapshot
 from ssl_models.training.tally import Tally
 from ssl_models.weights.files import with_prefix
 
@@ -40,8 +41,8 @@ class Updater:
         self.accelerator, self.model, self.optimizer = accelerator, model, optimizer
         self.accumulation_steps = accelerator.gradient_accumulation_steps = accumulation_steps
         self.prepared = _prepare(accelerator, model, config)
-        self.tally = Tally(accelerator.device)
-        self._buffers = _Snapshot(model)
+        self.tally, self.epoch_tally = Tally(accelerator.device), Tally(accelerator.device)
+        self._buffers = Snapshot(model)
         self._power_sgd = PowerSgd(model, rank) if (rank := powersgd_rank(config)) else None
         self._outputs: list[dict[str, Tensor]] = []
 
@@ -49,14 +50,67 @@ class Updater:
         """One micro-batch through the model, whose `forward` returns a dictionary of scalars that holds "loss"."""
         if not self._outputs:
             self._buffers.take()
-        exchange = len(self._outputs) == self.accumulation_steps - 1 and self._power_sgd is None
-        with nullcontext() if exchange else self.accelerator.no_sync(self.prepared):
-            outputs = self.prepared(*inputs)
+        with self._exchanging(len(self._outputs) == self.accumulation_steps - 1):
+            outputs = self.forward(*inputs)
             self.accelerator.backward(outputs["loss"])
         self._outputs.append({name: value.detach() for name, value in outputs.items()})
 
-    def step(self, learning_rate: float) -> Tensor:
-        """Returns, as a boolean on the device, whether the step was applied."""
+    def backward_whole(self, parts: Sequence[Callable[[], Tensor]]) -> None:
+        """The gradient of one loss over all micro-batches, in the memory of one (Gao et al. 2021).
+
+        `model(images, stage="embed")` gives "features" with a row for each sample, and `model(features, stage="loss")`
+        the scalars. Each of `parts` makes one micro-batch's images, the same at every call.
+        """
+        if len(parts) == 1:
+            return self.backward(parts[0]())
+        self._buffers.take()
+        first_seed = torch.initial_seed()
+
+        def embed(index: int) -> Tensor:
+            torch.manual_seed(hash_keys(first_seed, index)[0])
+            return self.forward(parts[index](), stage="embed")["features"]
+
+        with self._exchanging(False):
+            # Detached, and not under no_grad: that would compile a second graph, free to draw other dropout masks.
+            later = [embed(index).detach() for index in range(1, len(parts))]
+            self._buffers.restore()  # Those count when they are replayed.
+            first = embed(0)  # This one keeps its graph, and needs no replay.
+        replays = first.requires_grad
+        features = torch.cat([first.detach(), *later]).requires_grad_(replays)
+        with self._exchanging(not replays):
+            outputs = self.forward(features, stage="loss")
+            scaler = self.accelerator.scaler
+            loss = outputs["loss"] if scaler is None else scaler.scale(outputs["loss"])
+            if not replays:
+                loss.backward()
+        if replays:
+            self._replay(loss, features, first, embed)
+        self._outputs = [{name: value.detach() for name, value in outputs.items()}] * len(parts)
+
+    def _replay(self, loss: Tensor, features: Tensor, first: Tensor, embed: Callable[[int], Tensor]) -> None:
+        trained = [x for x in self.model.parameters() if x.requires_grad]
+        cached, *gradients = torch.autograd.grad(loss, [features, *trained], allow_unused=True)
+        head = {x: gradient for x, gradient in zip(trained, gradients, strict=True) if gradient is not None}
+        shares = cached.split(len(first))
+        with self._exchanging(False):
+            first.backward(shares[0])
+            for index in range(1, len(shares) - 1):
+                embed(index).backward(shares[index])
+        with self._exchanging(True):
+            # DDP exchanges once every parameter has had a gradient in this pass, so the head's arrive only now.
+            torch.autograd.backward([embed(len(shares) - 1), *head], [shares[-1], *head.values()])
+
+    def forward(self, *inputs: Any, **options: Any) -> dict[str, Tensor]:
+        return self.prepared(*inputs, **options)
+
+    def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if is_last and self._power_sgd is None else self.accelerator.no_sync(self.prepared)
+
+    def step(self, rates: Mapping[str, float]) -> Tensor:
+        """Returns, as a boolean on the device, whether the step was applied.
+
+        A parameter group takes the rate that its "rate" names, by default "learning_rate".
+        """
         if len(self._outputs) != self.accumulation_steps:
             raise RuntimeError(f"a step takes {self.accumulation_steps} micro-batches, not {len(self._outputs)}")
         names = list(self._outputs[0])
@@ -77,7 +131,7 @@ class Updater:
         applied = sound & norm.isfinite()
 
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = rates[group.get("rate", "learning_rate")]
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -89,6 +143,7 @@ class Updater:
         # While the loss scale is still falling, a gradient that overflows is routine.
         failed = ~applied & ~(sound & (scale > 1))
         self.tally.add([*names, "gradient_norm"], torch.cat([values, norm[None]]), applied, failed)
+        self.epoch_tally.add(names, values, applied, failed)
         return applied
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -101,7 +156,11 @@ class Updater:
         if self._power_sgd is not None:
             tensors |= {f"powersgd/{name}": tensor for name, tensor in self._power_sgd.state().items()}
         scaler = self.accelerator.scaler
-        return tensors, {"tally": self.tally.state(), "loss_scaler": None if scaler is None else scaler.state_dict()}
+        return tensors, {
+            "tally": self.tally.state(),
+            "epoch_tally": self.epoch_tally.state(),
+            "loss_scaler": None if scaler is None else scaler.state_dict(),
+        }
 
     def load_state(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
         parameters = dict(self.model.named_parameters())
@@ -111,6 +170,8 @@ class Updater:
         if self._power_sgd is not None:
             self._power_sgd.load_state(with_prefix(tensors, "powersgd/"))
         self.tally.load_state(values["tally"])
+        if "epoch_tally" in values:
+            self.epoch_tally.load_state(values["epoch_tally"])
         if self.accelerator.scaler is not None and values["loss_scaler"]:
             self.accelerator.scaler.load_state_dict(values["loss_scaler"])
 
@@ -131,27 +192,3 @@ def _prepare(accelerator: Accelerator, model: nn.Module, config: RunConfig) -> n
     if needs_ordered_average(config, accelerator.device.type == "cpu", processes):
         prepared.register_comm_hook(config.gradient_compression, ordered_average)
     return prepared
-
-
-class _Snapshot:
-    """A model's buffers as they were before a step, flat so that a few kernels handle all of them."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-        stored = model.state_dict().keys()  # The other buffers are constants.
-        for name, buffer in model.named_buffers():
-            if name in stored:
-                self._groups[buffer.dtype].append(buffer.as_strided((buffer.numel(),), (1,)))
-        self._before: list[Tensor] = []
-
-    def flat(self) -> list[Tensor]:
-        """Copies of the buffers as they are now, one tensor for each dtype."""
-        return [torch.cat(group) for group in self._groups.values()]
-
-    def take(self) -> None:
-        self._before = self.flat()
-
-    def restore_unless(self, applied: Tensor, now: list[Tensor]) -> None:
-        for group, after, before in zip(self._groups.values(), now, self._before, strict=True):
-            kept = torch.where(applied, after, before)
-            torch._foreach_copy_(group, list(kept.split([len(buffer) for buffer in group])))

@@ -1,7 +1,8 @@
 """`model.safetensors`: tensors, and in its metadata how to rebuild the backbone among them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -30,6 +31,8 @@ class Description:
     step: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that shaped the weights."""
+    val_loss: float | None = None
+    """Set for the weights in a run's `best/`."""
 
     def to_metadata(self) -> dict[str, str]:
         return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(asdict(self))}
@@ -79,10 +82,21 @@ def find_weights(path: str | PathLike[str]) -> Path:
 
 
 def read_weights(file: Path) -> tuple[dict[str, Tensor], Description | None]:
+    with _opened(file) as stored:
+        description = Description.from_metadata(stored.metadata() or {}, file)
+        return {name: stored.get_tensor(name) for name in stored.keys()}, description  # noqa: SIM118
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    with _opened(file) as stored:
+        return stored.metadata() or {}
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, "pt") as stored:
-            description = Description.from_metadata(stored.metadata() or {}, file)
-            return {name: stored.get_tensor(name) for name in stored.keys()}, description  # noqa: SIM118
+            yield stored
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"{file} is not a whole safetensors file ({error}). Pickled files such as .pth are never opened; "

@@ -34,9 +34,9 @@ def timm_config(backbone: Any, preprocessing: Preprocessing) -> dict[str, Any]:
         **{name: value for name, value in backbone.pretrained_cfg.items() if name in kept},
         "num_classes": 0,
         "input_size": [3, preprocessing.image_size, preprocessing.image_size],
-        "interpolation": "bicubic",
+        "interpolation": preprocessing.interpolation,
         "crop_pct": preprocessing.crop_share,
-        "crop_mode": "center",
+        "crop_mode": preprocessing.crop_mode,
         "mean": list(preprocessing.mean),
         "std": list(preprocessing.std),
     }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,18 +10,30 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError, did_you_mean
-from ssl_models.nn.backbones import BackboneSpec, check_stride, fit_stride
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.nn.backbones import (
+    DENSE_CELLS,
+    VGGFACE2,
+    BackboneSpec,
+    check_stride,
+    first_convolution,
+    fit_size,
+    fit_stride,
+)
+from ssl_models.preprocessing import Preprocessing, PreprocessingName
 from ssl_models.weights.files import Description, find_weights, read_weights, with_prefix
+from ssl_models.weights.numpy_pickle import read_numpy_pickle
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BACKBONE = "resnet18"
 _LEAST_MATCH = 0.9
+_POOLED_CELLS = 2
+_VGGFACE2_CLASSIFIER = (8631, 2048)
 _WRAPPERS = ("module", "_orig_mod")
 
 
@@ -32,24 +45,29 @@ class StartingWeights:
     description: Description | None = None
     backbone: BackboneSpec | None = None
     """None where the weights do not say."""
-    mean_and_std: tuple[Any, Any] | None = None
+    preprocessing: Preprocessing | None = None
 
 
 def read_starting_weights(location: str) -> StartingWeights:
     path = Path(location).expanduser()
-    if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth")):
+    if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth", ".pkl")):
         return _from_timm(location)
     file = find_weights(path)
-    tensors, description = read_weights(file)
+    tensors, description = (read_numpy_pickle(file), None) if file.suffix.lower() == ".pkl" else read_weights(file)
     weights = StartingWeights(location=str(path.absolute()), tensors=tensors, description=description)
     if description:
-        pixels = description.preprocessing
-        return replace(weights, backbone=description.backbone, mean_and_std=(pixels.mean, pixels.std))
+        return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
+    if "fc.weight" in tensors and tensors["fc.weight"].shape == _VGGFACE2_CLASSIFIER:
+        return replace(
+            weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=Preprocessing.named("vggface2", 224)
+        )
     try:
         config = json.loads(file.with_name("config.json").read_bytes())
-        known = config["pretrained_cfg"]["mean"], config["pretrained_cfg"]["std"]
-        return replace(weights, backbone=BackboneSpec(name=config["architecture"]), mean_and_std=known)
-    except (OSError, ValueError, KeyError, TypeError):
+        spec = BackboneSpec(
+            name=config["architecture"], output_stride=config.get("model_args", {}).get("output_stride")
+        )
+        return replace(weights, backbone=spec, preprocessing=_timm_preprocessing(config["pretrained_cfg"]))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return weights  # Not a timm folder.
 
 
@@ -68,42 +86,85 @@ def _from_timm(name: str) -> StartingWeights:
         location=name,
         tensors=model.state_dict(),
         backbone=BackboneSpec(name=name.partition(".")[0]),
-        mean_and_std=(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]),
+        preprocessing=_timm_preprocessing(model.pretrained_cfg),
     )
 
 
-def choose_backbone(config: BackboneConfig, weights: StartingWeights | None, image_size: int) -> BackboneSpec:
+def _timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
+    return Preprocessing(
+        image_size=config.get("input_size", [224])[-1],
+        crop_share=min(config.get("crop_pct", 0.875), 1),
+        mean=tuple(config["mean"]),
+        std=tuple(config["std"]),
+        interpolation="bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
+        crop_mode="squash" if config.get("crop_mode") == "squash" else "center",
+    )
+
+
+def choose_backbone(
+    config: BackboneConfig, weights: StartingWeights | None, image_size: int, dense: bool = True
+) -> BackboneSpec:
+    """A `dense` method lowers an unset stride for small images. Others keep that of the weights, if there are any."""
     known = weights.backbone if weights and weights.backbone else BackboneSpec(name=DEFAULT_BACKBONE)
     spec = BackboneSpec(
         name=config.backbone or known.name,
         small_stem=known.small_stem if config.small_stem is None else config.small_stem,
         output_stride=config.output_stride,
     )
-    if spec.output_stride is None:
-        return fit_stride(spec, image_size)
-    check_stride(spec)
-    return spec
+    if weights and weights.backbone and (spec.name == VGGFACE2) != (known.name == VGGFACE2):
+        raise UserError(
+            f"--weights {weights.location} are for {known.name}, and would give wrong features in {spec.name}. "
+            f"Use --backbone {known.name}."
+        )
+    if not dense:
+        spec = fit_size(spec, image_size)
+    if spec.output_stride is not None:
+        check_stride(spec)
+        return spec
+    if dense or weights is None:
+        return fit_stride(spec, image_size, DENSE_CELLS if dense else _POOLED_CELLS)
+    return replace(spec, output_stride=known.output_stride if spec.small_stem == known.small_stem else None)
 
 
-def choose_preprocessing(weights: StartingWeights | None, image_size: int) -> Preprocessing:
-    """Trained weights keep the mean and deviation that they know."""
-    preprocessing = Preprocessing.for_size(image_size)
-    if weights and weights.mean_and_std:
-        return replace(preprocessing, mean=tuple(weights.mean_and_std[0]), std=tuple(weights.mean_and_std[1]))
-    return preprocessing
+def resolved_backbone(spec: BackboneSpec, weights: StartingWeights | None) -> BackboneConfig:
+    """The settings that give `spec` again."""
+    location = weights.location if weights else None
+    return BackboneConfig(
+        backbone=spec.name, weights=location, small_stem=spec.small_stem, output_stride=spec.output_stride
+    )
 
 
-def load_matching(backbone: Any, weights: StartingWeights) -> None:
-    """Copy the tensors that fit, under whichever prefix they lie, and say what did not."""
+def choose_preprocessing(
+    weights: StartingWeights | None, image_size: int, name: PreprocessingName | None = None
+) -> Preprocessing:
+    """Unless a `name` is given, trained weights keep the mean and deviation that they know."""
+    known = weights.preprocessing if weights else None
+    if name is None and known is not None and known.face_name is None:
+        return replace(Preprocessing.for_size(image_size), mean=known.mean, std=known.std)
+    return Preprocessing.named(name or (known and known.face_name) or "imagenet", image_size)
+
+
+def fold_colour_order(backbone: nn.Module, weights: StartingWeights, preprocessing: Preprocessing) -> None:
+    """Reverse the first convolution's inputs, which is the same as feeding it BGR, or undo that."""
+    folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
+    if folded != (preprocessing.face_name == "vggface2"):
+        kernel = first_convolution(backbone)[1].weight.data
+        kernel.copy_(kernel.flip(1))
+
+
+def load_matching(backbone: Any, weights: StartingWeights, whole: bool = False) -> None:
+    """Copy the tensors that fit, under whichever prefix they lie, and say what did not. With `whole`, all must."""
     own = {name: x for name, x in backbone.state_dict().items() if not name.endswith("num_batches_tracked")}
     tensors = {".".join(p for p in name.split(".") if p not in _WRAPPERS): x for name, x in weights.tensors.items()}
     offered = with_prefix(tensors, weights.description.prefix if weights.description else _best_prefix(own, tensors))
+    if "pos_embed" in offered and "pos_embed" in own:
+        offered["pos_embed"] = _fit_positions(offered["pos_embed"], backbone)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
     # Left-over layers of the backbone's own stages mean a deeper network; a classifier or projector does not.
     stages = {name.partition(".")[0] for name in own} - {"head"}
     spare = {name: x for name, x in offered.items() if name not in own and name.partition(".")[0] in stages}
     share = _numbers(matched) / (_numbers(own) + _numbers(spare))
-    if share < _LEAST_MATCH:
+    if share < _LEAST_MATCH or (whole and len(matched) < len(own)):
         raise UserError(
             f"--weights {weights.location} does not fit --backbone {backbone.pretrained_cfg['architecture']}: "
             f"{len(matched)} of {len(own)} tensors match, {share:.0%} of the two networks' numbers. "
@@ -112,9 +173,20 @@ def load_matching(backbone: Any, weights: StartingWeights) -> None:
     if bad := next((name for name, x in matched.items() if not x.isfinite().all()), None):
         raise UserError(f"--weights {weights.location} holds values that are not finite, in {bad}. Use other weights.")
     backbone.load_state_dict(matched, strict=False)
-    log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
+    if not whole:
+        log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
     if fresh := [name for name in own if name not in matched]:
         log.warning(f"These start from random values: {', '.join(fresh[:8])}{', ...' if len(fresh) > 8 else ''}")
+
+
+def _fit_positions(positions: Tensor, vit: Any) -> Tensor:
+    """A ViT's position embeddings, resized for another image size."""
+    if positions.ndim != 3 or positions.shape == vit.pos_embed.shape or not hasattr(vit, "no_embed_class"):
+        return positions
+    prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
+    if math.sqrt(max(positions.shape[1] - prefixes, 0)) % 1:
+        return positions
+    return resample_abs_pos_embed(positions, vit.patch_embed.grid_size, num_prefix_tokens=prefixes)
 
 
 def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> bool:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from ssl_models.config.shared import BackboneConfig
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
 from ssl_models.nn.backbones import create_backbone, prepare_for_dense_training
@@ -24,8 +23,10 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
     backbone = create_backbone(spec)
     width = prepare_for_dense_training(backbone, [views.image_size, *[views.local_size] * bool(views.local_crops)])
     model = Clove(backbone, width, config.model)
+    preprocessing = start.choose_preprocessing(weights, views.image_size)
     if weights is not None:
         start.load_matching(model.backbone, weights)
+        start.fold_colour_order(model.backbone, weights, preprocessing)
         heads = [
             name
             for name in ("projector", "predictor")
@@ -35,15 +36,9 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
             log.info(f"They also gave the {' and '.join(heads)}.")
         model.reset_teacher()
 
-    preprocessing = start.choose_preprocessing(weights, views.image_size)
     resolved = replace(
         config,
-        backbone=BackboneConfig(
-            backbone=spec.name,
-            weights=weights.location if weights else None,
-            small_stem=spec.small_stem,
-            output_stride=spec.output_stride,
-        ),
+        backbone=start.resolved_backbone(spec, weights),
         views=views,
         model=replace(config.model, attention_temperature=config.model.temperature),
         optimizer=resolve_optimizer(config.optimizer),

@@ -1,16 +1,14 @@
 """What TensorBoard shows of CLoVE's views and attention."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torchvision.utils import make_grid
 
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.views import RandomViews
-from ssl_models.evaluation.monitor import evaluating
+from ssl_models.evaluation.passes import evaluating
+from ssl_models.evaluation.pictures import tiles
 from ssl_models.methods.clove.model import Clove
-
-_TILE = 128
 
 
 def draw_pictures(model: Clove, views: RandomViews, batch: ImageBatch | None) -> dict[str, Tensor]:
@@ -23,14 +21,14 @@ def draw_pictures(model: Clove, views: RandomViews, batch: ImageBatch | None) ->
         return {}
     # Rendered eagerly: another batch size would compile again.
     groups = views.render(batch.canvas(), views.draw(batch.keys, batch.sizes))
-    shown = [_tiles(views.standardize.undo(group)) for group in groups]
+    shown = [tiles(views.standardize.undo(group)) for group in groups]
     pictures = {"views": make_grid(torch.cat(shown), nrow=len(batch), pad_value=1)}
-    for name, group, tiles in zip(("global", "local"), groups, shown, strict=False):
+    for name, group, views_shown in zip(("global", "local"), groups, shown, strict=False):
         with evaluating(model):
             attention = model.attention(group[: len(batch)]).float()
         side = round(attention.shape[1] ** 0.5)
         middle = attention[:, side // 2 * (side + 1)].unflatten(1, (side, side))
-        first = tiles[: len(batch)]
+        first = views_shown[: len(batch)]
         rows = [first, first * _heat(middle), _heat(attention)]
         pictures[f"attention/{name}"] = make_grid(torch.cat(rows).nan_to_num(), nrow=len(batch), pad_value=1)
     return pictures
@@ -38,8 +36,4 @@ def draw_pictures(model: Clove, views: RandomViews, batch: ImageBatch | None) ->
 
 def _heat(values: Tensor) -> Tensor:
     """(B, H, W) -> grey tiles in which each image's largest value is white."""
-    return _tiles((values / values.amax((1, 2), keepdim=True))[:, None].expand(-1, 3, -1, -1))
-
-
-def _tiles(images: Tensor) -> Tensor:
-    return F.interpolate(images.float(), _TILE, mode="area" if images.shape[-1] > _TILE else "nearest")
+    return tiles((values / values.amax((1, 2), keepdim=True))[:, None].expand(-1, 3, -1, -1))

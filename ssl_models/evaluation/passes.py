@@ -1,0 +1,102 @@
+"""One pass of a network over images. The processes share them, and each image counts once."""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ssl_models.console import with_progress
+from ssl_models.data.batches import ImageBatch
+from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.images import Images, Rows
+from ssl_models.data.loader import load_batches
+from ssl_models.data.randomness import Purpose, hash_keys
+from ssl_models.data.readers import BatchReader
+from ssl_models.distributed import gather_rows, process_count, process_index
+from ssl_models.errors import UserError
+
+Measure = Callable[[ImageBatch], Tensor]
+"""Gives one row for each sample of a batch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How images reach the device, and the precision that they meet there."""
+
+    side: int
+    workers: int
+    device: torch.device
+    autocast: Callable[[], AbstractContextManager[Any]]
+    broken: BrokenFiles
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode without gradient, so that no statistic moves and nothing random is drawn."""
+    modes = {part: part.training for part in module.modules()}  # Frozen parts were in eval mode already.
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, was_training in modes.items():
+            part.training = was_training
+
+
+@dataclass(frozen=True)
+class Passes:
+    """All processes call each method together, and all get the whole result."""
+
+    network: nn.Module
+    """Is in eval mode while a batch is measured."""
+    loading: Loading
+    batch_size: int
+    """Images that one device takes at once."""
+
+    def stream(self, images: Images, measure: Measure, samples: Rows | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """The indices of the readable samples and their rows, on the host: in order, a few batches at a time.
+
+        `samples` are (N,) indices or (N, 2) pairs, which are known by their first index. Unset: every image.
+        """
+        samples = np.arange(len(images)) if samples is None else samples
+        members = math.prod(samples.shape[1:])
+        at_once = max(1, self.batch_size // members) * process_count()
+        parts = [
+            np.array_split(samples[start : start + at_once], process_count())[process_index()]
+            for start in range(0, len(samples), at_once)
+        ]
+        with closing(self._batches(images, parts, self.loading.workers)) as batches:
+            for batch in with_progress(batches, len(parts), "Batches evaluated"):
+                self.loading.broken.note(batch.broken)
+                with evaluating(self.network):
+                    rows = measure(batch).to("cpu", torch.get_default_dtype()) if batch else torch.zeros(0)
+                indices = torch.cat(gather_rows(torch.tensor(batch.indices[::members], dtype=torch.int64)))
+                if len(indices):
+                    # Flat, because a process without images does not know the width of a row.
+                    yield indices, torch.cat(gather_rows(rows.flatten())).view(len(indices), -1)
+
+    def collect(self, images: Images, measure: Measure, samples: Rows | None = None) -> tuple[Tensor, Tensor]:
+        """All that `stream` gives."""
+        found = list(self.stream(images, measure, samples))
+        if not found:
+            raise self.nothing_readable(images)
+        return torch.cat([indices for indices, _ in found]), torch.cat([rows for _, rows in found])
+
+    def nothing_readable(self, images: Images) -> UserError:
+        self.loading.broken.report(len(images))
+        return UserError(f"None of the {len(images)} images to evaluate on can be read. check_data says why.")
+
+    def batch(self, images: Images, samples: Rows) -> ImageBatch | None:
+        """A few samples, on this process alone; None if none of them can be read."""
+        with closing(self._batches(images, [samples], workers=0)) as batches:
+            return next(batches) or None
+
+    def _batches(self, images: Images, parts: Sequence[Rows], workers: int) -> Generator[ImageBatch, None, None]:
+        requests = [(part, hash_keys(Purpose.VIEWS, part)) for part in parts]
+        reader = BatchReader(images, self.loading.side, replace=False)
+        return load_batches(reader, requests, min(workers, len(requests)), self.loading.device)

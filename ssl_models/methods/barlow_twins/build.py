@@ -1,0 +1,47 @@
+"""From the settings of Barlow Twins to its network and data."""
+
+import logging
+from dataclasses import replace
+
+from ssl_models.data.training_data import TrainingData, open_training_data
+from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
+from ssl_models.methods.barlow_twins.model import BarlowTwins
+from ssl_models.nn.backbones import create_backbone, prepare_for_pooled_training
+from ssl_models.weights import start
+from ssl_models.weights.files import Description
+
+log = logging.getLogger(__name__)
+
+METHOD = "Barlow Twins"
+
+
+def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Description, BarlowTwinsConfig]:
+    """The network with its first weights, its description, and `config` with the method's unset settings filled in."""
+    size, rates = config.views.image_size, config.optimizer
+    weights = None if config.backbone.weights is None else start.read_starting_weights(config.backbone.weights)
+    spec = start.choose_backbone(config.backbone, weights, size, dense=False)
+    preprocessing = start.choose_preprocessing(weights, size, config.views.preprocessing)
+    backbone = create_backbone(spec, config.model.drop_path)
+    width = prepare_for_pooled_training(backbone, size)
+    if rates.freezes_backbone:
+        backbone.requires_grad_(False)
+    model = BarlowTwins(backbone, width, config.model)
+    if weights is not None:
+        start.load_matching(backbone, weights)
+        start.fold_colour_order(backbone, weights, preprocessing)
+        if start.load_if_whole(model.projector, weights, "projector."):
+            log.info("They also gave the projector.")
+    elif rates.freezes_backbone or config.model.freeze_batch_norm:
+        log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
+
+    resolved = replace(
+        config,
+        backbone=start.resolved_backbone(spec, weights),
+        optimizer=replace(rates, base_learning_rate=rates.weight_rate, lars_trust=rates.trust),
+    )
+    return model, Description(method=METHOD, backbone=spec, prefix="backbone.", preprocessing=preprocessing), resolved
+
+
+def open_twin_data(config: BarlowTwinsConfig) -> TrainingData:
+    pairs = config.views.pairs
+    return open_training_data(config.data, config.monitor, None if pairs == "views" else pairs)

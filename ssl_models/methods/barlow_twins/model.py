@@ -1,0 +1,54 @@
+"""The Barlow Twins network."""
+
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ssl_models.distributed import process_count
+from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
+from ssl_models.methods.barlow_twins.loss import at_least_float32, barlow_twins_loss, standardize
+from ssl_models.nn.projector import create_projector
+
+
+class BarlowTwins(nn.Module):
+    """Makes the embeddings of two twins agree, and their dimensions uncorrelated.
+
+    Args:
+        backbone: Maps (B, 3, H, W) to (B, `width`). If none of its parameters needs a gradient, it stays in eval mode.
+        width: Number of its features.
+        config: The projector and the loss.
+    """
+
+    def __init__(self, backbone: nn.Module, width: int, config: BarlowTwinsModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = backbone
+        self.projector = create_projector([width, *config.projector_widths])
+        self.bn = nn.BatchNorm1d(config.projector_widths[-1], affine=False)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        frozen = not any(parameter.requires_grad for parameter in self.backbone.parameters())
+        for part in self.backbone.modules():
+            if frozen or (self.config.freeze_batch_norm and isinstance(part, _BatchNorm)):
+                part.training = False
+        return self
+
+    def forward(self, inputs: Tensor, stage: Literal["both", "embed", "loss"] = "both") -> dict[str, Tensor]:
+        """The loss and its terms; see `barlow_twins_loss`. In eval mode it covers this process's batch alone.
+
+        Args:
+            inputs: (2 * B, 3, S, S): the first twins, then the second. Each half is one batch for BatchNorm.
+            stage: "embed" stops at the backbone's "features", (B, 2, width), and "loss" takes them as `inputs`.
+        """
+        features = inputs if stage == "loss" else torch.stack([self.backbone(half) for half in inputs.chunk(2)], dim=1)
+        if stage == "embed":
+            return {"features": features}
+        embeddings = [at_least_float32(self.projector(twins)) for twins in features.unbind(1)]
+        first, second = map(self.bn if self.training else standardize, embeddings)
+        return barlow_twins_loss(
+            first, second, self.config.off_diagonal_weight, process_count() if self.training else 1
+        )

@@ -1,0 +1,15 @@
+# Handwritten characters on a laptop. Each character is an identity; give other alphabets as --eval-data.
+pairs: disjoint
+backbone: resnet10_narrow
+image_size: 32
+crop_area: [0.7, 1.0]
+flip_probability: 0  # A mirrored character can be another one.
+jitter_probability: 0
+greyscale_probability: 0
+blur_probabilities: [0, 0]
+solarize_probability: 0
+projector_widths: [512, 512]
+batch_size: 128
+epochs: 40
+base_learning_rate: 3
+eval_every_steps: 0

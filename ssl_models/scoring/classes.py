@@ -1,0 +1,129 @@
+"""The protocols that classify frozen features: k-NN and the quick probe."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_models.data.images import UNLABELLED, Images
+from ssl_models.data.subsets import listed_in, share_of_each_class
+from ssl_models.data.training_data import hold_out, open_splits
+from ssl_models.distributed import gather_rows, on_main, process_count, process_index
+from ssl_models.errors import UserError
+from ssl_models.evaluation.knn import Neighbours
+from ssl_models.evaluation.probe import fit_probe, label_ranks
+from ssl_models.evaluation.verdict import percent
+from ssl_models.scoring.config import EvaluationConfig
+from ssl_models.scoring.embedder import Embedder, fill
+
+log = logging.getLogger(__name__)
+
+_BANK_ROWS_AT_ONCE = 8192
+
+
+def open_classes(config: EvaluationConfig) -> tuple[Images, Images]:
+    """The images to learn from and those to score on. All are labelled, by the same classes."""
+    _, train, held = open_splits(config.data)
+    if held is None:
+        train, held = hold_out(train, config.data.holdout_share)
+    if held is None:
+        raise UserError(
+            "There is nothing to score on. Give --eval-data, or raise --holdout-share until it makes 20 images."
+        )
+    if len(train) == len(held) and train.fingerprint() == held.fingerprint():
+        log.warning("The images to score on are those to learn from, so the scores say nothing about other images.")
+    if config.classes.subset is not None:
+        train = listed_in(train, Path(config.classes.subset).expanduser())
+    train = _labelled(train.only(np.arange(len(train))), "images to learn from have no label")
+    if len(train.classes) < 2:
+        raise UserError(
+            f"--data {config.data.data} has fewer than 2 classes. Give each class a folder of its own, or name a "
+            "table's column with --label-column."
+        )
+    train = share_of_each_class(train, config.classes.label_percent, config.run.seed)
+    if (labels := held.labels_in(train.classes)).max() == UNLABELLED:
+        raise UserError(
+            f"The images to score on have none of the classes of --data, such as {train.classes[0]}. "
+            "For unseen people, animals or products, use --protocol identities."
+        )
+    held = _labelled(Images(held.store, held.rows, labels, train.classes), "images to score on have no class of --data")
+    log.info(f"Data: {len(train):,} images in {len(train.classes):,} classes to learn from; {len(held):,} to score on.")
+    return train, held
+
+
+def _labelled(images: Images, lack: str) -> Images:
+    kept = np.flatnonzero(images.labels != UNLABELLED)
+    if 0 < len(kept) < len(images):
+        log.warning(f"{len(images) - len(kept):,} {lack}, and are left out.")
+    return images.take(kept)
+
+
+def score_knn(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
+    """The bank streams past the queries, which the processes share, so its size costs no memory."""
+    train, held = open_classes(config)
+    indices, queries = embedder.collect(held)
+    own_queries = queries.tensor_split(process_count())[process_index()]
+    neighbours, bank_size = Neighbours(own_queries.to(embedder.device), config.classes.neighbours), 0
+    for bank_indices, bank in _regroup(embedder.stream(train), _BANK_ROWS_AT_ONCE):
+        neighbours.add(bank_indices, bank)
+        bank_size += len(bank)
+    predicted = torch.cat(
+        gather_rows(neighbours.vote(torch.from_numpy(train.labels), config.classes.temperature).cpu())
+    )
+    hits = predicted == torch.from_numpy(held.labels)[indices]
+    return {**percent("knn_top1", hits), "images": len(hits), "train_images": bank_size}
+
+
+def _regroup(stream: Iterator[tuple[Tensor, Tensor]], size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Parts of exactly `size` rows but for the last, so that ties fall the same way at any batch size."""
+    waiting: list[tuple[Tensor, Tensor]] = []
+    count = 0
+    for part in stream:
+        waiting.append(part)
+        count += len(part[0])
+        while count >= size:
+            indices, rows = map(torch.cat, zip(*waiting, strict=True))
+            yield indices[:size], rows[:size]
+            waiting, count = [(indices[size:], rows[size:])], count - size
+    if count:
+        yield torch.cat([indices for indices, _ in waiting]), torch.cat([rows for _, rows in waiting])
+
+
+def score_quick_probe(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
+    """Only the main process holds the features."""
+    train, held = open_classes(config)
+    held_indices, held_features = embedder.collect(held)
+    indices, features = fill(embedder.stream(train), len(train), keep=process_index() == 0)
+
+    def fit_and_score() -> dict[str, Any]:
+        rates, labels = config.classes.probe_rates, torch.from_numpy(train.labels)[indices]
+        probe = fit_probe(
+            features,
+            labels,
+            len(train.classes),
+            rates,
+            embedder.device,
+            config.classes.weight_decay,
+            config.run.epochs,
+            config.run.seed,
+        )
+        wanted = torch.from_numpy(held.labels)[held_indices].to(embedder.device)
+        ranks = [label_ranks(probe.logits(held_features, at), wanted).cpu() for at in range(len(rates))]
+        return {
+            **percent("probe_top1", ranks[probe.best] <= 1),
+            **percent("probe_top5", ranks[probe.best] <= 5),
+            "probe_rate": rates[probe.best],
+            "images": len(wanted),
+            "train_images": len(labels),
+            "rates": {
+                f"{rate:g}": {"training_loss": float(loss), "probe_top1": 100 * float((found <= 1).double().mean())}
+                for rate, loss, found in zip(rates, probe.objectives, ranks, strict=True)
+                if loss.isfinite()
+            },
+        }
+
+    return on_main(fit_and_score)

@@ -1,0 +1,260 @@
+"""The settings of evaluate_backbone and embed_images."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import tyro
+
+from ssl_models.config.fields import FREE, flag, flatten, leaves, require_range
+from ssl_models.config.shared import BackboneConfig, DataConfig, OutputConfig, RunConfig, TrainingConfig
+from ssl_models.errors import UserError
+from ssl_models.preprocessing import PreprocessingName
+
+SAME_AS_DATA = "as-data"
+TRAINED = ("linear", "finetune")
+"""The protocols that are training runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig(BackboneConfig):
+    """The network. With --backbone and no --weights it is an untrained one, for comparison."""
+
+    output_stride: int | None = None
+    """Pixels for each cell of the feature map; lowered by dilation. Unset: that of --weights."""
+
+    image_size: int | None = None
+    """Side of the network's input, in pixels. Unset: that of --weights, else 224."""
+
+    preprocessing: PreprocessingName | None = None
+    """The mean, deviation and resizing. Unset: that of --weights, else imagenet."""
+
+    features: Literal["backbone", "projector"] = "backbone"
+    """The backbone's pooled output, or that of a Barlow Twins run's projector."""
+
+    eval_batch_size: int | None = field(default=None, metadata=FREE)
+    """Images that one device embeds at once. Unset: its share of --batch-size, else 128."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "image_size", low=8, high=2048)
+        require_range(self, "eval_batch_size", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassesConfig:
+    """For knn, quick_probe, linear and finetune."""
+
+    label_percent: float = 100
+    """Learn from this share of each class, such as 10 or 1."""
+
+    subset: str | None = field(default=None, metadata=FREE)
+    """Learn only from the images that this text file names, such as SimCLR's 1percent.txt."""
+
+    neighbours: int = 20
+    """knn: how many of the most similar images vote."""
+
+    temperature: float = 0.07
+    """knn: a vote weighs exp(cosine / temperature)."""
+
+    probe_rates: tuple[float, ...] = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+    """quick_probe and dense: the rates tried at once. The one with the lowest training loss is scored."""
+
+    weight_decay: float | None = None
+    """L2 penalty. Unset: 1 / samples for quick_probe and dense, 1e-6 for linear, 0 for finetune."""
+
+    base_learning_rate: float | None = None
+    """The classifier's rate for a batch of 256; scaled by batch size / 256. Unset: 0.3 for linear, 0.5 for finetune."""
+
+    backbone_learning_rate: float = 0.005
+    """finetune: the backbone's rate for a batch of 256."""
+
+    crop_area: tuple[float, float] = (0.08, 1.0)
+    """linear and finetune: smallest and largest share of the image's area in a training view."""
+
+    flip_probability: float = 0.5
+    """linear and finetune: chance that a training view is mirrored."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "label_percent", low=0, high=100, above=True)
+        require_range(self, "neighbours", low=1, high=10_000)
+        require_range(
+            self, "temperature", "probe_rates", "base_learning_rate", "backbone_learning_rate", low=0, above=True
+        )
+        require_range(self, "weight_decay", low=0)
+        require_range(self, "crop_area", low=0, high=1, above=True)
+        require_range(self, "flip_probability", low=0, high=1)
+        if not self.probe_rates:
+            raise UserError("--probe-rates is empty. Give one or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdentitiesConfig:
+    """For identities."""
+
+    gallery: str | None = field(default=None, metadata={"alone": SAME_AS_DATA})
+    """Known images of the identities, which those of --eval-data are matched with; without a value, --data. Unset:
+    each image of --eval-data is matched with all its others."""
+
+    metric: Literal["cosine", "euclidean"] | None = None
+    """How embeddings are compared. Unset: cosine, or with --gallery euclidean."""
+
+    groups: str | None = None
+    """A CSV file of identities and their groups, for scores by group."""
+
+    group_column: str | None = None
+    """The column of --groups that holds the groups. Unset: Group, Ethnicity, or the only other one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MasksConfig:
+    """For dense."""
+
+    masks: str | None = None
+    """A folder with a PNG of classes for each image of --data, of the same name. Unset: the masks folder in --data."""
+
+    eval_masks: str | None = None
+    """The same for --eval-data. Unset: as --masks."""
+
+    mask_column: str | None = None
+    """The column of a table that holds the masks. Unset: found by its name."""
+
+    ignore_value: int = 255
+    """Pixels of this value have no class. For masks of 0 and 255, give -1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledDataConfig(DataConfig):
+    """Where the images come from."""
+
+    data: str | None = field(default=None, metadata=FREE)
+    """Labelled images to learn from, in any form that the training scripts take. For identities, the training images,
+    to check that the scored identities are unseen."""
+
+    eval_data: str | None = field(default=None, metadata=FREE)
+    """Labelled images to score on. Unset: the validation or test split of --data, else images held out of it."""
+
+    streaming: tyro.conf.Suppress[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtocolRunConfig(RunConfig):
+    """Length, batches and numerics. Most apply only to linear and finetune."""
+
+    seed: int = 0
+    """Decides the share of the labels, the order of the samples, the views, and an untrained network's weights."""
+
+    epochs: int | None = None
+    """Passes over the data. Unset: 100 for linear, 20 for finetune; for the quick probes 10, or 1,000 steps if more."""
+
+    batch_size: int | None = None
+    """Images in one step over all processes. For linear and finetune that is the optimizer's step, by default 256;
+    elsewhere it changes no score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProtocolOutputConfig(OutputConfig):
+    """The folder, logs and checkpoints of linear and finetune."""
+
+    output_dir: str | None = field(default=None, metadata=FREE)
+    """Where the run is written; the same command again resumes there. Unset: runs/PROTOCOL-DIGEST."""
+
+    eval_every_steps: tyro.conf.Suppress[int | None] = field(default=0, metadata=FREE)
+
+
+_BY_CLASS = ("knn", "quick_probe", *TRAINED)
+_FITTED = ("quick_probe", "dense", *TRAINED)
+_PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
+    **{setting.name: TRAINED for group in (RunConfig, OutputConfig) for setting, _ in leaves(group)},
+    **{setting.name: ("identities",) for setting, _ in leaves(IdentitiesConfig)},
+    **{setting.name: ("dense",) for setting, _ in leaves(MasksConfig)},
+    **dict.fromkeys(("seed", "batch_size", "deterministic"), (*_BY_CLASS, "identities", "dense")),
+    **dict.fromkeys(("label_percent", "subset", "holdout_share"), _BY_CLASS),
+    **dict.fromkeys(("epochs", "weight_decay"), _FITTED),
+    **dict.fromkeys(("base_learning_rate", "crop_area", "flip_probability", "cache_in_memory"), TRAINED),
+    **dict.fromkeys(("neighbours", "temperature"), ("knn",)),
+    **dict.fromkeys(("streaming", "eval_every_steps"), ()),
+    "features": ("knn", "quick_probe", "identities"),
+    "probe_rates": ("quick_probe", "dense"),
+    "backbone_learning_rate": ("finetune",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationConfig(TrainingConfig):
+    protocol: Literal["knn", "quick_probe", "linear", "finetune", "identities", "dense"] = "knn"
+    """Nearest neighbours; a linear probe on cached features; the published linear probe; fine-tuning; retrieval of
+    unseen identities; or a linear probe on the feature map, from masks."""
+
+    json: str | None = field(default=None, metadata=FREE)
+    """Also write the scores to this file."""
+
+    weights_digest: tyro.conf.Suppress[str | None] = None
+    """Set by the run, so that it cannot resume or answer for other weights at the same place."""
+
+    data: LabelledDataConfig = field(default_factory=LabelledDataConfig)
+    run: ProtocolRunConfig = field(default_factory=ProtocolRunConfig)
+    output: ProtocolOutputConfig = field(default_factory=ProtocolOutputConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+    classes: ClassesConfig = field(default_factory=ClassesConfig)
+    identities: IdentitiesConfig = field(default_factory=IdentitiesConfig)
+    masks: MasksConfig = field(default_factory=MasksConfig)
+
+    def refuse_unused(self) -> None:
+        """Refuse a setting that the protocol would ignore."""
+        defaults = flatten(EvaluationConfig())
+        for name, value in flatten(self).items():
+            if value != defaults[name] and self.protocol not in (users := _PROTOCOLS_OF.get(name, (self.protocol,))):
+                remedy = f"Leave it out, or choose {' or '.join(users)}" if users else "Leave it out"
+                raise UserError(f"{flag(name)} has no effect with --protocol {self.protocol}. {remedy}.")
+        if self.identities.group_column is not None and self.identities.groups is None:
+            raise UserError("--group-column names a column of --groups. Add that file.")
+        if self.data.data is None and (self.protocol != "identities" or self.data.eval_data is None):
+            raise UserError("Give labelled images to learn from as --data, and others to score on as --eval-data.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingConfig:
+    data: str
+    """The images, in any form that the training scripts take."""
+
+    output_dir: str | None = None
+    """Where the embeddings are written; the same command again resumes there. Unset: runs/embeddings-DATA."""
+
+    split: str | None = None
+    """Embed only this split. Unset: all of them."""
+
+    image_column: str | None = None
+    """The column of a table that holds the images. Unset: found by its type or name."""
+
+    shard_size: int = 100_000
+    """Images in one file."""
+
+    batch_size: int | None = None
+    """Images embedded at once, over all processes."""
+
+    num_workers: int | None = None
+    """Decoding workers for each process. Unset: from the device and the number of cores."""
+
+    max_broken_share: float = 0.01
+    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
+
+    show_neighbours: int = 0
+    """Draw this many images, each with its nearest neighbours, into neighbours.png."""
+
+    show_dense: int = 0
+    """Draw this many images, each above its feature map as colours, into dense.png."""
+
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+
+    def __post_init__(self) -> None:
+        require_range(self, "shard_size", "batch_size", low=1)
+        require_range(self, "show_neighbours", "show_dense", low=0, high=64)
+
+    @property
+    def source(self) -> DataConfig:
+        return DataConfig(
+            data=self.data,
+            image_column=self.image_column,
+            num_workers=self.num_workers,
+            max_broken_share=self.max_broken_share,
+        )

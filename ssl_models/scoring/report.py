@@ -1,0 +1,44 @@
+"""Scores as tables and as JSON."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from ssl_models.console import console, printable
+from ssl_models.storage import write_atomically
+
+FORMAT_VERSION = 1
+_PERCENT = ("top1", "top5", "_map", "iou", "accuracy")
+
+
+def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> None:
+    """A value of `scores` may be a table of its own: {row: {column: value}}."""
+    nested = {name: value for name, value in scores.items() if isinstance(value, dict)}
+    for name, rows in nested.items():
+        columns = [column for column in next(iter(rows.values()), ()) if not column.endswith("_error")]
+        _print([name, *columns], [[row, *(_shown(values, x) for x in columns)] for row, values in rows.items()])
+    names = [name for name in scores if name not in nested and not name.endswith("_error")]
+    _print([subject["protocol"], ""], [[name, _shown(scores, name)] for name in names])
+    if file is not None:
+        document = {"format_version": FORMAT_VERSION, **subject, **scores}
+        write_atomically(Path(file).expanduser(), json.dumps(document, indent=2).encode() + b"\n")
+
+
+def _shown(values: Mapping[str, Any], name: str) -> str:
+    value = values[name]
+    if name.endswith(_PERCENT):
+        return f"{value:.2f}%" + (f" ± {values[f'{name}_error']:.2f}" if f"{name}_error" in values else "")
+    return f"{value:.4g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _print(header: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table)

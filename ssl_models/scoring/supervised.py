@@ -1,0 +1,150 @@
+"""The published linear probe and fine-tuning (Zbontar et al. 2021, section 3.1), as runs that resume."""
+
+import hashlib
+import json
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from ssl_models.data.batches import ImageBatch
+from ssl_models.data.images import Images
+from ssl_models.data.training_data import TrainingData
+from ssl_models.data.views import CentreView, RandomViews, ViewSpec
+from ssl_models.distributed import local_process_count, on_main
+from ssl_models.errors import UserError
+from ssl_models.evaluation.passes import Passes
+from ssl_models.evaluation.probe import label_ranks
+from ssl_models.scoring.classes import open_classes
+from ssl_models.scoring.config import EvaluationConfig
+from ssl_models.scoring.embedder import DEFAULT_BATCH
+from ssl_models.scoring.network import Network
+from ssl_models.training.hardware import prepare_views
+from ssl_models.training.journal import read_lines
+from ssl_models.training.optimizers import Lars
+from ssl_models.training.resume import shaping_settings
+from ssl_models.training.run import Run
+from ssl_models.training.schedules import Cosine
+
+log = logging.getLogger(__name__)
+
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "linear": {"method": "a linear probe", "epochs": 100, "rate": 0.3, "weight_decay": 1e-6},
+    "finetune": {"method": "fine-tuning", "epochs": 20, "rate": 0.5, "weight_decay": 0.0},
+}
+_BATCH_SIZE = 256
+
+
+class Classifier(nn.Module):
+    """A `frozen` backbone gets no gradient and stays in eval mode."""
+
+    def __init__(self, backbone: nn.Module, width: int, classes: int, frozen: bool) -> None:
+        super().__init__()
+        self.backbone, self.frozen = backbone.requires_grad_(False) if frozen else backbone, frozen
+        self.classifier = nn.Linear(width, classes)
+        nn.init.normal_(self.classifier.weight, std=0.01)
+        nn.init.zeros_(self.classifier.bias)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.train(mode and not self.frozen)
+        return self
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self.classifier(self.backbone(images))
+
+    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"loss": F.cross_entropy(self.logits(images).to(images.dtype), labels)}
+
+
+def score_by_training(config: EvaluationConfig, accelerator: Accelerator, network: Network) -> dict[str, Any]:
+    train, held = open_classes(config)
+    if config.data.cache_in_memory:
+        train, held = (images.in_memory(local_process_count()) for images in (train, held))
+    data = TrainingData(train=train, evaluation=held, samples=len(train))
+    config = _resolve(config, network, data)
+    settings, device = config.classes, accelerator.device
+    pixels = replace(network.description.preprocessing, interpolation="bilinear")
+    description = replace(network.description, method=_PUBLISHED[config.protocol]["method"], preprocessing=pixels)
+
+    model = Classifier(network.backbone, network.width, len(train.classes), frozen=config.protocol == "linear")
+    groups: list[dict[str, Any]] = [{"params": model.classifier.parameters()}]
+    peaks = {"learning_rate": settings.base_learning_rate or 0.0}
+    if not model.frozen:
+        groups.append({"params": model.backbone.parameters(), "rate": "backbone_learning_rate"})
+        peaks["backbone_learning_rate"] = settings.backbone_learning_rate
+    optimizer = Lars(groups, lr=0.0, weight_decay=settings.weight_decay or 0.0, trust=None)
+    spec = ViewSpec(
+        size=pixels.image_size, area=settings.crop_area, flip=settings.flip_probability, jitter=0, greyscale=0
+    )
+    views, centre = prepare_views(RandomViews([[spec]], pixels), accelerator), CentreView(pixels).to(device)
+
+    def labels(images: Images, batch: ImageBatch) -> Tensor:
+        return torch.from_numpy(images.labels[batch.indices]).to(device, non_blocking=True)
+
+    def ranks(batch: ImageBatch) -> Tensor:
+        images = centre(batch)
+        with accelerator.autocast():
+            return label_ranks(model.logits(images), labels(held, batch))
+
+    with Run(accelerator, config, model, optimizer, data, description) as run:
+        passes = Passes(model, run.loading, config.network.eval_batch_size or DEFAULT_BATCH)
+        cosine = Cosine(peak=run.plan.batch_size / _BATCH_SIZE, end=0, total_steps=math.ceil(run.plan.epochs))
+
+        def accuracy() -> dict[str, float]:
+            found = passes.collect(held, ranks)[1]
+            return {
+                "val_images": len(found),
+                **{f"val_top{k}": 100 * float((found <= k).double().mean()) for k in (1, 5)},
+            }
+
+        for step in run.steps():
+            for batch in step.batches:
+                run.backward(views(batch).views[0], labels(train, batch))
+            share = cosine(step.index // run.plan.steps_per_epoch)
+            run.optimizer_step(**{name: peak * share for name, peak in peaks.items()})
+            run.validate(accuracy)
+        run.finish()
+    return {**on_main(lambda: _scores(run.folder, config.protocol)), "train_images": len(train), "run": str(run.folder)}
+
+
+def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> EvaluationConfig:
+    published, run, settings = _PUBLISHED[config.protocol], config.run, config.classes
+    config = replace(
+        config,
+        weights_digest=network.digest(),
+        network=network.config,
+        run=replace(
+            run,
+            epochs=run.epochs or (None if run.max_steps else published["epochs"]),
+            batch_size=run.batch_size or min(_BATCH_SIZE, 1 << (len(data.train).bit_length() - 1)),
+        ),
+        classes=replace(
+            settings,
+            subset=settings.subset and str(Path(settings.subset).expanduser().absolute()),
+            base_learning_rate=settings.base_learning_rate or published["rate"],
+            weight_decay=published["weight_decay"] if settings.weight_decay is None else settings.weight_decay,
+        ),
+    )
+    if config.output.output_dir is not None or config.output.resume is not None:
+        return config
+    if config.output.extend:
+        raise UserError("--extend needs the --output-dir of the run to make longer.")
+    # Other weights, data or settings get another folder, so that comparing them needs no flag.
+    digest = hashlib.sha256(json.dumps([shaping_settings(config), on_main(data.fingerprints)]).encode()).hexdigest()[:8]
+    return replace(config, output=replace(config.output, output_dir=f"runs/{config.protocol}-{digest}"))
+
+
+def _scores(folder: Path, protocol: str) -> dict[str, float]:
+    epochs = [line for line in read_lines(folder) if "val_top1" in line]
+    return {
+        **{f"{protocol}_top{k}": epochs[-1][f"val_top{k}"] for k in (1, 5)},
+        **{f"{protocol}_best_top{k}": max(line[f"val_top{k}"] for line in epochs) for k in (1, 5)},
+        "images": epochs[-1]["val_images"],
+    }
