@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageFilter, ImageOps
+from plain import Files, autocast, load, pick_device
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.transforms import functional
 
@@ -19,9 +19,9 @@ from ssl_models.methods.clove.build import build_clove
 from ssl_models.methods.clove.config import CloveConfig, MultiCropConfig
 
 
-class PillowViews(Dataset[tuple[list[Tensor], Tensor]]):
-    def __init__(self, files: Sequence[str], config: MultiCropConfig) -> None:
-        self.files, self.config = files, config
+class PillowViews:
+    def __init__(self, config: MultiCropConfig) -> None:
+        self.config = config
         self.recolour = transforms.Compose(
             [
                 transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.2, 0.1)], config.jitter_probability),
@@ -29,11 +29,8 @@ class PillowViews(Dataset[tuple[list[Tensor], Tensor]]):
             ]
         )
 
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[list[Tensor], Tensor]:
-        config, image = self.config, Image.open(self.files[index]).convert("RGB")
+    def __call__(self, image: Image.Image) -> tuple[list[Tensor], Tensor]:
+        config = self.config
         first_blur, second_blur, local_blur = config.blur_probabilities
         made = [
             self._view(image, config.image_size, config.global_crop_area, first_blur, 0),
@@ -64,14 +61,7 @@ class PillowViews(Dataset[tuple[list[Tensor], Tensor]]):
 
 
 def batches(files: Sequence[str], config: CloveConfig) -> Iterator[Any]:
-    loader = DataLoader(
-        PillowViews(files, config.views),
-        batch_size=config.run.batch_size,
-        num_workers=config.data.num_workers or 0,
-        shuffle=True,
-        pin_memory=torch.cuda.is_available(),
-    )
-    return iter(loader)
+    return load(Files(files, PillowViews(config.views)), config)
 
 
 def looped_loss(students: Sequence[Tensor], teachers: Sequence[Tensor], boxes: Tensor) -> Tensor:
@@ -126,8 +116,7 @@ class LoopedLars(torch.optim.Optimizer):
 
 
 def train(files: Sequence[str], config: CloveConfig, precision: str) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    torch.backends.cudnn.benchmark = True
+    device = pick_device()
     model = build_clove(config)[0].to(device)
     optimizer = LoopedLars([x for x in model.parameters() if x.requires_grad])
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
@@ -137,7 +126,7 @@ def train(files: Sequence[str], config: CloveConfig, precision: str) -> None:
         views, images = [view.to(device, non_blocking=True) for view in views], len(boxes)
         for follower, leader in zip(teacher, student, strict=True):
             follower.data = 0.99 * follower.data + 0.01 * leader.data
-        with torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16, precision != "no"):
+        with autocast(device, precision):
             groups = [torch.cat(group) for group in (views[:2], views[2:]) if group]
             students = [maps.float() for group in groups for maps in model.student_map(group).split(images)]
             teachers = model.teacher_map(groups[0]).float().split(images)

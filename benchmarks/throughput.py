@@ -1,4 +1,4 @@
-"""Samples a second from files on disk to optimizer steps: the training script beside a plain baseline.
+"""Samples a second from files on disk to optimizer steps: the training script beside a plain baseline and a peer.
 
 python benchmarks/throughput.py --method clove --data FOLDER --json FILE
 
@@ -17,19 +17,21 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Literal
 
-import clove_baseline
 import torch
 from meter import time_steps, worker_cpu_seconds
 
 from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import build, require_range
+from ssl_models.config.fields import build, refuse_unused, require_range
 from ssl_models.data.folders import walk
 from ssl_models.data.listing import image_rows
 from ssl_models.data.training_data import open_training_data
+from ssl_models.errors import UserError
+from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.storage import write_atomically
 from ssl_models.training.command import run_command
@@ -45,14 +47,30 @@ LOADER_SETTINGS = {"image_size": 224, "batch_size": 32, "num_workers": 1, "warmu
 """A worker's CPU time is always measured at the published crop sizes, with no network running."""
 
 
+@dataclass(frozen=True)
+class Method:
+    config: type
+    rivals: tuple[str, ...]
+    """Each has a module METHOD_RIVAL here, with `train` and `batches`."""
+    settings: dict[str, Any]
+
+
+METHODS = {
+    "clove": Method(CloveConfig, ("baseline",), {}),
+    "barlow_twins": Method(BarlowTwinsConfig, ("baseline", "lightly"), {"projector_widths": (2048, 4096, 8192)}),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    method: Literal["clove"] = "clove"
+    method: Literal["clove", "barlow_twins"] = "clove"
     data: Path
     """A folder of images. They are repeated as often as needed."""
     json: Path | None = None
     """Write the result to this file."""
     backbone: str | None = None
+    projector_widths: tuple[int, ...] | None = None
+    """Of Barlow Twins."""
     image_size: int | None = None
     batch_size: int | None = None
     num_workers: int | None = None
@@ -61,7 +79,7 @@ class Benchmark:
     steps: int | None = None
     """Steps that are timed."""
     precision: Literal["no", "bf16", "fp16"] | None = None
-    """Ours. The baseline takes fp16 on a GPU, as the authors do, and the same as ours on a CPU."""
+    """Ours. The others take fp16 on a GPU, as the authors do, and the same as ours on a CPU."""
     compile: bool | None = None
     """Whether ours is compiled."""
     loader_images: int = 896
@@ -69,9 +87,11 @@ class Benchmark:
 
     def __post_init__(self) -> None:
         require_range(self, "warmup_steps", "steps", "loader_images", low=1)
+        if self.method != "barlow_twins":
+            refuse_unused(self, "projector_widths", "--method barlow_twins")
 
 
-def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str], CloveConfig]:
+def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str], Any]:
     """A run that is far from its end when the clock stops, with the smallest evaluation."""
     paths = sorted(walk(settings["data"]))
     images = [str(settings["data"].absolute() / paths[row]) for row in image_rows(paths, settings["data"])]
@@ -85,22 +105,26 @@ def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str]
         "output_stride": 32,
     }
     quiet = {"eval_every_steps": 0, "eval_samples": 2, "knn_bank_size": 2, "keep_every_epochs": 0, "holdout_share": 0}
-    return files, build(CloveConfig, {**settings, **run, **quiet, "max_batch_per_device": settings["batch_size"]})
+    return files, build(
+        METHODS[settings["method"]].config, {**settings, **run, **quiet, "max_batch_per_device": settings["batch_size"]}
+    )
 
 
 def train_ours(settings: dict[str, Any], scratch: Path) -> dict[str, float]:
     os.environ["ACCELERATE_MIXED_PRECISION"] = settings["precision"]
     os.environ["ACCELERATE_DYNAMO_BACKEND"] = "INDUCTOR" if settings["compile"] else "NO"
-    script, (_, config) = import_module("ssl_models.scripts.pretrain_clove"), files_and_config(settings, scratch)
+    script, (_, config) = (
+        import_module(f"ssl_models.scripts.pretrain_{settings['method']}"),
+        files_and_config(settings, scratch),
+    )
     return time_steps(lambda: script.main(config), settings["warmup_steps"], settings["steps"])
 
 
-def train_baseline(settings: dict[str, Any], scratch: Path) -> dict[str, float]:
+def train_rival(module: str, settings: dict[str, Any], scratch: Path) -> dict[str, float]:
     files, config = files_and_config(settings, scratch)
     precision = "fp16" if torch.cuda.is_available() else settings["precision"]
-    return time_steps(
-        lambda: clove_baseline.train(files, config, precision), settings["warmup_steps"], settings["steps"]
-    )
+    train = partial(import_module(module).train, files, config, precision)
+    return time_steps(train, settings["warmup_steps"], settings["steps"])
 
 
 def load_ours(settings: dict[str, Any], scratch: Path) -> float:
@@ -110,8 +134,8 @@ def load_ours(settings: dict[str, Any], scratch: Path) -> float:
     return worker_cpu_seconds(training_batches(data, plan, 0, 0, side, 1, torch.device("cpu")), settings["steps"])
 
 
-def load_baseline(settings: dict[str, Any], scratch: Path) -> float:
-    return worker_cpu_seconds(clove_baseline.batches(*files_and_config(settings, scratch)), settings["steps"])
+def load_rival(module: str, settings: dict[str, Any], scratch: Path) -> float:
+    return worker_cpu_seconds(import_module(module).batches(*files_and_config(settings, scratch)), settings["steps"])
 
 
 def apart(measure: Callable[[dict[str, Any], Path], Any], settings: dict[str, Any]) -> Any:
@@ -139,14 +163,20 @@ def hardware() -> dict[str, Any]:
 
 def main(benchmark: Benchmark) -> None:
     given = {name: value for name, value in asdict(benchmark).items() if value is not None and name != "json"}
-    settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **given}
-    runs = {"ours": apart(train_ours, settings), "baseline": apart(train_baseline, settings)}
+    method = METHODS[benchmark.method]
+    if "lightly" in method.rivals and not find_spec("lightly"):
+        raise UserError("This benchmark compares with lightly. Install it: pip install lightly")
+    settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **method.settings, **given}
+    rivals = {name: f"{benchmark.method}_{name}" for name in method.rivals}
+    runs = {"ours": apart(train_ours, settings)}
+    runs |= {name: apart(partial(train_rival, module), settings) for name, module in rivals.items()}
     loading = {
         **settings,
         **LOADER_SETTINGS,
         "steps": math.ceil(benchmark.loader_images / LOADER_SETTINGS["batch_size"]),
     }
-    loads = {"ours": apart(load_ours, loading), "baseline": apart(load_baseline, loading)}
+    loads = {"ours": apart(load_ours, loading)}
+    loads |= {name: apart(partial(load_rival, module), loading) for name, module in rivals.items()}
     timed, loaded = settings["steps"] * settings["batch_size"], loading["steps"] * loading["batch_size"]
     result = {
         "samples_per_second": {side: timed / run["seconds"] for side, run in runs.items()},

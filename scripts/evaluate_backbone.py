@@ -24,7 +24,6 @@ ON_FEATURES = {"knn": score_knn, "quick_probe": score_quick_probe, "identities":
 
 
 def main(config: EvaluationConfig) -> None:
-    config.refuse_unused()
     accelerator = make_accelerator(config.run, exact=config.protocol not in TRAINED)
     network = open_network(config.network)
     if config.protocol in TRAINED:

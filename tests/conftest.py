@@ -87,3 +87,12 @@ def unbroken(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     train(folder, "--save-every-steps 1 --keep-last 99").succeeded()
     return folder
+
+
+@pytest.fixture(scope="session")
+def twins_run(images, tmp_path_factory):
+    """The folder of a short Barlow Twins run, to score and use. Do not change it."""
+    folder = tmp_path_factory.mktemp("twins")
+    method = next(method for method in METHODS if method.script == "pretrain_barlow_twins")
+    Trainer(method, images)(folder).succeeded()
+    return folder

@@ -1,13 +1,12 @@
 """Values computed with the CLoVE authors' program; golden/clove.json explains each case."""
 
 import json
-import zlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.golden import golden_weight, noise
 from torch import nn
 from torch.testing import assert_close
 
@@ -29,21 +28,6 @@ AUTHORS_NAMES = {
     "predictor.qkv.": "self_attn.in_proj_",
     "predictor.output.": "self_attn.out_proj.",
 }
-
-
-def noise(key, shape):
-    return np.random.default_rng(zlib.crc32(key.encode())).standard_normal(tuple(shape))
-
-
-def golden_weight(key, shape):
-    z = noise(key, shape)
-    if key.endswith("running_var"):
-        z = 1 + 0.1 * abs(z)
-    elif len(shape) == 1:
-        z = key.endswith("weight") + 0.1 * z
-    else:
-        z = z / np.sqrt(np.prod(shape[1:]))
-    return torch.from_numpy(z).float()
 
 
 def authors_name(name):

@@ -36,7 +36,7 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
     train(tmp_path, SHORT, processes=processes, float64=True, gradients=tmp_path / "gradients").succeeded()
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
-    for key in ("learning_rate", "loss", "eval/knn_top1", "eval/dense_match", "eval/effective_rank"):
+    for key in ("learning_rate", "loss", "eval/knn_top1", f"eval/{train.method.score}", "eval/effective_rank"):
         assert metrics(tmp_path, key) == pytest.approx(metrics(alone, key), rel=1e-6)
 
 
@@ -49,7 +49,7 @@ def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone,
     train(tmp_path, SHORT, processes=processes, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, **probe).succeeded()
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
-    assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": 2}  # The views and the model.
+    assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": train.method.step_graphs}
 
 
 @pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.slow])])
@@ -132,7 +132,7 @@ def test_every_evaluation_image_counts_once(train, tmp_path, count):
     train(tmp_path / "two", f"{flags} --eval-batch-size 4", processes=2, float64=True).succeeded()
     train(tmp_path / "one", flags, float64=True).succeeded()
     assert metrics(tmp_path / "two", "eval/images") == {0: count, 1: count}
-    for key in ("eval/knn_top1", "eval/dense_match", "eval/effective_rank"):
+    for key in ("eval/knn_top1", f"eval/{train.method.score}", "eval/effective_rank"):
         assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key))
 
 

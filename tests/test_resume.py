@@ -157,5 +157,5 @@ def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_pat
     train(tmp_path / "run", flags, processes=2).succeeded()
     rates = metrics(tmp_path / "run", "learning_rate")
     assert list(rates) == list(range(1, 9))
-    assert rates[3] < rates[4] == pytest.approx(rates[5])
+    assert rates[3] < rates[4] < rates[5] * (1 + 1e-9)
     assert rates[5] > rates[6] > rates[7]

@@ -65,7 +65,9 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
     if settings.get("data") is None and "demo" in shipped:
         settings.pop("data", None)
         settings = _layer(cls, read_settings(shipped["demo"], cls), settings)
-    return build(cls, settings)
+    config = build(cls, settings)
+    config.check_together()
+    return config
 
 
 def _layer(cls: type[TrainingConfig], below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

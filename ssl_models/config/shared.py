@@ -237,3 +237,6 @@ class TrainingConfig:
         """The settings of a recipe that no longer apply once `flags` lie over it."""
         alternatives = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
         return [name for names in alternatives if any(flags.get(x) is not None for x in names) for name in names]
+
+    def check_together(self) -> None:
+        """Refuse settings that others make pointless. This waits until the flags have displaced what they can."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
@@ -71,7 +71,7 @@ def _entries(path: Path) -> dict[str, yaml.Node]:
 
 def _convert(node: yaml.Node, hint: Any) -> Any:
     """Raises a ValueError that says what was wanted."""
-    if get_origin(hint) is UnionType:
+    if get_origin(hint) in (UnionType, Union):
         if isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in _UNSET:
             return None
         (hint,) = (option for option in get_args(hint) if option is not NoneType)

@@ -199,8 +199,7 @@ class EvaluationConfig(TrainingConfig):
     identities: IdentitiesConfig = field(default_factory=IdentitiesConfig)
     masks: MasksConfig = field(default_factory=MasksConfig)
 
-    def refuse_unused(self) -> None:
-        """Refuse a setting that the protocol would ignore."""
+    def check_together(self) -> None:
         defaults = flatten(EvaluationConfig())
         for name, value in flatten(self).items():
             if value != defaults[name] and self.protocol not in (users := _PROTOCOLS_OF.get(name, (self.protocol,))):

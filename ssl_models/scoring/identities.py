@@ -71,7 +71,7 @@ def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, 
 def _open(config: EvaluationConfig) -> tuple[Images | None, Images, Images | None]:
     """The training images if they are given, the probes, and the gallery. The last two share their classes."""
     data, place = config.data, config.identities.gallery
-    trained: Images | None = None
+    trained = None
     if data.data is not None:
         _, trained, probes = open_splits(data)
         if probes is None:
@@ -91,7 +91,8 @@ def _open(config: EvaluationConfig) -> tuple[Images | None, Images, Images | Non
         return trained, probes, None
 
     if trained is not None and place == SAME_AS_DATA:
-        trained, gallery = None, trained
+        gallery: Images = trained
+        trained = None
     else:
         source = open_source(place, data, "--gallery")
         gallery = source.splits[training_split(source.splits, None, place)]()

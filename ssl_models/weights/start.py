@@ -75,7 +75,7 @@ def _from_timm(name: str) -> StartingWeights:
     if not timm.is_model(name):
         raise UserError(
             f"--weights is {name!r}, which is neither a file, a folder nor a timm name."
-            f"{did_you_mean(name, timm.list_pretrained())}"
+            f"{did_you_mean(name, timm.list_pretrained() if '.' in name else timm.list_models())}"
         )
     try:
         model = timm.create_model(name, pretrained=True, num_classes=0)
@@ -172,7 +172,8 @@ def load_matching(backbone: Any, weights: StartingWeights, whole: bool = False) 
         )
     if bad := next((name for name, x in matched.items() if not x.isfinite().all()), None):
         raise UserError(f"--weights {weights.location} holds values that are not finite, in {bad}. Use other weights.")
-    backbone.load_state_dict(matched, strict=False)
+    counters = {name: x for name, x in offered.items() if name.endswith("num_batches_tracked")}
+    backbone.load_state_dict(matched | counters, strict=False)
     if not whole:
         log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
     if fresh := [name for name in own if name not in matched]:

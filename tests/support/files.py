@@ -51,5 +51,12 @@ def assert_same_run(first, second):
     """Bit for bit."""
     torch.testing.assert_close(stored_state(first), stored_state(second), rtol=0, atol=0)
     torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (first, second)), rtol=0, atol=0)
-    for key in ("loss", "learning_rate", "eval/dense_match"):
+    for key in ("loss", "learning_rate", "eval/effective_rank"):
         assert metrics(first, key) == metrics(second, key) != {}
+
+
+def read_embeddings(folder):
+    """(names, embeddings) of what embed_images wrote."""
+    shards = json.loads((folder / "index.json").read_text())["shards"]
+    names = [name for shard in shards for name in json.loads((folder / shard["names"]).read_text())["names"]]
+    return names, torch.cat([load_file(folder / shard["embeddings"])["embeddings"] for shard in shards])

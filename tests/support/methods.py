@@ -10,6 +10,10 @@ class Method:
     """Flags that make a step take milliseconds."""
     dropout: str
     """Flags that make the network itself draw random numbers."""
+    score: str
+    """Its score that needs no labels."""
+    step_graphs: int
+    """What a step of two micro-batches compiles, the views included."""
 
 
 METHODS = [
@@ -18,5 +22,14 @@ METHODS = [
         tiny="--backbone test_resnet --image-size 32 --output-stride 8 --local-crops 2 --projector-width 32 "
         "--embedding-size 16 --attention-heads 2",
         dropout="--attention-dropout 0.2",
+        score="dense_match",
+        step_graphs=2,
+    ),
+    Method(
+        "pretrain_barlow_twins",
+        tiny="--backbone test_resnet --image-size 32 --output-stride 16 --projector-widths 32 16",
+        dropout="--drop-path 0.3",
+        score="view_match",
+        step_graphs=3,
     ),
 ]

@@ -11,6 +11,7 @@ full_disk: the step from which no checkpoint fits on the disk.
 poison: the steps at which the last rank's input holds a NaN.
 fail: [step, message] of a RuntimeError on the last rank.
 announce: a file that is created at the second step; later steps are slow.
+best_at: the step whose validation loss is made the lowest.
 host_reads: a file for the names of the reads that steps 3 and 4 make.
 graphs: a file for the compiler's counts.
 """
@@ -78,11 +79,11 @@ class Probe:
         if "loss_scale" in self.plan:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         register_optimizer_step_pre_hook(self.before_optimizer)
-        steps, backward, write = Run.steps, Run.backward, checkpoints.write_durably
+        steps, forward, write = Run.steps, Updater.forward, checkpoints.write_durably
         Run.steps = lambda run: map(self.begin_step, steps(run))
-        Run.backward = lambda run, *inputs: backward(run, *self.poisoned(inputs))
-        update = Updater.backward
-        Updater.backward = lambda updater, *inputs: (self.before_forward(), update(updater, *inputs))
+        Updater.forward = lambda updater, *inputs, **options: forward(updater, *self.before_forward(inputs), **options)
+        validate = Run.validate
+        Run.validate = lambda run, measure, *every: validate(run, partial(self.validation, measure), *every)
         checkpoints.write_durably = lambda path, content: self.write(write, path, content)
 
     def begin_step(self, step):
@@ -111,14 +112,15 @@ class Probe:
                 file.write(json.dumps([self.step, batch.indices]) + "\n")
         return batch
 
-    def before_forward(self):
+    def before_forward(self, inputs):
         if self.is_last and self.plan.get("signal_early", [None])[0] == self.step:
             os.kill(os.getpid(), self.plan["signal_early"][1])
-
-    def poisoned(self, inputs):
         if self.is_last and self.step in self.plan.get("poison", ()):
-            tree_leaves(inputs)[0][0] = torch.nan
+            tree_leaves(inputs)[0].data[0] = torch.nan
         return inputs
+
+    def validation(self, measure):
+        return measure() | ({"val_loss": -1.0} if self.step == self.plan.get("best_at") else {})
 
     def before_optimizer(self, optimizer, *_):
         if "gradients" in self.plan and self.rank == 0:

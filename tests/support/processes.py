@@ -139,3 +139,32 @@ class Launched:
         finally:
             self.launcher.kill()
         return Result(status, Path(self.output.name).read_text())
+
+
+def _join_and_call(function, arguments, rank, processes, port):
+    import torch
+
+    os.environ.update(ENVIRONMENT)
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=processes)
+    function(rank, processes, *arguments)
+    torch.distributed.destroy_process_group()
+
+
+def in_processes(processes, function, *arguments):
+    """Call `function(rank, processes, *arguments)` in connected processes; it must raise in none."""
+    if processes == 1:
+        return function(0, 1, *arguments)
+    port = free_port()
+    started = [
+        _context.Process(target=_join_and_call, args=(function, arguments, rank, processes, port))
+        for rank in range(processes)
+    ]
+    for process in started:
+        process.start()
+    try:
+        wait_until(lambda: not any(process.is_alive() for process in started))
+    finally:
+        for process in started:
+            process.kill()
+    assert [process.exitcode for process in started] == [0] * processes

@@ -67,13 +67,8 @@ class TwinsConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "image_size", low=8, high=2048)
-        if self.augment:
-            return
-        if self.pairs == "views":
+        if self.pairs == "views" and not self.augment:
             raise UserError("With --no-augment two views would be the same. Add --pairs disjoint or one_per_identity.")
-        for setting in fields(self.augmentation):
-            if getattr(self.augmentation, setting.name) != setting.default:
-                raise UserError(f"{flag(setting.name)} has no effect with --no-augment. Leave out one of the two.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +164,12 @@ class BarlowTwinsConfig(TrainingConfig):
     optimizer: RatesConfig = field(default_factory=RatesConfig)
     monitor: ValidationConfig = field(default_factory=ValidationConfig)
 
-    def __post_init__(self) -> None:
+    def check_together(self) -> None:
+        for setting in fields(AugmentationConfig):
+            if not self.views.augment and getattr(self.views.augmentation, setting.name) != setting.default:
+                raise UserError(f"{flag(setting.name)} has no effect with --no-augment. Leave out one of the two.")
+        if self.views.pairs != "views" and self.monitor.knn_bank_size != MonitorConfig.knn_bank_size:
+            raise UserError("--knn-bank-size has no effect on identities, which are matched among themselves.")
         if self.optimizer.freezes_backbone and self.model.drop_path:
             raise UserError("--drop-path has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 

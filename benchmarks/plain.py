@@ -1,0 +1,35 @@
+"""What the baselines and peers share: torch's own loader and autocast."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from ssl_models.config.shared import TrainingConfig
+
+
+class Files(Dataset[Any]):
+    def __init__(self, files: Sequence[str], transform: Callable[[Image.Image], Any]) -> None:
+        self.files, self.transform = files, transform
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(Image.open(self.files[index]).convert("RGB"))
+
+
+def load(files: Files, config: TrainingConfig) -> Iterator[Any]:
+    workers, pinned = config.data.num_workers or 0, torch.cuda.is_available()
+    return iter(DataLoader(files, config.run.batch_size, shuffle=True, num_workers=workers, pin_memory=pinned))
+
+
+def pick_device() -> torch.device:
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16, precision != "no")
