@@ -7,7 +7,8 @@ crop_area: [0.3, 1.0]
 blur_probabilities: [0, 0]
 solarize_probability: 0
 projector_widths: [512, 512]
+off_diagonal_weight: 0.03  # A narrow embedding has fewer pairs of dimensions, so each must weigh more.
 batch_size: 128
-epochs: 16
-base_learning_rate: 3
+epochs: 24
+base_learning_rate: 4
 eval_every_steps: 0

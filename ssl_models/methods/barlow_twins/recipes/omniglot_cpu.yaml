@@ -8,8 +8,8 @@ jitter_probability: 0
 greyscale_probability: 0
 blur_probabilities: [0, 0]
 solarize_probability: 0
-projector_widths: [512, 512]
+projector_widths: [1024, 1024, 1024]
 batch_size: 128
-epochs: 40
-base_learning_rate: 3
+epochs: 60
+base_learning_rate: 6
 eval_every_steps: 0
