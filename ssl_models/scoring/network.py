@@ -63,7 +63,7 @@ def open_network(config: NetworkConfig) -> Network:
         width=width,
         projector=_projector(weights, width) if config.features == "projector" else nn.Identity(),
         description=Description(method="", backbone=spec, prefix="backbone.", preprocessing=pixels),
-        config=replace(config, **vars(start.resolved_backbone(spec, weights)), image_size=pixels.image_size),
+        config=replace(start.resolved(config, spec, weights), image_size=pixels.image_size),
     )
 
 

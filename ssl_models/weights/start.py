@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import timm
 from timm.layers import resample_abs_pos_embed
@@ -29,6 +29,8 @@ from ssl_models.weights.files import Description, find_weights, read_weights, wi
 from ssl_models.weights.numpy_pickle import read_numpy_pickle
 
 log = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=BackboneConfig)
 
 DEFAULT_BACKBONE = "resnet18"
 _LEAST_MATCH = 0.9
@@ -126,11 +128,11 @@ def choose_backbone(
     return replace(spec, output_stride=known.output_stride if spec.small_stem == known.small_stem else None)
 
 
-def resolved_backbone(spec: BackboneSpec, weights: StartingWeights | None) -> BackboneConfig:
+def resolved(config: C, spec: BackboneSpec, weights: StartingWeights | None) -> C:
     """The settings that give `spec` again."""
     location = weights.location if weights else None
-    return BackboneConfig(
-        backbone=spec.name, weights=location, small_stem=spec.small_stem, output_stride=spec.output_stride
+    return replace(
+        config, backbone=spec.name, weights=location, small_stem=spec.small_stem, output_stride=spec.output_stride
     )
 
 

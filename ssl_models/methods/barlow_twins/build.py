@@ -21,7 +21,7 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Descript
     weights = None if config.backbone.weights is None else start.read_starting_weights(config.backbone.weights)
     spec = start.choose_backbone(config.backbone, weights, size, dense=False)
     preprocessing = start.choose_preprocessing(weights, size, config.views.preprocessing)
-    backbone = create_backbone(spec, config.model.drop_path)
+    backbone = create_backbone(spec, config.backbone.drop_path)
     width = prepare_for_pooled_training(backbone, size)
     if rates.freezes_backbone:
         backbone.requires_grad_(False)
@@ -36,7 +36,7 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Descript
 
     resolved = replace(
         config,
-        backbone=start.resolved_backbone(spec, weights),
+        backbone=start.resolved(config.backbone, spec, weights),
         optimizer=replace(rates, base_learning_rate=rates.weight_rate, lars_trust=rates.trust),
     )
     return model, Description(method=METHOD, backbone=spec, prefix="backbone.", preprocessing=preprocessing), resolved

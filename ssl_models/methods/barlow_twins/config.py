@@ -72,6 +72,18 @@ class TwinsConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TwinBackboneConfig(BackboneConfig):
+    """The network being trained."""
+
+    drop_path: float = 0.0
+    """Stochastic depth: the chance that a sample skips the backbone's last block, and less for earlier ones."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "drop_path", low=0, high=0.9)
+
+
+@dataclass(frozen=True, kw_only=True)
 class BarlowTwinsModelConfig:
     """The projector and the loss."""
 
@@ -81,15 +93,11 @@ class BarlowTwinsModelConfig:
     off_diagonal_weight: float = 0.0051
     """Lambda: the weight of redundancy between dimensions, against invariance."""
 
-    drop_path: float = 0.0
-    """Stochastic depth: the chance that a sample skips the backbone's last block, and less for earlier ones."""
-
     freeze_batch_norm: bool = False
     """The backbone's BatchNorm keeps and uses the statistics of --weights, so accumulation changes nothing."""
 
     def __post_init__(self) -> None:
         require_range(self, "off_diagonal_weight", low=0)
-        require_range(self, "drop_path", low=0, high=0.9)
         if not self.projector_widths or not all(1 <= width <= _WIDEST for width in self.projector_widths):
             raise UserError(f"--projector-widths is {self.projector_widths}; give one or more from 1 to {_WIDEST:,}.")
 
@@ -158,7 +166,7 @@ class ValidationConfig(MonitorConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class BarlowTwinsConfig(TrainingConfig):
-    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    backbone: TwinBackboneConfig = field(default_factory=TwinBackboneConfig)
     views: TwinsConfig = field(default_factory=TwinsConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
     optimizer: RatesConfig = field(default_factory=RatesConfig)
@@ -170,7 +178,7 @@ class BarlowTwinsConfig(TrainingConfig):
                 raise UserError(f"{flag(setting.name)} has no effect with --no-augment. Leave out one of the two.")
         if self.views.pairs != "views" and self.monitor.knn_bank_size != MonitorConfig.knn_bank_size:
             raise UserError("--knn-bank-size has no effect on identities, which are matched among themselves.")
-        if self.optimizer.freezes_backbone and self.model.drop_path:
+        if self.optimizer.freezes_backbone and self.backbone.drop_path:
             raise UserError("--drop-path has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 
     @classmethod

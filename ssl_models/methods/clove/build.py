@@ -38,7 +38,7 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
 
     resolved = replace(
         config,
-        backbone=start.resolved_backbone(spec, weights),
+        backbone=start.resolved(config.backbone, spec, weights),
         views=views,
         model=replace(config.model, attention_temperature=config.model.temperature),
         optimizer=resolve_optimizer(config.optimizer),
