@@ -25,6 +25,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("Inductor takes minutes on a CPU: add --slow")
+    repeats = item.get_closest_marker("slow_repeat") and item.callspec.params["train"] != METHODS[0]
+    if repeats and not item.config.getoption("--slow"):
+        pytest.skip("a long test of shared code, which has run on the first method: add --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("real_data") and not os.environ.get("SSL_MODELS_TEST_DATA"):

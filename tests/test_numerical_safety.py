@@ -39,6 +39,7 @@ def test_a_streak_between_two_log_lines_is_noticed(train, tmp_path):
 @pytest.mark.parametrize("optimizer", ["lars", "sgd"])
 def test_a_huge_rate_leaves_only_finite_files(train, tmp_path, optimizer):
     flags = f"--optimizer {optimizer} --base-learning-rate 1e8 --save-every-steps 1 --keep-last 99 --max-steps 30"
+    flags += " --weight-decay 1e-3"  # Without it, a loss that ignores the weights' scale can stay finite.
     train(tmp_path, flags).refused("step", "finite", "--base-learning-rate")
     assert checkpoint_steps(tmp_path)
     assert_all_finite(tmp_path)

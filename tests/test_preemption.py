@@ -22,6 +22,7 @@ def running(processes):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow_repeat
 @pytest.mark.parametrize("config", ["cpu", "multi_cpu"])
 @pytest.mark.parametrize(
     ("number", "send"),
@@ -59,6 +60,7 @@ def test_a_stop_that_cannot_save_says_so(train, tmp_path):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow_repeat
 def test_one_failing_process_ends_them_all(train, tmp_path):
     launched = train.launch(
         tmp_path / "run", ENDLESS, config="multi_cpu", announce=tmp_path / "training", fail=[6, "a fault"]

@@ -42,7 +42,12 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(
-    ("processes", "backend"), [(1, "inductor"), (2, "aot_eager"), pytest.param(2, "inductor", marks=pytest.mark.slow)]
+    ("processes", "backend"),
+    [
+        pytest.param(1, "inductor", marks=pytest.mark.slow_repeat),
+        (2, "aot_eager"),
+        pytest.param(2, "inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone, tmp_path, processes, backend):
     probe = {"float64": True, "gradients": tmp_path / "gradients", "graphs": tmp_path / "graphs"}
@@ -53,6 +58,7 @@ def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone,
 
 
 @pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.slow])])
+@pytest.mark.slow_repeat
 def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, backend):
     shared = [
         "--num_processes",

@@ -21,7 +21,7 @@ PEOPLE = ["Ana_Díaz", "Bo_Li", "007", "Nobody"]
     "text",
     [
         "Name,Ethnicity\nAna_Díaz,x y\nBo_Li,z\n007,z\nOther,w\n",
-        "Faces, by group\r\n\r\nage;ETHNICITY ; name\r\n;;\r\n3;x y;ana díaz\r\n7;z;Bo Li\r\n9;Z;7\r\n",
+        "Faces, by group\r\n\r\nage;ETHNICITY ; name\r\n;;\r\n3;x y;ana di\u0301az\r\n7;z;Bo Li\r\n9;Z;7\r\n",
         'Other\tw\n"Ana_Díaz"\t"x y"\t\nBo_Li\tz\n007\tz\n007\tz',
         "sep=,\rperson, site\rAna_Díaz, x y\rBo_Li, z\r007, z\rNobody,",
     ],

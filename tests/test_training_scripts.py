@@ -88,7 +88,7 @@ def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path
         ("--data {tmp}/photos", ["holds no images"]),
         ("--data {tmp}/broken --batch-size 2", ["can be read"]),
         ("--backbone resnet81", ["--backbone", "resnet18"]),
-        ("--config imagenet", ["--config", "recipes"]),
+        ("--config imagenut", ["--config", "recipes"]),
         ("--batch-size 65", ["--batch-size", "64 images"]),
         ("--weights {tmp}/photos", ["does not exist"]),
         ("--output-dir {tmp}/broken/a.jpg", ["Could not write"]),
@@ -108,8 +108,9 @@ def test_running_out_of_memory(train, tmp_path):
     assert "gradient_accumulation_steps: 2" in (tmp_path / "config.yaml").read_text()
 
 
+@pytest.mark.slow_repeat
 def test_without_a_config_the_script_says_what_it_chose(train, tmp_path):
-    launched = train.launch(tmp_path, "--max-steps 2", environment={"OMP_NUM_THREADS": None})
+    launched = train.launch(tmp_path, "--max-steps 5", environment={"OMP_NUM_THREADS": None})
     output = launched.wait().succeeded().output
     assert "no accelerate config was given" in output
     assert "Warning" not in output

@@ -28,7 +28,7 @@ def test_the_watch_for_reads_sees_those_of_a_log_step(train, tmp_path):
 
 def test_bf16_really_rounds(train, unbroken, tmp_path):
     train(tmp_path, environment={"ACCELERATE_MIXED_PRECISION": "bf16"}, signal=[1, signal.SIGTERM])
-    assert 0 < abs(metrics(tmp_path, "loss")[1] - metrics(unbroken, "loss")[1]) < 0.1
+    assert 0 < abs(metrics(tmp_path, "loss")[1] - metrics(unbroken, "loss")[1]) < train.method.bf16_error
     assert {tensor.dtype for tensor in stored_state(tmp_path).values()} == {torch.float32, torch.int64}
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -42,8 +43,8 @@ def read_groups(file: Path, identities: Sequence[str], column: str | None = None
 
 
 def _plain(name: str) -> str:
-    """Spreadsheets drop leading zeros, and people write spaces where folders have underscores."""
-    name = " ".join(name.replace("_", " ").split()).casefold()
+    """Spreadsheets drop leading zeros, people write spaces for underscores, and macOS splits accents off letters."""
+    name = " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
     return name.lstrip("0") or "0" if name.isdecimal() else name
 
 

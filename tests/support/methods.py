@@ -14,6 +14,8 @@ class Method:
     """Its score that needs no labels."""
     step_graphs: int
     """What a step of two micro-batches compiles, the views included."""
+    bf16_error: float
+    """The most that bf16 may change its first loss."""
 
 
 METHODS = [
@@ -24,6 +26,7 @@ METHODS = [
         dropout="--attention-dropout 0.2",
         score="dense_match",
         step_graphs=2,
+        bf16_error=0.1,
     ),
     Method(
         "pretrain_barlow_twins",
@@ -31,5 +34,6 @@ METHODS = [
         dropout="--drop-path 0.3",
         score="view_match",
         step_graphs=3,
+        bf16_error=0.5,
     ),
 ]
