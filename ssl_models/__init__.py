@@ -5,31 +5,88 @@ The names in `__all__` and the scripts' flags are the public interface; the subm
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ssl_models.errors import UserError
+from ssl_models.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from os import PathLike
 
-    from torch import nn as torch_nn
+    from ssl_models.data.own_loop import pack_images
+    from ssl_models.data.views import RandomViews, ViewSpec
+    from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
+    from ssl_models.methods.barlow_twins.loss import barlow_twins_loss
+    from ssl_models.methods.barlow_twins.model import BarlowTwins
+    from ssl_models.methods.clove.config import CloveModelConfig
+    from ssl_models.methods.clove.loss import clove_loss
+    from ssl_models.methods.clove.model import Clove
+    from ssl_models.nn.batch_norm import share_batch_norm
+    from ssl_models.training.optimizers import Lars
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "__version__", "load"]
+__all__ = [
+    "BarlowTwins",
+    "BarlowTwinsModelConfig",
+    "Clove",
+    "CloveModelConfig",
+    "Lars",
+    "Preprocessing",
+    "RandomViews",
+    "UserError",
+    "ViewSpec",
+    "__version__",
+    "barlow_twins_loss",
+    "clove_loss",
+    "load",
+    "pack_images",
+    "share_batch_norm",
+]
+
+# Imported on first use, so that importing the package does not import torch.
+_HOMES = {
+    "BarlowTwins": "methods.barlow_twins.model",
+    "BarlowTwinsModelConfig": "methods.barlow_twins.config",
+    "Clove": "methods.clove.model",
+    "CloveModelConfig": "methods.clove.config",
+    "Lars": "training.optimizers",
+    "RandomViews": "data.views",
+    "ViewSpec": "data.views",
+    "barlow_twins_loss": "methods.barlow_twins.loss",
+    "clove_loss": "methods.clove.loss",
+    "pack_images": "data.own_loop",
+    "share_batch_norm": "nn.batch_norm",
+}
 
 
-def load(path: str | PathLike[str]) -> torch_nn.Module:
-    """Return a trained network on the CPU, in eval mode.
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
-    An image backbone maps normalised images (B, 3, H, W) to pooled features (B, D), and its
-    `forward_features` gives the feature map.
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Return a trained network, a `torch.nn.Module`, on the CPU and in eval mode.
+
+    An image backbone maps normalised images (B, 3, H, W) to pooled features (B, D), and its `forward_features` gives
+    the feature map. Its `preprocess` turns a Pillow image or a file into one such image.
 
     Args:
-        path: A run's folder, its `backbone/` folder, a checkpoint folder, or the `model.safetensors` in any of them.
+        path: A run's folder, its `backbone/` folder, a checkpoint folder, the `model.safetensors` in any of them,
+            or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision".
 
     Raises:
         UserError: The path holds no weights that this release can read.
     """
-    from ssl_models.weights.loading import load_backbone
+    from ssl_models.data.own_loop import Preprocess
+    from ssl_models.weights.loading import build_backbone, read_own_weights
 
-    return load_backbone(path)
+    file, tensors, description = read_own_weights(path)
+    backbone = build_backbone(file, tensors, description)
+    backbone.preprocess = Preprocess(description.preprocessing)
+    return backbone

@@ -7,6 +7,11 @@ Interpolation = Literal["bicubic", "bilinear"]
 PreprocessingName = Literal["imagenet", "masked_faces", "vggface2"]
 
 
+def canvas_for(image_size: int) -> int:
+    """The longest side that images keep: 512 for crops of 224, which leaves a fifth of an image its full detail."""
+    return round(image_size * 16 / 7)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """An antialiased resize of the centre of an image, then standardisation of its RGB values in 0..1."""

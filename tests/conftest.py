@@ -41,6 +41,7 @@ def private_caches(tmp_path_factory):
         for name in ("HF_HOME", "XDG_CACHE_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.delenv("HF_HUB_CACHE", raising=False)
         for name in [name for name in os.environ if name.startswith(("SLURM_", "ACCELERATE_"))]:
             patch.delenv(name)
         yield
@@ -98,4 +99,13 @@ def twins_run(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("twins")
     method = next(method for method in METHODS if method.script == "pretrain_barlow_twins")
     Trainer(method, images)(folder).succeeded()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def resnet_run(images, tmp_path_factory):
+    """The folder of a short CLoVE run of a stock ResNet-18. Do not change it."""
+    folder = tmp_path_factory.mktemp("resnet")
+    flags = "--backbone resnet18 --image-size 64 --output-stride 32 --max-steps 4 --eval-samples 4 --knn-bank-size 4"
+    Trainer(METHODS[0], images)(folder, f"{flags} --base-learning-rate 30").succeeded()
     return folder

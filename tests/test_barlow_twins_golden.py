@@ -14,6 +14,7 @@ from support.processes import in_processes
 from torch import nn
 from torch.testing import assert_close
 
+import ssl_models
 from ssl_models.data.batches import BatchPacker
 from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.views import CentreView
@@ -64,6 +65,10 @@ def check_loss(rank, processes, case, padding):
         check(twin.grad / processes, case, name, rows)  # As DDP's average does.
     check(model.bn.running_mean[:12], case, "running_mean")
     check(model.bn.running_var[:12], case, "running_var")
+
+    alone = ssl_models.barlow_twins_loss(*map(model.projector, twins), config.off_diagonal_weight)["loss"]
+    check(alone - padding, case, "loss")
+    check(torch.autograd.grad(alone, twins[0])[0] / processes, case, "grad_z1", rows)
 
 
 @ON_ONE_AND_TWO

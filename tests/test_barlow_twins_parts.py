@@ -15,7 +15,7 @@ from ssl_models.data.images import Images, MemoryStore
 from ssl_models.data.readers import BatchReader
 from ssl_models.data.sampler import StepSampler
 from ssl_models.methods.barlow_twins.config import AugmentationConfig, TwinsConfig
-from ssl_models.methods.barlow_twins.loss import barlow_twins_loss, standardize
+from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.preprocessing import Preprocessing
 
@@ -28,7 +28,7 @@ def test_either_form_equals_the_definition(rows, width, weight):
     first, second = map(standardize, twins)
     error = (first.T @ second / rows - torch.eye(width)).square()
     wanted = error.trace() + weight * (error.sum() - error.trace())
-    found = barlow_twins_loss(*map(standardize, twins), weight)
+    found = correlation_loss(*map(standardize, twins), weight)
     assert_close((found["loss"], found["invariance_loss"]), (wanted, error.trace()))
     assert_close(*(torch.autograd.grad(loss, twins) for loss in (found["loss"], wanted)))
 
@@ -44,7 +44,7 @@ def test_the_loss_is_float32_under_fp16_and_makes_no_square_matrix():
 
     twins = torch.randn(2, 32, 2048, generator=torch.manual_seed(0)).half().requires_grad_()
     with Sizes(), torch.autocast("cpu", torch.float16):
-        loss = barlow_twins_loss(*map(standardize, twins), 1.0)["loss"]
+        loss = correlation_loss(*map(standardize, twins), 1.0)["loss"]
         loss.backward()
     assert (loss.dtype, loss.item()) == (torch.float32, pytest.approx(2048**2 / 31 + 2048, rel=0.02))
     assert max(sizes) == twins.numel()

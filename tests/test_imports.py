@@ -11,7 +11,7 @@ LAYERS = [
     {"config", "console", "distributed", "storage"},
     {"nn"},
     {"data", "weights"},
-    {"evaluation"},
+    {"evaluation", "exports"},
     {"training"},
     {"methods", "scoring"},
 ]

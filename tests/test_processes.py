@@ -6,6 +6,7 @@ import signal
 from collections import defaultdict
 
 import pytest
+import timm
 from safetensors.torch import load_file
 from support.files import assert_same_run, metrics, stored_state, write_images
 from support.processes import free_port
@@ -18,6 +19,13 @@ SHORT = "--max-steps 3 --gradient-accumulation-steps 2"
 
 def assert_same_gradients(found, expected, atol=1e-10):
     assert_close(load_file(found / "gradients"), load_file(expected / "gradients"), rtol=0, atol=atol)
+
+
+def assert_same_export(found, expected):
+    """Its keys are those of a plain timm network, though every run is channels-last."""
+    exported = [load_file(folder / "backbone" / "model.safetensors") for folder in (found, expected)]
+    assert_close(*exported, rtol=0, atol=1e-10)
+    assert set(exported[0]) == set(timm.create_model("test_resnet", num_classes=0).state_dict())
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +44,7 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
     train(tmp_path, SHORT, processes=processes, float64=True, gradients=tmp_path / "gradients").succeeded()
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
+    assert_same_export(tmp_path, alone)
     for key in ("learning_rate", "loss", "eval/knn_top1", f"eval/{train.method.score}", "eval/effective_rank"):
         assert metrics(tmp_path, key) == pytest.approx(metrics(alone, key), rel=1e-6)
 
@@ -54,6 +63,7 @@ def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone,
     train(tmp_path, SHORT, processes=processes, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, **probe).succeeded()
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
+    assert_same_export(tmp_path, alone)
     assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": train.method.step_graphs}
 
 

@@ -7,9 +7,10 @@ import zipfile
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from PIL import Image
 from support.files import assert_same_run, metrics, stored_state, write_images
-from support.processes import Forked
+from support.processes import Forked, run_python
 from torch.testing import assert_close
 
 import ssl_models
@@ -31,10 +32,21 @@ def test_the_run_folder(train, unbroken):
 
 def test_the_printed_snippet_loads_the_last_checkpoints_backbone(unbroken):
     snippet = re.search(r"^import ssl_models.*?\n\n", (unbroken / "train.log").read_text(), re.S | re.M)[0]
-    exec(snippet, names := {})
-    assert names["features"].ndim == 2
-    assert not names["backbone"].training
-    assert_close(names["backbone"].state_dict(), ssl_models.load(unbroken / "checkpoints" / "step-12").state_dict())
+    run_python(f"{snippet}assert features.ndim == 2 and not backbone.training")
+    assert_close(*(ssl_models.load(unbroken / part).state_dict() for part in ("backbone", "checkpoints/step-12")))
+
+
+def test_the_model_card_says_how_the_weights_were_made(train, unbroken):
+    card = (unbroken / "backbone" / "README.md").read_text()
+    assert ModelCard(card).data.library_name == "timm"
+    rank = metrics(unbroken, "eval/effective_rank")
+    wanted = [f'name: "{train.data.name}"', "images: 64", "batch_size: 8", f"| {rank[0]:.4g} | {rank[12]:.4g} |"]
+    assert all(text in card for text in [*wanted, "after 12 steps. The method: ", "0.485, 0.456, 0.406"]), card
+
+
+def test_what_gets_shared_names_no_folder(train, unbroken, tmp_path):
+    train(tmp_path, f"--weights {unbroken} --eval-data {train.data} --max-steps 1").succeeded()
+    assert not any(str(unbroken.parent).encode() in file.read_bytes() for file in (tmp_path / "backbone").iterdir())
 
 
 def test_a_runs_config_repeats_it(train, unbroken, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+from support.weights import PIXELS, export, used
 from torch.testing import assert_close
 
 import ssl_models
@@ -13,27 +14,7 @@ from ssl_models.config.fields import build
 from ssl_models.methods.clove.build import build_clove
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.export import export_run
-from ssl_models.weights.files import Description
-
-PIXELS = Preprocessing(image_size=64, mean=(0.5, 0.5, 0.5))
-
-
-def used(spec):
-    """A backbone in which no weight or statistic is still a constant."""
-    backbone = create_backbone(spec)
-    for parameter in backbone.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    backbone(torch.randn(4, 3, 32, 32))
-    return backbone.to(memory_format=torch.channels_last).eval()
-
-
-def export(folder, spec):
-    backbone = used(spec)
-    description = Description(method="CLoVE", backbone=spec, prefix="backbone.", preprocessing=PIXELS)
-    export_run(folder, backbone.state_dict(prefix="backbone."), description)
-    return backbone
 
 
 def start(**settings):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ssl_models.config.fields import FREE, refuse_unused, require_range
 from ssl_models.errors import UserError
+from ssl_models.preprocessing import canvas_for
 
 DEMO_DATA = "builtin:digits"
 LENGTHS = ("epochs", "max_steps")
@@ -64,8 +65,7 @@ class DataConfig:
             raise UserError("--cache-in-memory cannot hold a stream. Leave out either it or --streaming.")
 
     def canvas_for(self, image_size: int) -> int:
-        """512 for crops of 224, which leaves a crop of a fifth of the image about its full detail."""
-        return self.canvas_size or round(image_size * 16 / 7)
+        return self.canvas_size or canvas_for(image_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +77,8 @@ class BackboneConfig:
     else resnet18."""
 
     weights: str | None = None
-    """The weights to use or start from: a run's folder, its backbone folder, a safetensors file, a timm name, or
-    VGGFace2's .pkl file."""
+    """The weights to use or start from: a run's folder, its backbone folder, a safetensors file, a timm name, a Hub
+    id, or VGGFace2's .pkl file."""
 
     small_stem: bool | None = None
     """A 3x3 first convolution of stride 1 and no max-pool, for images of about 32 pixels. Unset: as in --weights,

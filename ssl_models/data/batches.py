@@ -32,6 +32,9 @@ class ImageBatch:
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ImageBatch":
         return replace(self, pixels=change(self.pixels), sizes=change(self.sizes), keys=change(self.keys))
 
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "ImageBatch":
+        return self.map_tensors(lambda x: x.to(device, non_blocking=non_blocking))
+
     def pin_memory(self) -> "ImageBatch":
         return self.map_tensors(Tensor.pin_memory)
 

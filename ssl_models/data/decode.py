@@ -49,11 +49,7 @@ def decode(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
             stored = image.size
             if stored[0] * stored[1] > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image = _to_rgb(_read_at_least(image, longest))
-            if max(image.size) > longest:
-                # For shrinking, Hamming is about as sharp as bicubic, with half the taps.
-                image = image.resize(_fit(image.size, longest), Image.Resampling.HAMMING, reducing_gap=3)
-            return image, stored
+            return prepare(image, longest), stored
     except Image.DecompressionBombError:
         raise BrokenImage(f"it has more than {MAX_PIXELS:,} pixels; shrink it or cut it into tiles") from None
     except UnidentifiedImageError:
@@ -64,6 +60,15 @@ def decode(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
         raise
     except Exception as error:  # Pillow's readers raise many types on damaged input.
         raise BrokenImage(str(error) or type(error).__name__) from None
+
+
+def prepare(image: Image.Image, longest: int) -> Image.Image:
+    """As `decode`, for an opened image, which it may change."""
+    image = _to_rgb(_read_at_least(image, longest))
+    if max(image.size) > longest:
+        # For shrinking, Hamming is about as sharp as bicubic, with half the taps.
+        image = image.resize(_fit(image.size, longest), Image.Resampling.HAMMING, reducing_gap=3)
+    return image
 
 
 def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def load_batches(
         for batch in batches:
             if isinstance(batch, UserError):
                 raise batch
-            yield batch.map_tensors(lambda x: x.to(device)) if side_stream is None else _copy(batch, side_stream)
+            yield batch.to(device) if side_stream is None else _copy(batch, side_stream)
     finally:
         closed.value = 1
         del batches
@@ -57,7 +57,7 @@ def _copy(batch: ImageBatch, side_stream: torch.cuda.Stream) -> ImageBatch:
     """The host runs ahead of the device, so a copy on a stream of its own overlaps the step before."""
     compute = torch.cuda.current_stream(side_stream.device)
     with torch.cuda.stream(side_stream):
-        batch = batch.map_tensors(lambda x: x.to(side_stream.device, non_blocking=True))
+        batch = batch.to(side_stream.device, non_blocking=True)
     compute.wait_stream(side_stream)
     for tensor in (batch.pixels, batch.sizes, batch.keys):
         tensor.record_stream(compute)

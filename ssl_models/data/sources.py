@@ -44,6 +44,10 @@ def absolute(location: str) -> str:
     return os.path.abspath(Path(location).expanduser())
 
 
+def short_name(location: str) -> str:
+    return location if location == DEMO_DATA or _is_hub_id(location) else Path(absolute(location)).name
+
+
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
     if location == DEMO_DATA:
         return Source(open_demo())

@@ -13,7 +13,7 @@ from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig
 from ssl_models.data.identities import IdentityPairs, PairRule, by_identity, has_company, require_identities
 from ssl_models.data.images import Images
 from ssl_models.data.randomness import Purpose, permutation
-from ssl_models.data.sources import Source, open_source
+from ssl_models.data.sources import Source, open_source, short_name
 from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
@@ -45,6 +45,19 @@ class TrainingData:
     @property
     def unit(self) -> str:
         return "images" if self.pairs is None else "pairs"
+
+    def summary(self, config: DataConfig) -> dict[str, Any]:
+        """For a model card. A folder is known only by the end of its path."""
+        return {
+            "name": short_name(config.data or DEMO_DATA),
+            "images": None if self.stream else len(self.train),
+            "classes" if self.pairs is None else "identities": len(self.train.classes) or None,
+            "evaluated_on": short_name(config.eval_data)
+            if config.eval_data
+            else "other images of it"
+            if self.evaluation
+            else "the same images",
+        }
 
     def fingerprints(self) -> dict[str, str | None]:
         return {

@@ -87,6 +87,8 @@ class RandomViews(nn.Module):
 
     def __init__(self, groups: Sequence[Sequence[ViewSpec]], preprocessing: Preprocessing) -> None:
         super().__init__()
+        if any(len({spec.size for spec in group}) != 1 for group in groups):
+            raise ValueError("the views of a group must share one size")
         self.groups, self.preprocessing = [tuple(group) for group in groups], preprocessing
         self.standardize = Standardize(preprocessing)
         self._render = self.render

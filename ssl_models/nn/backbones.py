@@ -86,7 +86,7 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
     if spec.name == VGGFACE2:
         _give_vggface2_form(backbone)
     if spec.small_stem:
-        name, first = first_convolution(backbone)
+        name, first = _first_convolution(backbone)
         backbone.set_submodule(name, _convolution(first.out_channels, 3, stride=1, bias=first.bias is not None))
         if hasattr(backbone, "maxpool"):
             backbone.maxpool = nn.Identity()
@@ -99,6 +99,12 @@ def _give_vggface2_form(resnet: Any) -> None:
     for stage in (resnet.layer2, resnet.layer3, resnet.layer4):
         stage[0].conv1.stride, stage[0].conv2.stride = stage[0].conv2.stride, (1, 1)
     resnet.global_pool = nn.Sequential(nn.AvgPool2d(7, stride=1), nn.Flatten())
+
+
+def reverse_colour_order(backbone: nn.Module) -> None:
+    """Afterwards it gives for RGB what it gave for BGR."""
+    kernel = _first_convolution(backbone)[1].weight.data
+    kernel.copy_(kernel.flip(1))
 
 
 def fit_size(spec: BackboneSpec, image_size: int) -> BackboneSpec:
@@ -205,7 +211,7 @@ def _convolution(width: int, kernel_size: int, stride: int, bias: bool) -> nn.Co
     return convolution
 
 
-def first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
+def _first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Conv2d) and module.in_channels == 3:
             return name, module
@@ -216,4 +222,4 @@ def _stem_stride(architecture: str) -> int:
     """The downsampling that a small stem removes."""
     with torch.device("meta"):
         backbone = timm.create_model(architecture, num_classes=0)
-    return first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)
+    return _first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)

@@ -1,9 +1,9 @@
 """The head that maps pooled features to an embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def create_projector(widths: Sequence[int]) -> nn.Sequential:
@@ -12,3 +12,10 @@ def create_projector(widths: Sequence[int]) -> nn.Sequential:
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-2])
+
+
+def projector_widths(tensors: Mapping[str, Tensor]) -> list[int]:
+    """The `widths` of the projector that these tensors are from; empty if they are from none."""
+    matrices = [tensors.get(f"{layer}.weight") for layer in range(0, len(tensors), 3)]
+    shapes = [matrix.shape for matrix in matrices if matrix is not None and matrix.ndim == 2]
+    return [shapes[0][1], *(shape[0] for shape in shapes)] if shapes else []

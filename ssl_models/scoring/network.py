@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import create_backbone, prepare_for_pooled_training
-from ssl_models.nn.projector import create_projector
+from ssl_models.nn.projector import create_projector, projector_widths
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.scoring.config import NetworkConfig
 from ssl_models.weights import start
@@ -79,13 +79,12 @@ def _preprocessing(config: NetworkConfig, weights: start.StartingWeights | None)
 
 def _projector(weights: start.StartingWeights | None, width: int) -> nn.Module:
     tensors: dict[str, Tensor] = with_prefix(weights.tensors, "projector.") if weights else {}
-    shapes = [tensors[name].shape for at in range(0, len(tensors), 3) if (name := f"{at}.weight") in tensors]
-    if not shapes:
+    if not (widths := projector_widths(tensors)):
         raise UserError("--features projector needs the folder of a Barlow Twins run as --weights, not its backbone/.")
-    if shapes[0][1] != width:
+    if widths[0] != width:
         raise UserError(
-            f"The projector takes {shapes[0][1]:,} features, and this --image-size gives {width:,}. Leave it out."
+            f"The projector takes {widths[0]:,} features, and this --image-size gives {width:,}. Leave it out."
         )
-    projector = create_projector([width, *(shape[0] for shape in shapes)])
+    projector = create_projector(widths)
     projector.load_state_dict(tensors)
     return projector

@@ -64,10 +64,12 @@ class Keeper:
 
         return Path(on_main(write))
 
-    def export(self, step: int) -> None:
+    def export(self, step: int, scores: dict[str, Mapping[str, float]]) -> None:
+        description = replace(self._description, step=step, scores=scores)
+
         def write() -> None:
             with _refusing_nonfinite(step):
-                export_run(self._folder, self._updater.model.state_dict(), replace(self._description, step=step))
+                export_run(self._folder, self._updater.model.state_dict(), description)
 
         on_main(write)
 

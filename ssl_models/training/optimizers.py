@@ -1,6 +1,6 @@
 """LARS and SGD as multi-tensor updates that never read a value back to the host."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +32,14 @@ class Lars(torch.optim.Optimizer):
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust, "eps": eps}
         super().__init__(params, defaults)
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def _update(self) -> None:
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if not weights:
@@ -44,7 +50,7 @@ class Lars(torch.optim.Optimizer):
             sgd(
                 weights,
                 directions,
-                [self._velocity(weight) for weight in weights],
+                [self._velocity(weight) if group["momentum"] else None for weight in weights],
                 fused=True,
                 found_inf=getattr(self, "found_inf", None),
                 weight_decay=0.0,
@@ -55,9 +61,7 @@ class Lars(torch.optim.Optimizer):
                 maximize=False,
             )
 
-    def _velocity(self, weight: Tensor) -> Tensor | None:
-        if not self.defaults["momentum"]:
-            return None
+    def _velocity(self, weight: Tensor) -> Tensor:
         state = self.state[weight]
         if "velocity" not in state:
             state["velocity"] = torch.zeros_like(weight)

@@ -7,7 +7,8 @@ from ssl_models.config.fields import flatten
 from ssl_models.config.shared import DEMO_DATA, TrainingConfig
 from ssl_models.evaluation.verdict import Scores, judge, show_scores
 from ssl_models.training.best import BEST_FOLDER, read_best
-from ssl_models.weights.export import BACKBONE_FOLDER, loading_snippet
+from ssl_models.weights.card import loading_snippet
+from ssl_models.weights.export import BACKBONE_FOLDER
 from ssl_models.weights.files import FILE_NAME, Description
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic, perf_counter
 from typing import Any, Self
@@ -68,7 +68,7 @@ class Run:
         self.canvas_size = config.data.canvas_for(description.preprocessing.image_size)
         self.broken = BrokenFiles(config.data.max_broken_share)
         self.step = 0
-        self._data, self._description = data, description
+        self._data, self._description = data, replace(description, data=data.summary(config.data))
         self._scores: dict[str, Scores] = {}  # The "first" and the "last".
         self._evaluated_step: int | None = None
         self._noted: dict[str, float] = {}
@@ -157,7 +157,6 @@ class Run:
             self._after_step()
         batches.close()
         self._progress.stop()
-        self._keeper.export(self.step)
 
     def _micro_batches(self, batches: Generator[ImageBatch, None, None]) -> Iterator[ImageBatch]:
         self._progress.begin_step()
@@ -270,8 +269,9 @@ class Run:
             self._journal.write(self.step, values)
 
     def finish(self) -> None:
-        """Mark the run as finished. If it recorded scores, say how it went and where its weights are."""
+        """Export the weights and mark the run as finished. If it recorded scores, say how it went."""
         if not self._finished_before:
+            self._keeper.export(self.step, self._scores)
             verdict = judge(**self._scores).word if self._scores else None
             self._keeper.mark_finished({"step": self.step, "verdict": verdict, "scores": self._scores})
         if self._scores:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from ssl_models.nn.backbones import VGGFACE2, create_backbone
 from ssl_models.storage import write_atomically
+from ssl_models.weights.card import backbone_card
 from ssl_models.weights.files import FILE_NAME, FORMAT_VERSION, Description, serialize, with_prefix
 from ssl_models.weights.loading import timm_config
 
@@ -18,20 +18,19 @@ BACKBONE_FOLDER = "backbone"
 
 def export_run(folder: Path, tensors: Mapping[str, Tensor], description: Description) -> None:
     whole = serialize(tensors, description)
-    backbone = serialize(with_prefix(tensors, description.prefix), replace(description, prefix=""))
-    write_atomically(folder / BACKBONE_FOLDER / FILE_NAME, backbone)
-    write_atomically(folder / BACKBONE_FOLDER / "config.json", _config(description).encode())
-    write_atomically(folder / BACKBONE_FOLDER / "README.md", _model_card(description).encode())
+    for name, content in backbone_files(with_prefix(tensors, description.prefix), description).items():
+        write_atomically(folder / BACKBONE_FOLDER / name, content)
     write_atomically(folder / FILE_NAME, whole)
 
 
-def loading_snippet(path: Path | str, description: Description) -> str:
-    size = description.preprocessing.image_size
-    return (
-        "import ssl_models, torch\n"
-        f"backbone = ssl_models.load({str(path)!r})\n"
-        f"features = backbone(torch.randn(1, 3, {size}, {size}))"
-    )
+def backbone_files(tensors: Mapping[str, Tensor], description: Description) -> dict[str, bytes]:
+    """A folder that timm opens and that is ready for the Hub, from the backbone's own tensors."""
+    description = description.for_backbone_alone()
+    return {
+        FILE_NAME: serialize(tensors, description),
+        "config.json": _config(description).encode(),
+        "README.md": backbone_card(description).encode(),
+    }
 
 
 def _config(description: Description) -> str:
@@ -52,36 +51,3 @@ def _config(description: Description) -> str:
         "format_version": FORMAT_VERSION,
     }
     return json.dumps(config, indent=2) + "\n"
-
-
-def _model_card(description: Description) -> str:
-    spec, pixels = description.backbone, description.preprocessing
-    if spec.opens_in_timm:
-        in_timm = (
-            "timm opens it too:\n\n```python\nimport timm\n"
-            'backbone = timm.create_model("local-dir:.", pretrained=True).eval()\n```'
-        )
-    else:
-        in_timm = "timm cannot express this form, so only `ssl_models.load` opens it."
-    side = "each side of an image" if pixels.crop_mode == "squash" else "each image's shorter side"
-    stride = (
-        f"`forward_features` gives the feature map, with one cell for every {spec.output_stride} pixels. A network "
-        "built with another stride loads these weights without complaint and gives other features.\n"
-    )
-    return f"""---
-tags: [image-feature-extraction, self-supervised-learning{", timm" if spec.opens_in_timm else ""}]
----
-# {spec.name}, trained with {description.method}
-
-A backbone without a classifier, after {description.step:,} steps. From inside this folder:
-
-```python
-{loading_snippet(".", description)}
-```
-
-{in_timm}
-
-It takes RGB values in 0..1, less the mean {pixels.mean} and divided by the deviation {pixels.std}.
-It was evaluated on the central {pixels.crop_share:.1%} of {side}, resized to {pixels.image_size} pixels \
-({pixels.interpolation}).
-{stride if spec.output_stride else ""}"""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.weights.hub import download, is_hub_id
 
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
@@ -24,6 +25,7 @@ FILE_NAME = "model.safetensors"
 @dataclass(frozen=True, kw_only=True)
 class Description:
     method: str
+    citation: str = ""
     backbone: BackboneSpec
     prefix: str
     """What the backbone's keys start with."""
@@ -33,6 +35,17 @@ class Description:
     """Those that shaped the weights."""
     val_loss: float | None = None
     """Set for the weights in a run's `best/`."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """The name and size of what they were trained on."""
+    scores: dict[str, Mapping[str, float]] = field(default_factory=dict)
+    """The monitor's "first" and "last", for the weights that a run ends with."""
+
+    def for_backbone_alone(self) -> "Description":
+        """That is what gets shared, so it names no folder of this machine."""
+        settings = {
+            name: Path(x).name if isinstance(x, str) and x[:1] == "/" else x for name, x in self.settings.items()
+        }
+        return replace(self, prefix="", settings=settings)
 
     def to_metadata(self) -> dict[str, str]:
         return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(asdict(self))}
@@ -70,7 +83,7 @@ def serialize(tensors: Mapping[str, Tensor], description: Description | None = N
 
 
 def find_weights(path: str | PathLike[str]) -> Path:
-    path = Path(path).expanduser()
+    path = download(str(path)) if is_hub_id(path) else Path(path).expanduser()
     file = path / FILE_NAME if path.is_dir() else path
     if file.is_file():
         return file
@@ -99,9 +112,14 @@ def _opened(file: Path) -> Iterator[Any]:
             yield stored
     except (SafetensorError, OSError) as error:
         raise UserError(
-            f"{file} is not a whole safetensors file ({error}). Pickled files such as .pth are never opened; "
-            "save their tensors with safetensors.torch.save_file."
+            f"{file} is not a whole safetensors file ({error}). Pickled files such as .pth are never opened here; "
+            "scripts/import_checkpoint.py converts them."
         ) from None
+
+
+def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Named without what DDP and torch.compile add."""
+    return {".".join(p for p in name.split(".") if p not in ("module", "_orig_mod")): x for name, x in tensors.items()}
 
 
 def with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -1,22 +1,28 @@
 """Trained weights for inference. Imports neither accelerate nor datasets."""
 
+from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import find_weights, read_weights, with_prefix
+from ssl_models.weights.files import Description, find_weights, read_weights, with_prefix
 
 
-def load_backbone(path: str | PathLike[str]) -> nn.Module:
+def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
     file = find_weights(path)
     tensors, description = read_weights(file)
     if description is None:
         raise UserError(f"{file} was not written by ssl_models, so it does not say which network it holds.")
+    return file, tensors, description
+
+
+def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: Description) -> Any:
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
         backbone = create_backbone(description.backbone)
     try:

@@ -12,8 +12,8 @@ from torch import Tensor
 from ssl_models.errors import UserError
 
 
-class _Recorded:
-    """Stands in for NumPy's classes, which can be made to treat a file's bytes as pointers."""
+class Recorded:
+    """Stands in for a class that a pickle names. Even NumPy's can be made to treat a file's bytes as pointers."""
 
     arguments: tuple[Any, ...]
     state: Any = None
@@ -33,7 +33,7 @@ def _bytes_of(text: str, _encoding: str = "latin-1") -> bytes:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return _Recorded
+            return Recorded
         if allowed := {("collections", "OrderedDict"): OrderedDict, ("_codecs", "encode"): _bytes_of}.get(
             (module, name)
         ):
@@ -47,12 +47,12 @@ def read_numpy_pickle(file: Path) -> dict[str, Tensor]:
             return {str(name): _tensor(x) for name, x in _Unpickler(stream, encoding="latin-1").load().items()}
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(
-            f"{file} is not a whole pickle of named NumPy arrays ({error}), and nothing in it was run. "
-            "Copy it again, or give a safetensors file."
+            f"{file} is no PyTorch checkpoint, and no whole pickle of named NumPy arrays ({error}), "
+            "and nothing in it was run. Copy it again, or give a safetensors file."
         ) from None
 
 
-def _tensor(array: _Recorded) -> Tensor:
+def _tensor(array: Recorded) -> Tensor:
     if array.state is None:  # Protocol 5.
         content, kind, shape, order = array.arguments
     else:

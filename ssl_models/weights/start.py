@@ -20,12 +20,13 @@ from ssl_models.nn.backbones import (
     VGGFACE2,
     BackboneSpec,
     check_stride,
-    first_convolution,
     fit_size,
     fit_stride,
+    reverse_colour_order,
 )
 from ssl_models.preprocessing import Preprocessing, PreprocessingName
-from ssl_models.weights.files import Description, find_weights, read_weights, with_prefix
+from ssl_models.weights.files import Description, find_weights, read_weights, unwrapped, with_prefix
+from ssl_models.weights.hub import is_hub_id
 from ssl_models.weights.numpy_pickle import read_numpy_pickle
 
 log = logging.getLogger(__name__)
@@ -35,14 +36,12 @@ C = TypeVar("C", bound=BackboneConfig)
 DEFAULT_BACKBONE = "resnet18"
 _LEAST_MATCH = 0.9
 _POOLED_CELLS = 2
-_VGGFACE2_CLASSIFIER = (8631, 2048)
-_WRAPPERS = ("module", "_orig_mod")
 
 
 @dataclass(frozen=True, kw_only=True)
 class StartingWeights:
     location: str
-    """Absolute, or a timm name."""
+    """Absolute, or a timm name or Hub id."""
     tensors: dict[str, Tensor]
     description: Description | None = None
     backbone: BackboneSpec | None = None
@@ -54,12 +53,12 @@ def read_starting_weights(location: str) -> StartingWeights:
     path = Path(location).expanduser()
     if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth", ".pkl")):
         return _from_timm(location)
-    file = find_weights(path)
+    file, location = find_weights(location), location if is_hub_id(location) else str(path.absolute())
     tensors, description = (read_numpy_pickle(file), None) if file.suffix.lower() == ".pkl" else read_weights(file)
-    weights = StartingWeights(location=str(path.absolute()), tensors=tensors, description=description)
+    weights = StartingWeights(location=location, tensors=tensors, description=description)
     if description:
         return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
-    if "fc.weight" in tensors and tensors["fc.weight"].shape == _VGGFACE2_CLASSIFIER:
+    if has_vggface2_classifier(tensors):
         return replace(
             weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=Preprocessing.named("vggface2", 224)
         )
@@ -71,6 +70,11 @@ def read_starting_weights(location: str) -> StartingWeights:
         return replace(weights, backbone=spec, preprocessing=_timm_preprocessing(config["pretrained_cfg"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return weights  # Not a timm folder.
+
+
+def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:
+    """Only its 8,631 identities tell VGGFace2's ResNet-50 from torchvision's."""
+    return "fc.weight" in tensors and tensors["fc.weight"].shape == (8631, 2048)
 
 
 def _from_timm(name: str) -> StartingWeights:
@@ -147,17 +151,16 @@ def choose_preprocessing(
 
 
 def fold_colour_order(backbone: nn.Module, weights: StartingWeights, preprocessing: Preprocessing) -> None:
-    """Reverse the first convolution's inputs, which is the same as feeding it BGR, or undo that."""
+    """Give the backbone the order of colours that `preprocessing` means, whichever its weights have."""
     folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
     if folded != (preprocessing.face_name == "vggface2"):
-        kernel = first_convolution(backbone)[1].weight.data
-        kernel.copy_(kernel.flip(1))
+        reverse_colour_order(backbone)
 
 
 def load_matching(backbone: Any, weights: StartingWeights, whole: bool = False) -> None:
     """Copy the tensors that fit, under whichever prefix they lie, and say what did not. With `whole`, all must."""
     own = {name: x for name, x in backbone.state_dict().items() if not name.endswith("num_batches_tracked")}
-    tensors = {".".join(p for p in name.split(".") if p not in _WRAPPERS): x for name, x in weights.tensors.items()}
+    tensors = unwrapped(weights.tensors)
     offered = with_prefix(tensors, weights.description.prefix if weights.description else _best_prefix(own, tensors))
     if "pos_embed" in offered and "pos_embed" in own:
         offered["pos_embed"] = _fit_positions(offered["pos_embed"], backbone)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import numpy as np
 import torch
@@ -60,3 +61,11 @@ def read_embeddings(folder):
     shards = json.loads((folder / "index.json").read_text())["shards"]
     names = [name for shard in shards for name in json.loads((folder / shard["names"]).read_text())["names"]]
     return names, torch.cat([load_file(folder / shard["embeddings"])["embeddings"] for shard in shards])
+
+
+def put_in_hub_cache(cache, name, folder):
+    """As if `folder` had been uploaded as `name` and fetched once. With HF_HUB_OFFLINE, the Hub's client finds it."""
+    repository, commit = cache / f"models--{name.replace('/', '--')}", "0" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)

@@ -168,3 +168,11 @@ def in_processes(processes, function, *arguments):
         for process in started:
             process.kill()
     assert [process.exitcode for process in started] == [0] * processes
+
+
+def run_python(program, folder=None, environment=None):
+    """In a fresh interpreter. Returns what it printed."""
+    variables = {**os.environ, **ENVIRONMENT, **(environment or {})}
+    ran = subprocess.run([sys.executable, "-c", program], cwd=folder, env=variables, capture_output=True, text=True)
+    assert ran.returncode == 0, f"{program}\n{ran.stderr}"
+    return ran.stdout

@@ -6,13 +6,23 @@ from dataclasses import replace
 from ssl_models.data.training_data import TrainingData, open_training_data
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
-from ssl_models.nn.backbones import create_backbone, prepare_for_pooled_training
+from ssl_models.nn.backbones import BackboneSpec, create_backbone, prepare_for_pooled_training
+from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
 
 log = logging.getLogger(__name__)
 
 METHOD = "Barlow Twins"
+_CITATION = (
+    "Zbontar, Jing, Misra, LeCun and Deny, Barlow Twins: Self-Supervised Learning via Redundancy Reduction, 2021"
+)
+
+
+def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
+    return Description(
+        method=METHOD, citation=_CITATION, backbone=spec, prefix="backbone.", preprocessing=preprocessing
+    )
 
 
 def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Description, BarlowTwinsConfig]:
@@ -39,7 +49,7 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Descript
         backbone=start.resolved(config.backbone, spec, weights),
         optimizer=replace(rates, base_learning_rate=rates.weight_rate, lars_trust=rates.trust),
     )
-    return model, Description(method=METHOD, backbone=spec, prefix="backbone.", preprocessing=preprocessing), resolved
+    return model, describe(spec, preprocessing), resolved
 
 
 def open_twin_data(config: BarlowTwinsConfig) -> TrainingData:

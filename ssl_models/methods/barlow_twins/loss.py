@@ -4,7 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.distributed import all_stack, all_sum
+from ssl_models.distributed import all_stack, all_sum, process_count
+
+
+def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float = 0.0051) -> dict[str, Tensor]:
+    """`correlation_loss` of two raw (B, D) embeddings. With several processes, all call it, and it covers them all."""
+    twins, processes = at_least_float32(torch.stack([first, second])), process_count()
+    centred = twins - all_sum(twins.mean(1, keepdim=True)) / processes
+    variance = all_sum(centred.square().mean(1, keepdim=True)) / processes
+    first, second = centred * (variance + 1e-5).rsqrt()
+    return correlation_loss(first, second, off_diagonal_weight, processes)
 
 
 def standardize(embeddings: Tensor) -> Tensor:
@@ -16,7 +25,7 @@ def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def barlow_twins_loss(
+def correlation_loss(
     first: Tensor, second: Tensor, off_diagonal_weight: float, processes: int = 1
 ) -> dict[str, Tensor]:
     """With C the cross-correlation of the two embeddings over the global batch, the scalars

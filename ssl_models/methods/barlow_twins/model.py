@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_models.distributed import process_count
 from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
-from ssl_models.methods.barlow_twins.loss import at_least_float32, barlow_twins_loss, standardize
+from ssl_models.methods.barlow_twins.loss import at_least_float32, correlation_loss, standardize
 from ssl_models.nn.projector import create_projector
 
 
@@ -38,7 +38,7 @@ class BarlowTwins(nn.Module):
         return self
 
     def forward(self, inputs: Tensor, stage: Literal["both", "embed", "loss"] = "both") -> dict[str, Tensor]:
-        """The loss and its terms; see `barlow_twins_loss`. In eval mode it covers this process's batch alone.
+        """The loss and its terms; see `correlation_loss`. In eval mode it covers this process's batch alone.
 
         Args:
             inputs: (2 * B, 3, S, S): the first twins, then the second. Each half is one batch for BatchNorm.
@@ -49,6 +49,4 @@ class BarlowTwins(nn.Module):
             return {"features": features}
         embeddings = [at_least_float32(self.projector(twins)) for twins in features.unbind(1)]
         first, second = map(self.bn if self.training else standardize, embeddings)
-        return barlow_twins_loss(
-            first, second, self.config.off_diagonal_weight, process_count() if self.training else 1
-        )
+        return correlation_loss(first, second, self.config.off_diagonal_weight, process_count() if self.training else 1)

@@ -17,7 +17,7 @@ from ssl_models.evaluation.passes import Loading, Passes
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.evaluation.verdict import percent
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
-from ssl_models.methods.barlow_twins.loss import barlow_twins_loss, standardize
+from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.preprocessing import Preprocessing
@@ -88,9 +88,7 @@ class Validation:
         # Batches of nearly equal size: the loss grows as a batch shrinks, and one row has no variance.
         count = min(math.ceil(len(embeddings) / self._batch_size), len(embeddings) // 2)
         terms = [
-            barlow_twins_loss(
-                standardize(batch[:, 0]), standardize(batch[:, 1]), self._model.config.off_diagonal_weight
-            )
+            correlation_loss(standardize(batch[:, 0]), standardize(batch[:, 1]), self._model.config.off_diagonal_weight)
             for batch in embeddings.to(self._loading.device).tensor_split(count)
         ]
         return {name: float(torch.stack([each[name] for each in terms]).mean()) for name in terms[0]}

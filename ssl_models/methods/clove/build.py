@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
-from ssl_models.nn.backbones import create_backbone, prepare_for_dense_training
+from ssl_models.nn.backbones import BackboneSpec, create_backbone, prepare_for_dense_training
+from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.optimizers import resolve_optimizer
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
@@ -13,6 +14,15 @@ from ssl_models.weights.files import Description
 log = logging.getLogger(__name__)
 
 METHOD = "CLoVE"
+_CITATION = (
+    "Silva, Pedrini and Ramírez Rivera, Self-supervised Learning of Contextualized Local Visual Embeddings, 2023"
+)
+
+
+def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
+    return Description(
+        method=METHOD, citation=_CITATION, backbone=spec, prefix="backbone.", preprocessing=preprocessing
+    )
 
 
 def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
@@ -43,4 +53,4 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
         model=replace(config.model, attention_temperature=config.model.temperature),
         optimizer=resolve_optimizer(config.optimizer),
     )
-    return model, Description(method=METHOD, backbone=spec, prefix="backbone.", preprocessing=preprocessing), resolved
+    return model, describe(spec, preprocessing), resolved

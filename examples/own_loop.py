@@ -1,0 +1,47 @@
+"""Barlow Twins in a plain PyTorch loop, from the package's model, optimizer and device-side views.
+
+python examples/own_loop.py FOLDER_OF_IMAGES [EPOCHS]
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import timm
+import torch
+from torch.utils.data import DataLoader
+
+import ssl_models
+
+SIZE = 64
+
+
+def main(folder: Path, epochs: int) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    files = [file for file in sorted(folder.rglob("*")) if file.suffix.lower() in (".jpg", ".jpeg", ".png")]
+    pack = partial(ssl_models.pack_images, side=2 * SIZE)
+    loader = DataLoader(files, min(32, len(files)), shuffle=True, drop_last=True, collate_fn=pack)  # type: ignore[arg-type,var-annotated]
+    view = ssl_models.ViewSpec(size=SIZE, area=(0.3, 1.0))
+    views = ssl_models.RandomViews([[view, view]], ssl_models.Preprocessing(image_size=SIZE)).to(device)
+
+    backbone = timm.create_model("resnet18", num_classes=0)
+    config = ssl_models.BarlowTwinsModelConfig(projector_widths=(512, 512))
+    model = ssl_models.BarlowTwins(backbone, backbone.num_features, config).to(device)
+    weights = {"params": [x for x in model.parameters() if x.ndim > 1]}
+    biases = {"params": [x for x in model.parameters() if x.ndim <= 1], "trust": None, "lr": 0.001}
+    optimizer = ssl_models.Lars([weights, biases], lr=0.5)
+
+    for epoch in range(epochs):
+        losses = []
+        for batch in loader:
+            (twins,), _ = views(batch.to(device))
+            loss = model(twins)["loss"]
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        print(f"epoch {epoch + 1}: loss {torch.stack(losses).mean():.1f}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 10)

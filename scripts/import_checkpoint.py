@@ -1,0 +1,72 @@
+"""Turn a checkpoint of a paper's own program into model.safetensors and backbone/, as a run leaves them.
+
+python scripts/import_checkpoint.py FILE --output-dir FOLDER
+
+The file's kind is recognised by its keys and shapes. No code in it is run.
+"""
+
+import logging
+import pkgutil
+import sys
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import tyro
+
+from ssl_models import methods
+from ssl_models.config.command_line import parse_flags
+from ssl_models.config.fields import require_range
+from ssl_models.console import is_main_process
+from ssl_models.errors import UserError
+from ssl_models.nn.backbones import check_stride
+from ssl_models.training.command import run_command
+from ssl_models.weights.card import loading_snippet
+from ssl_models.weights.export import BACKBONE_FOLDER, export_run
+from ssl_models.weights.files import FILE_NAME
+from ssl_models.weights.importing import Reader, recognise
+from ssl_models.weights.pickles import read_pickled_tensors
+
+log = logging.getLogger("ssl_models.import_checkpoint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportConfig:
+    file: tyro.conf.Positional[str]
+    """A checkpoint of CLoVE or of either Barlow Twins program, a bare ResNet, or VGGFace2's resnet50_ft_weight.pkl."""
+
+    output_dir: str
+    """Where the weights are written."""
+
+    output_stride: int | None = None
+    """16 for a network that was trained with a dilated last stage, which no shape shows. Unset: 32."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "output_stride", low=1, high=64)
+
+
+def readers() -> list[Reader]:
+    """Each method's folder may have an importing.py with READERS."""
+    names = [f"{methods.__name__}.{method.name}.importing" for method in pkgutil.iter_modules(methods.__path__)]
+    return [reader for name in names if find_spec(name) for reader in import_module(name).READERS]
+
+
+def main(config: ImportConfig) -> None:
+    file, folder = Path(config.file).expanduser(), Path(config.output_dir).expanduser().absolute()
+    if taken := [name for name in (FILE_NAME, BACKBONE_FOLDER, "checkpoints") if (folder / name).exists()]:
+        raise UserError(f"{folder} already holds {' and '.join(taken)}. Give another --output-dir.")
+    kind, imported = recognise(read_pickled_tensors(file), readers(), file)
+    spec = replace(imported.description.backbone, output_stride=config.output_stride or 32)
+    check_stride(spec)
+    description = replace(imported.description, backbone=spec, settings={"imported_from": file.name})
+    export_run(folder, imported.model.state_dict(), description)
+    log.info(f"{file} is {kind}, with {spec.name} at stride {spec.output_stride}.")
+    log.info(
+        f"The backbone is in {folder / BACKBONE_FOLDER}, and the whole network in {folder / FILE_NAME}. To load it:"
+    )
+    log.info(f"\n{loading_snippet(folder / BACKBONE_FOLDER, description)}\n")
+
+
+if __name__ == "__main__" and is_main_process():
+    run_command(main, lambda: parse_flags(ImportConfig, sys.argv[1:], __doc__), resumable=False)

@@ -1,0 +1,76 @@
+"""What every format starts from and ends with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from ssl_models.errors import UserError
+from ssl_models.nn.backbones import check_stride
+from ssl_models.weights.files import Description, on_cpu, with_prefix
+from ssl_models.weights.loading import build_backbone, read_own_weights
+
+TEACHER_PREFIX = "teacher_backbone."
+
+
+@dataclass(frozen=True)
+class Trained:
+    backbone: Any
+    description: Description
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return on_cpu(self.backbone.state_dict())
+
+    def mean_and_std(self, scale: float = 1) -> tuple[list[float], list[float]]:
+        pixels = self.description.preprocessing
+        mean, std = ([float(f"{scale * x:.10g}") for x in values] for values in (pixels.mean, pixels.std))
+        return mean, std
+
+    def refuse(self, consumer: str, reason: str) -> UserError:
+        spec = self.description.backbone
+        others = "--format timm, transformers or onnx" if spec.opens_in_timm else "--format onnx, or ssl_models.load"
+        return UserError(f"This {spec.name} cannot go to {consumer}: {reason}. Use {others}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    files: Mapping[str, bytes]
+    needs: tuple[str, ...]
+    """The modules that the snippet imports."""
+    imports: str
+    code: str
+    """Goes from `folder` and `rgb`, an (S, S, 3) uint8 array, to `features`, the backbone's last map."""
+    size: int
+    """S."""
+    notes: list[str] = field(default_factory=list)
+
+    def snippet(self, folder: str, folder_imports: str = "") -> str:
+        """`folder` is a Python expression."""
+        return (
+            f"{folder_imports}import numpy as np\n{self.imports.strip()}\n\nfolder = {folder}\n"
+            f"rgb = np.random.default_rng(0).integers(0, 256, ({self.size}, {self.size}, 3), np.uint8)  # Your image.\n"
+            f"{self.code.strip()}\n"
+        )
+
+
+def open_trained(location: str, teacher: bool, output_stride: int | None) -> Trained:
+    file, tensors, description = read_own_weights(location)
+    if teacher and not with_prefix(tensors, TEACHER_PREFIX):
+        raise UserError(
+            f"{file} holds no teacher. Only CLoVE has one, in a run's folder or a checkpoint, not in backbone/."
+        )
+    if teacher:  # A run's scores are its student's.
+        description = replace(
+            description, prefix=TEACHER_PREFIX, method=f"{description.method} (its teacher)", scores={}
+        )
+    if output_stride not in (None, description.backbone.output_stride):
+        description = replace(
+            description, backbone=replace(description.backbone, output_stride=output_stride), scores={}
+        )
+        check_stride(description.backbone)
+    backbone = build_backbone(file, tensors, description)
+    if bad := next((name for name, x in backbone.state_dict().items() if not x.isfinite().all()), None):
+        raise UserError(f"{file} holds values that are not finite, in {bad}. Use other weights.")
+    return Trained(backbone, description.for_backbone_alone())

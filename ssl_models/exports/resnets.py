@@ -1,0 +1,74 @@
+"""The ResNets that other libraries can build, and their tensors' names there."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ssl_models.errors import UserError
+from ssl_models.exports.export import Trained
+from ssl_models.nn.backbones import VGGFACE2
+
+_BLOCKS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
+
+
+@dataclass(frozen=True)
+class ResNet:
+    depth: int
+    groups: int = 1
+    group_width: int = 64
+    scale: int = 1
+    """Of every layer's width."""
+    form_d: bool = False
+    """A stem of three convolutions, and a pool in each shortcut."""
+
+    @property
+    def blocks(self) -> list[int]:
+        return _BLOCKS[self.depth]
+
+    @property
+    def bottleneck(self) -> bool:
+        return self.depth >= 50
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each stage's output."""
+        return [(256 if self.bottleneck else 64) * self.scale << stage for stage in range(4)]
+
+
+RESNETS = {
+    **{f"resnet{depth}": ResNet(depth) for depth in _BLOCKS},
+    **{f"resnet{depth}d": ResNet(depth, form_d=True) for depth in _BLOCKS},
+    **{f"wide_resnet{depth}_2": ResNet(depth, group_width=128) for depth in (50, 101)},
+    **{
+        f"resnext{depth}_{groups}x{width}d": ResNet(depth, groups, width)
+        for depth, groups, width in [(50, 32, 4), (101, 32, 4), (101, 32, 8), (101, 64, 4), (152, 32, 8)]
+    },
+    "resnet50x2": ResNet(50, scale=2),
+}
+
+
+def resnet_form(trained: Trained, consumer: str, dilates: bool = False) -> ResNet:
+    """Refuses what no stock ResNet is and, unless the consumer `dilates` as timm does, a lowered stride."""
+    spec = trained.description.backbone
+    if spec.small_stem:
+        raise trained.refuse(consumer, "its 3x3 stem (--small-stem) fits no stock ResNet")
+    if spec.name == VGGFACE2:
+        raise trained.refuse(consumer, "its strides and pools differ, so it would load there and give wrong features")
+    if spec.name not in RESNETS:
+        raise trained.refuse(consumer, "this export covers the standard ResNets, ResNeXts and wide ResNets")
+    if spec.output_stride not in (None, 32) and not dilates:
+        raise UserError(
+            f"This {spec.name} has stride {spec.output_stride}, and {consumer} dilates in another way. "
+            "Add --output-stride 32 to export the same weights at the stock stride: "
+            f"the map then keeps one in {32 // spec.output_stride} of its rows and columns."
+        )
+    return RESNETS[spec.name]
+
+
+def renamed(tensors: Mapping[str, Tensor], rules: Sequence[tuple[str, str]]) -> dict[str, Tensor]:
+    """Apply each (pattern, replacement) in turn to every name."""
+    for pattern, replacement in rules:
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return dict(tensors)

@@ -1,0 +1,67 @@
+"""`model.pth` and the config that MMDetection needs for it."""
+
+import io
+from pprint import pformat
+from typing import Any
+
+import torch
+
+from ssl_models.exports.export import Export, Trained
+from ssl_models.exports.resnets import renamed, resnet_form
+
+_IMPORTS = """
+import torch
+from mmdet.registry import MODELS
+from mmengine import Config, init_default_scope
+from mmengine.hub import get_config
+"""
+_CODE = """
+init_default_scope("mmdet")
+cfg = get_config("mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
+cfg.merge_from_dict(Config.fromfile(f"{folder}/mmdetection.py").to_dict())
+cfg.model.backbone.init_cfg.checkpoint = f"{folder}/model.pth"
+model = MODELS.build(cfg.model)
+model.init_weights()
+model.eval()
+bgr = torch.from_numpy(rgb).flip(2).permute(2, 0, 1)  # As MMDetection reads files.
+features = model.backbone(model.data_preprocessor({"inputs": [bgr]})["inputs"])[-1]
+"""
+_DEEP_STEM_NAMES = [(r"^conv1\.", "stem."), (r"^bn1\.", "stem.7.")]
+
+
+def to_mmdetection(trained: Trained, folder: str) -> Export:
+    form, (mean, std) = resnet_form(trained, "MMDetection"), trained.mean_and_std(255)
+    backbone: dict[str, Any] = {
+        "type": "ResNet",
+        "depth": form.depth,
+        "style": "pytorch",
+        "base_channels": 64 * form.scale,
+        "deep_stem": form.form_d,
+        "avg_down": form.form_d,
+        "frozen_stages": -1,
+        "norm_cfg": {"type": "SyncBN", "requires_grad": True},
+        "norm_eval": False,
+        "init_cfg": {"type": "Pretrained", "checkpoint": f"{folder}/model.pth"},
+    }
+    if form.groups > 1:
+        backbone |= {"type": "ResNeXt", "groups": form.groups, "base_width": form.group_width}
+    elif form.group_width != 64:
+        raise trained.refuse("MMDetection", "its ResNet cannot widen the inside of a block alone")
+    model = {
+        "data_preprocessor": {"type": "DetDataPreprocessor", "mean": mean, "std": std, "bgr_to_rgb": True},
+        "backbone": backbone,
+        "neck": {"in_channels": form.widths},
+    }
+    weights = io.BytesIO()
+    torch.save({"state_dict": renamed(trained.tensors, _DEEP_STEM_NAMES if form.form_d else [])}, weights)
+    return Export(
+        files={
+            "model.pth": weights.getvalue(),
+            "mmdetection.py": f"model = {pformat(model, sort_dicts=False)}\n".encode(),
+        },
+        needs=("mmdet",),
+        imports=_IMPORTS,
+        code=_CODE,
+        size=224,
+        notes=["Merge mmdetection.py over your config. With a caffe-style one the features are silently wrong."],
+    )

@@ -1,0 +1,85 @@
+"""A folder for `AutoModel` and `AutoImageProcessor`: transformers' own ResNet where it fits, else its timm wrapper."""
+
+import json
+from typing import Any
+
+import safetensors.torch
+from PIL import Image
+
+from ssl_models.exports.export import Export, Trained
+from ssl_models.exports.resnets import RESNETS, ResNet, renamed
+from ssl_models.exports.to_timm import timm_files
+from ssl_models.weights.card import model_card
+from ssl_models.weights.files import FILE_NAME
+
+_IMPORTS = "import torch\nfrom transformers import AutoImageProcessor, AutoModel"
+_NATIVE = """
+model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
+inputs = processor(rgb, do_resize=False, do_center_crop=False, return_tensors="pt")  # This one has the size already.
+with torch.no_grad():
+    features = model(**inputs).last_hidden_state
+"""
+_WRAPPED = """
+model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
+config = processor.data_config  # processor(image) also resizes.
+inputs = (torch.from_numpy(rgb) / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])
+with torch.no_grad():
+    features = model(inputs.permute(2, 0, 1)[None]).last_hidden_state
+"""
+_NAMES = [
+    (r"^conv1\.", "embedder.embedder.convolution."),
+    (r"^bn1\.", "embedder.embedder.normalization."),
+    *((rf"^layer{n}\.", f"encoder.stages.{n - 1}.layers.") for n in (1, 2, 3, 4)),
+    *((rf"\.conv{n}\.", f".layer.{n - 1}.convolution.") for n in (1, 2, 3)),
+    *((rf"\.bn{n}\.", f".layer.{n - 1}.normalization.") for n in (1, 2, 3)),
+    (r"downsample\.0", "shortcut.convolution"),
+    (r"downsample\.1", "shortcut.normalization"),
+]
+
+
+def to_transformers(trained: Trained, _folder: str) -> Export:
+    spec, size = trained.description.backbone, trained.description.preprocessing.image_size
+    form = RESNETS.get(spec.name)
+    if (
+        form is None
+        or form != ResNet(form.depth, scale=form.scale)
+        or spec.small_stem
+        or spec.output_stride not in (None, 32)
+    ):
+        return Export(
+            files=timm_files(trained, "transformers"),
+            needs=("transformers", "timm"),
+            imports=_IMPORTS,
+            code=_WRAPPED,
+            size=size,
+            notes=["transformers' own ResNet cannot express this backbone, so it opens it through timm."],
+        )
+    config = {
+        "model_type": "resnet",
+        "architectures": ["ResNetModel"],
+        "layer_type": "bottleneck" if form.bottleneck else "basic",
+        "embedding_size": 64 * form.scale,
+        "depths": form.blocks,
+        "hidden_sizes": form.widths,
+        "downsample_in_bottleneck": False,
+    }
+    files = {
+        FILE_NAME: safetensors.torch.save(renamed(trained.tensors, _NAMES), {"format": "pt"}),
+        "config.json": json.dumps(config, indent=2).encode(),
+        "preprocessor_config.json": json.dumps(_processor(trained), indent=2).encode(),
+        "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),
+    }
+    return Export(files=files, needs=("transformers",), imports=_IMPORTS, code=_NATIVE, size=size)
+
+
+def _processor(trained: Trained) -> dict[str, Any]:
+    pixels, (mean, std) = trained.description.preprocessing, trained.mean_and_std()
+    side = int(pixels.image_size / pixels.crop_share)
+    return {
+        "image_processor_type": "BitImageProcessor",  # The plain one that resizes and then crops the centre.
+        "size": {"height": side, "width": side} if pixels.crop_mode == "squash" else {"shortest_edge": side},
+        "resample": Image.Resampling[pixels.interpolation.upper()].value,
+        "crop_size": {"height": pixels.image_size, "width": pixels.image_size},
+        "image_mean": mean,
+        "image_std": std,
+    }

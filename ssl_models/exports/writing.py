@@ -1,0 +1,99 @@
+"""From a format's name to a checked folder."""
+
+import hashlib
+import json
+import logging
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ssl_models.errors import UserError
+from ssl_models.exports.check import feature_error
+from ssl_models.exports.export import Export, Trained
+from ssl_models.exports.to_detectron2 import to_detectron2
+from ssl_models.exports.to_mmdetection import to_mmdetection
+from ssl_models.exports.to_onnx import to_onnx
+from ssl_models.exports.to_timm import to_timm
+from ssl_models.exports.to_torchvision import to_torchvision
+from ssl_models.exports.to_transformers import to_transformers
+from ssl_models.storage import write_atomically, writing_to
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD_FILE = "export.json"
+FORMATS: dict[str, Callable[[Trained, str], Export]] = {
+    "timm": to_timm,
+    "torchvision": to_torchvision,
+    "transformers": to_transformers,
+    "detectron2": to_detectron2,
+    "mmdetection": to_mmdetection,
+    "onnx": to_onnx,
+}
+"""Each takes the folder in which its files will lie."""
+LARGEST_ERROR = 1e-4
+"""Rounding gives about 1e-6, and the smallest known mistake 0.05."""
+
+
+def write_export(trained: Trained, name: str, folder: Path, check: bool, python: str | None) -> None:
+    """Nothing is written unless the consumer, where it is installed, gives our features."""
+    export = FORMATS[name](trained, str(folder))
+    example = export.snippet("str(Path(__file__).parent)", "from pathlib import Path\n\n")
+    files = {**export.files, "example.py": example.encode()}
+    record = {"format_version": FORMAT_VERSION, "format": name, "digest": _digest(trained)}
+    _refuse_to_overwrite(folder, files, record)
+
+    error = _check(trained, export, python) if check else None
+    record |= {"relative_error": error, "backbone": asdict(trained.description.backbone)}
+    record |= {"preprocessing": asdict(trained.description.preprocessing)}
+    # The record comes first, so that the same command can finish an export that was cut short.
+    for file, content in {RECORD_FILE: json.dumps(record, indent=2).encode(), **files}.items():
+        write_atomically(folder / file, content)
+    log.info(f"Wrote {', '.join(files)} into {folder}. To use it:\n\n{export.snippet(repr(str(folder)))}")
+    for note in export.notes:
+        log.info(note)
+    if error is not None:
+        log.info(f"Checked in {export.needs[0]}: the features' relative error is {error:.1e}.")
+    elif check:
+        log.info(f"Not checked, as {export.needs[0]} is not installed here. --check-with takes a Python that has it.")
+
+
+def _check(trained: Trained, export: Export, python: str | None) -> float | None:
+    program = sys.executable if python is None else shutil.which(Path(python).expanduser()) or python
+    with tempfile.TemporaryDirectory() as scratch:
+        with writing_to(Path(scratch)):
+            for file, content in export.files.items():
+                Path(scratch, file).write_bytes(content)
+        error = feature_error(trained, export, Path(scratch), str(Path(program).absolute()))
+    if error is None and python is not None:
+        raise UserError(f"--check-with is {python}, which does not have {' and '.join(export.needs)}.")
+    if error is not None and not error <= LARGEST_ERROR:
+        raise UserError(
+            f"{export.needs[0]} gives other features than ours (relative error {error:.1e}), so nothing was written. "
+            "This version of it may build the network differently; try another, or another --format."
+        )
+    return error
+
+
+def _digest(trained: Trained) -> str:
+    digest = hashlib.sha256(repr((trained.description.backbone, trained.description.preprocessing)).encode())
+    for tensor in trained.tensors.values():
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _refuse_to_overwrite(folder: Path, files: Iterable[str], record: dict[str, Any]) -> None:
+    """The same export again may replace itself."""
+    try:
+        if json.loads((folder / RECORD_FILE).read_bytes()).items() >= record.items():
+            return
+    except (OSError, ValueError, AttributeError):
+        pass
+    if taken := [file for file in (*files, RECORD_FILE) if (folder / file).exists()]:
+        raise UserError(
+            f"{folder} already holds {', '.join(taken)}, which would be overwritten. Give another --output-dir."
+        )

@@ -1,0 +1,94 @@
+"""A backbone's model card, for the Hub."""
+
+import json
+from pathlib import Path
+
+from ssl_models.weights.files import Description
+
+_TITLES = {
+    "knn_top1": "k-NN accuracy, %",
+    "identity_top1": "top-1 among the evaluation identities, %",
+    "dense_match": "cells matched between two views, %",
+    "view_match": "images matched between two views, %",
+    "effective_rank": "effective rank of the features",
+}
+_IN_TIMM = """
+timm opens it too, and takes `hf-hub:OWNER/NAME` in the same way:
+
+```python
+import timm
+backbone = timm.create_model("local-dir:.", pretrained=True).eval()
+```"""
+
+
+def loading_snippet(path: Path | str, description: Description) -> str:
+    size = description.preprocessing.image_size
+    return (
+        "import ssl_models, torch\n"
+        f"backbone = ssl_models.load({str(path)!r})\n"
+        f"features = backbone(torch.randn(1, 3, {size}, {size}))"
+    )
+
+
+def backbone_card(description: Description) -> str:
+    in_timm = description.backbone.opens_in_timm
+    use = (
+        'From inside this folder, or with its Hub id in place of ".":\n\n'
+        f"```python\n{loading_snippet('.', description)}\n```\n\n"
+        "`backbone.preprocess(image)` prepares a Pillow image or a file for it.\n"
+        + (_IN_TIMM if in_timm else "\ntimm cannot express this form, so only `ssl_models.load` opens it.")
+    )
+    return model_card(description, "timm" if in_timm else "ssl_models", use)
+
+
+def model_card(description: Description, library: str, use: str) -> str:
+    trained = f", trained with {description.method}" if description.method else ""
+    steps = f", after {description.step:,} steps" if description.step else ""
+    sections = [
+        f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags: [ssl_models]\n---",
+        f"# {description.backbone.name}{trained}",
+        f"A backbone without a classifier{steps}."
+        + (f" The method: {description.citation}." if description.citation else ""),
+        f"## Use\n\n{use}",
+        f"## Preprocessing\n\n{_preprocessing(description)}",
+        _scores(description),
+        _listing("Data", description.data),
+        _listing("Settings", description.settings),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _preprocessing(description: Description) -> str:
+    pixels, stride = description.preprocessing, description.backbone.output_stride
+    side = "each side of an image" if pixels.crop_mode == "squash" else "each image's shorter side"
+    mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (pixels.mean, pixels.std))
+    text = (
+        f"Take the central {pixels.crop_share:.1%} of {side}, and resize it to {pixels.image_size}x{pixels.image_size} "
+        f"pixels ({pixels.interpolation}, antialiased). From its RGB values in 0..1, subtract the mean ({mean}) and "
+        f"divide by the deviation ({std})."
+    )
+    if stride:
+        text += (
+            f"\n\nThe feature map has one cell for every {stride} pixels. A network built with another stride loads "
+            "these weights without complaint, and gives other features."
+        )
+    return text
+
+
+def _scores(description: Description) -> str:
+    first, last = (description.scores.get(when, {}) for when in ("first", "last"))
+    rows = [
+        f"| {title} | {f'{first[name]:,.4g}' if name in first else ''} | {last[name]:,.4g} |"
+        for name, title in _TITLES.items()
+        if name in last
+    ]
+    if not rows:
+        return ""
+    header = "| score | before training | these weights |\n|---|---|---|"
+    return "\n".join([f"## Scores\n\nThe run's own monitor, on {last['images']:,.0f} images.\n", header, *rows])
+
+
+def _listing(title: str, values: dict[str, object]) -> str:
+    """Each value is JSON on one line, so no name that a user chose can close the block."""
+    lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in values.items() if value is not None)
+    return f"## {title}\n\n```yaml\n{lines}```" if lines else ""

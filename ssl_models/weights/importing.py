@@ -1,0 +1,83 @@
+"""What the readers of other programs' checkpoints share. Each method keeps its own in its folder."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ssl_models.errors import UserError
+from ssl_models.nn.backbones import BackboneSpec, create_backbone
+from ssl_models.weights.files import Description, unwrapped
+
+log = logging.getLogger(__name__)
+
+_RESNETS = (
+    *(f"resnet{depth}{form}" for form in ("", "d") for depth in (50, 18, 34, 101, 152)),
+    *("resnet50x2", "resnext50_32x4d", "resnext101_32x8d", "resnext152_32x8d", "wide_resnet50_2", "wide_resnet101_2"),
+)
+
+
+class Mismatch(Exception):
+    """A file has a format's telling keys, but is not whole. The message says where."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    model: nn.Module
+    description: Description
+
+
+@dataclass(frozen=True)
+class Reader:
+    kind: str
+    matches: Callable[[Mapping[str, Tensor]], bool]
+    """Looks at a few keys. No file may match two readers."""
+    read: Callable[[Mapping[str, Tensor]], Imported]
+
+
+def recognise(tensors: Mapping[str, Tensor], readers: Sequence[Reader], file: Path) -> tuple[str, Imported]:
+    tensors = unwrapped(tensors)
+    reader = next((reader for reader in readers if reader.matches(tensors)), None)
+    if reader is None:
+        found = f"Its keys begin with {', '.join(list(tensors)[:3])}" if tensors else "It holds no named tensors"
+        raise UserError(f"{file} is none of these: {'; '.join(reader.kind for reader in readers)}. {found}.")
+    try:
+        return reader.kind, reader.read(tensors)
+    except Mismatch as error:
+        raise UserError(f"{file} looks like {reader.kind}, but {error}. Nothing was written.") from None
+
+
+def find_resnet(tensors: Mapping[str, Tensor]) -> BackboneSpec:
+    """The form whose keys and shapes these are, a classifier apart."""
+    found = _shapes(without_classifier(tensors))
+    for name in _RESNETS:
+        with torch.device("meta"):
+            if _shapes(create_backbone(spec := BackboneSpec(name=name)).state_dict()) == found:
+                return spec
+    raise Mismatch("its backbone is no whole ResNet of a known depth and width")
+
+
+def without_classifier(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if "fc" not in name.split(".")}
+
+
+def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Every tensor of `model` must be there, except BatchNorm's counters."""
+    tensors, own = without_classifier(tensors), model.state_dict()
+    offered = _shapes(tensors)
+    for name, shape in _shapes(own).items():
+        if offered.get(name) != shape:
+            found = f"has the shape {offered[name]} and not {shape}" if name in offered else "is missing"
+            raise Mismatch(f"the tensor for {name} {found}")
+        if not tensors[name].float().isfinite().all():
+            raise Mismatch(f"the tensor for {name} is not finite")
+    if spare := sorted(set(tensors) - set(own)):
+        raise Mismatch(f"it also holds {', '.join(spare[:3])}, which that network lacks")
+    model.load_state_dict(tensors, strict=False)
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(x.shape) for name, x in tensors.items() if not name.endswith("num_batches_tracked")}
