@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("Inductor takes minutes on a CPU: add --slow")
+        pytest.skip("takes minutes on a CPU: add --slow")
     repeats = item.get_closest_marker("slow_repeat") and item.callspec.params["train"] != METHODS[0]
     if repeats and not item.config.getoption("--slow"):
         pytest.skip("a long test of shared code, which has run on the first method: add --slow")

@@ -48,4 +48,4 @@ def relative_error(trained: Trained, rgb: np.ndarray, features: np.ndarray) -> f
         ours = trained.backbone.forward_features(images.contiguous()).numpy()
     if ours.shape != features.shape:
         return float("inf")
-    return float(np.linalg.norm(features - ours) / max(np.linalg.norm(ours), 1e-30))
+    return float(np.linalg.norm(features - ours) / max(float(np.linalg.norm(ours)), 1e-30))

@@ -10,14 +10,14 @@ from ssl_models.exports.export import Export, Trained
 from ssl_models.exports.resnets import renamed, resnet_form
 
 _IMPORTS = """
+import mmdet
 import torch
 from mmdet.registry import MODELS
 from mmengine import Config, init_default_scope
-from mmengine.hub import get_config
 """
 _CODE = """
 init_default_scope("mmdet")
-cfg = get_config("mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
+cfg = Config.fromfile(f"{mmdet.__path__[0]}/.mim/configs/mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
 cfg.merge_from_dict(Config.fromfile(f"{folder}/mmdetection.py").to_dict())
 cfg.model.backbone.init_cfg.checkpoint = f"{folder}/model.pth"
 model = MODELS.build(cfg.model)
