@@ -29,7 +29,7 @@ def main(folder: Path, epochs: int) -> None:
     model = ssl_models.BarlowTwins(backbone, backbone.num_features, config).to(device)
     weights = {"params": [x for x in model.parameters() if x.ndim > 1]}
     biases = {"params": [x for x in model.parameters() if x.ndim <= 1], "trust": None, "lr": 0.001}
-    optimizer = ssl_models.Lars([weights, biases], lr=0.5)
+    optimizer = ssl_models.Lars([weights, biases], lr=2.0)
 
     for epoch in range(epochs):
         losses = []

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
@@ -33,7 +34,7 @@ log = logging.getLogger("ssl_models.import_checkpoint")
 
 @dataclass(frozen=True, kw_only=True)
 class ImportConfig:
-    file: tyro.conf.Positional[str]
+    file: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE")]
     """A checkpoint of CLoVE or of either Barlow Twins program, a bare ResNet, or VGGFace2's resnet50_ft_weight.pkl."""
 
     output_dir: str

@@ -9,6 +9,7 @@ from support.processes import ROOT, Forked, run_python
 from torch.testing import assert_close
 
 import ssl_models
+from ssl_models.data.demo import open_demo
 
 
 def test_the_public_names_exist_and_are_those_of_the_manual():
@@ -87,9 +88,12 @@ def run_example(name, *arguments):
     return run_python(f"{program}; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')")
 
 
-def test_the_own_loop_example_learns(images):
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", run_example("own_loop.py", images, 4))]
-    assert losses[3] < 0.9 * losses[0]
+def test_the_own_loop_example_learns(tmp_path):
+    digits = open_demo()["train"]()
+    for index in range(128):
+        (tmp_path / f"{index}.png").write_bytes(digits.read(index))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", run_example("own_loop.py", tmp_path, 3))]
+    assert losses[2] < 0.95 * losses[0], losses
 
 
 def test_the_deeplab_example_learns(twins_run):

@@ -51,10 +51,15 @@ def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path)
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [None, "single_gpu", "single_gpu_fp16"])
 def test_a_gpu_trains_without_waiting_for_the_host(train, unbroken, tmp_path, config):
-    flags, visible = "--log-every-steps 6 --num-workers 2", {"CUDA_VISIBLE_DEVICES": "0"}
+    flags, visible = (
+        "--log-every-steps 6 --num-workers 2 --gradient-accumulation-steps 2",
+        {"CUDA_VISIBLE_DEVICES": "0"},
+    )
     launched = train.launch(tmp_path, flags, config=config, environment=visible, host_reads=tmp_path / "reads")
     assert torch.cuda.get_device_name() in launched.wait().succeeded().output
-    assert metrics(tmp_path, "loss")[12] == pytest.approx(metrics(unbroken, "loss")[9], abs=1)
+    assert metrics(tmp_path, "loss")[12] == pytest.approx(
+        metrics(unbroken, "loss")[9], abs=10 * train.method.bf16_error
+    )
 
 
 @pytest.mark.gpu

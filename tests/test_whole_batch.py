@@ -34,3 +34,19 @@ def test_with_dropout_and_batch_norm(count):
     assert_close(*([x.grad for x in network.parameters()] for network in (model, plain)), rtol=0, atol=1e-12)
     assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-12)
     assert (backbone[1].num_batches_tracked, model.projector[1].num_batches_tracked) == (2 * count, 2)
+
+
+@pytest.mark.compiled
+@pytest.mark.slow
+def test_inductor_replays_the_same_dropout():
+    """Its draws differ from eager ones, so each replay is compared with the first pass."""
+    model = BarlowTwins(
+        nn.Sequential(nn.Linear(5, 64), nn.Dropout(0.5)), 64, BarlowTwinsModelConfig(projector_widths=(9,))
+    )
+    updater = Updater(Accelerator(cpu=True), model, torch.optim.SGD(model.parameters()), RunConfig(), 3)
+    compiled, seen = torch.compile(model), []
+    updater.prepared = lambda *inputs, **options: seen.append(compiled(*inputs, **options)) or seen[-1]
+    updater.backward_whole([partial(torch.ones, 8, 5)] * 3)
+    second, third, first, _, *replayed = (outputs.get("features") for outputs in seen)
+    assert_close(replayed, [second, third], rtol=0, atol=0)
+    assert not torch.equal(first, second)

@@ -1,6 +1,5 @@
 """From a format's name to a checked folder."""
 
-import hashlib
 import json
 import logging
 import shutil
@@ -21,6 +20,7 @@ from ssl_models.exports.to_timm import to_timm
 from ssl_models.exports.to_torchvision import to_torchvision
 from ssl_models.exports.to_transformers import to_transformers
 from ssl_models.storage import write_atomically, writing_to
+from ssl_models.weights.files import digest
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def write_export(trained: Trained, name: str, folder: Path, check: bool, python:
     export = FORMATS[name](trained, str(folder))
     example = export.snippet("str(Path(__file__).parent)", "from pathlib import Path\n\n")
     files = {**export.files, "example.py": example.encode()}
-    record = {"format_version": FORMAT_VERSION, "format": name, "digest": _digest(trained)}
+    record = {"format_version": FORMAT_VERSION, "format": name, "digest": digest(trained.tensors, trained.description)}
     _refuse_to_overwrite(folder, files, record)
 
     error = _check(trained, export, python) if check else None
@@ -77,13 +77,6 @@ def _check(trained: Trained, export: Export, python: str | None) -> float | None
             "This version of it may build the network differently; try another, or another --format."
         )
     return error
-
-
-def _digest(trained: Trained) -> str:
-    digest = hashlib.sha256(repr((trained.description.backbone, trained.description.preprocessing)).encode())
-    for tensor in trained.tensors.values():
-        digest.update(tensor.numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def _refuse_to_overwrite(folder: Path, files: Iterable[str], record: dict[str, Any]) -> None:

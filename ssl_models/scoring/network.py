@@ -1,6 +1,5 @@
 """The network that is scored or used, with the preprocessing that its weights know."""
 
-import hashlib
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,8 @@ from ssl_models.nn.projector import create_projector, projector_widths
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.scoring.config import NetworkConfig
 from ssl_models.weights import start
-from ssl_models.weights.files import Description, with_prefix
+from ssl_models.weights.files import Description, digest, with_prefix
+from ssl_models.weights.matching import load_matching
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,7 @@ class Network:
     """With its unset settings filled in."""
 
     def digest(self) -> str:
-        """Differs for networks that give other features."""
-        digest = hashlib.sha256(repr((self.description.backbone, self.description.preprocessing)).encode())
-        for module in (self.backbone, self.projector):
-            for tensor in module.state_dict().values():
-                digest.update(tensor.cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return digest(nn.Sequential(self.backbone, self.projector).state_dict(), self.description)
 
     def summary(self) -> dict[str, Any]:
         return {name: getattr(self.config, name) for name in ("weights", "backbone", "image_size", "features")}
@@ -52,8 +47,7 @@ def open_network(config: NetworkConfig) -> Network:
     backbone = create_backbone(spec)
     width = prepare_for_pooled_training(backbone, pixels.image_size)
     if weights is not None:
-        start.load_matching(backbone, weights, whole=True)
-        start.fold_colour_order(backbone, weights, pixels)
+        load_matching(backbone, weights, pixels, whole=True)
     log.info(
         f"Network: {spec.name} {f'from {weights.location}' if weights else 'with untrained weights'}, "
         f"at {pixels.image_size} pixels."

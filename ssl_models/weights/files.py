@@ -1,5 +1,6 @@
 """`model.safetensors`: tensors, and in its metadata how to rebuild the backbone among them."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -80,6 +81,14 @@ def serialize(tensors: Mapping[str, Tensor], description: Description | None = N
         if not tensor.isfinite().all():
             raise FloatingPointError(name)
     return safetensors.torch.save(copies, description.to_metadata() if description else None)
+
+
+def digest(tensors: Mapping[str, Tensor], description: Description) -> str:
+    """Differs for networks that give other features."""
+    found = hashlib.sha256(repr((description.backbone, description.preprocessing)).encode())
+    for tensor in tensors.values():
+        found.update(tensor.cpu().numpy().tobytes())
+    return found.hexdigest()[:16]
 
 
 def find_weights(path: str | PathLike[str]) -> Path:

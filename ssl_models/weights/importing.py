@@ -75,7 +75,7 @@ def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         if not tensors[name].float().isfinite().all():
             raise Mismatch(f"the tensor for {name} is not finite")
     if spare := sorted(set(tensors) - set(own)):
-        raise Mismatch(f"it also holds {', '.join(spare[:3])}, which that network lacks")
+        log.warning(f"{len(spare)} tensor(s) are no part of that network, and are left out: {', '.join(spare[:8])}")
     model.load_state_dict(tensors, strict=False)
 
 

@@ -10,6 +10,7 @@ from ssl_models.nn.backbones import BackboneSpec, create_backbone, prepare_for_p
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
+from ssl_models.weights.matching import load_if_whole, load_matching
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,8 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Descript
         backbone.requires_grad_(False)
     model = BarlowTwins(backbone, width, config.model)
     if weights is not None:
-        start.load_matching(backbone, weights)
-        start.fold_colour_order(backbone, weights, preprocessing)
-        if start.load_if_whole(model.projector, weights, "projector."):
+        load_matching(backbone, weights, preprocessing)
+        if load_if_whole(model.projector, weights, "projector."):
             log.info("They also gave the projector.")
     elif rates.freezes_backbone or config.model.freeze_batch_norm:
         log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")

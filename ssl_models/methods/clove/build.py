@@ -10,6 +10,7 @@ from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.optimizers import resolve_optimizer
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
+from ssl_models.weights.matching import load_if_whole, load_matching
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +36,9 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
     model = Clove(backbone, width, config.model)
     preprocessing = start.choose_preprocessing(weights, views.image_size)
     if weights is not None:
-        start.load_matching(model.backbone, weights)
-        start.fold_colour_order(model.backbone, weights, preprocessing)
+        load_matching(model.backbone, weights, preprocessing)
         heads = [
-            name
-            for name in ("projector", "predictor")
-            if start.load_if_whole(getattr(model, name), weights, f"{name}.")
+            name for name in ("projector", "predictor") if load_if_whole(getattr(model, name), weights, f"{name}.")
         ]
         if heads:
             log.info(f"They also gave the {' and '.join(heads)}.")
