@@ -1,6 +1,6 @@
 """Kill a two-process run at random moments until it finishes, and compare it with an unbroken one.
 
-python tests/soak.py [--kills 20] [--seed 0]
+python tests/soak.py [--kills 20] [--seed 0] [--script NAME]
 
 Each attempt is a real `accelerate launch`. Every other kill is aimed at a save.
 """
@@ -69,7 +69,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--script", choices=[method.script for method in METHODS], help="only this one")
     arguments = parser.parse_args()
-    for each in METHODS:
+    for each in (method for method in METHODS if arguments.script in (None, method.script)):
         with tempfile.TemporaryDirectory() as folder:
             soak(each, arguments.kills, random.Random(arguments.seed), Path(folder))

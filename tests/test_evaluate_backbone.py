@@ -165,8 +165,6 @@ def flat(scores, prefix=""):
 def test_no_score_depends_on_batch_size_or_processes(scores, labelled, masked, protocol):
     flags = f"--protocol {protocol} --data {masked if protocol == 'dense' else labelled}"
     found, wanted = scores(f"{flags} --batch-size 4", processes=2, float64=True), scores(flags, float64=True)
-    for each in (found, wanted):
-        each.pop("probe_rate", None)  # Several rates reach the one optimum.
     assert flat(found) == pytest.approx(flat(wanted), rel=1e-6)
 
 
@@ -238,6 +236,7 @@ def test_a_finished_probe_never_answers_for_other_weights(evaluate, labelled, tw
         ("--data {data} --eval-data {images}", ["none of the classes", "--protocol identities"]),
         ("--data {data} --epochs 3", ["--epochs has no effect with --protocol knn", "quick_probe"]),
         ("--data {data} --protocol linear --neighbours 3", ["--neighbours has no effect"]),
+        ("--data {data} --protocol dense --label-column x", ["--label-column has no effect"]),
         ("--data {data} --protocol dense", ["folder named masks"]),
         ("--eval-data {data}/val/a --protocol identities", ["2 identities"]),
         ("--data {data} --features projector --weights {run}/backbone", ["Barlow Twins run"]),

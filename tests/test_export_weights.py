@@ -120,7 +120,7 @@ def test_segmentation_models_pytorch_takes_both_folders(resnet_run, tmp_path):
     export_weights(resnet_run, "torchvision", tmp_path, "--no-check").succeeded()
     by_name = smp.Unet("resnet18", encoder_weights=None)
     by_name.encoder.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    through_timm = smp.Unet(f"tu-local-dir:{resnet_run / 'backbone'}", encoder_weights="imagenet")
+    through_timm = smp.Unet(f"tu-local-dir:{resnet_run / 'backbone'}", encoder_weights=True)
     images = torch.randn(2, 3, 64, 96)
     with torch.no_grad():
         for model in (by_name, through_timm):

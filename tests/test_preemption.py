@@ -47,7 +47,11 @@ def test_a_signal_saves_and_leaves_no_process(train, tmp_path, config, number, s
     assert "Run the same command again" in result.output
 
 
-@pytest.mark.parametrize(("backend", "saved"), [("no", [1]), ("inductor", [])], ids=["eager", "compiling"])
+@pytest.mark.parametrize(
+    ("backend", "saved"),
+    [("no", [1]), pytest.param("inductor", [], marks=pytest.mark.slow_repeat)],
+    ids=["eager", "compiling"],
+)
 def test_a_signal_waits_for_a_step_but_not_for_the_compiler(train, tmp_path, backend, saved):
     result = train(tmp_path, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, signal_early=[1, signal.SIGTERM])
     assert (result.status, checkpoint_steps(tmp_path)) == (143, saved), result.output

@@ -249,6 +249,7 @@ def test_no_augment_displaces_a_recipes_augmentation():
         ("--pairs disjoint --no-augment --flip-probability 0", ["--flip-probability", "--no-augment"]),
         ("--pairs one_per_identity", ["--batch-size", "2 pairs"]),
         ("--pairs disjoint --streaming", ["--streaming"]),
+        ("--backbone test_convnext --freeze-batch-norm", ["no BatchNorm"]),
         ("--projector-widths 0", ["--projector-widths"]),
         ("--backbone vggface2_resnet50", ["--image-size is 32"]),
     ],

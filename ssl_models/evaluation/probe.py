@@ -29,8 +29,8 @@ class Probe:
 
     @property
     def best(self) -> int:
-        """Chosen without a look at the evaluation images."""
-        return int(self.objectives.argmin())
+        """Chosen without a look at the evaluation images. Of rates that differ only by rounding, the first."""
+        return int((self.objectives <= self.objectives.min() * (1 + 1e-4)).nonzero()[0])
 
     def logits(self, features: Tensor, rate: int) -> Tensor:
         return (features.to(self.mean) - self.mean) @ self.weights[rate] + self.biases[rate]

@@ -174,6 +174,7 @@ _PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("neighbours", "temperature"), ("knn",)),
     **dict.fromkeys(("streaming", "eval_every_steps"), ()),
     "features": ("knn", "quick_probe", "identities"),
+    "label_column": (*_BY_CLASS, "identities"),
     "probe_rates": ("quick_probe", "dense"),
     "backbone_learning_rate": ("finetune",),
 }

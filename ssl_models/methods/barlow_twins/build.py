@@ -3,7 +3,10 @@
 import logging
 from dataclasses import replace
 
+from torch.nn.modules.batchnorm import _BatchNorm
+
 from ssl_models.data.training_data import TrainingData, open_training_data
+from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec, create_backbone, prepare_for_pooled_training
@@ -34,6 +37,8 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Descript
     preprocessing = start.choose_preprocessing(weights, size, config.views.preprocessing)
     backbone = create_backbone(spec, config.backbone.drop_path)
     width = prepare_for_pooled_training(backbone, size)
+    if config.model.freeze_batch_norm and not any(isinstance(part, _BatchNorm) for part in backbone.modules()):
+        raise UserError(f"--freeze-batch-norm has no effect on {spec.name}, which has no BatchNorm. Leave it out.")
     if rates.freezes_backbone:
         backbone.requires_grad_(False)
     model = BarlowTwins(backbone, width, config.model)
