@@ -35,7 +35,9 @@ def test_the_manual(workplace, name):
     run_python(SNIPPETS[name], workplace, {"HF_HUB_CACHE": str(workplace)})
 
 
-def test_the_model_card(resnet_run):
+def test_the_model_card(resnet_run, workplace):
     ours, in_timm = blocks(resnet_run / "backbone" / "README.md")
     run_python(ours, resnet_run / "backbone")
-    run_python(f"{in_timm}assert backbone.bn1.num_batches_tracked > 0", resnet_run / "backbone")
+    trained = f"{in_timm}assert backbone.bn1.num_batches_tracked > 0\n"
+    from_hub = trained.replace("local-dir:.", "hf-hub:your-name/clove-photos")
+    run_python(trained + from_hub, resnet_run / "backbone", {"HF_HUB_CACHE": str(workplace)})
