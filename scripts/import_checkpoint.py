@@ -18,13 +18,12 @@ import tyro
 
 from ssl_models import methods
 from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import require_range
+from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.console import is_main_process
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import check_stride
 from ssl_models.training.command import run_command
-from ssl_models.weights.card import loading_snippet
-from ssl_models.weights.export import BACKBONE_FOLDER, export_run
+from ssl_models.weights.export import BACKBONE_FOLDER, export_run, where_and_how
 from ssl_models.weights.files import FILE_NAME
 from ssl_models.weights.importing import Reader, recognise
 from ssl_models.weights.pickles import read_pickled_tensors
@@ -35,7 +34,8 @@ log = logging.getLogger("ssl_models.import_checkpoint")
 @dataclass(frozen=True, kw_only=True)
 class ImportConfig:
     file: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE")]
-    """A checkpoint of CLoVE or of either Barlow Twins program, a bare ResNet, or VGGFace2's resnet50_ft_weight.pkl."""
+    """A checkpoint of CLoVE, of either Barlow Twins program or of the PGT and TIT authors' program, a bare ResNet, or
+    VGGFace2's resnet50_ft_weight.pkl."""
 
     output_dir: str
     """Where the weights are written."""
@@ -58,15 +58,15 @@ def main(config: ImportConfig) -> None:
     if taken := [name for name in (FILE_NAME, BACKBONE_FOLDER, "checkpoints") if (folder / name).exists()]:
         raise UserError(f"{folder} already holds {' and '.join(taken)}. Give another --output-dir.")
     kind, imported = recognise(read_pickled_tensors(file), readers(), file)
-    spec = replace(imported.description.backbone, output_stride=config.output_stride or 32)
-    check_stride(spec)
+    spec = imported.description.backbone
+    if imported.description.network:
+        refuse_unused(config, "output_stride", "a ResNet")
+    else:
+        check_stride(spec := replace(spec, output_stride=config.output_stride or 32))
     description = replace(imported.description, backbone=spec, settings={"imported_from": file.name})
     export_run(folder, imported.model.state_dict(), description)
-    log.info(f"{file} is {kind}, with {spec.name} at stride {spec.output_stride}.")
-    log.info(
-        f"The backbone is in {folder / BACKBONE_FOLDER}, and the whole network in {folder / FILE_NAME}. To load it:"
-    )
-    log.info(f"\n{loading_snippet(folder / BACKBONE_FOLDER, description)}\n")
+    log.info(f"{file} is {kind}, with {spec.name} at stride {spec.output_stride or 32}.")
+    log.info(where_and_how(folder, description))
 
 
 if __name__ == "__main__" and is_main_process():

@@ -76,6 +76,8 @@ def load(path: str | PathLike[str]) -> Any:
     An image backbone maps normalised images (B, 3, H, W) to pooled features (B, D), and its `forward_features` gives
     the feature map. Its `preprocess` turns a Pillow image or a file into one such image.
 
+    A multi-task network maps normalised images of any size to `{task: (B, K, H, W)}`, and also has a `preprocess`.
+
     Args:
         path: A run's folder, its `backbone/` folder, a checkpoint folder, the `model.safetensors` in any of them,
             or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision".
@@ -87,6 +89,10 @@ def load(path: str | PathLike[str]) -> Any:
     from ssl_models.weights.loading import build_backbone, read_own_weights
 
     file, tensors, description = read_own_weights(path)
+    if description.network:
+        from ssl_models.methods.multitask.loading import build_network
+
+        return build_network(file, tensors, description)
     backbone = build_backbone(file, tensors, description)
     backbone.preprocess = Preprocess(description.preprocessing)
     return backbone

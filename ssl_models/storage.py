@@ -8,6 +8,10 @@ from pathlib import Path
 from ssl_models.errors import UserError
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssl_models"
+
+
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Turn a failed write, such as on a full disk, into a message."""

@@ -72,7 +72,7 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
 
 def _layer(cls: type[TrainingConfig], below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """`above` wins, also where it says the same thing by another setting."""
-    displaced = cls.displaced_by(above)
+    displaced = cls.displaced_by(above, below)
     return {**{name: value for name, value in below.items() if name not in displaced}, **above}
 
 

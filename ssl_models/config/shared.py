@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from ssl_models.config.fields import FREE, refuse_unused, require_range
@@ -9,6 +10,8 @@ from ssl_models.errors import UserError
 from ssl_models.preprocessing import canvas_for
 
 DEMO_DATA = "builtin:digits"
+DEMO_SHAPES = "builtin:shapes"
+DEMOS = (DEMO_DATA, DEMO_SHAPES)
 LENGTHS = ("epochs", "max_steps")
 """The two settings that give a run's length."""
 
@@ -148,6 +151,9 @@ class RunConfig:
     max_batch_per_device: int = field(default=256, metadata=FREE)
     """The most samples that one device takes at once when --gradient-accumulation-steps is unset."""
 
+    max_gradient_norm: float | None = None
+    """Scale a step's whole gradient down to this L2 norm, if it is larger. Unset: no clipping."""
+
     gradient_compression: Literal["off", "fp16", "bf16", "powersgd"] = "off"
     """Shrink the gradients that processes exchange, for slow networks."""
 
@@ -165,6 +171,7 @@ class RunConfig:
         require_range(self, "batch_size", low=2)
         require_range(self, "epochs", "max_steps", "gradient_accumulation_steps", "max_batch_per_device", low=1)
         require_range(self, "powersgd_rank", "max_nonfinite_steps", low=1)
+        require_range(self, "max_gradient_norm", low=0, above=True)
         if self.gradient_compression != "powersgd":
             refuse_unused(self, "powersgd_rank", "--gradient-compression powersgd")
 
@@ -200,6 +207,9 @@ class OutputConfig:
     keep_every_epochs: int | None = field(default=None, metadata=FREE)
     """Keep a checkpoint for good at this interval; 0 keeps none. Unset: a tenth of the run, at least 10."""
 
+    wandb_project: str | None = field(default=None, metadata=FREE)
+    """Also send the settings, logged values and pictures to this Weights & Biases project. Needs wandb."""
+
     def __post_init__(self) -> None:
         require_range(self, "log_every_steps", "save_every_steps", "keep_last", low=1)
         require_range(self, "eval_every_steps", "keep_every_epochs", low=0)
@@ -233,8 +243,13 @@ class TrainingConfig:
     output: OutputConfig = field(default_factory=OutputConfig)
 
     @classmethod
-    def displaced_by(cls, flags: Mapping[str, Any]) -> Collection[str]:
-        """The settings of a recipe that no longer apply once `flags` lie over it."""
+    def flatten_file(cls, entries: dict[str, Any], path: Path) -> dict[str, Any]:
+        """A YAML file's nodes by setting. A method whose files may have sections turns them into settings here."""
+        return entries
+
+    @classmethod
+    def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
+        """The settings of a `recipe` that no longer apply once `flags` lie over it."""
         alternatives = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
         return [name for names in alternatives if any(flags.get(x) is not None for x in names) for name in names]
 

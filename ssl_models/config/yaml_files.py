@@ -10,6 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from ssl_models.config.fields import leaves
+from ssl_models.config.shared import TrainingConfig
 from ssl_models.errors import UserError, check_format_version, did_you_mean
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ def dump_settings(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 
-def read_settings(path: Path, cls: type) -> dict[str, Any]:
+def read_settings(path: Path, cls: type[TrainingConfig]) -> dict[str, Any]:
     """The settings in a file, each read as the type that `cls` declares for it.
 
     YAML's own guesses are not used: they take `1e-4` for text, `010` for eight and `2024-05-01` for a date.
@@ -33,14 +34,14 @@ def read_settings(path: Path, cls: type) -> dict[str, Any]:
     if "format_version" in entries:
         check_format_version(entries.pop("format_version").value, FORMAT_VERSION, path)
     settings = {}
-    for name, node in entries.items():
+    for name, node in cls.flatten_file(entries, path).items():
         where = f"{path}, line {node.start_mark.line + 1}"
         if isinstance(node, yaml.MappingNode):
             raise UserError(f"{where}: '{name}' holds a section. Settings are flat: write each as 'name: value'.")
         if name not in hints:
             raise UserError(f"{where}: '{name}' is not a setting.{did_you_mean(name, hints)} --help lists them.")
         try:
-            settings[name] = _convert(node, hints[name])
+            settings[name] = convert(node, hints[name])
         except ValueError as error:
             raise UserError(f"{where}: {name} must be {error}.") from None
     return settings
@@ -60,8 +61,12 @@ def _entries(path: Path) -> dict[str, yaml.Node]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold one 'name: value' on each line, with a space after the colon.")
+    return section_entries(root, path)
+
+
+def section_entries(section: yaml.MappingNode, path: Path) -> dict[str, yaml.Node]:
     entries = {}
-    for key, node in root.value:
+    for key, node in section.value:
         name = key.value.strip().lstrip("-").replace("-", "_").lower() if isinstance(key, yaml.ScalarNode) else "?"
         if name in entries:
             raise UserError(f"{path}, line {key.start_mark.line + 1}: {name} is set twice. Keep one.")
@@ -69,7 +74,7 @@ def _entries(path: Path) -> dict[str, yaml.Node]:
     return entries
 
 
-def _convert(node: yaml.Node, hint: Any) -> Any:
+def convert(node: yaml.Node, hint: Any) -> Any:
     """Raises a ValueError that says what was wanted."""
     if get_origin(hint) in (UnionType, Union):
         if isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in _UNSET:
@@ -78,8 +83,8 @@ def _convert(node: yaml.Node, hint: Any) -> Any:
     if get_origin(hint) is tuple:
         kinds = get_args(hint)
         if isinstance(node, yaml.ScalarNode):
-            # A list of any length may be written as papers write a network's widths: 2048-4096-8192.
-            texts = re.sub(r",|(?<=\d)-" if ... in kinds else ",", " ", node.value.strip("()")).split()
+            # A list of any length may be written as papers write a network's widths, 2048-4096-8192, or as 448x576.
+            texts = re.sub(r",|(?<=\d)-|[xX\u00d7]" if ... in kinds else ",", " ", node.value.strip("()")).split()
         else:
             texts = [item.value if isinstance(item, yaml.ScalarNode) else "?" for item in node.value]
         if ... in kinds:

@@ -20,10 +20,10 @@ from filelock import FileLock
 
 from ssl_models.data.decode import MAX_FILE_BYTES, SUFFIXES, BrokenImage
 from ssl_models.data.images import Rows
-from ssl_models.data.listing import Splits, image_rows, is_hidden, split_by_folders, suffix
+from ssl_models.data.listing import Listing, is_hidden, suffix
 from ssl_models.data.packed import PackedBytes
 from ssl_models.errors import UserError
-from ssl_models.storage import writing_to
+from ssl_models.storage import cache_folder, writing_to
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _unzip(file: io.BufferedReader, member: _Member) -> bytes:
     return zipfile.ZipExtFile(file, "r", info).read(member.size + 1)
 
 
-def open_archives(archives: Sequence[Path], location: object) -> Splits:
+def list_archives(archives: Sequence[Path], location: object) -> Listing:
     """Several archives count as folders of those names, so ImageNet's one tar for each class gives its labels."""
     files, paths, names, members = [], [], [], []
     for number, archive in enumerate(archives):
@@ -93,9 +93,7 @@ def open_archives(archives: Sequence[Path], location: object) -> Splits:
                 paths.append(f"{folder}/{name}")
                 names.append(name)
                 members.append(member)
-    rows = image_rows(names, location)
-    store = ArchiveStore(files, [names[row] for row in rows], [members[row] for row in rows])
-    return split_by_folders(store, [paths[row] for row in rows])
+    return Listing(ArchiveStore(files, names, members), paths, location)
 
 
 def is_webdataset(archive: Path) -> bool:
@@ -145,7 +143,7 @@ def _uncompressed(archive: Path) -> Path:
             return archive
         status = archive.stat()
         key = hashlib.sha256(os.fsencode(f"{archive} {status.st_size} {status.st_mtime_ns}")).hexdigest()[:24]
-        plain = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssl_models" / f"{key}.tar"
+        plain = cache_folder() / f"{key}.tar"
         with writing_to(plain.parent):
             plain.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(plain.with_suffix(".lock")):

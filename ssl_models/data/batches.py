@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -29,13 +30,14 @@ class ImageBatch:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ImageBatch":
-        return replace(self, pixels=change(self.pixels), sizes=change(self.sizes), keys=change(self.keys))
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **changed)
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> "ImageBatch":
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
         return self.map_tensors(lambda x: x.to(device, non_blocking=non_blocking))
 
-    def pin_memory(self) -> "ImageBatch":
+    def pin_memory(self) -> Self:
         return self.map_tensors(Tensor.pin_memory)
 
     def canvas(self) -> Tensor:

@@ -9,6 +9,8 @@ from ssl_models.errors import UserError
 log = logging.getLogger(__name__)
 
 ALWAYS_TOLERATED = 10
+FATAL = ""
+"""In place of a name: the message of a mistake that one process met, and that must stop all of them."""
 
 
 class BrokenFiles:
@@ -26,6 +28,8 @@ class BrokenFiles:
         """Name what is new, and stop if too many of `samples` are broken. All processes call it together."""
         found = {name: reason for part in gather_json(self.pending) for name, reason in part.items()}
         self.pending = {}
+        if FATAL in found:
+            raise UserError(found[FATAL])
         self.known.update(found)
         for name, reason in sorted(found.items()):
             log.warning(f"Cannot read {name}: {reason}. {self._consequence}")

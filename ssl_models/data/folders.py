@@ -12,7 +12,7 @@ import numpy as np
 
 from ssl_models.data.decode import MAX_FILE_BYTES, BrokenImage
 from ssl_models.data.images import Rows
-from ssl_models.data.listing import Splits, image_rows, is_hidden, split_by_folders
+from ssl_models.data.listing import Listing, is_hidden
 from ssl_models.data.packed import PackedBytes
 
 log = logging.getLogger(__name__)
@@ -90,6 +90,5 @@ def walk(root: Path) -> list[str]:
     return paths
 
 
-def open_files(root: Path, paths: Sequence[str]) -> Splits:
-    images = [paths[row] for row in image_rows(paths, root)]
-    return split_by_folders(FileStore(root, images), images)
+def list_files(root: Path, paths: Sequence[str]) -> Listing:
+    return Listing(FileStore(root, paths), paths, root)

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 import psutil
@@ -57,7 +57,7 @@ class Images:
     def name(self, index: int) -> str:
         return self.store.name(int(self.rows[index]))
 
-    def take(self, indices: Rows) -> "Images":
+    def take(self, indices: Rows) -> Self:
         return replace(self, rows=self.rows[indices], labels=self.labels[indices])
 
     def only(self, indices: Rows) -> "Images":
@@ -87,7 +87,7 @@ class Images:
             digest.update(os.fsencode(self.name(index)) + b"\0")
         return digest.hexdigest()
 
-    def in_memory(self, copies: int) -> "Images":
+    def in_memory(self, copies: int) -> Self:
         """The same images, read once. `copies` processes on this machine do the same."""
         needed, total = int(self.store.byte_sizes(self.rows).sum()) * copies, psutil.virtual_memory().total
         if needed > total * 0.8:

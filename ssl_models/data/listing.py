@@ -4,6 +4,7 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,18 @@ from ssl_models.errors import UserError
 log = logging.getLogger(__name__)
 
 Splits = dict[str, Callable[[], Images]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Every visible file of a folder or of archives. Each path's place is its row of the store."""
+
+    store: Store
+    paths: Sequence[str]
+    location: object
+
+    def images(self) -> Splits:
+        return split_by_folders(self.store, self.paths, rows=image_rows(self.paths, self.location))
 
 
 def suffix(path: str) -> str:
@@ -50,12 +63,14 @@ def image_rows(paths: Sequence[str], location: object) -> list[int]:
     return rows
 
 
-def split_by_folders(store: Store, paths: Sequence[str], labels: Sequence[str | None] | None = None) -> Splits:
+def split_by_folders(
+    store: Store, paths: Sequence[str], labels: Sequence[str | None] | None = None, rows: Sequence[int] | None = None
+) -> Splits:
     """Each top folder as a split and, unless they form a train/val layout, everything as `WHOLE`.
 
     Without `labels`, an image's class is the first folder below those that all images of its split share.
     """
-    order = sorted(range(len(paths)), key=paths.__getitem__)
+    order = sorted(range(len(paths)) if rows is None else rows, key=paths.__getitem__)
     by_folder: dict[str | None, list[int]] = defaultdict(list)
     for row, folder in zip(order, _first_folders(paths, order), strict=True):
         by_folder[folder].append(row)

@@ -36,7 +36,7 @@ def load_batches(
                 num_workers=workers,
                 collate_fn=_unchanged,
                 pin_memory=device.type == "cuda",
-                worker_init_fn=partial(_end_with_parent, os.getpid(), closed),
+                worker_init_fn=partial(end_with_parent, os.getpid(), closed),
                 generator=torch.Generator(),  # Otherwise starting a loader would draw from the model's generator.
             )
             batches = iter(loader)
@@ -59,8 +59,9 @@ def _copy(batch: ImageBatch, side_stream: torch.cuda.Stream) -> ImageBatch:
     with torch.cuda.stream(side_stream):
         batch = batch.to(side_stream.device, non_blocking=True)
     compute.wait_stream(side_stream)
-    for tensor in (batch.pixels, batch.sizes, batch.keys):
-        tensor.record_stream(compute)
+    for value in vars(batch).values():
+        if isinstance(value, torch.Tensor):
+            value.record_stream(compute)
     return batch
 
 
@@ -68,7 +69,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _end_with_parent(parent: int, closed: Any, _worker: int) -> None:
+def end_with_parent(parent: int, closed: Any, _worker: int = 0) -> None:
     """Deaf to SIGTERM, a worker stuck in a read must end itself."""
 
     def watch() -> None:

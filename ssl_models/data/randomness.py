@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     SUBSET = 4
     DROPOUT = 5
     PAIRS = 6
+    TASKS = 7
 
 
 def hash_keys(*parts: ArrayLike) -> NDArray[np.int64]:

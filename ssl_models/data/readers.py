@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ssl_models.data.batches import BatchPacker, ImageBatch
+from ssl_models.data.broken import FATAL
 from ssl_models.data.decode import BrokenImage, decode
 from ssl_models.data.images import Images, Rows
 from ssl_models.data.randomness import Purpose, hash_keys
@@ -43,26 +43,38 @@ class BatchReader(Dataset[ImageBatch | UserError]):
                 if images := self._decode(sample, broken):
                     break
             if images:
-                for image in images:
-                    self.packer.add(image)
+                for image, key in zip(images, own_keys, strict=True):
+                    self.add(image, key)
                 indices += sample
                 keys += own_keys
             elif self.replace:
                 return _nothing_readable(broken)
+        return self.finish(keys, indices, broken)
+
+    def read(self, index: int) -> Any:
+        """What `add` takes."""
+        return decode(self.images.read(index), self.packer.side)[0]
+
+    def add(self, decoded: Any, key: int) -> None:
+        self.packer.add(decoded)
+
+    def finish(self, keys: list[int], indices: list[int], broken: dict[str, str]) -> ImageBatch:
         return self.packer.finish(keys, indices, broken)
 
     def _spare(self, draw: int) -> list[int]:
         pairs = self.spare_pairs
         return [draw % len(self.images)] if pairs is None else pairs[draw % len(pairs)].tolist()
 
-    def _decode(self, sample: list[int], broken: dict[str, str]) -> list[Image.Image]:
+    def _decode(self, sample: list[int], broken: dict[str, str]) -> list[Any]:
         """All of the sample's images, or none."""
         images = []
         for index in sample:
             try:
-                images.append(decode(self.images.read(index), self.packer.side)[0])
+                images.append(self.read(index))
             except BrokenImage as error:
                 broken[self.images.name(index)] = str(error)
+            except UserError as error:
+                broken[FATAL] = str(error)
         return images if len(images) == len(sample) else []
 
 
@@ -95,5 +107,7 @@ class StreamReader(IterableDataset[ImageBatch | UserError]):
 
 
 def _nothing_readable(broken: dict[str, str]) -> UserError:
+    if FATAL in broken:
+        return UserError(broken[FATAL])
     name, reason = next(iter(broken.items()))
     return UserError(f"{_ATTEMPTS} images in a row could not be read, such as {name}: {reason}. check_data lists all.")

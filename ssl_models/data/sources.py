@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -12,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from ssl_models.config.shared import DEMO_DATA, DataConfig
+from ssl_models.config.shared import DEMO_DATA, DEMOS, DataConfig
 from ssl_models.data import archives
 from ssl_models.data.decode import SUFFIXES
 from ssl_models.data.demo import open_demo
-from ssl_models.data.folders import open_files, walk
+from ssl_models.data.folders import list_files, walk
 from ssl_models.data.images import UNLABELLED, Images, JoinedStore
-from ssl_models.data.listing import Splits, suffix
+from ssl_models.data.listing import Listing, suffix
 from ssl_models.data.path_lists import open_path_list
 from ssl_models.data.splits import WHOLE
 from ssl_models.errors import UserError, did_you_mean
@@ -37,37 +38,69 @@ class Source:
     is_table: bool = False
 
 
+@dataclass(frozen=True)
+class TableSplits:
+    location: str
+    root: Path
+    """What the paths in their cells are relative to."""
+    splits: dict[str, Callable[[], Any]]
+    """For each split, a function that opens its `Dataset` or `IterableDataset`."""
+
+    def title(self, split: str) -> str:
+        return f"{self.location} ({split})" if split else self.location
+
+
 def absolute(location: str) -> str:
     """The same place from any working directory."""
-    if location == DEMO_DATA or _is_hub_id(location):
+    if location in DEMOS or _is_hub_id(location):
         return location
     return os.path.abspath(Path(location).expanduser())
 
 
 def short_name(location: str) -> str:
-    return location if location == DEMO_DATA or _is_hub_id(location) else Path(absolute(location)).name
+    return location if location in DEMOS or _is_hub_id(location) else Path(absolute(location)).name
 
 
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
     if location == DEMO_DATA:
         return Source(open_demo())
+    found = locate(location, config.streaming, flag)
+    if isinstance(found, Listing):
+        return Source(found.images())
+    if isinstance(found, Path):
+        with _reading(location, flag):
+            return Source(open_path_list(found))
+
+    def open_split(name: str) -> Any:
+        from ssl_models.data.streams import Stream
+        from ssl_models.data.tables import table_images
+
+        reader = Stream if config.streaming else table_images
+        return reader(found.splits[name](), config, found.title(name), found.root)
+
+    return Source({name: partial(open_split, name) for name in found.splits}, is_table=True)
+
+
+def locate(location: str, streaming: bool, flag: str) -> Listing | TableSplits | Path:
+    """What lies at `location`: files, tables, or the file of a list of paths."""
     if _is_hub_id(location):
-        return _open_tables(location, config, Path.cwd(), lambda tables: tables.hub_tables(location, config.streaming))
+        return TableSplits(location, Path.cwd(), _tables().hub_tables(location, streaming))
     path = Path(absolute(location))
-    try:
-        if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")) and any(
-            path.glob("**/*.arrow")
-        ):
-            return _open_tables(location, config, path, lambda tables: tables.saved_tables(path, config.streaming))
+    with _reading(location, flag):
+        is_saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+        if is_saved and any(path.glob("**/*.arrow")):
+            return TableSplits(location, path, _tables().saved_tables(path, streaming))
         if path.is_dir():
-            return _open_paths(location, config, path, walk(path))
+            return _among(location, streaming, path, walk(path))
         if path.is_file():
-            return _open_file(location, config, path, flag)
-    except OSError as error:
-        raise UserError(f"{flag} is {location}, which cannot be read: {error.strerror}.") from None
+            if path.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow")):
+                return _among(location, streaming, path.parent, [path.name])
+            if suffix(path.name) in _LIST_SUFFIXES:
+                return path
+            raise UserError(f"{flag} is {location}, a kind of file that cannot be read as a data set. Give {_KINDS}.")
     if matches := _expand(str(path)):
         root = Path(os.path.commonpath([match.parent for match in matches]))
-        return _open_paths(location, config, root, [match.relative_to(root).as_posix() for match in matches])
+        return _among(location, streaming, root, [match.relative_to(root).as_posix() for match in matches])
     siblings = [sibling.name for sibling in islice(path.parent.glob("*"), 1000)]
     raise UserError(f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} Give {_KINDS}.")
 
@@ -98,40 +131,29 @@ def _expand(pattern: str) -> list[Path]:
     return [path for path in map(Path, sorted(glob.glob(pattern, recursive=True))) if path.is_file()]
 
 
-def _open_file(location: str, config: DataConfig, file: Path, flag: str) -> Source:
-    if file.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow")):
-        return _open_paths(location, config, file.parent, [file.name])
-    if suffix(file.name) in _LIST_SUFFIXES:
-        return Source(open_path_list(file))
-    raise UserError(f"{flag} is {location}, a kind of file that cannot be read as a data set. Give {_KINDS}.")
+@contextmanager
+def _reading(location: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{flag} is {location}, which cannot be read: {error.strerror}.") from None
 
 
-def _open_paths(location: str, config: DataConfig, root: Path, paths: Sequence[str]) -> Source:
+def _among(location: str, streaming: bool, root: Path, paths: Sequence[str]) -> Listing | TableSplits:
     """Image files win, so that a stray archive or table among them changes nothing."""
     if any(suffix(path) in SUFFIXES for path in paths):
-        return Source(open_files(root, paths))
+        return list_files(root, paths)
     for builder in ("parquet", "arrow"):
         if shards := [root / path for path in sorted(paths) if suffix(path) == builder]:
-            return _open_shards(location, config, root, builder, shards)
+            return TableSplits(location, root, _tables().shard_tables(builder, shards, streaming))
     if packed := [root / path for path in sorted(paths) if path.lower().endswith(archives.ENDINGS)]:
-        if archives.is_webdataset(packed[0]) or (config.streaming and suffix(packed[0].name) != "zip"):
-            return _open_shards(location, config, root, "webdataset", packed)
-        return Source(archives.open_archives(packed, location))
-    return Source(open_files(root, paths))
+        if archives.is_webdataset(packed[0]) or (streaming and suffix(packed[0].name) != "zip"):
+            return TableSplits(location, root, _tables().shard_tables("webdataset", packed, streaming))
+        return archives.list_archives(packed, location)
+    return list_files(root, paths)
 
 
-def _open_shards(location: str, config: DataConfig, root: Path, builder: str, shards: Sequence[Path]) -> Source:
-    return _open_tables(location, config, root, lambda tables: tables.shard_tables(builder, shards, config.streaming))
-
-
-def _open_tables(location: str, config: DataConfig, root: Path, find: Callable[[Any], dict[str, Any]]) -> Source:
+def _tables() -> Any:
     from ssl_models.data import tables  # `datasets` takes a second to import, and plain folders do not need it.
 
-    def open_split(name: str, load: Callable[[], Any]) -> Any:
-        from ssl_models.data.streams import Stream
-
-        reader = Stream if config.streaming else tables.table_images
-        return reader(load(), config, f"{location} ({name})" if name else location, root)
-
-    splits: Splits = {name: partial(open_split, name, load) for name, load in find(tables).items()}
-    return Source(splits, is_table=True)
+    return tables

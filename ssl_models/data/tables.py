@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Tables = dict[str, Callable[[], Any]]
 """For each split, a function that opens its `Dataset` or `IterableDataset`."""
 
-_IMAGE_NAMES = ("image", "img", "picture", "photo", *sorted(SUFFIXES), "image_path", "path", "file_name", "filename")
+IMAGE_NAMES = ("image", "img", "picture", "photo", *sorted(SUFFIXES), "image_path", "path", "file_name", "filename")
 
 
 @contextmanager
@@ -98,7 +98,7 @@ class Columns:
 
     @classmethod
     def find(cls, features: Mapping[str, Any], config: DataConfig, location: str) -> "Columns":
-        image = _find_column(features, config.image_column, "--image-column", datasets.Image, _IMAGE_NAMES, location)
+        image = _find_column(features, config.image_column, "--image-column", datasets.Image, IMAGE_NAMES, location)
         if image is None:
             raise UserError(f"{location} has no image column. Name it with --image-column: {', '.join(features)}.")
         kind = features[image]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig
 from ssl_models.data.identities import IdentityPairs, PairRule, by_identity, has_company, require_identities
 from ssl_models.data.images import Images
 from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.data.readers import BatchReader
 from ssl_models.data.sources import Source, open_source, short_name
 from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
 from ssl_models.distributed import local_process_count
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from ssl_models.data.streams import Stream
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Images)
 
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000
 
@@ -45,6 +48,11 @@ class TrainingData:
     @property
     def unit(self) -> str:
         return "images" if self.pairs is None else "pairs"
+
+    def reader(self, side: int, seed: int) -> BatchReader:
+        """Of training batches."""
+        spare_pairs = None if self.pairs is None else self.pairs.draw(seed, epoch=0)
+        return BatchReader(self.train, side, replace=True, spare_pairs=spare_pairs)
 
     def summary(self, config: DataConfig) -> dict[str, Any]:
         """For a model card. A folder is known only by the end of its path."""
@@ -116,6 +124,12 @@ def open_splits(config: DataConfig) -> tuple[str, Any, Any]:
     source = open_source(location, config)
     other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
     refuse_table_settings(config, source, other)
+    return choose_splits(config, source, other)
+
+
+def choose_splits(config: DataConfig, source: Source, other: Source | None) -> tuple[str, Any, Any]:
+    """As `open_splits`, from the opened --data and --eval-data."""
+    location = config.data or DEMO_DATA
     split = training_split(source.splits, config.split, location)
     train = source.splits[split]()
     if other is not None:
@@ -138,7 +152,7 @@ def refuse_table_settings(config: DataConfig, source: Source, other: Source | No
             refuse_unused(config, name, "a table as --data, such as Parquet or a Hub id")
 
 
-def hold_out(images: Images, share: float) -> tuple[Images, Images | None]:
+def hold_out(images: S, share: float) -> tuple[S, S | None]:
     """The choice ignores the seed, so runs on the same data are scored on the same images."""
     count = min(round(len(images) * share), _MOST_HELD_OUT)
     if count < _FEWEST_HELD_OUT:

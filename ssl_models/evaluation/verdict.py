@@ -1,7 +1,7 @@
 """Whether a run is learning, from its first and latest scores."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -64,3 +64,13 @@ def judge(first: Scores, last: Scores) -> Verdict:
         return Verdict("learning", f"Verdict: learning. Since the start, {' and '.join(gains)}.")
     found = " and ".join(gains + losses) or "no score has moved by more than its sampling error"
     return Verdict("stalled", f"Verdict: stalled. Since the start, {found}. Train for longer, or on more images.")
+
+
+class Reading(NamedTuple):
+    """How a run words and judges its scores."""
+
+    show: Callable[[Scores], str]
+    judge: Callable[[Scores, Scores], Verdict]
+
+
+OF_FEATURES = Reading(show_scores, judge)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ssl_models.errors import UserError, did_you_mean
+from ssl_models.nn.swins import NARROW, SHORT_NAMES
 
 VGGFACE2 = "vggface2_resnet50"
 
@@ -22,6 +23,10 @@ _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
     # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
     "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),
     VGGFACE2: ("resnet50", {}),
+    **{
+        name: (SHORT_NAMES["swin_t"], {"embed_dim": x.width, "depths": list(x.depths), "num_heads": list(x.heads)})
+        for name, x in NARROW.items()
+    },
 }
 DENSE_CELLS = 5
 """A narrower map leaves a dense loss too few cells to tell apart."""
@@ -166,7 +171,7 @@ def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int
             ) from error
         if features.ndim != 4 or getattr(backbone, "output_fmt", "NCHW") != "NCHW":
             raise UserError(f"--backbone {name} gives no convolutional feature map. Try resnet50 or convnext_tiny.")
-    _freeze_unused(backbone, features)
+    freeze_unused(backbone, features)
     backbone.train(was_training)
     return int(features.shape[1])
 
@@ -180,7 +185,7 @@ def prepare_for_pooled_training(backbone: Any, image_size: int) -> int:
         raise UserError(
             f"--image-size is {image_size}, which this backbone cannot take ({error}). Change it."
         ) from error
-    _freeze_unused(backbone, features)
+    freeze_unused(backbone, features)
     backbone.train(was_training)
     return int(features.shape[1])
 
@@ -197,7 +202,7 @@ def feature_map(backbone: Any, images: Tensor) -> Tensor:
     return tokens.unflatten(1, (side, side))
 
 
-def _freeze_unused(backbone: nn.Module, features: Tensor) -> None:
+def freeze_unused(backbone: nn.Module, features: Tensor) -> None:
     """DDP stops at a parameter that gets no gradient."""
     parameters = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)

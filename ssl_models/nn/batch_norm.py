@@ -74,25 +74,35 @@ class CrossProcessBatchNorm(_BatchNorm):
         return self.act(self.drop(normalized))
 
     def _normalize_globally(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            mean, variance, count = self._global_statistics(x)
-            if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
-                self.num_batches_tracked.add_(1)
-                share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-                self.running_mean.lerp_(mean, share)
-                self.running_var.lerp_(variance * count / (count - 1), share)
-        weight, bias = (self.weight, self.bias) if self.affine else (torch.ones_like(mean), torch.zeros_like(mean))
-        return _Normalize.apply(x, weight, bias, mean, (variance + self.eps).rsqrt(), count)
+        weight, bias = (self.weight, self.bias) if self.affine else (None, None)
+        y, mean, variance = normalize_globally(x, weight, bias, self.eps, self.processes)
+        if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+            self.running_mean.lerp_(mean, share)
+            self.running_var.lerp_(variance, share)
+        return y
 
-    def _global_statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+
+def normalize_globally(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, processes: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(B, C, ...) normalised, and each channel's mean and unbiased variance, which carry no gradient."""
+    with torch.no_grad():
         # Pooling means and variances avoids the cancellation that sums of squares suffer in float32.
         precise = x.to(torch.promote_types(x.dtype, torch.float32))
         variance, mean = torch.var_mean(precise, _other_dims(x), correction=0)
         local = torch.stack([mean, variance, torch.full_like(mean, x.numel() // x.shape[1])])
-        means, variances, counts = all_stack(local, self.processes).unbind(1)  # each (processes, C)
+        means, variances, counts = all_stack(local, processes).unbind(1)  # each (processes, C)
         count = counts.sum(0)
         mean = (means * counts).sum(0) / count
-        return mean, ((variances + (means - mean).square()) * counts).sum(0) / count, count
+        variance = ((variances + (means - mean).square()) * counts).sum(0) / count
+    weight, bias = (torch.ones_like(mean), torch.zeros_like(mean)) if weight is None else (weight, bias)
+    return (
+        _Normalize.apply(x, weight, bias, mean, (variance + eps).rsqrt(), count),
+        mean,
+        variance * count / (count - 1),
+    )
 
 
 def share_batch_norm(module: nn.Module, processes: int) -> None:

@@ -12,7 +12,7 @@ from ssl_models.console import console, printable
 from ssl_models.storage import write_atomically
 
 FORMAT_VERSION = 1
-_PERCENT = ("top1", "top5", "_map", "iou", "accuracy")
+_PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m")
 
 
 def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.loader import load_batches
-from ssl_models.data.readers import BatchReader, StreamReader
+from ssl_models.data.readers import StreamReader
 from ssl_models.data.sampler import StepSampler
 from ssl_models.data.training_data import TrainingData
 from ssl_models.distributed import process_index
@@ -30,5 +30,4 @@ def training_batches(
         processes=plan.processes,
         pairs=data.pairs,
     )
-    spare_pairs = None if data.pairs is None else data.pairs.draw(seed, epoch=0)
-    return load_batches(BatchReader(data.train, side, replace=True, spare_pairs=spare_pairs), sampler, workers, device)
+    return load_batches(data.reader(side, seed), sampler, workers, device)

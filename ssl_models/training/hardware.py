@@ -8,7 +8,7 @@ import shlex
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import psutil
 import torch
@@ -16,7 +16,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 from accelerate.utils import DynamoBackend
 
 from ssl_models.config.shared import RunConfig
-from ssl_models.data.views import RandomViews
+from ssl_models.data.workers import usable_cores
 from ssl_models.distributed import TIMEOUT, local_process_count
 from ssl_models.errors import UserError
 from ssl_models.training.gradient_exchange import accelerate_hook
@@ -24,7 +24,14 @@ from ssl_models.training.launcher import how_launched
 
 log = logging.getLogger(__name__)
 
-V = TypeVar("V", bound=RandomViews)
+
+class _Views(Protocol):
+    def compile_rendering(self, **options: Any) -> None: ...
+
+    def to(self, device: torch.device, /) -> Self: ...
+
+
+V = TypeVar("V", bound=_Views)
 
 _PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
@@ -109,8 +116,7 @@ def _choose_kernels(deterministic: bool) -> None:
 
 
 def cores_per_process() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // local_process_count())
+    return max(1, usable_cores() // local_process_count())
 
 
 def count_workers(wanted: int | None, accelerator: Accelerator) -> int:

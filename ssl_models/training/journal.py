@@ -1,16 +1,21 @@
-"""`metrics.jsonl` and TensorBoard. Only the main process keeps one."""
+"""`metrics.jsonl`, TensorBoard and, if asked, Weights & Biases. Only the main process keeps one."""
 
+import hashlib
 import json
 import logging
 import math
+import os
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from accelerate.tracking import TensorBoardTracker
+from accelerate.tracking import TensorBoardTracker, WandBTracker
 from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
+from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
 
 FORMAT_VERSION = 1
@@ -31,6 +36,24 @@ class Journal:
         self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else 0)
         with writing_to(folder / "tensorboard"):
             self._tracker.start()
+        self._wandb: Any = None
+
+    def send_to_wandb(self, project: str, settings: Mapping[str, Any]) -> None:
+        """The run has its folder's name there, and a resume continues it."""
+        if not find_spec("wandb"):
+            raise UserError("--wandb-project needs wandb: pip install wandb")
+        import wandb
+
+        folder = self._file.parent
+        key = hashlib.sha256(os.fsencode(folder) + json.dumps(settings).encode()).hexdigest()[:16]
+        tracker = WandBTracker(project, id=key, name=folder.name, dir=folder, config=dict(settings), resume="allow")
+        try:
+            tracker.start()
+        except wandb.Error as error:
+            raise UserError(f"wandb could not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
+        # wandb's own step may never go back, and ours does after a kill.
+        tracker.run.define_metric("*", step_metric="step")
+        self._wandb = tracker
 
     def _earlier_lines(self) -> list[str]:
         return self._file.read_text(errors="replace").splitlines() if self._file.exists() else []
@@ -41,6 +64,8 @@ class Journal:
             with self._file.open("a") as file:
                 file.write(json.dumps({"step": step, **finite}) + "\n")
             self._tracker.log(finite, step=step)
+        if self._wandb is not None:
+            self._wandb.log({"step": step, **finite})
 
     def write_pictures(self, step: int, pictures: Mapping[str, Tensor]) -> None:
         """Each is (3, H, W) in 0..1."""
@@ -48,10 +73,14 @@ class Journal:
             for name, picture in pictures.items():
                 self._tracker.writer.add_image(name, picture.float().cpu(), step)
             self._tracker.writer.flush()
+        if self._wandb is not None:
+            self._wandb.log_images({name: [to_pil_image(x.float().cpu())] for name, x in pictures.items()})
 
     def close(self) -> None:
         with suppress(OSError):
             self._tracker.finish()
+        if self._wandb is not None:
+            self._wandb.finish()
 
 
 def read_lines(folder: Path) -> list[dict[str, Any]]:

@@ -20,8 +20,6 @@ from ssl_models.weights.files import FILE_NAME, Description, read_weights, seria
 
 log = logging.getLogger(__name__)
 
-DIVERGED = "Lower --base-learning-rate, and start again in another --output-dir."
-
 
 class Keeper:
     """`identity` is what `check_same_run` compares."""
@@ -29,7 +27,9 @@ class Keeper:
     def __init__(self, folder: Path, updater: Updater, description: Description, identity: Mapping[str, Any]) -> None:
         self._folder, self._updater, self._identity = folder, updater, identity
         self._description = replace(description, settings=identity["settings"])
-        self._checkpoints, self._best = Checkpoints(folder), BestWeights(folder, self._description)
+        self._checkpoints, self._best = Checkpoints(folder), BestWeights(folder)
+        rate = "--learning-rate" if "learning_rate" in identity["settings"] else "--base-learning-rate"
+        self.remedy_for_divergence = f"Lower {rate}, and start again in another --output-dir."
 
     def restore(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
         if not checkpoint.is_dir():
@@ -44,15 +44,25 @@ class Keeper:
         self._checkpoints.set_aside_after(step)
         self._best.restore()
 
-    def offer_best(self, step: int, val_loss: float) -> None:
+    def offer_best(self, step: int, val_loss: float | None = None, overall: float | None = None) -> None:
+        """By one of the two."""
         if process_index() == 0:
-            self._best.offer(self._updater.model, step, val_loss)
+            self._best.offer(
+                self._updater.model, replace(self._description, step=step, val_loss=val_loss, overall=overall)
+            )
+
+    def write_best(self, step: int) -> None:
+        def write() -> None:
+            with self._refusing_nonfinite(step):
+                self._best.write()
+
+        on_main(write)
 
     def save(self, step: int, state: Mapping[str, Any], keep: bool, keep_last: int) -> Path:
         tensors, values = self._updater.state()
 
         def write() -> str:
-            with _refusing_nonfinite(step):
+            with self._refusing_nonfinite(step):
                 model = serialize(self._updater.model.state_dict(), replace(self._description, step=step))
                 files = {FILE_NAME: model, OPTIMIZER_FILE: serialize(tensors)}
                 self._best.write()
@@ -68,7 +78,7 @@ class Keeper:
         description = replace(self._description, step=step, scores=scores)
 
         def write() -> None:
-            with _refusing_nonfinite(step):
+            with self._refusing_nonfinite(step):
                 export_run(self._folder, self._updater.model.state_dict(), description)
 
         on_main(write)
@@ -77,10 +87,11 @@ class Keeper:
         summary = {"format_version": FORMAT_VERSION, **outcome, "identity": self._identity}
         on_main(lambda: write_atomically(self._folder / SUMMARY_FILE, json.dumps(summary, indent=2).encode()))
 
-
-@contextmanager
-def _refusing_nonfinite(step: int) -> Iterator[None]:
-    try:
-        yield
-    except FloatingPointError as error:
-        raise UserError(f"At step {step}, {error} is no longer finite, so nothing more was saved. {DIVERGED}") from None
+    @contextmanager
+    def _refusing_nonfinite(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except FloatingPointError as error:
+            raise UserError(
+                f"At step {step}, {error} is no longer finite, so nothing more was saved. {self.remedy_for_divergence}"
+            ) from None

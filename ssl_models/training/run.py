@@ -23,15 +23,16 @@ from ssl_models.data.training_data import TrainingData
 from ssl_models.distributed import largest_on_host, on_main
 from ssl_models.errors import UserError
 from ssl_models.evaluation.passes import Loading
-from ssl_models.evaluation.verdict import Scores, judge, show_scores
+from ssl_models.evaluation.verdict import OF_FEATURES, Reading, Scores, Verdict
 from ssl_models.training import hardware
 from ssl_models.training.cadence import Cadence
 from ssl_models.training.feed import training_batches
 from ssl_models.training.journal import EVALUATION, Journal
-from ssl_models.training.keeper import DIVERGED, Keeper
+from ssl_models.training.keeper import Keeper
 from ssl_models.training.opening import Opening, open_run
 from ssl_models.training.outcome import tell_outcome
 from ssl_models.training.progress import RunProgress
+from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
 from ssl_models.training.signals import Stopped, stop_request
 from ssl_models.training.updater import Updater
@@ -62,12 +63,13 @@ class Run:
         optimizer: torch.optim.Optimizer,
         data: TrainingData,
         description: Description,
+        reading: Reading = OF_FEATURES,
     ) -> None:
         self.accelerator, self.folder = accelerator, choose_folder(config, description.method)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)
         self.canvas_size = config.data.canvas_for(description.preprocessing.image_size)
         self.broken = BrokenFiles(config.data.max_broken_share)
-        self.step = 0
+        self.step, self._reading = 0, reading
         self._data, self._description = data, replace(description, data=data.summary(config.data))
         self._scores: dict[str, Scores] = {}  # The "first" and the "last".
         self._evaluated_step: int | None = None
@@ -121,6 +123,8 @@ class Run:
             "trainable_parameters": sum(x.numel() for x in model.parameters() if x.requires_grad),
         }
         self._journal = self._resources.enter_context(closing(Journal(self.folder, self.step, header)))
+        if (project := self._config.output.wandb_project) is not None:
+            self._journal.send_to_wandb(project, shaping_settings(self._config))
         log.info(
             f"Training {self._description.method} with {self._description.backbone.name} into {self.folder}: "
             f"{plan.total_steps:,} steps ({round(plan.epochs, 1):,g} epochs) of {plan.batch_size} samples, "
@@ -250,19 +254,25 @@ class Run:
             since = f"since step {self.step - now + 1}" if now == longest else f"before step {self.step}"
             raise UserError(
                 f"Stopped at step {self.step}: the loss or its gradient was not finite for {longest} step(s) in a row, "
-                f"{since}. Those steps changed no weights. {DIVERGED}"
+                f"{since}. Those steps changed no weights. {self._keeper.remedy_for_divergence}"
             )
 
     def record_scores(self, scores: Scores, pictures: Mapping[str, Tensor]) -> None:
-        """`pictures` are (3, H, W) in 0..1."""
+        """`pictures` are (3, H, W) in 0..1. If there is an "overall" score, the weights of the highest are kept."""
         self._scores = {"first": self._scores.get("first", scores), "last": scores}
         self._evaluated_step = self.step
-        log.info(f"Evaluation at step {self.step:,}: {show_scores(scores)}.")
+        log.info(f"Evaluation at step {self.step:,}: {self._reading.show(scores)}.")
         self._write({EVALUATION + name: value for name, value in scores.items()})
         if self._journal is not None:
             self._journal.write_pictures(self.step, pictures)
-        if self.step < self.plan.total_steps and (verdict := judge(**self._scores)).word == "collapsed":
+        if self.step and "overall" in scores:
+            self._keeper.offer_best(self.step, overall=scores["overall"])
+            self._keeper.write_best(self.step)
+        if self.step < self.plan.total_steps and (verdict := self._verdict()).word == "collapsed":
             log.warning(verdict.sentence)
+
+    def _verdict(self) -> Verdict:
+        return self._reading.judge(self._scores["first"], self._scores["last"])
 
     def _write(self, values: Mapping[str, float]) -> None:
         if self._journal is not None:
@@ -272,7 +282,7 @@ class Run:
         """Export the weights and mark the run as finished. If it recorded scores, say how it went."""
         if not self._finished_before:
             self._keeper.export(self.step, self._scores)
-            verdict = judge(**self._scores).word if self._scores else None
+            verdict = self._verdict().word if self._scores else None
             self._keeper.mark_finished({"step": self.step, "verdict": verdict, "scores": self._scores})
         if self._scores:
-            tell_outcome(self.folder, self._config, self._description, **self._scores)
+            tell_outcome(self.folder, self._config, self._description, self._reading, **self._scores)

@@ -42,7 +42,7 @@ class Updater:
         self.accumulation_steps = accelerator.gradient_accumulation_steps = accumulation_steps
         self.prepared = _prepare(accelerator, model, config)
         self.tally, self.epoch_tally = Tally(accelerator.device), Tally(accelerator.device)
-        self._buffers = Snapshot(model)
+        self._buffers, self._max_norm = Snapshot(model), config.max_gradient_norm
         self._power_sgd = PowerSgd(model, rank) if (rank := powersgd_rank(config)) else None
         self._outputs: list[dict[str, Tensor]] = []
 
@@ -125,6 +125,8 @@ class Updater:
         if scaler is not None:
             scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([x.grad for x in self.model.parameters() if x.grad is not None])
+        if self._max_norm is not None:
+            nn.utils.clip_grads_with_norm_(self.model.parameters(), self._max_norm, norm)
         buffers = self._buffers.flat()
         checked = [values, *(part for part in buffers if part.is_floating_point())]
         sound = torch.stack([part.isfinite().all() for part in checked]).all()
@@ -166,7 +168,10 @@ class Updater:
         parameters = dict(self.model.named_parameters())
         for key, tensor in with_prefix(tensors, "optimizer/").items():
             name, _, kind = key.rpartition("/")
-            self.optimizer.state[parameters[name]][kind] = tensor.to(parameters[name].device, copy=True)
+            weight = parameters[name]
+            # Fused kernels walk raw memory, so a state needs its weight's layout, which may be channels-last.
+            fresh = torch.empty_like(weight if tensor.shape == weight.shape else tensor, device=weight.device)
+            self.optimizer.state[weight][kind] = fresh.copy_(tensor)
         if self._power_sgd is not None:
             self._power_sgd.load_state(with_prefix(tensors, "powersgd/"))
         self.tally.load_state(values["tally"])

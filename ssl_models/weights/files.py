@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.nn.swins import SWINS, fresh_last_norm
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.hub import download, is_hub_id
 
@@ -28,14 +29,18 @@ class Description:
     method: str
     citation: str = ""
     backbone: BackboneSpec
-    prefix: str
-    """What the backbone's keys start with."""
+    prefix: str | None
+    """What the backbone's keys start with. None where it does not work without the rest of its network."""
     preprocessing: Preprocessing
     step: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that shaped the weights."""
     val_loss: float | None = None
     """Set for the weights in a run's `best/`."""
+    overall: float | None = None
+    """The same, for a run that keeps its highest overall score."""
+    network: dict[str, Any] = field(default_factory=dict)
+    """How to rebuild a multi-task network. Empty where the backbone is what users load."""
     data: dict[str, Any] = field(default_factory=dict)
     """The name and size of what they were trained on."""
     scores: dict[str, Mapping[str, float]] = field(default_factory=dict)
@@ -46,7 +51,7 @@ class Description:
         settings = {
             name: Path(x).name if isinstance(x, str) and x[:1] == "/" else x for name, x in self.settings.items()
         }
-        return replace(self, prefix="", settings=settings)
+        return replace(self, prefix="", settings=settings, network={}, overall=None)
 
     def to_metadata(self) -> dict[str, str]:
         return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(asdict(self))}
@@ -124,6 +129,17 @@ def _opened(file: Path) -> Iterator[Any]:
             f"{file} is not a whole safetensors file ({error}). Pickled files such as .pth are never opened here; "
             "scripts/import_checkpoint.py converts them."
         ) from None
+
+
+def backbone_tensors(tensors: Mapping[str, Tensor], description: Description, source: object) -> dict[str, Tensor]:
+    """Named as in timm's model."""
+    if description.prefix is None:
+        raise UserError(
+            f"{source} holds a {description.method} network, whose encoder gives other features without its prompts "
+            "or adapters. It has no plain backbone to use or export; ssl_models.load opens the whole network."
+        )
+    own, name = with_prefix(tensors, description.prefix), description.backbone.name
+    return own | fresh_last_norm(name) if description.network and name in SWINS else own
 
 
 def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -64,9 +64,9 @@ def without_classifier(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if "fc" not in name.split(".")}
 
 
-def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor], allow_spare: bool = True) -> None:
     """Every tensor of `model` must be there, except BatchNorm's counters."""
-    tensors, own = without_classifier(tensors), model.state_dict()
+    tensors, own = without_classifier(tensors) if allow_spare else tensors, model.state_dict()
     offered = _shapes(tensors)
     for name, shape in _shapes(own).items():
         if offered.get(name) != shape:
@@ -75,6 +75,8 @@ def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         if not tensors[name].float().isfinite().all():
             raise Mismatch(f"the tensor for {name} is not finite")
     if spare := sorted(set(tensors) - set(own)):
+        if not allow_spare:
+            raise Mismatch(f"{len(spare)} tensor(s) are no part of that network, such as {spare[0]}")
         log.warning(f"{len(spare)} tensor(s) are no part of that network, and are left out: {', '.join(spare[:8])}")
     model.load_state_dict(tensors, strict=False)
 

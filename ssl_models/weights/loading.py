@@ -11,7 +11,7 @@ from torch import Tensor
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import Description, find_weights, read_weights, with_prefix
+from ssl_models.weights.files import Description, backbone_tensors, find_weights, read_weights
 
 
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
@@ -26,7 +26,7 @@ def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: Descr
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
         backbone = create_backbone(description.backbone)
     try:
-        backbone.load_state_dict(with_prefix(tensors, description.prefix))
+        backbone.load_state_dict(backbone_tensors(tensors, description, file))
     except RuntimeError as error:
         raise UserError(f"{file} does not hold the {description.backbone.name} that it describes: {error}") from None
     backbone.pretrained_cfg = backbone.default_cfg = timm_config(backbone, description.preprocessing)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import reverse_colour_order
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import unwrapped, with_prefix
+from ssl_models.weights.files import backbone_tensors, unwrapped, with_prefix
 from ssl_models.weights.start import StartingWeights
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,11 @@ def load_matching(backbone: Any, weights: StartingWeights, pixels: Preprocessing
     """Copy the tensors that fit, under whichever prefix they lie, and say what did not. With `whole`, all must."""
     own = {name: x for name, x in backbone.state_dict().items() if not name.endswith("num_batches_tracked")}
     tensors = unwrapped(weights.tensors)
-    offered = with_prefix(tensors, weights.description.prefix if weights.description else _best_prefix(own, tensors))
+    offered = (
+        backbone_tensors(tensors, weights.description, weights.location)
+        if weights.description
+        else with_prefix(tensors, best_prefix(own, tensors))
+    )
     if "pos_embed" in offered and "pos_embed" in own:
         offered["pos_embed"] = _fit_positions(offered["pos_embed"], backbone)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
@@ -71,7 +75,7 @@ def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> b
     return fits
 
 
-def _best_prefix(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> str:
+def best_prefix(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> str:
     """The prefix under which most fits. Of a student and its teacher, the student has the shorter."""
     votes: Counter[str] = Counter({"": 0})
     for name, tensor in tensors.items():

@@ -182,6 +182,6 @@ class BarlowTwinsConfig(TrainingConfig):
             raise UserError("--drop-path has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 
     @classmethod
-    def displaced_by(cls, flags: Mapping[str, Any]) -> Collection[str]:
+    def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
         unused = [] if flags.get("augment", True) else [setting.name for setting in fields(AugmentationConfig)]
-        return [*super().displaced_by(flags), *unused]
+        return [*super().displaced_by(flags, recipe), *unused]

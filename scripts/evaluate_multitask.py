@@ -1,0 +1,26 @@
+"""Score a multi-task network by the papers' protocol: mIoU, RMSE, mErr, maxF, odsF and delta-m.
+
+accelerate launch scripts/evaluate_multitask.py --weights RUN
+
+accelerate launch scripts/evaluate_multitask.py --weights RUN --data LABELLED --single-task RUN_A RUN_B --json FILE
+"""
+
+import sys
+
+from ssl_models.config.command_line import parse_flags
+from ssl_models.config.shared import RunConfig
+from ssl_models.distributed import on_main
+from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
+from ssl_models.methods.multitask.use.evaluation import evaluate
+from ssl_models.scoring.report import report
+from ssl_models.training.command import run_command
+from ssl_models.training.hardware import make_accelerator
+
+
+def main(config: DenseEvaluationConfig) -> None:
+    subject, scores = evaluate(config, make_accelerator(RunConfig(), exact=True))
+    on_main(lambda: report(subject, scores, config.json))
+
+
+if __name__ == "__main__":
+    run_command(main, lambda: parse_flags(DenseEvaluationConfig, sys.argv[1:], __doc__), resumable=False)

@@ -1,0 +1,21 @@
+"""Apply a multi-task network to images of any size: a file for each task, and a picture of them side by side.
+
+accelerate launch scripts/predict_multitask.py --weights RUN --data FOLDER --output-dir PREDICTIONS
+"""
+
+import sys
+
+from ssl_models.config.command_line import parse_flags
+from ssl_models.config.shared import RunConfig
+from ssl_models.methods.multitask.use.config import PredictionConfig
+from ssl_models.methods.multitask.use.prediction import predict
+from ssl_models.training.command import run_command
+from ssl_models.training.hardware import make_accelerator
+
+
+def main(config: PredictionConfig) -> None:
+    predict(config, make_accelerator(RunConfig(), exact=True))
+
+
+if __name__ == "__main__":
+    run_command(main, lambda: parse_flags(PredictionConfig, sys.argv[1:], __doc__), resumable=False)

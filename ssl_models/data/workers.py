@@ -1,0 +1,52 @@
+"""A function over many items, in several processes or threads."""
+
+import multiprocessing
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ssl_models.data.loader import STOP_SIGNALS, end_with_parent
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(work: Callable[[A], R], items: Iterable[A], workers: int) -> Iterator[R]:
+    """The results in order. Only a few items wait at a time, so `items` may be made as they are needed."""
+    if workers < 2:
+        yield from map(work, items)
+        return
+    with ProcessPoolExecutor(workers, None, _begin, (os.getpid(), multiprocessing.RawValue("b", 0))) as pool:
+        yield from _in_order(pool, work, items, 2 * workers)
+
+
+def in_threads(work: Callable[[A], R], items: Iterable[A], workers: int) -> Iterator[R]:
+    """The same, for work that lets go of the interpreter's lock, as Pillow's does."""
+    if not workers:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        yield from _in_order(pool, work, items, workers)
+
+
+def _in_order(pool: Executor, work: Callable[[A], R], items: Iterable[A], ahead: int) -> Iterator[R]:
+    waiting: deque[Future[R]] = deque()
+    for item in items:
+        waiting.append(pool.submit(work, item))
+        if len(waiting) > ahead:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
+
+
+def _begin(parent: int, closed: Any) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+    end_with_parent(parent, closed)

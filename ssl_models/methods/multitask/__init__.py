@@ -1,0 +1,1 @@
+"""Multi-task dense prediction: the multi-decoder, PGT and TIT."""

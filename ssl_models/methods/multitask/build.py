@@ -1,0 +1,140 @@
+"""From the settings of train_multitask to its data and network."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from ssl_models.config.fields import flag, refuse_unused
+from ssl_models.config.shared import DEMO_SHAPES
+from ssl_models.errors import UserError
+from ssl_models.methods.multitask.config import ONLY_WITH, ArchitectureConfig, EncoderConfig, MultiTaskConfig
+from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
+from ssl_models.methods.multitask.data.crops import Cropping
+from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
+from ssl_models.methods.multitask.data.survey import survey
+from ssl_models.methods.multitask.description import METHODS, describe
+from ssl_models.methods.multitask.model import MultiTask
+from ssl_models.methods.multitask.spec import NetworkSpec, usual_decoder_heads
+from ssl_models.methods.multitask.start import find_start, load_start
+from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
+from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.nn.swins import SHORT_NAMES, SWINS
+from ssl_models.training.run_folder import choose_folder
+from ssl_models.weights import start
+from ssl_models.weights.files import Description
+
+log = logging.getLogger(__name__)
+
+_BATCH_SIZE = 8
+
+
+def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig]:
+    """The data, and `config` with the settings that follow from it filled in."""
+    place, views, location = config.data, config.views, config.data.data or DEMO_SHAPES
+    if location == DEMO_SHAPES:
+        log.info("This is the built-in demo, on drawn shapes. To train on your own images, add --data FOLDER.")
+    source = open_dense_source(location, "--data", place.dataset, place.image_column)
+    tasks = choose_tasks(place.tasks, source, location)
+    train, evaluation, samples = open_splits(place, source, tasks)
+    dataset, usual = source.name if isinstance(source, BenchmarkFolder) else None, survey(train)
+    sides = views.image_size or (usual if dataset is None else BENCHMARKS[dataset].image_size)
+    cropping = Cropping(
+        size=(sides[0], sides[-1]),
+        zoom_range=views.zoom_range,
+        flip_probability=views.flip_probability,
+        largest_class_share=views.largest_class_share,
+    )
+    batch_size = config.run.batch_size or max(2, min(_BATCH_SIZE, 1 << (len(train).bit_length() - 1)))
+    epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
+    filled: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
+    return DenseData(train=train, evaluation=evaluation, samples=samples, cropping=cropping), replace(
+        config,
+        data=replace(place, canvas_size=place.canvas_for(max(sides)), **filled),
+        views=replace(views, image_size=cropping.size),
+        run=replace(config.run, batch_size=batch_size),
+        output=replace(config.output, eval_every_steps=epochs * (len(train) // batch_size) if epochs else interval),
+        monitor=replace(config.monitor, eval_every_epochs=None),
+    )
+
+
+def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask, Description, MultiTaskConfig]:
+    """The network with its first weights, its description, and `config` with the unset settings filled in."""
+    architecture, size, encoder = config.network.architecture, data.cropping.size, config.encoder
+    encoder = replace(encoder, backbone=SHORT_NAMES.get((encoder.backbone or "").lower(), encoder.backbone))
+    usual = start.DEFAULT_BACKBONE if architecture == "multi_decoder" else SHORT_NAMES["swin_t"]
+    weights = find_start(
+        encoder, encoder.backbone or usual, choose_folder(config, METHODS[architecture]), config.output
+    )
+    name = encoder.backbone or (weights.backbone.name if weights and weights.backbone else usual)
+    backbone = _choose_backbone(replace(encoder, backbone=name), weights, config.network, size)
+    spec, parts = network_spec(config, name, data.train.tasks, size)
+    model, pixels = MultiTask(backbone, spec), start.choose_preprocessing(weights, min(size))
+    if weights is not None and weights.tensors:
+        load_start(model, name, weights, pixels)
+    elif weights is None and config.data.data != DEMO_SHAPES:
+        log.info("The encoder starts from random weights. It learns much sooner with --pretrained or --weights.")
+
+    rate = (1e-4 if weights and name in SWINS else 5e-4) * (20 if config.optimizer.optimizer == "sgd" else 1)
+    resolved = replace(
+        config,
+        encoder=replace(start.resolved(encoder, backbone, weights), pretrained=False, drop_path=spec.drop_path),
+        network=replace(config.network, **parts),
+        optimizer=replace(config.optimizer, learning_rate=config.optimizer.learning_rate or rate),
+    )
+    return model, describe(architecture, backbone, spec, pixels), resolved
+
+
+def _choose_backbone(
+    config: EncoderConfig, weights: start.StartingWeights | None, network: ArchitectureConfig, size: tuple[int, int]
+) -> BackboneSpec:
+    if config.backbone in SWINS:
+        refuse_unused(config, "output_stride", "a convolutional --backbone")
+        if config.small_stem:
+            raise UserError("--small-stem needs a convolutional --backbone. Leave it out.")
+        return BackboneSpec(name=config.backbone)
+    spec = start.choose_backbone(config, weights, size[0], dense=False)
+    if (parts := network.parts())["prompts"] or parts["adapter"] != "none":
+        raise UserError(
+            f"--architecture {network.architecture} puts prompts or adapters into a Swin, and the backbone is "
+            f"{spec.name}. Use --backbone {', '.join(SHORT_NAMES)} or swin_narrow, or the multi-decoder."
+        )
+    if spec.image_size is not None and size[0] != size[1]:
+        raise UserError(f"{spec.name} is built for square images. Give one number as --image-size.")
+    return spec
+
+
+def network_spec(
+    config: MultiTaskConfig, backbone: str, tasks: tuple[Task, ...], size: tuple[int, int]
+) -> tuple[NetworkSpec, dict[str, Any]]:
+    """And the settings of `config.network` that it has filled in."""
+    parts, drop_path = _network_settings(config.network, backbone), config.encoder.drop_path
+    spec = NetworkSpec(
+        tasks=tasks,
+        image_size=size,
+        canvas_size=config.data.canvas_for(max(size)),
+        conditional=config.network.architecture != "multi_decoder",
+        drop_path=0.3 * (backbone in SWINS) if drop_path is None else drop_path,
+        **parts,
+    )
+    return spec, parts
+
+
+def _network_settings(config: ArchitectureConfig, backbone: str) -> dict[str, Any]:
+    """Those that apply, with their defaults, under the names that `NetworkSpec` has too."""
+    width = config.decoder_width or (SWINS[backbone].width if backbone in SWINS else NetworkSpec.decoder_width)
+    settings = {**config.parts(), "decoder_width": width, "head": config.head}
+    usual = {
+        "decoder_heads": usual_decoder_heads(width),
+        "decoder_prompts": 10 * (config.architecture != "multi_decoder"),
+    }
+    for name, (part, *values) in ONLY_WITH.items():
+        if settings[part] in values:
+            given = getattr(config, name)
+            settings[name] = usual.get(name, getattr(NetworkSpec, name)) if given is None else given
+    heads, depths = settings.get("decoder_heads", ()), settings.get("decoder_depths", ())
+    if len(heads) != len(depths) or any(width % count for count in heads):
+        raise UserError(
+            f"{flag('decoder_heads')} is {' '.join(map(str, heads))}. Give one number for each of the {len(depths)} "
+            f"stage(s) of --decoder-depths, each of which divides the decoder's width, {width}."
+        )
+    return settings

@@ -1,0 +1,70 @@
+"""A look at a few labels of each task before a run, which shows a wrong declaration at once."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ssl_models.data.decode import BrokenImage
+from ssl_models.errors import UserError
+from ssl_models.methods.multitask.data.dense_images import MISSING, DenseImages, Sample
+from ssl_models.methods.multitask.spec import round_up
+from ssl_models.methods.multitask.tasks import Task
+
+log = logging.getLogger(__name__)
+
+_LOOKED_AT, _LONGEST, _LARGEST_CROP = 16, 1024, 512
+_LARGE_DEPTH = 300
+
+
+def survey(images: DenseImages) -> tuple[int, int]:
+    """Says what each task's labels hold. Returns an image size that suits the images."""
+    sizes = []
+    for task, files in images.maps.items():
+        labelled = np.flatnonzero(files.places != MISSING)
+        if not len(labelled):
+            raise UserError(f"No image to train on has a label for {task.name}. Add some, or leave out that task.")
+        samples = _some(replace(images, maps={task: files}), labelled)
+        sizes += [(sample.image.height, sample.image.width) for sample in samples]
+        values = np.concatenate([sample.labels[..., 0].ravel() for sample in samples])
+        _describe(task, len(labelled), len(samples), values)
+    height, width = (min(round_up(int(side)), _LARGEST_CROP) for side in np.median(sizes, 0))
+    return height, width
+
+
+def _some(images: DenseImages, indices: np.ndarray) -> list[Sample]:
+    samples: list[Sample] = []
+    chosen = indices[np.unique(np.linspace(0, len(indices) - 1, _LOOKED_AT).round().astype(int))].tolist()
+    for index in chosen:
+        with suppress(BrokenImage):
+            samples.append(images.sample(index, _LONGEST))
+    if not samples:
+        try:
+            images.sample(chosen[0], _LONGEST)
+        except BrokenImage as error:
+            raise UserError(
+                f"None of {len(chosen)} images tried can be read: {images.name(chosen[0])}: {error}."
+            ) from None
+    return samples
+
+
+def _describe(task: Task, labelled: int, files: int, values: np.ndarray) -> None:
+    known = values[~np.isnan(values)]
+    span = f", from {known.min():.3g} to {known.max():.3g}" if len(known) else ""
+    log.info(
+        f"Task {task.name} ({task.kind}, weight {task.weight:g}): {labelled:,} labels. "
+        f"In {files} of them, {len(known) / len(values):.0%} of the pixels are known{span}."
+    )
+    if not len(known):
+        log.warning(f"Those labels of {task.name} have no known pixel. Check the task's kind and ignore value.")
+    elif task.ignore is not None and task.kind != "depth" and not known.any() and len(known) < len(values):
+        log.warning(
+            f"Those labels of {task.name} hold only 0 and the ignored {task.ignore}. If that marks an object, "
+            f"declare {task.name}:kind={'edges' if task.kind == 'edges' else 'saliency'} with no ignore value."
+        )
+    elif task.kind == "depth" and np.median(known) > _LARGE_DEPTH:
+        log.warning(
+            f"The depths of {task.name} are about {np.median(known):.0f}, which a network learns slowly. "
+            f"Bring them near 1 with the task's scale, as in {task.name}:scale=0.001."
+        )

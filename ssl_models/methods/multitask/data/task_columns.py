@@ -1,0 +1,108 @@
+"""A table with a column of images and a column for each task. Imported only when one is opened."""
+
+import io
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from PIL import Image
+
+from ssl_models.data.decode import BrokenImage
+from ssl_models.data.images import Rows, Store
+from ssl_models.data.sources import TableSplits
+from ssl_models.data.tables import IMAGE_NAMES, TableStore, datasets
+from ssl_models.errors import UserError, did_you_mean
+from ssl_models.methods.multitask.data.dense_images import MISSING, DenseImages, LabelFiles, plain_images
+from ssl_models.methods.multitask.tasks import Task
+
+_ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)
+
+
+class TaskColumns:
+    def __init__(self, tables: TableSplits, image_column: str | None) -> None:
+        self._tables, self._open = tables, cache(lambda split: tables.splits[split]().with_format(None))
+        features = self._open(min(tables.splits)).features
+        self._columns = {name.casefold(): name for name, kind in features.items() if _may_hold_maps(kind)}
+        wanted = (*IMAGE_NAMES, "rgb") if image_column is None else (image_column.casefold(),)
+        self._images = next((name for name in wanted if name in self._columns), "")
+        if not self._images:
+            raise UserError(
+                f"{tables.location} has no column of images named {wanted[0]}. "
+                f"Name it with --image-column: {', '.join(self._columns.values())}."
+            )
+
+    @property
+    def sources(self) -> list[str]:
+        return [name for name in self._columns if name != self._images]
+
+    def splits(self, tasks: Sequence[Task]) -> dict[str, partial[DenseImages]]:
+        for task in tasks:
+            if task.source.casefold() not in self.sources:
+                raise UserError(
+                    f"{self._tables.location} has no column of maps named {task.source}, for the task {task.name}."
+                    f"{did_you_mean(task.source, self.sources)} It has: {', '.join(self.sources) or 'only images'}."
+                )
+        return {split: partial(self._select, split, tasks) for split in self._tables.splits}
+
+    def _select(self, split: str, tasks: Sequence[Task]) -> DenseImages:
+        table, title = self._open(split), self._tables.title(split)
+        if not len(table):
+            raise UserError(f"{title} has no rows.")
+        rows, maps = np.arange(len(table)), {}
+        for task in tasks:
+            column = self._columns[task.source.casefold()]
+            store = self._store(table, column, f"{title}, column {column}")
+            maps[task] = LabelFiles.at(store, np.where(_filled(table, column), rows, MISSING))
+        return DenseImages.of(plain_images(self._store(table, self._columns[self._images], title), rows), maps, title)
+
+    def _store(self, table: Any, column: str, title: str) -> Store:
+        table = table.select_columns([column])
+        if isinstance(table.features[column], _ARRAYS):
+            return _ArrayStore(table, column, title, as_image=column.casefold() == self._images)
+        if isinstance(table.features[column], datasets.Image):
+            table = table.cast_column(column, datasets.Image(decode=False))
+        return TableStore(table, column, title, self._tables.root)
+
+
+def _may_hold_maps(kind: Any) -> bool:
+    is_file = str(getattr(kind, "dtype", "")).endswith(("binary", "string")) or isinstance(kind, dict)
+    return is_file or isinstance(kind, (datasets.Image, *_ARRAYS))
+
+
+def _filled(table: Any, column: str) -> np.ndarray:
+    parts = []
+    for part in table.select_columns([column]).with_format("arrow").iter(batch_size=10_000):
+        cells = part.column(0)
+        is_text = str(cells.type).endswith(("binary", "string"))
+        parts.append((pc.binary_length(cells).fill_null(0) if is_text else pc.is_valid(cells)).to_numpy() > 0)
+    return np.concatenate(parts)
+
+
+class _ArrayStore:
+    """Gives each cell as a .npy file or, for images in 0..1 or 0..255, as an image file."""
+
+    def __init__(self, table: Any, column: str, title: str, as_image: bool) -> None:
+        self._table, self._column, self._title, self._as_image = table.with_format("numpy"), column, title, as_image
+
+    def read(self, row: int) -> bytes:
+        values, file = np.asarray(self._table[row][self._column]), io.BytesIO()
+        if values.dtype.kind not in "biuf" or values.ndim not in (2, 3):
+            raise BrokenImage("it is no array of rows and columns")
+        if not self._as_image:
+            np.save(file, values)
+            return file.getvalue()
+        levels = values * 255 if values.dtype.kind == "f" and values.max() <= 1.001 else values
+        if not -0.5 < levels.min() <= levels.max() < 255.5:
+            raise BrokenImage(f"its values run from {values.min():g} to {values.max():g}, not from 0 to 1 or 255")
+        pixels = np.atleast_3d(levels.transpose(1, 2, 0) if levels.ndim == 3 and len(levels) <= 4 else levels)
+        Image.fromarray(pixels.round().astype(np.uint8)[..., [0, 1, 2] if pixels.shape[2] > 2 else 0]).save(file, "BMP")
+        return file.getvalue()
+
+    def name(self, row: int) -> str:
+        return f"{self._title}, row {row}"
+
+    def byte_sizes(self, rows: Rows) -> Rows:
+        """Taken to be all alike, as reading each would be slow."""
+        return np.full(len(rows), len(self.read(int(rows[0]))) if len(rows) else 0)

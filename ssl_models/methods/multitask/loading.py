@@ -1,0 +1,53 @@
+"""A trained multi-task network for inference. Imports neither accelerate nor datasets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssl_models.data.own_loop import ImageLike, pack_images
+from ssl_models.data.views import Standardize
+from ssl_models.errors import UserError
+from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.spec import NetworkSpec
+from ssl_models.preprocessing import Preprocessing
+from ssl_models.weights.files import Description
+from ssl_models.weights.loading import read_own_weights
+
+
+@dataclass(frozen=True)
+class PreprocessWhole:
+    """A Pillow image or a file -> (3, H, W): upright, normalised, and shrunk if it is larger than the run's canvas."""
+
+    preprocessing: Preprocessing
+    canvas_size: int
+
+    def __call__(self, image: ImageLike) -> Tensor:
+        batch = pack_images([image], self.canvas_size, keys=[0])
+        height, width = batch.sizes[0].tolist()
+        pixels = batch.pixels[: 3 * height * width].view(1, height, width, 3).permute(0, 3, 1, 2)
+        return Standardize(self.preprocessing)(pixels)[0].contiguous()
+
+
+def build_network(file: Path, tensors: Mapping[str, Tensor], description: Description) -> Any:
+    try:
+        spec = NetworkSpec.from_json(description.network)
+        with torch.random.fork_rng(devices=[]):
+            network: Any = MultiTaskNetwork(description.backbone, spec)
+        network.load_state_dict(tensors)
+    except (RuntimeError, TypeError, KeyError, ValueError) as error:
+        raise UserError(f"{file} does not hold the {description.method} network that it describes: {error}") from None
+    network.preprocess = PreprocessWhole(description.preprocessing, spec.canvas_size)
+    return network.eval()
+
+
+def open_network(location: str, flag: str = "--weights") -> tuple[MultiTaskNetwork, Description, Path]:
+    file, tensors, description = read_own_weights(location)
+    if not description.network:
+        raise UserError(f"{flag} is {location}, a backbone that predicts nothing. Give a run of train_multitask.py.")
+    if bad := next((name for name, x in tensors.items() if not x.isfinite().all()), None):
+        raise UserError(f"{file} holds values that are not finite, in {bad}. Use other weights.")
+    return build_network(file, tensors, description), description, file

@@ -1,0 +1,12 @@
+# The published TIT recipe for NYUD-v2. Its authors used four GPUs.
+dataset: nyud
+architecture: tit
+backbone: swin_t
+pretrained: true
+seed: 42
+batch_size: 8
+epochs: 500
+learning_rate: 1e-4
+schedule: cosine
+warmup_epochs: 10
+eval_every_epochs: 10

@@ -1,0 +1,99 @@
+"""Each task's scores, from sums that stay on the device and add up over batches and processes."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssl_models.methods.multitask.loss import known_pixels, pixel_losses
+from ssl_models.methods.multitask.tasks import Task
+
+MAIN = {"classes": "mIoU", "parts": "mIoU", "saliency": "mIoU", "edges": "odsF", "normals": "mErr", "depth": "RMSE"}
+"""The score that stands for a task. While training, edges have their loss in its place."""
+LOWER_IS_BETTER = ("mErr", "RMSE", "loss")
+_THRESHOLDS = 19
+_BETA_SQUARED = 0.3
+
+
+def task_sums(task: Task, output: Tensor, label: Tensor) -> Tensor:
+    """For raw outputs (B, K, H, W), and labels with NaN where they are unknown. Its shape follows from the task."""
+    known, values = known_pixels(label)
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    exact = torch.float32 if output.device.type == "mps" else torch.float64
+    if task.has_classes:
+        pairs = values.long() * task.classes + output.argmax(1, keepdim=True)
+        return _histogram(pairs.flatten()[None], known.flatten()[None], task.classes**2).view(task.classes, -1)
+    if task.kind == "saliency":
+        return _saliency_sums(output.softmax(1)[:, 1:], values, known, exact)
+    if task.kind == "depth":
+        known = known & (values > 0) & (values < (task.max_depth or math.inf))
+        errors = (output.clamp(min=0) - values).square()
+    elif task.kind == "normals":
+        predicted, true = F.normalize(output), F.normalize(values)
+        apart, together = (x.norm(dim=1, keepdim=True) for x in (predicted - true, predicted + true))
+        errors = torch.rad2deg(2 * torch.atan2(apart, together))
+    else:
+        errors = pixel_losses(task, output, values)
+    return torch.stack([errors.where(known, 0).sum(dtype=exact), known.sum().to(exact)])
+
+
+def _histogram(bins: Tensor, counted: Tensor, size: int) -> Tensor:
+    """(B, N) -> (B, size) int64. `bincount` would read its input's largest value to the host."""
+    return bins.new_zeros(len(bins), size).scatter_add_(1, bins, counted.long())
+
+
+def _saliency_sums(chances: Tensor, values: Tensor, known: Tensor, exact: torch.dtype) -> Tensor:
+    """(5, thresholds): hits, predicted and true pixels, the sum of the images' IoUs, and the number of images."""
+    thresholds = torch.arange(1, _THRESHOLDS + 1, device=chances.device, dtype=chances.dtype) / (_THRESHOLDS + 1)
+    bins = torch.bucketize(chances.contiguous(), thresholds, right=True) + (_THRESHOLDS + 1) * values.long()
+    counts = _histogram(bins.flatten(1), known.flatten(1), 2 * (_THRESHOLDS + 1)).view(len(bins), 2, -1)
+    reaching = counts.flip(2).cumsum(2).flip(2).to(exact)
+    hits, predicted, true = reaching[:, 1, 1:], reaching[:, :, 1:].sum(1), reaching[:, 1, :1].expand(-1, _THRESHOLDS)
+    union, labelled = predicted + true - hits, known.flatten(1).any(1, keepdim=True).to(exact).expand_as(hits)
+    iou = torch.where(union > 0, hits / union, 1)
+    return torch.stack([hits, predicted, true, iou * labelled, labelled]).sum(1)
+
+
+def task_scores(task: Task, sums: Tensor) -> dict[str, float]:
+    """Empty if no pixel was labelled."""
+    sums = sums.cpu().double()
+    if not (sums.sum() if task.has_classes else sums[-1].sum()):
+        return {}
+    if task.has_classes:
+        return {"mIoU": float(class_ious(sums).mean())}
+    if task.kind == "saliency":
+        hits, predicted, true, iou, images = sums
+        best = ((1 + _BETA_SQUARED) * hits / (_BETA_SQUARED * true + predicted)).nan_to_num(0).max()
+        return {"maxF": 100 * float(best), "mIoU": 100 * float((iou / images).max())}
+    mean = float(sums[0] / sums[1])
+    return {"RMSE": math.sqrt(mean)} if task.kind == "depth" else {"mErr" if task.kind == "normals" else "loss": mean}
+
+
+def class_ious(confusion: Tensor) -> Tensor:
+    """In percent. A class that is neither labelled nor predicted scores 0, as in the papers."""
+    confusion = confusion.cpu().double()
+    return 100 * confusion.diagonal() / (confusion.sum(0) + confusion.sum(1) - confusion.diagonal()).clamp(min=1)
+
+
+def main_names(tasks: Iterable[Task], scores: Mapping[str, float]) -> list[str]:
+    """Each task's own among scores that are named TASK_METRIC."""
+    candidates = ((f"{task.name}_{MAIN[task.kind]}", f"{task.name}_loss") for task in tasks)
+    return [names[0] if names[0] in scores else names[1] for names in candidates if scores.keys() & names]
+
+
+def direction(name: str) -> int:
+    return -1 if name.endswith(LOWER_IS_BETTER) else 1
+
+
+def overall(scores: Mapping[str, float]) -> float:
+    """The geometric mean, with errors inverted. It ranks networks much as delta-m does, and needs no baseline."""
+    logs = [direction(name) * math.log(max(value, 1e-6)) for name, value in scores.items()]
+    return math.exp(sum(logs) / len(logs))
+
+
+def delta_m(scores: Mapping[str, float], single_task: Mapping[str, float]) -> float:
+    """The mean gain over `single_task`, in percent (Maninis, Radosavovic and Kokkinos 2019)."""
+    gains = [direction(name) * (scores[name] - alone) / alone for name, alone in single_task.items()]
+    return 100 * sum(gains) / len(gains)

@@ -1,0 +1,102 @@
+"""A network's outputs for a set of images, each process taking its share, and their scores."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_models.console import with_progress
+from ssl_models.data.loader import load_batches
+from ssl_models.distributed import all_sum, process_count, process_index
+from ssl_models.errors import UserError
+from ssl_models.evaluation.passes import Loading, evaluating
+from ssl_models.methods.multitask.data.dense_images import DenseImages
+from ssl_models.methods.multitask.data.reader import DenseReader
+from ssl_models.methods.multitask.data.views import DenseViews, View
+from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.scores.metrics import task_scores, task_sums
+from ssl_models.methods.multitask.tasks import Task
+from ssl_models.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """Images that share a padded size."""
+
+    indices: list[int]
+    shapes: list[tuple[int, int]]
+    view: View
+    outputs: dict[str, Tensor]
+
+    def unpadded(self, maps: Tensor, member: int) -> Tensor:
+        """One image's (C, h, w) out of (B, C, H, W)."""
+        height, width = self.shapes[member]
+        top, left = (maps.shape[2] - height) // 2, (maps.shape[3] - width) // 2
+        return maps[member, :, top : top + height, left : left + width]
+
+
+def predictions(
+    network: MultiTaskNetwork,
+    images: DenseImages,
+    pixels: Preprocessing,
+    loading: Loading,
+    batch_size: int,
+    shared: bool = True,
+) -> Iterator[Predicted]:
+    """Of this process's share or, if not `shared`, of all. An image's padding does not depend on its batch."""
+    own = np.arange(len(images))[process_index() :: process_count()] if shared else np.arange(len(images))
+    requests = [(own[at : at + batch_size],) * 2 for at in range(0, len(own), batch_size)]
+    views = DenseViews(images.tasks, pixels, network.spec.image_size).to(loading.device)
+    tasks, workers = [name for name in network.tasks if name in {x.name for x in images.tasks}], loading.workers
+    reader = DenseReader(images, loading.side, cropping=None)
+    batch: Any
+    with closing(
+        load_batches(reader, requests, min(workers, len(requests) - 1) if requests else 0, loading.device)
+    ) as batches:
+        for batch in with_progress(batches, len(requests), "Batches evaluated") if shared else batches:
+            loading.broken.note(batch.broken)
+            by_frame = defaultdict(list)
+            for member, shape in enumerate(batch.shapes):
+                by_frame[network.spec.frame(*shape)].append(member)
+            for frame, members in by_frame.items():
+                view = views.whole(batch, members, frame)
+                with evaluating(network), loading.autocast():
+                    outputs = network.predict(view.images, tasks)
+                yield Predicted([batch.indices[x] for x in members], [batch.shapes[x] for x in members], view, outputs)
+
+
+class Sums:
+    def __init__(self, tasks: Sequence[Task], device: torch.device) -> None:
+        self._images, self._device = 0, device
+        self.by_task = {
+            task: task_sums(
+                task,
+                torch.zeros(1, task.outputs, 1, 1, device=device),
+                torch.full((1, task.label_channels, 1, 1), torch.nan, device=device),
+            )
+            for task in tasks
+        }
+
+    def add(self, predicted: Predicted) -> None:
+        self._images += len(predicted.indices)
+        for task, sums in self.by_task.items():
+            sums += task_sums(task, predicted.outputs[task.name], predicted.view.labels[task.name])
+
+    def finish(self, loading: Loading, offered: int) -> dict[str, float]:
+        """Pools the processes' sums. Gives TASK_METRIC for each task that had a label, and the number of "images"."""
+        loading.broken.report(offered)
+        self.by_task = {task: all_sum(sums) for task, sums in self.by_task.items()}
+        if not (images := int(all_sum(torch.tensor(self._images, device=self._device)))):
+            raise UserError(f"None of the {offered} images to evaluate on can be read.")
+        if not (scores := named_scores(self.by_task)):
+            raise UserError("The images to evaluate on have no labelled pixel. Check the tasks' ignore values.")
+        return {**scores, "images": images}
+
+
+def named_scores(by_task: Mapping[Task, Tensor]) -> dict[str, float]:
+    return {f"{task.name}_{name}": x for task, sums in by_task.items() for name, x in task_scores(task, sums).items()}

@@ -1,0 +1,110 @@
+"""The settings of evaluate_multitask and predict_multitask."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ssl_models.config.fields import require_range
+from ssl_models.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseEvaluationConfig:
+    weights: str
+    """A run of train_multitask or an imported checkpoint: its folder, its best/, a checkpoint or a safetensors file."""
+
+    data: str | None = None
+    """Labelled images, as train_multitask takes them. Their validation or test split is scored, else all of them.
+    Unset, or the run's own --data: the images that the run was evaluated on."""
+
+    eval_data: str | None = None
+    """Images to score in place of those of --data."""
+
+    eval_split: str | None = None
+    """The split to score. Unset: the first of validation, val, valid and test."""
+
+    dataset: Literal["nyud", "pascalcontext"] | None = None
+    """The benchmark in --data. Unset: known by its folders, or by the network's tasks."""
+
+    image_column: str | None = None
+    """The column or folder that holds the images. Unset: found by its name."""
+
+    canvas_size: int | None = None
+    """Images with a longer side than this are shrunk, with their labels. Unset: as in training."""
+
+    single_task: tuple[str, ...] = ()
+    """For delta-m: single-task runs, which are scored on the same images, or JSON files with scores such as
+    semseg_mIoU."""
+
+    odsf: bool = True
+    """Score edges by odsF, which takes seconds for each image and core."""
+
+    edge_suppression: bool = True
+    """Thin the predicted edges by non-maximum suppression before odsF, as the papers do."""
+
+    edge_tolerance: float | None = None
+    """How far an edge may lie from the true one, as a share of the image's diagonal. Unset: the task's own."""
+
+    output_dir: str | None = None
+    """Also write every prediction into this folder."""
+
+    json: str | None = None
+    """Also write the scores to this file."""
+
+    batch_size: int = 4
+    """Images scored at once, over all processes. It changes no score."""
+
+    num_workers: int | None = None
+    """Decoding workers for each process. Unset: from the device and the number of cores."""
+
+    max_broken_share: float = 0.01
+    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "batch_size", low=1)
+        require_range(self, "canvas_size", low=8, high=8192)
+        require_range(self, "edge_tolerance", low=0, high=0.05, above=True)
+        if not self.odsf and self.adjusts_edges:
+            raise UserError("--edge-tolerance and --no-edge-suppression have no effect with --no-odsf.")
+
+    @property
+    def adjusts_edges(self) -> bool:
+        return self.edge_tolerance is not None or not self.edge_suppression
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionConfig:
+    weights: str
+    """A run of train_multitask or an imported checkpoint: its folder, its best/, a checkpoint or a safetensors file."""
+
+    data: str
+    """One image, or images of any sizes in any form that the pretraining scripts take."""
+
+    output_dir: str | None = None
+    """Where the predictions are written. Unset: runs/predictions-DATA."""
+
+    tasks: tuple[str, ...] = ()
+    """Predict only these. Unset: all."""
+
+    split: str | None = None
+    """Take only this split. Unset: all of them."""
+
+    image_column: str | None = None
+    """The column of a table that holds the images. Unset: found by its type or name."""
+
+    canvas_size: int | None = None
+    """An image with a longer side than this is shrunk for the network, and its predictions are enlarged again.
+    Unset: as in training."""
+
+    pictures: bool = True
+    """Also draw each image beside its predictions."""
+
+    num_workers: int | None = None
+    """Threads that decode and write for each process. Unset: one for each core, up to 8."""
+
+    max_broken_share: float = 0.01
+    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "canvas_size", low=8, high=8192)
+        require_range(self, "num_workers", low=0, high=256)
+        require_range(self, "max_broken_share", low=0, high=1)
