@@ -21,7 +21,7 @@ class Files(Dataset[Any]):
         return self.transform(Image.open(self.files[index]).convert("RGB"))
 
 
-def load(files: Files, config: TrainingConfig) -> Iterator[Any]:
+def load(files: Dataset[Any], config: TrainingConfig) -> Iterator[Any]:
     workers, pinned = config.data.num_workers or 0, torch.cuda.is_available()
     return iter(DataLoader(files, config.run.batch_size, shuffle=True, num_workers=workers, pin_memory=pinned))
 

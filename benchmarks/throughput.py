@@ -23,16 +23,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from made_nyud import write_nyud
 from meter import time_steps, worker_cpu_seconds
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import build, refuse_unused, require_range
 from ssl_models.data.folders import walk
 from ssl_models.data.listing import image_rows
-from ssl_models.data.training_data import open_training_data
+from ssl_models.data.training_data import TrainingData, open_training_data
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
+from ssl_models.methods.multitask.build import open_dense_data
+from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.storage import write_atomically
 from ssl_models.training.command import run_command
 from ssl_models.training.feed import training_batches
@@ -40,38 +43,53 @@ from ssl_models.training.hardware import cores_per_process
 from ssl_models.training.plan import make_plan
 
 ON_GPU = {"backbone": "resnet50", "image_size": 224, "batch_size": 256, "num_workers": 8, "warmup_steps": 24}
-ON_GPU |= {"steps": 48, "precision": "bf16", "compile": True}
+ON_GPU |= {"steps": 48, "loader_images": 896, "precision": "bf16", "compile": True}
 ON_CPU = {"backbone": "resnet18", "image_size": 128, "batch_size": 64, "num_workers": 2, "warmup_steps": 1}
-ON_CPU |= {"steps": 3, "precision": "no", "compile": False}
-LOADER_SETTINGS = {"image_size": 224, "batch_size": 32, "num_workers": 1, "warmup_steps": 2}
-"""A worker's CPU time is always measured at the published crop sizes, with no network running."""
+ON_CPU |= {"steps": 3, "loader_images": 896, "precision": "no", "compile": False}
+_CROPS = {"image_size": 224, "batch_size": 32}
+_DENSE_CROPS = {"image_size": (448, 576), "batch_size": 2}
+_DENSE = {**_DENSE_CROPS, "backbone": "swin_t", "loader_images": 64}
 
 
 @dataclass(frozen=True)
 class Method:
+    script: str
     config: type
     rivals: tuple[str, ...]
-    """Each has a module METHOD_RIVAL here, with `train` and `batches`."""
+    """Each has a module FAMILY_RIVAL here, with `train` and `batches`. The family ends the script's name."""
     settings: dict[str, Any]
+    loader_settings: dict[str, Any]
+    """A worker's CPU time is always measured at the published sizes, with no network running."""
 
 
 METHODS = {
-    "clove": Method(CloveConfig, ("baseline",), {}),
-    "barlow_twins": Method(BarlowTwinsConfig, ("baseline", "lightly"), {"projector_widths": (2048, 4096, 8192)}),
+    "clove": Method("pretrain_clove", CloveConfig, ("baseline",), {}, _CROPS),
+    "barlow_twins": Method(
+        "pretrain_barlow_twins",
+        BarlowTwinsConfig,
+        ("baseline", "lightly"),
+        {"projector_widths": (2048, 4096, 8192)},
+        _CROPS,
+    ),
+    **{
+        name: Method("train_multitask", MultiTaskConfig, ("baseline",), {**_DENSE, "architecture": name}, _DENSE_CROPS)
+        for name in ("pgt", "tit")
+    },
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    method: Literal["clove", "barlow_twins"] = "clove"
+    method: Literal["clove", "barlow_twins", "pgt", "tit"] = "clove"
     data: Path
-    """A folder of images. They are repeated as often as needed."""
+    """A folder of images. They are repeated as often as needed, and for pgt and tit given made labels."""
     json: Path | None = None
     """Write the result to this file."""
     backbone: str | None = None
     projector_widths: tuple[int, ...] | None = None
     """Of Barlow Twins."""
     image_size: int | None = None
+    """The side of a square."""
     batch_size: int | None = None
     num_workers: int | None = None
     warmup_steps: int | None = None
@@ -82,7 +100,7 @@ class Benchmark:
     """Ours. The others take fp16 on a GPU, as the authors do, and the same as ours on a CPU."""
     compile: bool | None = None
     """Whether ours is compiled."""
-    loader_images: int = 896
+    loader_images: int | None = None
     """Images over which a worker's CPU time is measured."""
 
     def __post_init__(self) -> None:
@@ -96,14 +114,17 @@ def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str]
     paths = sorted(walk(settings["data"]))
     images = [str(settings["data"].absolute() / paths[row]) for row in image_rows(paths, settings["data"])]
     steps = 2 * (settings["warmup_steps"] + settings["steps"] + 2 * settings["num_workers"]) + 16
-    files = list(islice(cycle(images), max(len(images), steps * settings["batch_size"])))
-    (scratch / "files.txt").write_text("\n".join(files))
-    run = {
-        "data": str(scratch / "files.txt"),
-        "output_dir": str(scratch / "run"),
-        "max_steps": steps,
-        "output_stride": 32,
-    }
+    count, run = (
+        max(len(images), steps * settings["batch_size"]),
+        {"output_dir": str(scratch / "run"), "max_steps": steps},
+    )
+    if "architecture" in settings:
+        files, size = write_nyud(images, count, scratch / "nyud"), settings["image_size"]
+        run |= {"data": str(scratch / "nyud"), "image_size": (size,) if isinstance(size, int) else size}
+    else:
+        files = list(islice(cycle(images), count))
+        (scratch / "files.txt").write_text("\n".join(files))
+        run |= {"data": str(scratch / "files.txt"), "output_stride": 32}
     quiet = {"eval_every_steps": 0, "eval_samples": 2, "knn_bank_size": 2, "keep_every_epochs": 0, "holdout_share": 0}
     return files, build(
         METHODS[settings["method"]].config, {**settings, **run, **quiet, "max_batch_per_device": settings["batch_size"]}
@@ -114,7 +135,7 @@ def train_ours(settings: dict[str, Any], scratch: Path) -> dict[str, float]:
     os.environ["ACCELERATE_MIXED_PRECISION"] = settings["precision"]
     os.environ["ACCELERATE_DYNAMO_BACKEND"] = "INDUCTOR" if settings["compile"] else "NO"
     script, (_, config) = (
-        import_module(f"ssl_models.scripts.pretrain_{settings['method']}"),
+        import_module(f"ssl_models.scripts.{METHODS[settings['method']].script}"),
         files_and_config(settings, scratch),
     )
     return time_steps(lambda: script.main(config), settings["warmup_steps"], settings["steps"])
@@ -129,7 +150,11 @@ def train_rival(module: str, settings: dict[str, Any], scratch: Path) -> dict[st
 
 def load_ours(settings: dict[str, Any], scratch: Path) -> float:
     _, config = files_and_config(settings, scratch)
-    data = open_training_data(config.data, config.monitor)
+    data: TrainingData
+    if isinstance(config, MultiTaskConfig):
+        data, config = open_dense_data(config)
+    else:
+        data = open_training_data(config.data, config.monitor)
     plan, side = make_plan(config.run, len(data.train), processes=1), config.data.canvas_for(config.views.image_size)
     return worker_cpu_seconds(training_batches(data, plan, 0, 0, side, 1, torch.device("cpu")), settings["steps"])
 
@@ -167,19 +192,22 @@ def main(benchmark: Benchmark) -> None:
     if "lightly" in method.rivals and not find_spec("lightly"):
         raise UserError("This benchmark compares with lightly. Install it: pip install lightly")
     settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **method.settings, **given}
-    rivals = {name: f"{benchmark.method}_{name}" for name in method.rivals}
+    rivals = {name: f"{method.script.partition('_')[2]}_{name}" for name in method.rivals}
     runs = {"ours": apart(train_ours, settings)}
     runs |= {name: apart(partial(train_rival, module), settings) for name, module in rivals.items()}
     loading = {
         **settings,
-        **LOADER_SETTINGS,
-        "steps": math.ceil(benchmark.loader_images / LOADER_SETTINGS["batch_size"]),
+        **method.loader_settings,
+        "num_workers": 1,
+        "warmup_steps": 2,
+        "steps": math.ceil(settings["loader_images"] / method.loader_settings["batch_size"]),
     }
     loads = {"ours": apart(load_ours, loading)}
     loads |= {name: apart(partial(load_rival, module), loading) for name, module in rivals.items()}
     timed, loaded = settings["steps"] * settings["batch_size"], loading["steps"] * loading["batch_size"]
     result = {
         "samples_per_second": {side: timed / run["seconds"] for side, run in runs.items()},
+        "ms_per_step": {side: 1000 * run["seconds"] / settings["steps"] for side, run in runs.items()},
         "peak_memory_gib": {side: run["peak_memory_gib"] for side, run in runs.items()},
         "seconds_to_first_step": {side: run["seconds_to_first_step"] for side, run in runs.items()},
         "worker_cpu_ms_per_image": {side: 1000 * seconds / loaded for side, seconds in loads.items()},

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from support.dense import write_dense
 from support.files import write_images
 from support.methods import METHODS
 from support.processes import Forked, Launched
@@ -17,17 +18,25 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
+def method_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {}).get("train")
+
+
 def pytest_collection_modifyitems(items):
-    """The longest first, so that parallel workers end together."""
+    """Only what applies to each method. The longest first, so that parallel workers end together."""
+    items[:] = [item for item in items if not item.get_closest_marker("pretraining") or method_of(item).pretrains]
     items.sort(key=lambda item: "inductor" not in item.name)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("takes minutes on a CPU: add --slow")
-    repeats = item.get_closest_marker("slow_repeat") and item.callspec.params["train"] != METHODS[0]
-    if repeats and not item.config.getoption("--slow"):
-        pytest.skip("a long test of shared code, which has run on the first method: add --slow")
+    if (method := method_of(item)) and not item.config.getoption("--slow"):
+        if item.get_closest_marker("slow_repeat") and method != METHODS[0]:
+            pytest.skip("a test of shared code, which has run on the first method: add --slow")
+        is_later_variant = method != next(other for other in METHODS if other.script == method.script)
+        if is_later_variant and not (item.get_closest_marker("every_variant") or item.get_closest_marker("gpu")):
+            pytest.skip("has run on this script's first variant: add --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("real_data") and not os.environ.get("SSL_MODELS_TEST_DATA"):
@@ -58,6 +67,12 @@ def images(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("images"), 64)
 
 
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory):
+    """64 images with labels for four tasks."""
+    return write_dense(tmp_path_factory.mktemp("dense"), 64)
+
+
 class Trainer:
     """One method's script at its tiny size: 12 steps of 8 images, each logged. Later flags win."""
 
@@ -80,9 +95,9 @@ class Trainer:
         return Launched(self.method.script, self.flags(output, extra), **options)
 
 
-@pytest.fixture(scope="session", params=METHODS, ids=lambda method: method.script)
-def train(request, images):
-    return Trainer(request.param, images)
+@pytest.fixture(scope="session", params=METHODS, ids=lambda method: method.name)
+def train(request):
+    return Trainer(request.param, request.getfixturevalue("images" if request.param.pretrains else "dense"))
 
 
 @pytest.fixture(scope="session")
@@ -108,4 +123,18 @@ def resnet_run(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("resnet")
     flags = "--backbone resnet18 --image-size 64 --output-stride 32 --max-steps 4 --eval-samples 4 --knn-bank-size 4"
     Trainer(METHODS[0], images)(folder, f"{flags} --base-learning-rate 30").succeeded()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def train_dense(dense):
+    """The multi-decoder's `Trainer`."""
+    return Trainer(next(method for method in METHODS if method.variant == "multi_decoder"), dense)
+
+
+@pytest.fixture(scope="session")
+def dense_run(train_dense, tmp_path_factory):
+    """The folder of a multi-decoder that has learned a little, with 4 other images to score on. Do not change it."""
+    folder, held = tmp_path_factory.mktemp("dense_run"), write_dense(tmp_path_factory.mktemp("held"), 4, first_seed=100)
+    train_dense(folder, f"--eval-data {held} --max-steps 24 --learning-rate 0.02 --eval-every-epochs 1").succeeded()
     return folder

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from support.files import assert_same_run, checkpoint_steps, write_images
+from support.files import assert_same_run, checkpoint_steps
 from support.methods import METHODS
 from support.processes import Launched, wait_until
 
@@ -49,7 +49,7 @@ def kill_during(launched, run, chance, in_save):
 def soak(method, kills, chance, scratch):
     flags = f"{method.tiny} {method.dropout} --batch-size 8 --max-steps {12 * kills + 12} --num-workers 1"
     flags += " --save-every-steps 3 --log-every-steps 2 --eval-every-steps 10 --eval-samples 16"
-    data = write_images(scratch / "images", 64)
+    data = method.write_data(scratch / "images", 64)
 
     def launch(name):
         return Launched(method.script, [*flags.split(), "--data", data, "--output-dir", scratch / name], "multi_cpu")
@@ -62,14 +62,14 @@ def soak(method, kills, chance, scratch):
         print(f"kill {number}: newest checkpoint {newest_step(scratch / 'killed')}{', during a save' * in_save}")
     launch("killed").wait().succeeded()
     assert_same_run(scratch / "killed", scratch / "unbroken")
-    print(f"{method.script}: {kills} kills, {in_saves} during a save. Weights, optimizer and losses are identical.")
+    print(f"{method.name}: {kills} kills, {in_saves} during a save. Weights, optimizer and losses are identical.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--script", choices=[method.script for method in METHODS], help="only this one")
+    parser.add_argument("--script", choices=sorted({method.script for method in METHODS}), help="only this one")
     arguments = parser.parse_args()
     for each in (method for method in METHODS if arguments.script in (None, method.script)):
         with tempfile.TemporaryDirectory() as folder:

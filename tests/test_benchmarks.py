@@ -8,11 +8,17 @@ from support.processes import ENVIRONMENT, ROOT
 
 
 @pytest.mark.parametrize(
-    ("method", "rivals"), [("clove", {"baseline"}), ("barlow_twins --projector-widths 32 64", {"baseline", "lightly"})]
+    ("method", "rivals"),
+    [
+        pytest.param("clove", {"baseline"}, marks=pytest.mark.slow),
+        ("barlow_twins --projector-widths 32 64", {"baseline", "lightly"}),
+        ("pgt --backbone swin_micro --loader-images 4", {"baseline"}),
+    ],
 )
 def test_the_throughput_benchmark_reports_every_side(images, tmp_path, method, rivals):
-    flags = f"--method {method} --backbone test_resnet --image-size 64 --batch-size 4 --steps 1 --num-workers 0"
-    command = [sys.executable, ROOT / "benchmarks" / "throughput.py", *flags.split(), "--loader-images", "32"]
+    flags = "--backbone test_resnet --image-size 64 --batch-size 4 --steps 1 --num-workers 0"
+    flags += f" --loader-images 32 --method {method}"
+    command = [sys.executable, ROOT / "benchmarks" / "throughput.py", *flags.split()]
     subprocess.run(
         [*command, "--data", images, "--json", tmp_path / "r.json"], env=os.environ | ENVIRONMENT, check=True
     )

@@ -57,6 +57,7 @@ def test_a_signal_waits_for_a_step_but_not_for_the_compiler(train, tmp_path, bac
     assert (result.status, checkpoint_steps(tmp_path)) == (143, saved), result.output
 
 
+@pytest.mark.slow_repeat
 def test_a_stop_that_cannot_save_says_so(train, tmp_path):
     result = train(tmp_path, signal=[2, signal.SIGTERM], fail=[2, "Connection closed by peer"])
     assert result.status == 143
@@ -93,6 +94,7 @@ def test_one_failing_process_ends_them_all(train, tmp_path):
     ],
     ids=["warned", "array", "ctrl-c", "cancelled", "interactive"],
 )
+@pytest.mark.slow_repeat
 def test_a_slurm_job_requeues_itself_after_saving(train, tmp_path, number, shown, array, requeued):
     record = f'echo "$2 $(ls "{tmp_path}/run/checkpoints")" >> "{tmp_path}/requeued"'
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\nif [ "$1" = requeue ]; then {record}; else echo "{shown}"; fi\n')

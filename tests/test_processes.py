@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 import timm
 from safetensors.torch import load_file
-from support.files import assert_same_run, metrics, stored_state, write_images
+from support.files import assert_same_run, metrics, stored_state
 from support.processes import free_port
 from torch.testing import assert_close
 
@@ -23,6 +23,8 @@ def assert_same_gradients(found, expected, atol=1e-10):
 
 def assert_same_export(found, expected):
     """Its keys are those of a plain timm network, though every run is channels-last."""
+    if "test_resnet" not in (expected / "config.yaml").read_text():
+        return assert_close(*(load_file(x / "model.safetensors") for x in (found, expected)), rtol=0, atol=1e-10)
     exported = [load_file(folder / "backbone" / "model.safetensors") for folder in (found, expected)]
     assert_close(*exported, rtol=0, atol=1e-10)
     assert set(exported[0]) == set(timm.create_model("test_resnet", num_classes=0).state_dict())
@@ -39,13 +41,13 @@ def alone(train, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.every_variant), 4])
 def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, processes):
     train(tmp_path, SHORT, processes=processes, float64=True, gradients=tmp_path / "gradients").succeeded()
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
     assert_same_export(tmp_path, alone)
-    for key in ("learning_rate", "loss", "eval/knn_top1", f"eval/{train.method.score}", "eval/effective_rank"):
+    for key in ("learning_rate", "loss", *(f"eval/{name}" for name in train.method.scores)):
         assert metrics(tmp_path, key) == pytest.approx(metrics(alone, key), rel=1e-6)
 
 
@@ -54,7 +56,7 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
     ("processes", "backend"),
     [
         pytest.param(1, "inductor", marks=pytest.mark.slow_repeat),
-        (2, "aot_eager"),
+        pytest.param(2, "aot_eager", marks=pytest.mark.every_variant),
         pytest.param(2, "inductor", marks=pytest.mark.slow),
     ],
 )
@@ -110,6 +112,7 @@ def test_stopping_twice_in_the_second_epoch_loses_and_repeats_no_sample(train, t
 
 
 @pytest.mark.parametrize(("processes", "flags"), [(4, ""), (2, "--gradient-compression powersgd")])
+@pytest.mark.slow_repeat
 def test_resuming_is_exact_with_more_processes_and_with_powersgd(train, tmp_path, processes, flags):
     flags += " --max-steps 5"
     train(tmp_path / "whole", flags, processes=processes).succeeded()
@@ -126,6 +129,7 @@ def test_resuming_on_another_number_of_processes(train, alone, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "least", "most"), [("fp16", 1e-5, 2e-3), ("bf16", 5e-4, 1e-2)])
+@pytest.mark.slow_repeat
 def test_half_precision_exchange_rounds_the_gradient(train, alone, tmp_path, kind, least, most):
     flags = f"{SHORT} --gradient-compression {kind}"
     train(tmp_path, flags, processes=2, float64=True, gradients=tmp_path / "gradients").succeeded()
@@ -133,6 +137,7 @@ def test_half_precision_exchange_rounds_the_gradient(train, alone, tmp_path, kin
     assert least < (found - exact).norm() / exact.norm() < most
 
 
+@pytest.mark.slow_repeat
 def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
     for count in (1, 2):
         folder, flags = tmp_path / str(count), f"{SHORT} --gradient-compression powersgd --powersgd-rank 2"
@@ -144,24 +149,28 @@ def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
 
 @pytest.mark.parametrize("count", [21, 1])
 def test_every_evaluation_image_counts_once(train, tmp_path, count):
-    flags = f"--max-steps 1 --eval-data {write_images(tmp_path / 'held', count, first_seed=100)} --eval-samples 99"
+    held = train.method.write_data(tmp_path / "held", count, first_seed=100)
+    flags = f"--max-steps 1 --eval-data {held} --eval-samples 99"
     train(tmp_path / "two", f"{flags} --eval-batch-size 4", processes=2, float64=True).succeeded()
     train(tmp_path / "one", flags, float64=True).succeeded()
     assert metrics(tmp_path / "two", "eval/images") == {0: count, 1: count}
-    for key in ("eval/knn_top1", f"eval/{train.method.score}", "eval/effective_rank"):
+    for key in (f"eval/{name}" for name in train.method.scores):
         assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key))
 
 
+@pytest.mark.every_variant
 def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
-    (data / "cat" / "empty.jpg").touch()
-    (data / "cat" / "half.jpg").write_bytes((data / "cat" / "000.jpg").read_bytes()[:700])
-    (data / "cat" / "._x.jpg").write_bytes(b"\0\5\26\7")
+    cats = train.method.image_folder(data) / "cat"
+    (cats / "002.jpg").write_bytes(b"")
+    (cats / "004.jpg").write_bytes((cats / "000.jpg").read_bytes()[:700])
+    (cats / "._x.jpg").write_bytes(b"\0\5\26\7")
     flags = f"--data {data} --max-steps 24 --num-workers 1"
     output = train(tmp_path / "run", flags, processes=2, signal=[9, signal.SIGTERM]).output
     output += train(tmp_path / "run", flags, processes=2).succeeded().output
-    assert [output.count(name) for name in ("empty.jpg", "half.jpg", "._x.jpg")] == [1, 1, 0]
+    assert [output.count(name) for name in ("002.jpg", "004.jpg", "._x.jpg")] == [1, 1, 0]
 
 
+@pytest.mark.slow_repeat
 def test_a_batch_that_the_processes_cannot_share(train, tmp_path):
     train(tmp_path, "--batch-size 9", processes=2).refused("--batch-size is 9", "2 processes")

@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+from PIL import Image
 from support.files import assert_same_run, checkpoint_steps, metrics, picture, stored_state
 from support.processes import wait_until
 from torch.testing import assert_close
@@ -18,7 +19,12 @@ def stopped(train, tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, *(pytest.param(x, marks=pytest.mark.slow_repeat) for x in (signal.SIGINT, signal.SIGUSR1))],
+    ids=lambda number: number.name,
+)
+@pytest.mark.every_variant
 def test_five_and_seven_steps_equal_twelve(train, unbroken, tmp_path, number):
     first = train(tmp_path, "--num-workers 2", signal=[5, number])
     assert (first.status, checkpoint_steps(tmp_path)) == (128 + number, [5]), first.output
@@ -26,6 +32,7 @@ def test_five_and_seven_steps_equal_twelve(train, unbroken, tmp_path, number):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.every_variant
 def test_dropout_accumulation_and_a_half_filled_log_line_resume_too(train, tmp_path):
     flags = f"{train.method.dropout} --gradient-accumulation-steps 2 --log-every-steps 4 --eval-every-steps 3"
     train(tmp_path / "whole", flags).succeeded()
@@ -41,6 +48,7 @@ def test_dropout_accumulation_and_a_half_filled_log_line_resume_too(train, tmp_p
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow_repeat
 def test_a_kill_during_a_save_and_during_a_log_line(train, unbroken, tmp_path):
     assert train(tmp_path, "--save-every-steps 3 --keep-last 1", kill_in_save=9).status == -signal.SIGKILL
     assert checkpoint_steps(tmp_path) == [6]
@@ -52,6 +60,7 @@ def test_a_kill_during_a_save_and_during_a_log_line(train, unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["half the model", "half the state", "one bit", "a missing file"])
+@pytest.mark.slow_repeat
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unbroken, stopped, damage):
     file = stopped / "checkpoints" / "step-5" / ("state.json" if "state" in damage else "model.safetensors")
     content = file.read_bytes()
@@ -64,6 +73,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unbroken, stopp
     assert_same_run(stopped, unbroken)
 
 
+@pytest.mark.slow_repeat
 def test_a_full_disk_leaves_the_last_checkpoint(train, unbroken, tmp_path):
     train(tmp_path, "--save-every-steps 2 --keep-last 1", full_disk=6).refused("No space left", "step-6")
     assert os.listdir(tmp_path / "checkpoints") == ["step-4"]
@@ -71,6 +81,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, unbroken, tmp_path):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow_repeat
 def test_pruning_keeps_the_newest_and_the_periodic_and_time_also_saves(train, tmp_path):
     train(tmp_path, "--max-steps 20 --save-every-minutes 1e-9 --keep-last 2 --keep-every-epochs 1").succeeded()
     assert checkpoint_steps(tmp_path) == [8, 16, 19, 20]
@@ -85,15 +96,23 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched(train, stop
     assert {file: file.read_bytes() for file in stopped.rglob("*") if file.is_file()} == before
 
 
-@pytest.mark.parametrize("change", ["add", "remove", "relabel", "replace"])
+@pytest.mark.parametrize(
+    "change", ["add", "relabel", *(pytest.param(x, marks=pytest.mark.slow_repeat) for x in ("remove", "replace"))]
+)
 def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
     data = shutil.copytree(train.data, tmp_path / "data")
-    {
-        "add": lambda: picture(99).save(data / "cat" / "new.jpg"),
-        "remove": (data / "cat" / "002.jpg").unlink,
-        "relabel": lambda: (data / "cat" / "062.jpg").rename(data / "dog" / "000.jpg"),
-        "replace": lambda: picture(99).save(data / "cat" / "002.jpg"),
-    }[change]()
+    cats = train.method.image_folder(data) / "cat"
+    if not train.method.pretrains and change in ("add", "relabel"):
+        Image.new("L", (40, 40) if change == "add" else (38, 42), 1).save(
+            data / "depth" / "cat" / ("004.png" if change == "add" else "002.png")
+        )
+    else:
+        {
+            "add": lambda: picture(99).save(cats / "new.jpg"),
+            "remove": (cats / "002.jpg").unlink,
+            "relabel": lambda: (cats / "062.jpg").rename(data / "dog" / "000.jpg"),
+            "replace": lambda: picture(99, 38, 42).save(cats / "002.jpg"),
+        }[change]()
     train(stopped, f"--data {data}").refused("data set of --data")
 
 
@@ -114,6 +133,7 @@ def test_a_finished_run_says_so_and_can_be_made_longer(train, unbroken, tmp_path
     assert json.loads((run / "summary.json").read_text())["step"] == 16
 
 
+@pytest.mark.slow_repeat
 def test_resuming_from_a_chosen_checkpoint_loses_no_later_one(train, unbroken, stopped, tmp_path):
     train(tmp_path / "branch", f"--resume {stopped}/checkpoints/step-4").succeeded()
     assert_close(stored_state(tmp_path / "branch"), stored_state(unbroken), rtol=0, atol=0)
@@ -123,17 +143,20 @@ def test_resuming_from_a_chosen_checkpoint_loses_no_later_one(train, unbroken, s
     train(stopped, f"--resume {stopped}").refused("--resume", "step-100")
 
 
+@pytest.mark.slow_repeat
 def test_a_requeued_job_does_not_go_back_to_its_chosen_checkpoint(train, stopped):
     again = train(stopped, f"--resume {stopped}/checkpoints/step-2", environment={"SLURM_RESTART_COUNT": "1"})
     assert "Resuming at step 5" in again.succeeded().output
 
 
+@pytest.mark.slow_repeat
 def test_other_peoples_weights_are_not_overwritten(train, tmp_path):
     (tmp_path / "model.safetensors").write_text("precious")
     train(tmp_path).refused("overwrite")
     assert (tmp_path / "model.safetensors").read_text() == "precious"
 
 
+@pytest.mark.slow_repeat
 def test_a_folder_in_use_is_refused(train, tmp_path):
     first = train.start(tmp_path / "run", "--max-steps 9999", announce=tmp_path / "training")
     try:
@@ -145,6 +168,7 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
 
 
 @pytest.mark.distributed
+@pytest.mark.pretraining
 def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_path):
     import datasets
 

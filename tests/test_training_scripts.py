@@ -21,7 +21,7 @@ def test_the_run_folder(train, unbroken):
     assert (first["step"], first["samples"]) == (0, 64)
     assert 0 < first["trainable_parameters"] <= first["parameters"]
     assert list(metrics(unbroken, "loss")) == list(range(1, 13))
-    assert list(metrics(unbroken, "eval/knn_top1")) == [0, 12]
+    assert list(metrics(unbroken, f"eval/{train.method.scores[0]}")) == [0, 12]
     assert json.loads((unbroken / "environment.json").read_text())["libraries"]["torch"] in torch.__version__
     assert "ssl_models/training/run.py" in zipfile.ZipFile(unbroken / "source.zip").namelist()
     assert {file.suffix for file in unbroken.glob("checkpoints/*/*")} == {".safetensors", ".json"}
@@ -30,12 +30,14 @@ def test_the_run_folder(train, unbroken):
     assert "WARNING" not in log
 
 
+@pytest.mark.pretraining
 def test_the_printed_snippet_loads_the_last_checkpoints_backbone(unbroken):
     snippet = re.search(r"^import ssl_models.*?\n\n", (unbroken / "train.log").read_text(), re.S | re.M)[0]
     run_python(f"{snippet}assert features.ndim == 2 and not backbone.training")
     assert_close(*(ssl_models.load(unbroken / part).state_dict() for part in ("backbone", "checkpoints/step-12")))
 
 
+@pytest.mark.pretraining
 def test_the_model_card_says_how_the_weights_were_made(train, unbroken):
     card = (unbroken / "backbone" / "README.md").read_text()
     assert ModelCard(card).data.library_name == "timm"
@@ -49,6 +51,7 @@ def test_what_gets_shared_names_no_folder(train, unbroken, tmp_path):
     assert not any(str(unbroken.parent).encode() in file.read_bytes() for file in (tmp_path / "backbone").iterdir())
 
 
+@pytest.mark.every_variant
 def test_a_runs_config_repeats_it(train, unbroken, tmp_path):
     Forked(train.method.script, ["--config", unbroken / "config.yaml", "--output-dir", tmp_path]).wait().succeeded()
     assert_same_run(tmp_path, unbroken)
@@ -58,7 +61,7 @@ def test_evaluation_changes_no_weight_and_its_batch_size_no_score(train, unbroke
     train(tmp_path, "--eval-every-steps 4 --eval-batch-size 3").succeeded()
     assert_close(stored_state(tmp_path), stored_state(unbroken), rtol=0, atol=0)
     assert list(metrics(tmp_path, "eval/images")) == [0, 4, 8, 12]
-    for key in ("eval/knn_top1", "eval/effective_rank"):
+    for key in (f"eval/{name}" for name in train.method.scores if not name.endswith("match")):
         assert metrics(tmp_path, key)[12] == pytest.approx(metrics(unbroken, key)[12], rel=1e-4)
 
 
@@ -67,6 +70,7 @@ def test_another_seed_gives_another_run(train, unbroken, tmp_path):
     assert metrics(tmp_path, "loss")[1] != metrics(unbroken, "loss")[1]
 
 
+@pytest.mark.pretraining
 def test_33_unlabelled_images_at_batch_16(train, tmp_path):
     data = write_images(tmp_path / "data", 33, classes=())
     output = train(tmp_path / "run", f"--data {data} --batch-size 16 --max-steps 5").succeeded().output
@@ -74,6 +78,7 @@ def test_33_unlabelled_images_at_batch_16(train, tmp_path):
     assert re.search(r"Trained: \w+ matching [\d.]+%, effective rank", output)
 
 
+@pytest.mark.pretraining
 def test_copies_of_one_flat_image_collapse(train, tmp_path):
     for index in range(64):
         Image.new("RGB", (40, 40), "teal").save(tmp_path / f"{index}.png")
@@ -82,6 +87,8 @@ def test_copies_of_one_flat_image_collapse(train, tmp_path):
     )
 
 
+@pytest.mark.pretraining
+@pytest.mark.slow_repeat
 def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
     for index in range(10):
@@ -97,23 +104,23 @@ def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path
     ("flags", "words"),
     [
         ("--data {tmp}/fotos", ["fotos", "does not exist", "Did you mean photos"]),
-        ("--data {tmp}/photos", ["holds no images"]),
-        ("--data {tmp}/broken --batch-size 2", ["can be read"]),
-        ("--backbone resnet81", ["--backbone", "resnet18"]),
+        ("--data {tmp}/photos", ["photos", "images"]),
+        pytest.param("--data {tmp}/broken --batch-size 2", ["can be read"], marks=pytest.mark.every_variant),
+        pytest.param("--backbone resnet81", ["--backbone", "resnet18"], marks=pytest.mark.every_variant),
         ("--config imagenut", ["--config", "recipes"]),
         ("--batch-size 65", ["--batch-size", "64 images"]),
-        ("--weights {tmp}/photos", ["does not exist"]),
-        ("--output-dir {tmp}/broken/a.jpg", ["Could not write"]),
+        pytest.param("--weights {tmp}/photos", ["does not exist"], marks=pytest.mark.every_variant),
+        ("--output-dir {tmp}/file", ["Could not write"]),
     ],
 )
 def test_mistakes_get_a_remedy_and_no_traceback(train, tmp_path, flags, words):
-    for name in ("photos", "broken"):
-        (tmp_path / name).mkdir()
-    for name in "abc":
-        (tmp_path / "broken" / f"{name}.jpg").touch()
+    (tmp_path / "photos").mkdir()
+    for file in [tmp_path / "file", *train.method.write_data(tmp_path / "broken", 3).rglob("*.jpg")]:
+        file.write_bytes(b"")
     train(tmp_path / "run", flags.format(tmp=tmp_path)).refused(*words)
 
 
+@pytest.mark.slow_repeat
 def test_running_out_of_memory(train, tmp_path):
     train(tmp_path, fail=[1, "CUDA out of memory. Tried to allocate 2.00 GiB."]).refused("--max-batch-per-device")
     train(tmp_path, "--max-batch-per-device 4 --max-steps 1").succeeded()

@@ -11,7 +11,12 @@ from torch.testing import assert_close
 
 @pytest.mark.parametrize(
     ("precision", "processes"),
-    [("no", 1), ("bf16", 1), ("fp16", 1), pytest.param("no", 2, marks=pytest.mark.distributed)],
+    [
+        ("no", 1),
+        pytest.param("bf16", 1, marks=pytest.mark.every_variant),
+        ("fp16", 1),
+        pytest.param("no", 2, marks=pytest.mark.distributed),
+    ],
 )
 def test_nothing_is_read_from_the_device_between_log_steps(train, tmp_path, precision, processes):
     flags = "--max-steps 5 --log-every-steps 5 --gradient-accumulation-steps 2"

@@ -1,9 +1,11 @@
-"""`model.safetensors` for a torchvision ResNet without its classifier."""
+"""`model.safetensors` for a torchvision ResNet or Swin without its classifier."""
 
+import safetensors.torch
 import torchvision
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import ResNet, resnet_form
+from ssl_models.exports.resnets import ResNet, renamed, resnet_form
+from ssl_models.nn.swins import SWINS
 from ssl_models.weights.files import FILE_NAME, serialize
 
 _IMPORTS = "import torch\nimport torchvision\nfrom safetensors.torch import load_file"
@@ -22,8 +24,26 @@ for stage, dilation in {stages}:  # torchvision has no argument that dilates the
         convolution.dilation = convolution.padding = (dilation, dilation)
     stage[0].conv1.dilation = stage[0].conv1.padding = (dilation // 2, dilation // 2)"""
 
+_SWIN_CODE = """
+model = torchvision.models.SwinTransformer([4, 4], {width}, {depths}, {heads}, [7, 7])
+model.head = torch.nn.Identity()
+model.load_state_dict(load_file(f"{{folder}}/model.safetensors"))
+inputs = (torch.from_numpy(rgb) / 255 - torch.tensor({mean})) / torch.tensor({std})
+features = model.norm(model.eval().features(inputs.permute(2, 0, 1)[None]))  # Channels come last.
+"""
+_SWIN_NAMES = [
+    (r"^patch_embed\.proj", "features.0.0"),
+    (r"^patch_embed\.norm", "features.0.2"),
+    *((rf"^layers\.{n}\.blocks", f"features.{2 * n + 1}") for n in range(4)),
+    *((rf"^layers\.{n}\.downsample", f"features.{2 * n}") for n in range(4)),
+    (r"mlp\.fc1", "mlp.0"),
+    (r"mlp\.fc2", "mlp.3"),
+]
+
 
 def to_torchvision(trained: Trained, _folder: str) -> Export:
+    if trained.description.backbone.name in SWINS:
+        return _swin(trained)
     spec, form = trained.description.backbone, resnet_form(trained, "torchvision", dilates=True)
     if form.form_d or form.scale != 1:
         raise trained.refuse("torchvision", "its ResNets all have one 7x7 stem of 64 channels")
@@ -36,6 +56,22 @@ def to_torchvision(trained: Trained, _folder: str) -> Export:
         code=_CODE.format(model=_construction(spec.name, form, stride), mean=mean, std=std),
         size=trained.description.preprocessing.image_size,
         notes=[warning] if stride != 32 else [],
+    )
+
+
+def _swin(trained: Trained) -> Export:
+    """Like a multi-task encoder, and unlike timm, torchvision pads a map before it shifts its windows."""
+    spec, (mean, std) = trained.description.backbone, trained.mean_and_std()
+    if trained.description.preprocessing.image_size % 224:
+        raise trained.refuse("torchvision", "it was trained in timm's Swin, which pads this image size otherwise")
+    form, buffers = SWINS[spec.name], trained.backbone.named_buffers()
+    indices = {name: x.flatten().clone() for name, x in buffers if name.endswith("relative_position_index")}
+    return Export(
+        files={FILE_NAME: safetensors.torch.save(renamed(trained.tensors | indices, _SWIN_NAMES), {"format": "pt"})},
+        needs=("torchvision", "safetensors"),
+        imports=_IMPORTS,
+        code=_SWIN_CODE.format(width=form.width, depths=list(form.depths), heads=list(form.heads), mean=mean, std=std),
+        size=trained.description.preprocessing.image_size,
     )
 
 

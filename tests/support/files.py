@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 
 import numpy as np
@@ -52,7 +53,8 @@ def assert_same_run(first, second):
     """Bit for bit."""
     torch.testing.assert_close(stored_state(first), stored_state(second), rtol=0, atol=0)
     torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (first, second)), rtol=0, atol=0)
-    for key in ("loss", "learning_rate", "eval/effective_rank"):
+    scores = set(re.findall(r'"(eval/\w+)"', (first / "metrics.jsonl").read_text()))
+    for key in ("loss", "learning_rate", "eval/images", *scores):
         assert metrics(first, key) == metrics(second, key) != {}
 
 

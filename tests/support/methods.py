@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from support.dense import TASKS, write_dense
+from support.files import write_images
+
 
 @dataclass(frozen=True)
 class Method:
@@ -10,12 +13,41 @@ class Method:
     """Flags that make a step take milliseconds."""
     dropout: str
     """Flags that make the network itself draw random numbers."""
-    score: str
-    """Its score that needs no labels."""
+    scores: tuple[str, ...]
+    """Some of those that its evaluations log."""
     step_graphs: int
     """What a step of two micro-batches compiles, the views included."""
     bf16_error: float
     """The most that bf16 may change its first loss."""
+    variant: str = ""
+    """Tells apart the rows of one script. All but its first join only the tests marked `every_variant`."""
+
+    @property
+    def name(self):
+        return self.variant or self.script
+
+    @property
+    def pretrains(self):
+        return self.script.startswith("pretrain")
+
+    def write_data(self, folder, count, first_seed=0):
+        """Its images are cat/000.jpg, dog/001.jpg and so on, in `image_folder`."""
+        return (write_images if self.pretrains else write_dense)(folder, count, first_seed=first_seed)
+
+    def image_folder(self, data):
+        return data if self.pretrains else data / "images"
+
+
+def _dense(architecture, tiny, dropout):
+    return Method(
+        "train_multitask",
+        variant=architecture,
+        tiny=f"--architecture {architecture} {tiny} --tasks {TASKS} --image-size 32 --drop-path 0 --decoder-width 8",
+        dropout=f"--drop-path 0.3 {dropout}",
+        scores=("rooms_mIoU", "depth_RMSE", "normals_mErr", "edges_loss", "overall"),
+        step_graphs=2,
+        bf16_error=0.5,
+    )
 
 
 METHODS = [
@@ -24,7 +56,7 @@ METHODS = [
         tiny="--backbone test_resnet --image-size 32 --output-stride 8 --local-crops 2 --projector-width 32 "
         "--embedding-size 16 --attention-heads 2",
         dropout="--attention-dropout 0.2",
-        score="dense_match",
+        scores=("knn_top1", "dense_match", "effective_rank"),
         step_graphs=2,
         bf16_error=0.1,
     ),
@@ -32,8 +64,15 @@ METHODS = [
         "pretrain_barlow_twins",
         tiny="--backbone test_resnet --image-size 32 --output-stride 16 --projector-widths 32 16",
         dropout="--drop-path 0.3",
-        score="view_match",
+        scores=("knn_top1", "view_match", "effective_rank"),
         step_graphs=3,
         bf16_error=0.5,
     ),
+    _dense("multi_decoder", "--backbone test_resnet --output-stride 16", ""),
+    _dense(
+        "pgt",
+        "--backbone swin_micro --prompts 2 --decoder-depths 2 --decoder-heads 2 --decoder-drop-path 0",
+        "--decoder-drop-path 0.2 --decoder-dropout 0.1 --decoder-attention-dropout 0.1",
+    ),
+    _dense("tit", "--backbone swin_micro --task-vector-size 4 --task-map-channels 2", ""),
 ]

@@ -122,7 +122,8 @@ def network_spec(
 def _network_settings(config: ArchitectureConfig, backbone: str) -> dict[str, Any]:
     """Those that apply, with their defaults, under the names that `NetworkSpec` has too."""
     width = config.decoder_width or (SWINS[backbone].width if backbone in SWINS else NetworkSpec.decoder_width)
-    settings = {**config.parts(), "decoder_width": width, "head": config.head}
+    head = config.head or ("transpose" if backbone in SWINS else "base")
+    settings = {**config.parts(), "decoder_width": width, "head": head}
     usual = {
         "decoder_heads": usual_decoder_heads(width),
         "decoder_prompts": 10 * (config.architecture != "multi_decoder"),

@@ -149,7 +149,8 @@ class ArchitectureConfig:
     """Blocks in each stage of the prompt decoder. Unset: 2 2."""
 
     decoder_heads: tuple[int, ...] | None = None
-    """Attention heads in each of those stages. Unset: 6 3, or 8 4 where 6 does not divide the width."""
+    """Attention heads in each of those stages. Unset: 6 3 or, where 6 does not divide the width, heads of 16 and
+    32 channels."""
 
     decoder_window: int | None = None
     """Side of its attention windows. Unset: 7."""
@@ -172,8 +173,9 @@ class ArchitectureConfig:
     task_map_channels: int | None = None
     """Channels of the map that the gate decoder makes of that vector. Unset: 16."""
 
-    head: Literal["transpose", "base"] = "transpose"
-    """Two transposed convolutions and a 1x1 one, or a 1x1 convolution and a bilinear enlargement."""
+    head: Literal["transpose", "base"] | None = None
+    """Two transposed convolutions and a 1x1 one; or a 1x1 convolution and a bilinear enlargement, which learns sooner.
+    Unset: transpose for a Swin, as published, else base."""
 
     def __post_init__(self) -> None:
         require_range(self, "prompts", "decoder_prompts", low=0, high=256)

@@ -60,5 +60,5 @@ def round_up(length: int) -> int:
 
 
 def usual_decoder_heads(width: int) -> tuple[int, int]:
-    """The paper's 6 and 3 do not divide Swin-B's 128."""
-    return (6, 3) if width % 6 == 0 else (8, 4)
+    """The paper's 6 and 3 do not divide Swin-B's 128. Then the heads are as wide as they are in Swin-T."""
+    return (6, 3) if width % 6 == 0 else (max(width // 16, 1), max(width // 32, 1))

@@ -1,14 +1,16 @@
+# ImageNet's ResNet-18 with a decoder for each task, for a CPU. It suits a few hundred small photos of rooms, and is
+# an example of declaring one's own tasks.
 tasks:
-  segmentation: {classes: 13, ignore: 255}
-  depth: {scale: 1e-4, weight: 10}
-  normals: {weight: 2}
-  edges: {ignore: 255, weight: 10}
+  segmentation: {classes: 13, ignore: 255, weight: 2}
+  depth: {scale: 1e-4, weight: 4}
+  normals: {weight: 1}
+  edges: {ignore: 255, weight: 5}
 architecture: multi_decoder
 image_size: [96, 128]
 zoom_range: [1, 1.2]
 backbone: resnet18
 pretrained: true
 decoder_width: 64
-learning_rate: 1e-3
+learning_rate: 2e-3
 warmup_epochs: 1
-epochs: 24
+epochs: 15
