@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 from ssl_models.methods.multitask.build import build_multitask, open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 
-_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class Nyud(Dataset[Any]):
@@ -47,7 +47,7 @@ class Nyud(Dataset[Any]):
         maps = {name: values[window] for name, values in maps.items()}
         if random.random() < 0.5:
             maps = {name: values[:, ::-1] for name, values in maps.items()}
-            maps["normals"] = maps["normals"] * np.float32([-1, 1, 1])
+            maps["normals"] = maps["normals"] * np.array([-1, 1, 1], np.float32)
         maps["image"] = (_distorted(maps["image"]) / np.float32(255) - _MEAN) / _STD
         return {name: self._padded(values, 0 if name == "image" else IGNORED) for name, values in maps.items()}
 

@@ -22,6 +22,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Literal
 
+import made_features
 import torch
 from made_nyud import write_nyud
 from meter import time_steps, worker_cpu_seconds
@@ -36,6 +37,7 @@ from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
+from ssl_models.methods.tca.config import TcaConfig
 from ssl_models.storage import write_atomically
 from ssl_models.training.command import run_command
 from ssl_models.training.feed import training_batches
@@ -49,6 +51,8 @@ ON_CPU |= {"steps": 3, "loader_images": 896, "precision": "no", "compile": False
 _CROPS = {"image_size": 224, "batch_size": 32}
 _DENSE_CROPS = {"image_size": (448, 576), "batch_size": 2}
 _DENSE = {**_DENSE_CROPS, "backbone": "swin_t", "loader_images": 64}
+_TCA = {"batch_size": 128 if torch.cuda.is_available() else 8, "frame_width": 1024, "stored_videos": 3000}
+_TCA |= {"negatives": 16, "max_frames": 64, "feedforward_width": 4096, "bank_size": 65_536}
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ class Method:
     rivals: tuple[str, ...]
     """Each has a module FAMILY_RIVAL here, with `train` and `batches`. The family ends the script's name."""
     settings: dict[str, Any]
-    loader_settings: dict[str, Any]
-    """A worker's CPU time is always measured at the published sizes, with no network running."""
+    loader_settings: dict[str, Any] | None
+    """A worker's CPU time is always measured at the published sizes, with no network running. None does not."""
 
 
 METHODS = {
@@ -75,14 +79,16 @@ METHODS = {
         name: Method("train_multitask", MultiTaskConfig, ("baseline",), {**_DENSE, "architecture": name}, _DENSE_CROPS)
         for name in ("pgt", "tit")
     },
+    "tca": Method("train_tca", TcaConfig, ("baseline",), _TCA, None),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    method: Literal["clove", "barlow_twins", "pgt", "tit"] = "clove"
-    data: Path
-    """A folder of images. They are repeated as often as needed, and for pgt and tit given made labels."""
+    method: Literal["clove", "barlow_twins", "pgt", "tit", "tca"] = "clove"
+    data: Path | None = None
+    """A folder of images. They are repeated as often as needed, and for pgt and tit given made labels. tca
+    takes none: its features are random."""
     json: Path | None = None
     """Write the result to this file."""
     backbone: str | None = None
@@ -91,6 +97,10 @@ class Benchmark:
     image_size: int | None = None
     """The side of a square."""
     batch_size: int | None = None
+    frame_width: int | None = None
+    """Of TCA's features."""
+    stored_videos: int | None = None
+    """Of TCA. Their median length is 60 frames."""
     num_workers: int | None = None
     warmup_steps: int | None = None
     """Steps before the clock starts. They should use up what the workers read ahead during compilation."""
@@ -107,13 +117,20 @@ class Benchmark:
         require_range(self, "warmup_steps", "steps", "loader_images", low=1)
         if self.method != "barlow_twins":
             refuse_unused(self, "projector_widths", "--method barlow_twins")
+        is_tca = self.method == "tca"
+        for name in ("data", "backbone", "image_size", "loader_images") if is_tca else ("frame_width", "stored_videos"):
+            refuse_unused(self, name, "an image method" if is_tca else "--method tca")
+        if not is_tca and self.data is None:
+            raise UserError(f"--method {self.method} needs a folder of images as --data.")
 
 
 def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str], Any]:
     """A run that is far from its end when the clock stops, with the smallest evaluation."""
+    steps = 2 * (settings["warmup_steps"] + settings["steps"] + 2 * settings["num_workers"]) + 16
+    if settings["method"] == "tca":
+        return made_features.files_and_config(settings, steps, scratch)
     paths = sorted(walk(settings["data"]))
     images = [str(settings["data"].absolute() / paths[row]) for row in image_rows(paths, settings["data"])]
-    steps = 2 * (settings["warmup_steps"] + settings["steps"] + 2 * settings["num_workers"]) + 16
     count, run = (
         max(len(images), steps * settings["batch_size"]),
         {"output_dir": str(scratch / "run"), "max_steps": steps},
@@ -186,32 +203,38 @@ def hardware() -> dict[str, Any]:
     }
 
 
+def worker_times(method: Method, rivals: dict[str, str], settings: dict[str, Any]) -> dict[str, float]:
+    if method.loader_settings is None:
+        return {}
+    size = method.loader_settings["batch_size"]
+    steps = math.ceil(settings["loader_images"] / size)
+    loading = {**settings, **method.loader_settings, "num_workers": 1, "warmup_steps": 2, "steps": steps}
+    loads: dict[str, Any] = {
+        "ours": load_ours,
+        **{name: partial(load_rival, module) for name, module in rivals.items()},
+    }
+    return {side: 1000 * apart(load, loading) / (steps * size) for side, load in loads.items()}
+
+
 def main(benchmark: Benchmark) -> None:
     given = {name: value for name, value in asdict(benchmark).items() if value is not None and name != "json"}
     method = METHODS[benchmark.method]
     if "lightly" in method.rivals and not find_spec("lightly"):
         raise UserError("This benchmark compares with lightly. Install it: pip install lightly")
     settings = {**(ON_GPU if torch.cuda.is_available() else ON_CPU), **method.settings, **given}
+    if benchmark.method == "tca":
+        settings = {name: x for name, x in settings.items() if name not in ("backbone", "image_size", "loader_images")}
     rivals = {name: f"{method.script.partition('_')[2]}_{name}" for name in method.rivals}
     runs = {"ours": apart(train_ours, settings)}
     runs |= {name: apart(partial(train_rival, module), settings) for name, module in rivals.items()}
-    loading = {
-        **settings,
-        **method.loader_settings,
-        "num_workers": 1,
-        "warmup_steps": 2,
-        "steps": math.ceil(settings["loader_images"] / method.loader_settings["batch_size"]),
-    }
-    loads = {"ours": apart(load_ours, loading)}
-    loads |= {name: apart(partial(load_rival, module), loading) for name, module in rivals.items()}
-    timed, loaded = settings["steps"] * settings["batch_size"], loading["steps"] * loading["batch_size"]
+    timed = settings["steps"] * settings["batch_size"]
     result = {
         "samples_per_second": {side: timed / run["seconds"] for side, run in runs.items()},
         "ms_per_step": {side: 1000 * run["seconds"] / settings["steps"] for side, run in runs.items()},
         "peak_memory_gib": {side: run["peak_memory_gib"] for side, run in runs.items()},
         "seconds_to_first_step": {side: run["seconds_to_first_step"] for side, run in runs.items()},
-        "worker_cpu_ms_per_image": {side: 1000 * seconds / loaded for side, seconds in loads.items()},
-        "settings": {**settings, "data": str(benchmark.data), "worker_cpu_image_size": loading["image_size"]},
+        "worker_cpu_ms_per_image": worker_times(method, rivals, settings),
+        "settings": {**settings, "data": str(benchmark.data), "worker_cpu_settings": method.loader_settings},
         "hardware": hardware(),
     }
     print(text := json.dumps(result, indent=2))

@@ -34,7 +34,7 @@ log = logging.getLogger("ssl_models.import_checkpoint")
 @dataclass(frozen=True, kw_only=True)
 class ImportConfig:
     file: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE")]
-    """A checkpoint of CLoVE, of either Barlow Twins program or of the PGT and TIT authors' program, a bare ResNet, or
+    """A checkpoint of CLoVE, of either Barlow Twins program, or of PGT, TIT or TCA; a bare ResNet; or
     VGGFace2's resnet50_ft_weight.pkl."""
 
     output_dir: str
@@ -65,7 +65,7 @@ def main(config: ImportConfig) -> None:
         check_stride(spec := replace(spec, output_stride=config.output_stride or 32))
     description = replace(imported.description, backbone=spec, settings={"imported_from": file.name})
     export_run(folder, imported.model.state_dict(), description)
-    log.info(f"{file} is {kind}, with {spec.name} at stride {spec.output_stride or 32}.")
+    log.info(f"{file} is {kind}, with {spec.name}{f' at stride {spec.output_stride}' if spec.output_stride else ''}.")
     log.info(where_and_how(folder, description))
 
 

@@ -14,10 +14,11 @@ from ssl_models.methods.multitask.build import build_multitask, open_dense_data
 from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
 from ssl_models.methods.multitask.data.views import DenseViews
 from ssl_models.methods.multitask.loss import mean_counts
-from ssl_models.methods.multitask.schedules import build_optimizer, rate_schedule, task_turns
+from ssl_models.methods.multitask.schedules import rate_schedule, task_turns
 from ssl_models.methods.multitask.scores.monitor import DenseMonitor, reading_of
 from ssl_models.training.command import run_command
 from ssl_models.training.hardware import make_accelerator, prepare_views
+from ssl_models.training.optimizers import plain_optimizer
 from ssl_models.training.run import Run
 
 
@@ -27,7 +28,7 @@ def main(config: MultiTaskConfig) -> None:
     model, description, config = build_multitask(config, data)
     tasks, pixels = model.spec.tasks, description.preprocessing
     views = prepare_views(DenseViews(tasks, pixels, data.cropping.size, config.views.colour_probability), accelerator)
-    optimizer = build_optimizer(model, config.optimizer)
+    optimizer = plain_optimizer(model, config.optimizer.optimizer, config.optimizer.weight_decay)
 
     with Run(accelerator, config, model, optimizer, data, description, reading_of(tasks)) as run:
         rate = rate_schedule(config.optimizer, run.plan)

@@ -78,6 +78,9 @@ def load(path: str | PathLike[str]) -> Any:
 
     A multi-task network maps normalised images of any size to `{task: (B, K, H, W)}`, and also has a `preprocess`.
 
+    A video encoder maps frame features (B, T, C) and lengths (B,) to unit vectors (B, D), and its `encode_frames` gives
+    one for each frame.
+
     Args:
         path: A run's folder, its `backbone/` folder, a checkpoint folder, the `model.safetensors` in any of them,
             or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision".
@@ -89,6 +92,10 @@ def load(path: str | PathLike[str]) -> Any:
     from ssl_models.weights.loading import build_backbone, read_own_weights
 
     file, tensors, description = read_own_weights(path)
+    if description.takes_videos:
+        from ssl_models.methods.tca.loading import build_encoder
+
+        return build_encoder(file, tensors, description)
     if description.network:
         from ssl_models.methods.multitask.loading import build_network
 

@@ -8,6 +8,7 @@ from support.dense import write_dense
 from support.files import write_images
 from support.methods import METHODS
 from support.processes import Forked, Launched
+from support.videos import clips, write_store
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -25,6 +26,7 @@ def method_of(item):
 def pytest_collection_modifyitems(items):
     """Only what applies to each method. The longest first, so that parallel workers end together."""
     items[:] = [item for item in items if not item.get_closest_marker("pretraining") or method_of(item).pretrains]
+    items[:] = [item for item in items if not item.get_closest_marker("on_images") or method_of(item).takes_images]
     items.sort(key=lambda item: "inductor" not in item.name)
 
 
@@ -73,6 +75,12 @@ def dense(tmp_path_factory):
     return write_dense(tmp_path_factory.mktemp("dense"), 64)
 
 
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """The features of 64 videos, in 16 groups."""
+    return write_store(tmp_path_factory.mktemp("store"), clips(64))
+
+
 class Trainer:
     """One method's script at its tiny size: 12 steps of 8 images, each logged. Later flags win."""
 
@@ -97,7 +105,10 @@ class Trainer:
 
 @pytest.fixture(scope="session", params=METHODS, ids=lambda method: method.name)
 def train(request):
-    return Trainer(request.param, request.getfixturevalue("images" if request.param.pretrains else "dense"))
+    method = request.param
+    return Trainer(
+        method, request.getfixturevalue("images" if method.pretrains else "dense" if method.takes_images else "store")
+    )
 
 
 @pytest.fixture(scope="session")
@@ -137,4 +148,17 @@ def dense_run(train_dense, tmp_path_factory):
     """The folder of a multi-decoder that has learned a little, with 4 other images to score on. Do not change it."""
     folder, held = tmp_path_factory.mktemp("dense_run"), write_dense(tmp_path_factory.mktemp("held"), 4, first_seed=100)
     train_dense(folder, f"--eval-data {held} --max-steps 24 --learning-rate 0.02 --eval-every-epochs 1").succeeded()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def train_tca(store):
+    return Trainer(next(method for method in METHODS if method.variant == "transformer"), store)
+
+
+@pytest.fixture(scope="session")
+def tca_run(train_tca, tmp_path_factory):
+    """The folder of a short TCA run. Do not change it."""
+    folder = tmp_path_factory.mktemp("tca_run")
+    train_tca(folder, "--learning-rate 3e-3 --eval-samples 64").succeeded()
     return folder

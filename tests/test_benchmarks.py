@@ -28,3 +28,15 @@ def test_the_throughput_benchmark_reports_every_side(images, tmp_path, method, r
         assert all(result[name][rival] > 0 for rival in rivals)
     assert result["samples_per_second"]["ours"] > 0
     assert result["hardware"]["cores"] >= 1
+
+
+@pytest.mark.slow
+def test_the_video_benchmarks_run(tmp_path):
+    def output(script, flags):
+        command = [sys.executable, ROOT / "benchmarks" / script, *flags.split()]
+        return subprocess.check_output(command, env=os.environ | ENVIRONMENT, text=True)
+
+    flags = f"--method tca --frame-width 16 --stored-videos 64 --steps 1 --num-workers 0 --json {tmp_path / 'r.json'}"
+    output("throughput.py", flags)
+    assert min(json.loads((tmp_path / "r.json").read_text())["samples_per_second"].values()) > 0
+    assert "5 of 5 found" in output("searching.py", "--videos 50")

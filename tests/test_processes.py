@@ -21,12 +21,12 @@ def assert_same_gradients(found, expected, atol=1e-10):
     assert_close(load_file(found / "gradients"), load_file(expected / "gradients"), rtol=0, atol=atol)
 
 
-def assert_same_export(found, expected):
+def assert_same_export(found, expected, atol):
     """Its keys are those of a plain timm network, though every run is channels-last."""
     if "test_resnet" not in (expected / "config.yaml").read_text():
-        return assert_close(*(load_file(x / "model.safetensors") for x in (found, expected)), rtol=0, atol=1e-10)
+        return assert_close(*(load_file(x / "model.safetensors") for x in (found, expected)), rtol=0, atol=atol)
     exported = [load_file(folder / "backbone" / "model.safetensors") for folder in (found, expected)]
-    assert_close(*exported, rtol=0, atol=1e-10)
+    assert_close(*exported, rtol=0, atol=atol)
     assert set(exported[0]) == set(timm.create_model("test_resnet", num_classes=0).state_dict())
 
 
@@ -45,8 +45,8 @@ def alone(train, tmp_path_factory):
 def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, processes):
     train(tmp_path, SHORT, processes=processes, float64=True, gradients=tmp_path / "gradients").succeeded()
     assert_same_gradients(tmp_path, alone)
-    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
-    assert_same_export(tmp_path, alone)
+    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=train.method.weight_error)
+    assert_same_export(tmp_path, alone, train.method.weight_error)
     for key in ("learning_rate", "loss", *(f"eval/{name}" for name in train.method.scores)):
         assert metrics(tmp_path, key) == pytest.approx(metrics(alone, key), rel=1e-6)
 
@@ -64,8 +64,8 @@ def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone,
     probe = {"float64": True, "gradients": tmp_path / "gradients", "graphs": tmp_path / "graphs"}
     train(tmp_path, SHORT, processes=processes, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, **probe).succeeded()
     assert_same_gradients(tmp_path, alone)
-    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
-    assert_same_export(tmp_path, alone)
+    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=train.method.weight_error)
+    assert_same_export(tmp_path, alone, train.method.weight_error)
     assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": train.method.step_graphs}
 
 
@@ -125,7 +125,7 @@ def test_resuming_on_another_number_of_processes(train, alone, tmp_path):
     train(tmp_path, SHORT, processes=2, float64=True, signal=[1, signal.SIGTERM])
     train(tmp_path, "--max-steps 3", float64=True, signal=[2, signal.SIGTERM])
     train(tmp_path, "--max-steps 3", processes=4, float64=True).succeeded()
-    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=1e-10)
+    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=train.method.weight_error)
 
 
 @pytest.mark.parametrize(("kind", "least", "most"), [("fp16", 1e-5, 2e-3), ("bf16", 5e-4, 1e-2)])
@@ -148,6 +148,7 @@ def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
 
 
 @pytest.mark.parametrize("count", [21, 1])
+@pytest.mark.on_images
 def test_every_evaluation_image_counts_once(train, tmp_path, count):
     held = train.method.write_data(tmp_path / "held", count, first_seed=100)
     flags = f"--max-steps 1 --eval-data {held} --eval-samples 99"
@@ -159,6 +160,7 @@ def test_every_evaluation_image_counts_once(train, tmp_path, count):
 
 
 @pytest.mark.every_variant
+@pytest.mark.on_images
 def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
     cats = train.method.image_folder(data) / "cat"

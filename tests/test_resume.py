@@ -99,6 +99,7 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched(train, stop
 @pytest.mark.parametrize(
     "change", ["add", "relabel", *(pytest.param(x, marks=pytest.mark.slow_repeat) for x in ("remove", "replace"))]
 )
+@pytest.mark.on_images
 def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
     data = shutil.copytree(train.data, tmp_path / "data")
     cats = train.method.image_folder(data) / "cat"
@@ -116,6 +117,7 @@ def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
     train(stopped, f"--data {data}").refused("data set of --data")
 
 
+@pytest.mark.on_images
 def test_a_run_and_its_data_may_move(train, unbroken, stopped, tmp_path):
     archive = shutil.make_archive(tmp_path / "data", "zip", train.data)
     train(stopped.rename(tmp_path / "moved"), f"--data {archive} --cache-in-memory").succeeded()

@@ -26,7 +26,7 @@ def test_the_run_folder(train, unbroken):
     assert "ssl_models/training/run.py" in zipfile.ZipFile(unbroken / "source.zip").namelist()
     assert {file.suffix for file in unbroken.glob("checkpoints/*/*")} == {".safetensors", ".json"}
     log = (unbroken / "train.log").read_text()
-    assert re.search(r"Data: 64 images.*step 12/12, epoch 1.5, loss.*images/s.*waiting for data.*Verdict", log, re.S)
+    assert re.search(r"Data: 64 .*step 12/12, epoch 1.5, loss.*s/s.*waiting for data.*Verdict", log, re.S)
     assert "WARNING" not in log
 
 
@@ -46,6 +46,7 @@ def test_the_model_card_says_how_the_weights_were_made(train, unbroken):
     assert all(text in card for text in [*wanted, "after 12 steps. The method: ", "0.485, 0.456, 0.406"]), card
 
 
+@pytest.mark.on_images
 def test_what_gets_shared_names_no_folder(train, unbroken, tmp_path):
     train(tmp_path, f"--weights {unbroken} --eval-data {train.data} --max-steps 1").succeeded()
     assert not any(str(unbroken.parent).encode() in file.read_bytes() for file in (tmp_path / "backbone").iterdir())
@@ -57,6 +58,7 @@ def test_a_runs_config_repeats_it(train, unbroken, tmp_path):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.on_images
 def test_evaluation_changes_no_weight_and_its_batch_size_no_score(train, unbroken, tmp_path):
     train(tmp_path, "--eval-every-steps 4 --eval-batch-size 3").succeeded()
     assert_close(stored_state(tmp_path), stored_state(unbroken), rtol=0, atol=0)
@@ -113,6 +115,7 @@ def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path
         ("--output-dir {tmp}/file", ["Could not write"]),
     ],
 )
+@pytest.mark.on_images
 def test_mistakes_get_a_remedy_and_no_traceback(train, tmp_path, flags, words):
     (tmp_path / "photos").mkdir()
     for file in [tmp_path / "file", *train.method.write_data(tmp_path / "broken", 3).rglob("*.jpg")]:

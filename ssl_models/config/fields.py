@@ -12,6 +12,9 @@ C = TypeVar("C")
 FREE = {"free": True}
 """Field metadata for a setting that cannot change the trained weights, and so may change on a resume."""
 
+UNUSED = {"unused": True}
+"""Field metadata for an inherited setting that means nothing to a script. It then has no key, and keeps its default."""
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -23,7 +26,7 @@ def leaves(cls: Any) -> Iterator[tuple[Field[Any], Any]]:
     for field in fields(cls):
         if is_dataclass(hints[field.name]):
             yield from leaves(hints[field.name])
-        else:
+        elif not field.metadata.get("unused"):
             yield field, hints[field.name]
 
 
@@ -34,7 +37,7 @@ def flatten(config: Any) -> dict[str, Any]:
         value = getattr(config, field.name)
         if is_dataclass(value):
             flat.update(flatten(value))
-        else:
+        elif not field.metadata.get("unused"):
             flat[field.name] = list(value) if isinstance(value, tuple) else value
     return flat
 

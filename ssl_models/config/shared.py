@@ -11,7 +11,8 @@ from ssl_models.preprocessing import canvas_for
 
 DEMO_DATA = "builtin:digits"
 DEMO_SHAPES = "builtin:shapes"
-DEMOS = (DEMO_DATA, DEMO_SHAPES)
+DEMO_CLIPS = "builtin:clips"
+DEMOS = (DEMO_DATA, DEMO_SHAPES, DEMO_CLIPS)
 LENGTHS = ("epochs", "max_steps")
 """The two settings that give a run's length."""
 
@@ -174,6 +175,11 @@ class RunConfig:
         require_range(self, "max_gradient_norm", low=0, above=True)
         if self.gradient_compression != "powersgd":
             refuse_unused(self, "powersgd_rank", "--gradient-compression powersgd")
+
+    @property
+    def merges_steps(self) -> bool:
+        """Whether each process takes its own step, and Adasum merges them."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)

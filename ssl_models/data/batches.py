@@ -13,22 +13,13 @@ from torch.utils.data import get_worker_info
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageBatch:
-    pixels: Tensor
-    """uint8: each image's rows of RGB pixels, end to end, then one spare row of the canvas."""
-    sizes: Tensor
-    """(B, 2) heights and widths."""
-    keys: Tensor
-    """(B,) the source of each image's random draws."""
-    side: int
-    """No image is higher or wider."""
+class Batch:
+    """What a loader's worker sends. Its tensors go to the device, and the rest stays on the host."""
+
     indices: list[int] = field(default_factory=list)
-    """Where each image lies in its data set."""
+    """Where each sample lies in its data set."""
     broken: dict[str, str] = field(default_factory=dict)
     """The files that were met and could not be read, with the reasons."""
-
-    def __len__(self) -> int:
-        return len(self.sizes)
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
@@ -39,6 +30,21 @@ class ImageBatch:
 
     def pin_memory(self) -> Self:
         return self.map_tensors(Tensor.pin_memory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageBatch(Batch):
+    pixels: Tensor
+    """uint8: each image's rows of RGB pixels, end to end, then one spare row of the canvas."""
+    sizes: Tensor
+    """(B, 2) heights and widths."""
+    keys: Tensor
+    """(B,) the source of each image's random draws."""
+    side: int
+    """No image is higher or wider."""
+
+    def __len__(self) -> int:
+        return len(self.sizes)
 
     def canvas(self) -> Tensor:
         """(B, 3, side, side) uint8, each image at the top left. What lies beyond an image is arbitrary."""

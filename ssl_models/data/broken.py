@@ -16,8 +16,8 @@ FATAL = ""
 class BrokenFiles:
     """Names each file once in a run, whichever processes meet it."""
 
-    def __init__(self, max_share: float, consequence: str = "Other images take its place.") -> None:
-        self.max_share, self._consequence = max_share, consequence
+    def __init__(self, max_share: float, consequence: str = "Others take its place.", kind: str = "images") -> None:
+        self.max_share, self._consequence, self._kind = max_share, consequence, kind
         self.known: set[str] = set()
         self.pending: dict[str, str] = {}
 
@@ -34,7 +34,8 @@ class BrokenFiles:
         for name, reason in sorted(found.items()):
             log.warning(f"Cannot read {name}: {reason}. {self._consequence}")
         if len(self.known) > max(ALWAYS_TOLERATED, self.max_share * samples):
+            listing = "check_data lists them all. " if self._kind == "images" else ""
             raise UserError(
-                f"{len(self.known):,} of {samples:,} images have proved unreadable, more than --max-broken-share "
-                f"{self.max_share:g}. check_data lists them all. Mend or remove them, or raise that share."
+                f"{len(self.known):,} of {samples:,} {self._kind} have proved unreadable, more than --max-broken-share "
+                f"{self.max_share:g}. {listing}Mend or remove them, or raise that share."
             )

@@ -1,23 +1,17 @@
 """A CSV file that puts identities into groups."""
 
-import csv
-import io
-import json
 import logging
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ssl_models.data.csv_files import Row, plain_name, read_under_each_separator
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 256 << 20
 _IDENTITY_NAMES = ("name", "identity", "id", "label", "class")
 _GROUP_NAMES = ("group", "ethnicity")
-
-Row = list[str]
 
 
 def read_groups(file: Path, identities: Sequence[str], column: str | None = None) -> list[str | None]:
@@ -42,43 +36,22 @@ def read_groups(file: Path, identities: Sequence[str], column: str | None = None
     return groups
 
 
-def _plain(name: str) -> str:
-    """Spreadsheets drop leading zeros, people write spaces for underscores, and macOS splits accents off letters."""
-    name = " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
-    return name.lstrip("0") or "0" if name.isdecimal() else name
-
-
 def _identity(row: Row, key: int, known: Mapping[str, int]) -> int | None:
-    return known.get(row[key], known.get(_plain(row[key]))) if key < len(row) else None
+    return known.get(row[key], known.get(plain_name(row[key]))) if key < len(row) else None
 
 
 def _read_rows(file: Path, identities: Sequence[str]) -> tuple[list[Row], int, dict[str, int]]:
     """The rows under the separator that finds most identities, the column that holds those, and their indices."""
-    try:
-        if file.stat().st_size > MAX_BYTES:
-            raise UserError(f"--groups {file} is larger than {MAX_BYTES:,} bytes, the limit.")
-        content = file.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-        tables = [
-            [
-                [cell.strip() for cell in row]
-                for row in csv.reader(io.StringIO(text, newline=None), delimiter=x, skipinitialspace=True)
-            ]
-            for x in ",;\t|"
-        ]
-    except OSError as error:
-        raise UserError(f"--groups is {file}, which cannot be read: {error.strerror}.") from None
-    except (UnicodeError, csv.Error) as error:
-        raise UserError(f"--groups {file} is not CSV text ({error}). Save it as 'CSV UTF-8'.") from None
-    uses = Counter(map(_plain, identities))
-    known = {_plain(name): at for at, name in enumerate(identities) if uses[_plain(name)] == 1}
+    tables = read_under_each_separator(file, "--groups")
+    uses = Counter(map(plain_name, identities))
+    known = {plain_name(name): at for at, name in enumerate(identities) if uses[plain_name(name)] == 1}
     known |= {name: at for at, name in enumerate(identities)}
 
     def merit(choice: tuple[list[Row], int]) -> tuple[bool, int]:
         rows, key = choice
         found = len({_identity(row, key, known) for row in rows if len(row) > 1} - {None})
         # A column of row numbers can look like numbered identities, so a usual heading wins.
-        headed = any(_plain(row[key]) in _IDENTITY_NAMES for row in rows[:20] if len(row) > max(key, 1))
+        headed = any(plain_name(row[key]) in _IDENTITY_NAMES for row in rows[:20] if len(row) > max(key, 1))
         return bool(found) and headed, found
 
     choices = [(rows, key) for rows in tables for key in range(min(max(map(len, rows), default=0), 100))]
@@ -91,9 +64,9 @@ def _read_rows(file: Path, identities: Sequence[str]) -> tuple[list[Row], int, d
 
 
 def _group_column(file: Path, above: Sequence[Row], rows: Sequence[Row], key: int, wanted: str | None) -> int:
-    for name in _GROUP_NAMES if wanted is None else [_plain(wanted)]:
+    for name in _GROUP_NAMES if wanted is None else [plain_name(wanted)]:
         for row in above:
-            if found := [at for at, cell in enumerate(row) if _plain(cell) == name and at != key]:
+            if found := [at for at, cell in enumerate(row) if plain_name(cell) == name and at != key]:
                 return found[0]
     others = {at for row in rows for at, cell in enumerate(row) if cell and at != key}
     if wanted is None and len(others) == 1:

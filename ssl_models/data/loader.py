@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ssl_models.data.batches import ImageBatch
+from ssl_models.data.batches import Batch
 from ssl_models.errors import UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -21,7 +21,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 def load_batches(
     reader: Dataset[Any], requests: Iterable[Any] | None, workers: int, device: torch.device
-) -> Generator[ImageBatch, None, None]:
+) -> Generator[Any, None, None]:
     """`reader`'s batches, on `device`. Closing the generator ends the workers."""
     closed = multiprocessing.RawValue("b", 0)
     # A scheduler signals every process of a job. Workers inherit this mask, and so live until the run has saved.
@@ -53,7 +53,7 @@ def load_batches(
         del batches
 
 
-def _copy(batch: ImageBatch, side_stream: torch.cuda.Stream) -> ImageBatch:
+def _copy(batch: Batch, side_stream: torch.cuda.Stream) -> Batch:
     """The host runs ahead of the device, so a copy on a stream of its own overlaps the step before."""
     compute = torch.cuda.current_stream(side_stream.device)
     with torch.cuda.stream(side_stream):

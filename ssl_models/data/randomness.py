@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     DROPOUT = 5
     PAIRS = 6
     TASKS = 7
+    NEGATIVES = 8
 
 
 def hash_keys(*parts: ArrayLike) -> NDArray[np.int64]:

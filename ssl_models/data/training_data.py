@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from ssl_models.config.fields import refuse_unused
 from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig
@@ -29,8 +31,32 @@ S = TypeVar("S", bound=Images)
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000
 
 
+class RunData(Protocol):
+    """What a run asks of its data. `TrainingData` says what each means."""
+
+    kind: ClassVar[str]
+
+    @property
+    def train(self) -> Sized: ...
+    @property
+    def samples(self) -> int | None: ...
+    @property
+    def stream(self) -> Stream | None: ...
+    @property
+    def pairs(self) -> IdentityPairs | None: ...
+    @property
+    def epoch_samples(self) -> int: ...
+    @property
+    def unit(self) -> str: ...
+    def reader(self, side: int, seed: int) -> Dataset[Any]: ...
+    def summary(self, config: DataConfig) -> dict[str, Any]: ...
+    def fingerprints(self) -> dict[str, str | None]: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
+    kind: ClassVar[str] = "images"
+
     train: Images
     """With a `stream`, only a sample of it."""
     evaluation: Images | None

@@ -12,7 +12,7 @@ from ssl_models.console import console, printable
 from ssl_models.storage import write_atomically
 
 FORMAT_VERSION = 1
-_PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m")
+_PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP")
 
 
 def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> None:
@@ -20,9 +20,9 @@ def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | No
     nested = {name: value for name, value in scores.items() if isinstance(value, dict)}
     for name, rows in nested.items():
         columns = [column for column in next(iter(rows.values()), ()) if not column.endswith("_error")]
-        _print([name, *columns], [[row, *(_shown(values, x) for x in columns)] for row, values in rows.items()])
+        print_table([name, *columns], [[row, *(_shown(values, x) for x in columns)] for row, values in rows.items()])
     names = [name for name in scores if name not in nested and not name.endswith("_error")]
-    _print([subject["protocol"], ""], [[name, _shown(scores, name)] for name in names])
+    print_table([subject["protocol"], ""], [[name, _shown(scores, name)] for name in names])
     if file is not None:
         document = {"format_version": FORMAT_VERSION, **subject, **scores}
         write_atomically(Path(file).expanduser(), json.dumps(document, indent=2).encode() + b"\n")
@@ -35,7 +35,7 @@ def _shown(values: Mapping[str, Any], name: str) -> str:
     return f"{value:.4g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _print(header: list[str], rows: list[list[str]]) -> None:
+def print_table(header: list[str], rows: list[list[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for title in header:
         table.add_column(title, overflow="fold")

@@ -102,6 +102,42 @@ class PowerSgd:
             self.bases[name].copy_(state[f"basis/{name}"])
 
 
+class Adasum:
+    """Each process takes its own optimizer step, and the changes are merged (Maleki et al. 2021).
+
+    Orthogonal changes add up, and equal ones average. The processes' optimizer states differ.
+    """
+
+    def __init__(self, model: nn.Module, compression: str) -> None:
+        self._weights = [x for x in model.parameters() if x.requires_grad]
+        self._half = _HALVES.get(compression)
+
+    @torch.no_grad()
+    def spread_overflow(self) -> None:
+        """A gradient that is not finite on one process becomes so on all, which then skip the step together."""
+        gradients = [_gradient(x) for x in self._weights]
+        gradients[0].add_(0 * all_sum(nn.utils.get_total_norm(gradients, float("inf"))))
+
+    @torch.no_grad()
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        before = [x.clone() for x in self._weights]
+        optimizer.step()
+        own = torch.cat([(x - start).flatten() for x, start in zip(self._weights, before, strict=True)])
+        changes = all_stack(own.to(self._half or own.dtype), process_count()).to(own.dtype)
+        for x, start, rows in zip(self._weights, before, changes.split([x.numel() for x in before], 1), strict=True):
+            x.copy_(start + adasum(rows).view(x.shape))
+
+
+def adasum(rows: Tensor) -> Tensor:
+    """(processes, N) -> (N,), in pairs up a binary tree. An odd one out waits for the next level."""
+    while len(rows) > 1:
+        first, second = rows[: len(rows) // 2 * 2].unflatten(0, (-1, 2)).unbind(1)
+        overlap = (first * second).sum(1, keepdim=True)
+        a, b = ((overlap / x.square().sum(1, keepdim=True)).nan_to_num(0, 0, 0) for x in (first, second))
+        rows = torch.cat([(1 - a / 2) * first + (1 - b / 2) * second, rows[2 * len(first) :]])
+    return rows[0]
+
+
 def _gradient(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)

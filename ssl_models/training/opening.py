@@ -7,7 +7,7 @@ from typing import Any
 
 from ssl_models.config.shared import TrainingConfig
 from ssl_models.data.sources import absolute
-from ssl_models.data.training_data import TrainingData
+from ssl_models.data.training_data import RunData
 from ssl_models.distributed import on_main, process_count
 from ssl_models.errors import UserError
 from ssl_models.training.cadence import resolve_output
@@ -31,7 +31,7 @@ class Opening:
     """Set if the run has already finished."""
 
 
-def open_run(config: TrainingConfig, folder: Path, data: TrainingData, method: str, canvas_size: int) -> Opening:
+def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str, canvas_size: int) -> Opening:
     """Refuses to continue a run that is no longer the same. All processes call it."""
     earlier = on_main(lambda: find_earlier_work(folder, config.output))
     state, summary = earlier["state"], earlier["summary"]

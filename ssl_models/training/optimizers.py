@@ -1,4 +1,4 @@
-"""LARS and SGD as multi-tensor updates that never read a value back to the host."""
+"""Optimizers whose multi-tensor updates never read a value back to the host."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -75,6 +75,15 @@ def _scale_to_trust(directions: list[Tensor], weights: list[Tensor], trust: floa
     weight_norm, direction_norm = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, directions))
     scale = torch.where((weight_norm > 0) & (direction_norm > 0), trust * weight_norm / (direction_norm + eps), 1)
     torch._foreach_mul_(directions, list(scale.unbind()))
+
+
+def plain_optimizer(model: nn.Module, name: str, weight_decay: float, momentum: float = 0.9) -> torch.optim.Optimizer:
+    """SGD, Adam or AdamW with one group. Only torch's fused forms skip a step with no read from the device."""
+    trained = [x for x in model.parameters() if x.requires_grad]
+    if name == "sgd":
+        return Lars(trained, lr=0.0, momentum=momentum, weight_decay=weight_decay, trust=None)
+    kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
+    return kind(trained, lr=0.0, weight_decay=weight_decay, fused=True)
 
 
 def resolve_optimizer(config: OptimizerConfig) -> OptimizerConfig:

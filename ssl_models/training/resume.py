@@ -94,7 +94,7 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
     for name, fingerprint in now["data"].items():
         if fingerprint != earlier["data"][name]:
             raise UserError(
-                f"The data set of {flag(name)} is not the one that the run in {folder} began with: images were added, "
+                f"The data set of {flag(name)} is not the one that the run in {folder} began with: samples were added, "
                 f"removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
             )
     was, wanted = earlier["total_steps"], now["total_steps"]

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from ssl_models.config.fields import flatten
 from ssl_models.config.shared import TrainingConfig
 from ssl_models.console import log_to
-from ssl_models.data.batches import ImageBatch
+from ssl_models.data.batches import Batch, ImageBatch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.training_data import TrainingData
+from ssl_models.data.training_data import RunData
 from ssl_models.distributed import largest_on_host, on_main
 from ssl_models.errors import UserError
 from ssl_models.evaluation.passes import Loading
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 class Step:
     index: int
     """Steps completed before this one."""
-    batches: Iterator[ImageBatch]
+    batches: Iterator[Any]
     """This process's micro-batches, on the device."""
 
 
@@ -61,14 +61,14 @@ class Run:
         config: TrainingConfig,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        data: TrainingData,
+        data: RunData,
         description: Description,
         reading: Reading = OF_FEATURES,
     ) -> None:
         self.accelerator, self.folder = accelerator, choose_folder(config, description.method)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)
         self.canvas_size = config.data.canvas_for(description.preprocessing.image_size)
-        self.broken = BrokenFiles(config.data.max_broken_share)
+        self.broken = BrokenFiles(config.data.max_broken_share, kind=data.kind)
         self.step, self._reading = 0, reading
         self._data, self._description = data, replace(description, data=data.summary(config.data))
         self._scores: dict[str, Scores] = {}  # The "first" and the "last".
@@ -162,7 +162,7 @@ class Run:
         batches.close()
         self._progress.stop()
 
-    def _micro_batches(self, batches: Generator[ImageBatch, None, None]) -> Iterator[ImageBatch]:
+    def _micro_batches(self, batches: Generator[Batch, None, None]) -> Iterator[Any]:
         self._progress.begin_step()
         torch.manual_seed(
             hash_keys(Purpose.DROPOUT, self._config.run.seed, self.step, self.accelerator.process_index)[0]
@@ -209,6 +209,10 @@ class Run:
         if is_last or not rest:
             with self._progress.paused():
                 self._validation = measure() if every_epochs and (is_last or epochs % every_epochs == 0) else {}
+
+    def log_epoch_loss(self) -> None:
+        """As `validate`, with nothing to measure."""
+        self.validate(dict)
 
     def _after_step(self) -> None:
         output = self._config.output

@@ -12,9 +12,15 @@ from torch import Tensor, nn
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.data.randomness import hash_keys
-from ssl_models.distributed import all_sum
+from ssl_models.distributed import all_stack, all_sum, process_count, process_index
 from ssl_models.nn.batch_norm import share_batch_norm
-from ssl_models.training.gradient_exchange import PowerSgd, needs_ordered_average, ordered_average, powersgd_rank
+from ssl_models.training.gradient_exchange import (
+    Adasum,
+    PowerSgd,
+    needs_ordered_average,
+    ordered_average,
+    powersgd_rank,
+)
 from ssl_models.training.hardware import is_compiled
 from ssl_models.training.snapshot import Snapshot
 from ssl_models.training.tally import Tally
@@ -44,6 +50,8 @@ class Updater:
         self.tally, self.epoch_tally = Tally(accelerator.device), Tally(accelerator.device)
         self._buffers, self._max_norm = Snapshot(model), config.max_gradient_norm
         self._power_sgd = PowerSgd(model, rank) if (rank := powersgd_rank(config)) else None
+        merges = config.merges_steps and accelerator.num_processes > 1
+        self._adasum = Adasum(model, config.gradient_compression) if merges else None
         self._outputs: list[dict[str, Tensor]] = []
 
     def backward(self, *inputs: Any) -> None:
@@ -104,7 +112,8 @@ class Updater:
         return self.prepared(*inputs, **options)
 
     def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if is_last and self._power_sgd is None else self.accelerator.no_sync(self.prepared)
+        by_ddp = self._power_sgd is None and self._adasum is None
+        return nullcontext() if is_last and by_ddp else self.accelerator.no_sync(self.prepared)
 
     def step(self, rates: Mapping[str, float]) -> Tensor:
         """Returns, as a boolean on the device, whether the step was applied.
@@ -122,11 +131,15 @@ class Updater:
         scale = one if scaler is None else scaler.scale(one)
         if self._power_sgd is not None:
             self._power_sgd.average(scale)
+        if self._adasum is not None:
+            self._adasum.spread_overflow()
         if scaler is not None:
             scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([x.grad for x in self.model.parameters() if x.grad is not None])
         if self._max_norm is not None:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), self._max_norm, norm)
+        if self._adasum is not None:
+            norm = all_sum(norm) / self.accelerator.num_processes
         buffers = self._buffers.flat()
         checked = [values, *(part for part in buffers if part.is_floating_point())]
         sound = torch.stack([part.isfinite().all() for part in checked]).all()
@@ -135,7 +148,10 @@ class Updater:
         for group in self.optimizer.param_groups:
             group["lr"] = rates[group.get("rate", "learning_rate")]
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
-        self.optimizer.step()
+        if self._adasum is None:
+            self.optimizer.step()
+        else:
+            self._adasum.step(self.optimizer)
         self.optimizer.zero_grad()
         self._buffers.restore_unless(applied, buffers)
         if self._power_sgd is not None:
@@ -155,6 +171,8 @@ class Updater:
             for name, parameter in self.model.named_parameters()
             for kind, tensor in self.optimizer.state.get(parameter, {}).items()
         }
+        if self._adasum is not None:
+            tensors = {f"each/{key}": all_stack(x, process_count()).cpu() for key, x in tensors.items()}
         if self._power_sgd is not None:
             tensors |= {f"powersgd/{name}": tensor for name, tensor in self._power_sgd.state().items()}
         scaler = self.accelerator.scaler
@@ -166,7 +184,11 @@ class Updater:
 
     def load_state(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
         parameters = dict(self.model.named_parameters())
-        for key, tensor in with_prefix(tensors, "optimizer/").items():
+        own = {
+            key: rows[process_index()] if len(rows) == process_count() else rows.mean(0)
+            for key, rows in with_prefix(tensors, "each/optimizer/").items()
+        }
+        for key, tensor in (with_prefix(tensors, "optimizer/") | own).items():
             name, _, kind = key.rpartition("/")
             weight = parameters[name]
             # Fused kernels walk raw memory, so a state needs its weight's layout, which may be channels-last.

@@ -22,6 +22,8 @@ from ssl_models.weights.hub import download, is_hub_id
 
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
+VIDEO_ENCODER = "encoder."
+"""What a video encoder's keys start with. Only a checkpoint also holds the key encoder and the bank."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +42,16 @@ class Description:
     overall: float | None = None
     """The same, for a run that keeps its highest overall score."""
     network: dict[str, Any] = field(default_factory=dict)
-    """How to rebuild a multi-task network. Empty where the backbone is what users load."""
+    """How to rebuild a multi-task network or a video encoder. Empty where the backbone is what users load."""
     data: dict[str, Any] = field(default_factory=dict)
     """The name and size of what they were trained on."""
     scores: dict[str, Mapping[str, float]] = field(default_factory=dict)
     """The monitor's "first" and "last", for the weights that a run ends with."""
+
+    @property
+    def takes_videos(self) -> bool:
+        """Then `backbone` only names the encoder, and `preprocessing` has no part."""
+        return "frame_width" in self.network
 
     def for_backbone_alone(self) -> "Description":
         """That is what gets shared, so it names no folder of this machine."""
@@ -133,6 +140,8 @@ def _opened(file: Path) -> Iterator[Any]:
 
 def backbone_tensors(tensors: Mapping[str, Tensor], description: Description, source: object) -> dict[str, Tensor]:
     """Named as in timm's model."""
+    if description.takes_videos:
+        raise UserError(f"{source} holds a video encoder, and no image backbone. ssl_models.load opens it.")
     if description.prefix is None:
         raise UserError(
             f"{source} holds a {description.method} network, whose encoder gives other features without its prompts "

@@ -16,6 +16,10 @@ def is_hub_id(location: object) -> bool:
     return bool(match[1]) or not (location.endswith(_FILE_ENDINGS) or Path(match["owner"]).exists())
 
 
+def absolute_or_hub_id(location: str) -> str:
+    return location if is_hub_id(location) else str(Path(location).expanduser().absolute())
+
+
 def download(location: str) -> Path:
     """The folder in the Hub's cache. Only the weights and their config are fetched."""
     from huggingface_hub import snapshot_download

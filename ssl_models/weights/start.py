@@ -21,7 +21,7 @@ from ssl_models.nn.backbones import (
 )
 from ssl_models.preprocessing import Preprocessing, PreprocessingName
 from ssl_models.weights.files import Description, find_weights, read_weights
-from ssl_models.weights.hub import is_hub_id
+from ssl_models.weights.hub import absolute_or_hub_id
 from ssl_models.weights.numpy_pickle import read_numpy_pickle
 
 C = TypeVar("C", bound=BackboneConfig)
@@ -45,7 +45,7 @@ def read_starting_weights(location: str) -> StartingWeights:
     path = Path(location).expanduser()
     if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth", ".pkl")):
         return _from_timm(location)
-    file, location = find_weights(location), location if is_hub_id(location) else str(path.absolute())
+    file, location = find_weights(location), absolute_or_hub_id(location)
     tensors, description = (read_numpy_pickle(file), None) if file.suffix.lower() == ".pkl" else read_weights(file)
     weights = StartingWeights(location=location, tensors=tensors, description=description)
     if description:

@@ -54,7 +54,8 @@ def assert_same_run(first, second):
     torch.testing.assert_close(stored_state(first), stored_state(second), rtol=0, atol=0)
     torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (first, second)), rtol=0, atol=0)
     scores = set(re.findall(r'"(eval/\w+)"', (first / "metrics.jsonl").read_text()))
-    for key in ("loss", "learning_rate", "eval/images", *scores):
+    assert scores
+    for key in ("loss", "learning_rate", *scores):
         assert metrics(first, key) == metrics(second, key) != {}
 
 

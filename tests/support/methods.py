@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from support.dense import TASKS, write_dense
 from support.files import write_images
+from support.videos import clips, write_store
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Method:
     """What a step of two micro-batches compiles, the views included."""
     bf16_error: float
     """The most that bf16 may change its first loss."""
+    weight_error: float = 1e-10
+    """Between equal float64 runs. Adam magnifies the rounding in a gradient that is truly 0, as before a norm."""
     variant: str = ""
     """Tells apart the rows of one script. All but its first join only the tests marked `every_variant`."""
 
@@ -30,8 +33,14 @@ class Method:
     def pretrains(self):
         return self.script.startswith("pretrain")
 
+    @property
+    def takes_images(self):
+        return self.script != "train_tca"
+
     def write_data(self, folder, count, first_seed=0):
         """Its images are cat/000.jpg, dog/001.jpg and so on, in `image_folder`."""
+        if not self.takes_images:
+            return write_store(folder, clips(count, first_seed))
         return (write_images if self.pretrains else write_dense)(folder, count, first_seed=first_seed)
 
     def image_folder(self, data):
@@ -42,11 +51,26 @@ def _dense(architecture, tiny, dropout):
     return Method(
         "train_multitask",
         variant=architecture,
-        tiny=f"--architecture {architecture} {tiny} --tasks {TASKS} --image-size 32 --drop-path 0 --decoder-width 8",
+        tiny=f"--architecture {architecture} {tiny} --tasks {TASKS} --image-size 32 --drop-path 0 --decoder-width 8 "
+        "--learning-rate 1e-4",
         dropout=f"--drop-path 0.3 {dropout}",
         scores=("rooms_mIoU", "depth_RMSE", "normals_mErr", "edges_loss", "overall"),
         step_graphs=2,
         bf16_error=0.5,
+        weight_error=1e-8,
+    )
+
+
+def _video(encoder, tiny):
+    return Method(
+        "train_tca",
+        variant=encoder,
+        tiny=f"--encoder {encoder} {tiny} --dropout 0 --negatives 3 --max-frames 6 --bank-size 40 --learning-rate 1e-4",
+        dropout="--dropout 0.2",
+        scores=("mAP", "plain_mAP"),
+        step_graphs=2,
+        bf16_error=0.5,
+        weight_error=1e-8,
     )
 
 
@@ -75,4 +99,8 @@ METHODS = [
         "--decoder-drop-path 0.2 --decoder-dropout 0.1 --decoder-attention-dropout 0.1",
     ),
     _dense("tit", "--backbone swin_micro --task-vector-size 4 --task-map-channels 2", ""),
+    _video(
+        "transformer", "--heads 2 --feedforward-width 16 --mlp --no-identity-start --loss circle_reference --gamma 4"
+    ),
+    _video("nextvlad", "--clusters 3 --groups 2 --output-width 16"),
 ]

@@ -13,6 +13,7 @@ fail: [step, message] of a RuntimeError on the last rank.
 announce: a file that is created at the second step; later steps are slow.
 best_at: the step whose validation loss is made the lowest.
 host_reads: a file for the names of the reads that steps 3 and 4 make.
+save_often: an extraction saves after every video.
 graphs: a file for the compiler's counts.
 """
 
@@ -24,6 +25,7 @@ import signal
 import sys
 import time
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -78,6 +80,8 @@ class Probe:
             torch.backends.cuda.enable_flash_sdp(False)  # torch 2.11 cannot compile the CPU's kernel in float64.
         if "loss_scale" in self.plan:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
+        if self.plan.get("save_often"):
+            import_module("ssl_models.methods.tca.extraction.job").SECONDS_BETWEEN_SAVES = 0
         register_optimizer_step_pre_hook(self.before_optimizer)
         steps, forward, write = Run.steps, Updater.forward, checkpoints.write_durably
         Run.steps = lambda run: map(self.begin_step, steps(run))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tyro
 
-from ssl_models.config.fields import FREE, flag, refuse_unused, require_range
+from ssl_models.config.fields import FREE, UNUSED, flag, refuse_unused, require_range
 from ssl_models.config.shared import DEMO_SHAPES, BackboneConfig, DataConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.sections import flatten_sections
@@ -51,14 +51,8 @@ class DenseDataConfig(DataConfig):
     """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset: 16/7 of
     the image size's longer side."""
 
-    label_column: tyro.conf.Suppress[str | None] = field(default=None, metadata=FREE)
-    streaming: tyro.conf.Suppress[bool] = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        refuse_unused(self, "label_column", "the pretraining scripts; a task's source names its column")
-        if self.streaming:
-            raise UserError("Dense tasks cannot be streamed. Leave out streaming.")
+    label_column: tyro.conf.Suppress[str | None] = field(default=None, metadata=UNUSED)
+    streaming: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
 
 
 @dataclass(frozen=True, kw_only=True)

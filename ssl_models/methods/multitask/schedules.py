@@ -1,30 +1,20 @@
-"""The optimizer, its rate at each step, and the tasks' order."""
+"""The rate at each step, and the tasks' order."""
 
 import logging
 import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import DenseOptimizerConfig
-from ssl_models.training.optimizers import Lars
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
 _FIRST_RATE, _LAST_RATE, _POWER = 1.25e-7, 1.25e-6, 0.9
-
-
-def build_optimizer(model: nn.Module, config: DenseOptimizerConfig) -> torch.optim.Optimizer:
-    """One group, in which everything decays. Only the fused forms can skip a step without a read from the device."""
-    trained = [x for x in model.parameters() if x.requires_grad]
-    if config.optimizer == "sgd":
-        return Lars(trained, lr=0.0, momentum=0.9, weight_decay=config.weight_decay, trust=None)
-    kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-    return kind(trained, lr=0.0, weight_decay=config.weight_decay, fused=True)
 
 
 def rate_schedule(config: DenseOptimizerConfig, plan: Plan) -> Callable[[int], float]:

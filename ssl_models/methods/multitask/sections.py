@@ -149,8 +149,8 @@ def _read_network(file: _File) -> None:
 def _read_training(file: _File) -> None:
     entries, readings = file.entries, []
     for theirs in _RENAMED.keys() & entries.keys():
-        node = entries.pop(theirs)
-        file.put(_RENAMED[theirs], node, node)
+        value = entries.pop(theirs)
+        file.put(_RENAMED[theirs], value, value)
     if node := file.take("tr_batch"):
         share = file.read("tr_batch", node, int)
         file.put("batch_size", _AUTHORS_PROCESSES * share, node)

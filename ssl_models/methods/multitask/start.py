@@ -17,6 +17,7 @@ from ssl_models.nn.swins import NARROW, SWINS, merged_at_start
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.weights.files import FILE_NAME, Description, read_metadata, unwrapped, with_prefix
+from ssl_models.weights.hub import absolute_or_hub_id
 from ssl_models.weights.matching import best_prefix, load_matching
 from ssl_models.weights.start import StartingWeights, read_starting_weights
 
@@ -32,7 +33,7 @@ def find_start(config: EncoderConfig, backbone: str, folder: Path, output: Outpu
     for file in (checkpoint / FILE_NAME for checkpoint in candidates):
         with suppress(UserError):
             earlier = Description.from_metadata(read_metadata(file), file)
-            if earlier and earlier.settings.get("weights") in (location, str(Path(location).expanduser().absolute())):
+            if earlier and earlier.settings.get("weights") in (location, absolute_or_hub_id(location)):
                 return StartingWeights(
                     location=earlier.settings["weights"],
                     tensors={},
@@ -53,7 +54,7 @@ def _imagenet_name(backbone: str) -> str:
 
 def load_start(network: MultiTaskNetwork, backbone: str, weights: StartingWeights, pixels: Preprocessing) -> None:
     own = network.state_dict()
-    if weights.description and weights.description.network:
+    if weights.description and "tasks" in weights.description.network:
         offered = weights.tensors
     elif backbone in SWINS:
         tensors = merged_at_start(unwrapped(weights.tensors))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.randomness import uniform
+from ssl_models.data.randomness import hash_keys
 from ssl_models.data.readers import BatchReader
 from ssl_models.methods.multitask.data.crops import SLOTS, Crop, Cropping
 from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
@@ -47,7 +47,9 @@ class DenseReader(BatchReader):
         if self._cropping is None:
             return self.add_crop(decoded, Crop.whole(*shape))
         classes = None if self._steering is None else decoded.labels[..., self._steering]
-        self.add_crop(decoded, self._cropping.draw(shape, classes, uniform(torch.tensor([key]), 0, SLOTS)[0].tolist()))
+        self.add_crop(
+            decoded, self._cropping.draw(shape, classes, ((hash_keys(key, np.arange(SLOTS)) >> 10) / 2**53).tolist())
+        )
 
     def add_crop(self, sample: Sample, crop: Crop) -> None:
         (top, bottom), (left, right) = crop.rows.needed(), crop.columns.needed()

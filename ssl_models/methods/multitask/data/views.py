@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ssl_models.data.randomness import uniform
 from ssl_models.data.views import Standardize
-from ssl_models.methods.multitask.data import colour, crops
+from ssl_models.methods.multitask.data import colour
 from ssl_models.methods.multitask.data.reader import DenseBatch
 from ssl_models.methods.multitask.tasks import Task
 from ssl_models.preprocessing import Preprocessing
@@ -67,7 +67,7 @@ class DenseViews(nn.Module):
     @torch.no_grad()
     def forward(self, batch: DenseBatch) -> View:
         """For training."""
-        pixels, numbers = batch.pixels.view(-1, 3), uniform(batch.keys, crops.SLOTS, colour.SLOTS)
+        pixels, numbers = batch.pixels.view(-1, 3), uniform(batch.keys, 0, colour.SLOTS)
         for flat in (pixels, batch.labels):
             torch._dynamo.maybe_mark_dynamic(flat, 0)
         return self._render(

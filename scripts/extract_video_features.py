@@ -1,0 +1,23 @@
+"""Turn a folder of videos into a feature store, for search and for training.
+
+accelerate launch scripts/extract_video_features.py --data VIDEOS --output-dir STORE
+
+The same command again finishes an extraction that was stopped, and adds the videos that are new or have changed.
+"""
+
+import sys
+
+from ssl_models.config.command_line import parse_flags
+from ssl_models.config.shared import RunConfig
+from ssl_models.methods.tca.extraction.config import ExtractionConfig
+from ssl_models.methods.tca.extraction.job import extract
+from ssl_models.training.command import run_command
+from ssl_models.training.hardware import make_accelerator
+
+
+def main(config: ExtractionConfig) -> None:
+    extract(config, make_accelerator(RunConfig(), exact=True))
+
+
+if __name__ == "__main__":
+    run_command(main, lambda: parse_flags(ExtractionConfig, sys.argv[1:], __doc__))

@@ -1,0 +1,80 @@
+"""From the settings of train_tca to its network and its schedule."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from ssl_models.config.fields import flag
+from ssl_models.errors import UserError
+from ssl_models.methods.tca.config import EncoderConfig, TcaConfig, TcaOptimizerConfig
+from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
+from ssl_models.methods.tca.features.videos import Videos
+from ssl_models.methods.tca.loading import describe, open_encoder
+from ssl_models.methods.tca.loss import ContrastiveLoss
+from ssl_models.methods.tca.model import Tca
+from ssl_models.methods.tca.pairs.training_data import PairData
+from ssl_models.methods.tca.spec import USUAL, EncoderSpec
+from ssl_models.training.plan import Plan
+from ssl_models.weights.files import Description
+from ssl_models.weights.hub import absolute_or_hub_id
+
+log = logging.getLogger(__name__)
+
+_EPOCHS, _LARGEST_BANK = 20, 65_536
+
+
+def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaConfig]:
+    """The network with its first weights, its description, and `config` with the unset settings filled in."""
+    encoder, contrast, run = _encoder(config.network, data.batches.videos), config.contrast, config.run
+    spec, is_circle = encoder.spec, contrast.loss != "infonce"
+    contrast = replace(
+        contrast,
+        temperature=contrast.temperature or (1.0 if is_circle else 0.07),
+        margin=ContrastiveLoss.margin if is_circle and contrast.margin is None else contrast.margin,
+        gamma=contrast.gamma or (ContrastiveLoss.gamma if is_circle else None),
+        bank_size=contrast.bank_size or min(2 * len(data.batches.pool), _LARGEST_BANK),
+    )
+    settings = {name: x for name in ("temperature", "margin", "gamma") if (x := getattr(contrast, name)) is not None}
+    model = Tca(
+        encoder, ContrastiveLoss(name=contrast.loss, **settings), contrast.bank_size or 0, contrast.key_momentum
+    )
+    sizes = {name: getattr(spec, name) for name in ("encoder", *USUAL[spec.encoder])}
+    momentum = (
+        0.9 if config.optimizer.optimizer == "sgd" and config.optimizer.momentum is None else config.optimizer.momentum
+    )
+    resolved = replace(
+        config,
+        network=EncoderConfig(weights=config.network.weights and absolute_or_hub_id(config.network.weights), **sizes),
+        contrast=contrast,
+        optimizer=replace(config.optimizer, momentum=momentum),
+        run=replace(run, epochs=run.epochs or (None if run.max_steps else _EPOCHS)),
+    )
+    return model, describe(spec), resolved
+
+
+def _encoder(config: EncoderConfig, videos: Videos) -> VideoEncoder:
+    if config.weights is None:
+        kind = config.encoder or "transformer"
+        sizes = USUAL[kind] | config.sizes(kind)
+        return create_encoder(EncoderSpec(encoder=kind, frame_width=videos.width, features=videos.identity, **sizes))
+    start = open_encoder(config.weights, videos.width, videos.identity)
+    given = {"encoder": config.encoder or start.spec.encoder, **config.sizes(config.encoder or start.spec.encoder)}
+    if other := [name for name, value in given.items() if name != "dropout" and value != getattr(start.spec, name)]:
+        raise UserError(
+            f"--weights {config.weights} has {flag(other[0])} {getattr(start.spec, other[0])}. Leave that out."
+        )
+    encoder = create_encoder(replace(start.spec, features=videos.identity, **given))
+    encoder.load_state_dict(start.state_dict())
+    log.info(f"Starting from {config.weights}.")
+    return encoder
+
+
+def rate_schedule(config: TcaOptimizerConfig, plan: Plan) -> Callable[[int], float]:
+    epochs, warmup = math.ceil(plan.epochs), max(config.warmup_epochs * plan.steps_per_epoch, 1)
+
+    def rate(step: int) -> float:
+        falling = (1 + math.cos(math.pi * (step // plan.steps_per_epoch) / epochs)) / 2
+        return config.learning_rate * falling * min((step + 1) / warmup, 1)
+
+    return rate

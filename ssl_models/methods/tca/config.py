@@ -1,0 +1,252 @@
+"""The settings of train_tca."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from tyro.conf import Suppress
+
+from ssl_models.config.fields import FREE, UNUSED, refuse_unused, require_range
+from ssl_models.config.shared import DataConfig, RunConfig, TrainingConfig
+from ssl_models.errors import UserError
+from ssl_models.methods.tca.loss import LossName
+from ssl_models.methods.tca.spec import USUAL
+
+RECIPES = Path(__file__).with_name("recipes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairDataConfig(DataConfig):
+    """The features, and which videos are related."""
+
+    data: str | None = field(default=None, metadata=FREE)
+    """A feature store, or an HDF5 file of the authors' program. Unset: the built-in demo."""
+
+    pairs: str | None = field(default=None, metadata=FREE)
+    """folders (one for each group), copies (those that extraction made), a CSV file of pairs or of videos and their
+    groups, or vcdb.pickle. Unset: copies if the store has some, else folders."""
+
+    eval_data: str | None = field(default=None, metadata=FREE)
+    """Features to evaluate on, made as those of --data. Unset: groups held out of --data."""
+
+    eval_pairs: str | None = field(default=None, metadata=FREE)
+    """As --pairs, for evaluation. It also takes the annotation of FIVR, CC_WEB_VIDEO or EVVE."""
+
+    holdout_share: float = 0.1
+    """Share of the videos kept out of training, as whole groups, when there is nothing else to evaluate on. None is if
+    that would give fewer than 20 queries."""
+
+    features_on_device: bool | None = field(default=None, metadata=FREE)
+    """Keep all features in the device's memory; otherwise workers prefetch them. Unset: if they fit."""
+
+    num_workers: int | None = field(default=None, metadata=FREE)
+    """Workers that prepare batches for each process. Unset: from the device and the number of cores."""
+
+    max_broken_share: float = field(default=0.01, metadata=FREE)
+    """Stop once more than this share of the videos has proved unusable. Ten are always tolerated."""
+
+    split: Suppress[str | None] = field(default=None, metadata=UNUSED)
+    eval_split: Suppress[str | None] = field(default=None, metadata=UNUSED)
+    image_column: Suppress[str | None] = field(default=None, metadata=UNUSED)
+    label_column: Suppress[str | None] = field(default=None, metadata=UNUSED)
+    streaming: Suppress[bool] = field(default=False, metadata=UNUSED)
+    canvas_size: Suppress[int | None] = field(default=None, metadata=UNUSED)
+    cache_in_memory: Suppress[bool] = field(default=False, metadata=UNUSED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig:
+    """What a training sample holds."""
+
+    negatives: int | None = None
+    """Videos drawn with each pair, which then enter the bank. Unset: 16, or all if there are fewer."""
+
+    max_frames: int = 64
+    """A longer video gives a random stretch of this many frames."""
+
+    random_frames: bool = False
+    """In place of that stretch, frames drawn with replacement and in no order."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "negatives", "max_frames", low=1, high=4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """The encoder. An unset size is that of --weights, else the one named here."""
+
+    encoder: Literal["transformer", "netvlad", "nextvlad", "lstm", "gru"] | None = None
+    """Unset: transformer, which is TCA's."""
+
+    weights: str | None = None
+    """An encoder to start from: a run's folder, or an imported checkpoint."""
+
+    layers: int | None = None
+    """Unset: 1 for the transformer, 2 for lstm and gru."""
+
+    heads: int | None = None
+    """Of the transformer's attention. Unset: 8."""
+
+    feedforward_width: int | None = None
+    """Of the transformer. Unset: 2,048."""
+
+    mlp: bool | None = None
+    """Two further layers on the transformer's outputs, in evaluation too. Unset: False."""
+
+    identity_start: bool | None = None
+    """The transformer's layers begin by changing nothing, so that training starts from the plain features' ranking.
+    The authors' begin at random. Unset: True."""
+
+    output_width: int | None = None
+    """Of a video's vector. The transformer's is that of the features. Unset: 1,024."""
+
+    clusters: int | None = None
+    """Unset: 256 for netvlad, 64 for nextvlad."""
+
+    groups: int | None = None
+    """That nextvlad splits a frame into. Unset: 8."""
+
+    expansion: int | None = None
+    """nextvlad first widens a frame this many times. Unset: 2."""
+
+    normalize_input: bool | None = None
+    """A VLAD brings each frame to unit length. Unset: True."""
+
+    dropout: float | None = None
+    """Unset: 0.5 for the VLADs, else 0.2."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "layers", "heads", "groups", "expansion", low=1, high=64)
+        require_range(self, "feedforward_width", "clusters", low=1, high=32_768)
+        require_range(self, "output_width", low=8, high=32_768)
+        require_range(self, "dropout", low=0, high=0.9)
+
+    def sizes(self, encoder: str) -> dict[str, Any]:
+        """Those that are given. One that `encoder` does not have is refused."""
+        given = {name: getattr(self, name) for name in _SIZES if getattr(self, name) is not None}
+        for name in given.keys() - USUAL[encoder].keys():
+            refuse_unused(self, name, f"--encoder {' or '.join(kind for kind, own in USUAL.items() if name in own)}")
+        return given
+
+
+_SIZES = [setting.name for setting in fields(EncoderConfig) if setting.name not in ("encoder", "weights")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContrastConfig:
+    """The loss and the bank."""
+
+    loss: LossName = "infonce"
+    """InfoNCE, Circle loss as the paper states it, or Circle loss as the authors' programs compute it."""
+
+    temperature: float | None = None
+    """Cosines are divided by it. Unset: 0.07 for infonce, else 1."""
+
+    margin: float | None = None
+    """Of Circle loss. Unset: 0.25."""
+
+    gamma: float | None = None
+    """The scale of Circle loss. Unset: 256."""
+
+    bank_size: int | None = None
+    """Negatives that each anchor is compared with. Unset: twice the videos that they are drawn from, up to 65,536."""
+
+    key_momentum: float = 0.99
+    """Share of the key encoder's weights kept at each step. With 0 it is the encoder itself."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "temperature", "gamma", low=0, above=True)
+        require_range(self, "margin", "key_momentum", low=0, high=1)
+        require_range(self, "bank_size", low=1, high=1 << 22)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TcaOptimizerConfig:
+    """The optimizer. Its rate falls along a cosine, once an epoch."""
+
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """The authors use Adam."""
+
+    learning_rate: float = 3e-4
+    """The peak rate; it is scaled by neither the batch size nor the number of processes."""
+
+    momentum: float | None = None
+    """Of SGD. Unset: 0.9."""
+
+    weight_decay: float = 1e-4
+    """L2 penalty, added to every parameter's gradient."""
+
+    warmup_epochs: float = 0
+    """The rate also rises linearly for this long."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "learning_rate", low=0, above=True)
+        require_range(self, "weight_decay", "warmup_epochs", low=0)
+        require_range(self, "momentum", low=0, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TcaRunConfig(RunConfig):
+    """Length, batches and numerics."""
+
+    epochs: int | None = None
+    """Passes over the pairs; each drops its last short batch. Unset: 20, unless --max-steps is given."""
+
+    batch_size: int | None = None
+    """Pairs in one optimizer step, over all processes and accumulation. Unset: 64, or fewer for tiny data."""
+
+    adasum: bool = False
+    """Each process takes its own optimizer step, and Adasum merges them. The result then depends on their number."""
+
+    @property
+    def merges_steps(self) -> bool:
+        return self.adasum
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrievalMonitorConfig:
+    """The evaluations made during training. The weights of the highest mAP are kept in best/."""
+
+    eval_samples: int = 2000
+    """About the most videos of --data that are evaluated on."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "eval_samples", low=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TcaConfig(TrainingConfig):
+    data: PairDataConfig = field(default_factory=PairDataConfig)
+    run: TcaRunConfig = field(default_factory=TcaRunConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    network: EncoderConfig = field(default_factory=EncoderConfig)
+    contrast: ContrastConfig = field(default_factory=ContrastConfig)
+    optimizer: TcaOptimizerConfig = field(default_factory=TcaOptimizerConfig)
+    monitor: RetrievalMonitorConfig = field(default_factory=RetrievalMonitorConfig)
+
+    @classmethod
+    def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
+        followers = {
+            "encoder": _SIZES,
+            "weights": ("encoder", *_SIZES) if flags.get("weights") else (),
+            "loss": ("temperature", "margin", "gamma"),
+            "optimizer": ("momentum",),
+        }
+        before = {"encoder": "transformer", "loss": ContrastConfig.loss, **recipe}
+        changed = [name for name in followers if name in flags and flags[name] != before.get(name)]
+        return [*super().displaced_by(flags, recipe), *(name for leader in changed for name in followers[leader])]
+
+    def check_together(self) -> None:
+        contrast = self.contrast
+        for name in ("margin", "gamma") if contrast.loss == "infonce" else ():
+            refuse_unused(contrast, name, "--loss circle_paper or circle_reference")
+        if contrast.loss == "circle_paper" and contrast.temperature not in (None, 1):
+            raise UserError(
+                f"--temperature is {contrast.temperature}. With --loss circle_paper it must be 1: at 0.07, a positive "
+                "with a cosine above 0.09 gets no gradient."
+            )
+        if self.optimizer.optimizer != "sgd":
+            refuse_unused(self.optimizer, "momentum", "--optimizer sgd")
+        if self.run.adasum and self.run.gradient_compression == "powersgd":
+            raise UserError("--adasum exchanges no gradients for PowerSGD to compress. Choose fp16 or off.")

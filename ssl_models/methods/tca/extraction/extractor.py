@@ -1,0 +1,143 @@
+"""What turns a store's videos into features: chosen when the store begins, and kept in it."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ssl_models.config.fields import flag
+from ssl_models.config.shared import BackboneConfig
+from ssl_models.errors import UserError
+from ssl_models.methods.tca.extraction.config import DEFAULT_WEIGHTS, ExtractionConfig
+from ssl_models.methods.tca.extraction.pooling import FrameFeatures
+from ssl_models.methods.tca.extraction.reader import FrameReader, Job
+from ssl_models.methods.tca.extraction.whitening import Whitening, read_whitening
+from ssl_models.methods.tca.features.shards import Entry, Stored
+from ssl_models.methods.tca.features.store import BACKBONE_FILE, RECORD_FILE, WHITENING_FILE, StoreRecord
+from ssl_models.nn.backbones import create_backbone
+from ssl_models.storage import write_atomically
+from ssl_models.weights import start
+from ssl_models.weights.files import Description, digest, serialize
+from ssl_models.weights.loading import build_backbone, read_own_weights
+from ssl_models.weights.matching import load_matching
+
+log = logging.getLogger(__name__)
+
+_COMPONENTS, _SIZE = 1024, 224
+
+
+@dataclass(frozen=True)
+class Extractor:
+    features: FrameFeatures
+    description: Description
+    whitening: Whitening | None
+    """None until it is fitted, or for good if the record has no components."""
+    record: StoreRecord
+
+    @classmethod
+    def of_store(cls, folder: Path) -> "Extractor":
+        record, (file, tensors, description) = StoreRecord.read(folder), read_own_weights(folder / BACKBONE_FILE)
+        features = FrameFeatures(build_backbone(file, tensors, description), description.preprocessing, record.pooling)
+        is_fitted = record.components is not None and record.identity is not None
+        return cls(features, description, read_whitening(folder / WHITENING_FILE) if is_fitted else None, record)
+
+    def with_whitening(self, whitening: Whitening | None, videos: int | None = None) -> "Extractor":
+        parts = self.record.backbone_digest, self.record.pooling, whitening and whitening.digest()
+        identity = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        return replace(
+            self, whitening=whitening, record=replace(self.record, identity=identity, fitted_on_videos=videos)
+        )
+
+    def write(self, folder: Path) -> None:
+        """The record comes last, as it says which of the others count."""
+        if not (folder / RECORD_FILE).exists():
+            write_atomically(folder / BACKBONE_FILE, serialize(self.features.backbone.state_dict(), self.description))
+        if self.whitening is not None:
+            write_atomically(folder / WHITENING_FILE, self.whitening.to_bytes())
+        self.record.write(folder)
+
+    def extract(self, file: Path, device: torch.device) -> Stored:
+        """One video, as the store would hold it."""
+        reader, broken = (
+            FrameReader([Job(str(file.absolute()), [Entry(file.name, "")])], self.features.size, 32),
+            dict[str, str](),
+        )
+        (videos,) = self.features.to(device).of_videos((batch.to(device) for batch in reader), broken)
+        if not videos:
+            raise UserError(f"Cannot read {file}: {next(iter(broken.values()))}.")
+        return (
+            videos[0] if self.whitening is None else videos[0]._replace(frames=self.whitening(videos[0].frames).half())
+        )
+
+
+def begin_store(config: ExtractionConfig, folder: Path) -> None:
+    """Choose the extractor of a new store, or check the settings against an earlier one's."""
+    if (folder / RECORD_FILE).exists():
+        return _check_unchanged(config, folder)
+    if taken := [x.name for x in folder.glob("*.safetensors") if x.name not in (BACKBONE_FILE, WHITENING_FILE)]:
+        raise UserError(f"{folder} holds {taken[0]}, and no {RECORD_FILE}. Give another --output-dir.")
+    if config.like is None:
+        return _new_extractor(config).write(folder)
+    other = Extractor.of_store(Path(config.like).expanduser())
+    if other.record.identity is None:
+        raise UserError(f"--like is {config.like}, whose extraction has not finished.")
+    replace(other, record=replace(other.record, folders={}, unreadable={})).write(folder)
+
+
+def _new_extractor(config: ExtractionConfig) -> Extractor:
+    whitening = None if config.pca is None else read_whitening(Path(config.pca).expanduser())
+    weights, size, pooling = (
+        start.read_starting_weights(config.weights or DEFAULT_WEIGHTS),
+        config.image_size or _SIZE,
+        config.pooling or "imac",
+    )
+    spec = start.choose_backbone(BackboneConfig(backbone=config.backbone), weights, size, dense=False)
+    pixels, backbone = start.choose_preprocessing(weights, size), create_backbone(spec)
+    load_matching(backbone, weights, pixels, whole=True)
+    features = FrameFeatures(backbone, pixels, pooling)
+    offered = features.width if whitening is None else len(whitening.variances)
+    components = config.pca_components or (min(_COMPONENTS, offered) if whitening is None else offered)
+    if components > offered:
+        raise UserError(f"--pca-components is {components:,}, and there are only {offered:,}.")
+    description = Description(method="", backbone=spec, prefix="", preprocessing=pixels)
+    record = StoreRecord(
+        weights=weights.location,
+        backbone_digest=digest(backbone.state_dict(), description),
+        image_size=size,
+        pooling=pooling,
+        components=None if config.whiten is False else components,
+    )
+    extractor = Extractor(features, description, None, record)
+    if whitening is None:
+        return extractor.with_whitening(None) if config.whiten is False else extractor
+    if len(whitening.mean) != features.width:
+        raise UserError(f"--pca is for {len(whitening.mean):,} values a frame, and --weights give {features.width:,}.")
+    log.info(
+        f"{config.pca} suits only the weights and pooling that it was fitted on. The paper's are resnet50.tv_in1k."
+    )
+    return extractor.with_whitening(
+        Whitening(whitening.mean, whitening.axes[:, :components], whitening.variances[:components])
+    )
+
+
+def _check_unchanged(config: ExtractionConfig, folder: Path) -> None:
+    record = StoreRecord.read(folder)
+    stored = {"image_size": record.image_size, "pooling": record.pooling, "pca_components": record.components}
+    stored["whiten"] = record.components is not None
+    changed = [name for name, value in stored.items() if getattr(config, name) not in (None, value)]
+    if config.like is not None and StoreRecord.read(Path(config.like).expanduser()).identity != record.identity:
+        changed.append("like")
+    if config.pca is not None:
+        own, given = Extractor.of_store(folder).whitening, read_whitening(Path(config.pca).expanduser())
+        changed += [] if own is not None and torch.equal(own.mean, given.mean) else ["pca"]
+    # A name gives the same weights again, and is not fetched to prove it. A run's folder may have trained on.
+    if config.weights is not None and (config.weights != record.weights or Path(config.weights).is_absolute()):
+        again = _new_extractor(replace(config, image_size=record.image_size, pca=None, pca_components=None))
+        changed += [] if again.record.backbone_digest == record.backbone_digest else ["weights"]
+    if changed:
+        raise UserError(
+            f"The store in {folder} was made with another {' and '.join(map(flag, changed))}, and features cannot be "
+            "mixed. Leave that out, or give another --output-dir."
+        )

@@ -1,0 +1,1 @@
+"""Which videos are related, and the training batches that follow from it."""

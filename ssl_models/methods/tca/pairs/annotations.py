@@ -1,0 +1,68 @@
+"""The benchmarks' pickled annotations, read by an unpickler that can build nothing but plain containers."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ssl_models.errors import UserError
+from ssl_models.methods.tca.features.names import Names
+from ssl_models.methods.tca.features.videos import Videos
+from ssl_models.methods.tca.pairs.relations import Relations
+
+SUFFIXES = (".pickle", ".pkl")
+_MOST_BYTES = 256 << 20
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("builtins", "__builtin__") and name in ("set", "frozenset"):
+            return set if name == "set" else frozenset
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+def read_annotation(file: Path) -> Mapping[str, Any]:
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES:,} bytes")
+        with file.open("rb") as stream:
+            return dict(_Unpickler(stream).load().items())
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise UserError(
+            f"{file} is no whole pickle of lists, sets and dictionaries ({error}), and nothing in it was run."
+        ) from None
+
+
+@contextmanager
+def following_layout(file: object) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise UserError(f"{file} does not have the layout of that benchmark's annotation ({error!r}).") from None
+
+
+class Listed:
+    """Finds a benchmark's ids among some videos, and remembers those that are absent."""
+
+    def __init__(self, videos: Videos) -> None:
+        originals = videos.without_copies()
+        self._names, self._originals = Names([videos.ids[x] for x in originals], exact_case=True), originals
+        self.absent: set[str] = set()
+
+    def one(self, name: object) -> int | None:
+        if (found := self._names.find(str(name))) is None:
+            self.absent.add(str(name))
+        return None if found is None else int(self._originals[found])
+
+    def many(self, names: Any) -> np.ndarray:
+        return np.array(sorted({found for found in map(self.one, names) if found is not None}), np.int64)
+
+
+def vcdb_relations(annotation: Mapping[str, Any], listed: Listed) -> Relations:
+    pairs = ([listed.one(name) for name in pair["videos"]] for pair in annotation["video_pairs"])
+    whole = [[first, second] for first, second in pairs if first is not None and second is not None and first != second]
+    negatives = listed.many(annotation["negs"])
+    return Relations(whole, are_pairs=True, negatives=negatives, absent=frozenset(listed.absent))

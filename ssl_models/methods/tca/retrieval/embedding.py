@@ -1,0 +1,82 @@
+"""Whole videos as vectors and as rows of frames, by a trained encoder or as the plain features."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.images import Rows
+from ssl_models.evaluation.passes import evaluating
+from ssl_models.methods.tca.encoders import VideoEncoder, unit
+from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
+from ssl_models.methods.tca.packing import pack
+
+FRAMES_AT_ONCE = 4096
+_VIDEOS_AT_ONCE = 512
+
+
+class Embedded(NamedTuple):
+    indices: Rows
+    vectors: Tensor
+    """(V, D), of unit length."""
+    rows: Tensor
+    """(N, D): the unit frames of one video after another."""
+    lengths: Tensor
+    """(V,), on the host."""
+
+    def without_rows(self) -> "Embedded":
+        return self._replace(rows=self.rows[:0].clone())
+
+
+@dataclass(frozen=True)
+class Embedder:
+    encoder: VideoEncoder | None
+    device: torch.device
+    max_frames: int | None = None
+    """A longer video gives this many, evenly spaced."""
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def __call__(self, frames: Sequence[Tensor], indices: Sequence[int] = ()) -> Embedded:
+        frames = [self._thinned(x) for x in frames]
+        lengths = torch.tensor([len(x) for x in frames])
+        flat = torch.cat(frames).to(self.device).to(torch.get_default_dtype())
+        packed = pack(flat, lengths.to(self.device), int(lengths.max()))
+        if self.encoder is None:
+            return Embedded(np.array(indices, np.int64), unit(packed.spread(flat).sum(1)), unit(flat), lengths)
+        with evaluating(self.encoder), self.autocast():
+            context = self.encoder.contextualize(packed)
+            vectors, rows = self.encoder.pool(context, packed), self.encoder.rows(context)
+        lengths = lengths if self.encoder.spec.keeps_time else torch.full_like(lengths, self.encoder.spec.clusters)
+        return Embedded(np.array(indices, np.int64), vectors, rows, lengths)
+
+    def _thinned(self, frames: Tensor) -> Tensor:
+        if self.max_frames is None or len(frames) <= self.max_frames:
+            return frames
+        return frames[(2 * torch.arange(self.max_frames) + 1) * len(frames) // (2 * self.max_frames)]
+
+    def batches(self, videos: Videos, indices: Rows, broken: BrokenFiles) -> Iterator[Embedded]:
+        """Videos of like length go together, so they come in another order. Broken ones are noted and left out."""
+        order = indices[np.argsort(videos.lengths[indices], kind="stable")]
+        waiting: dict[int, Tensor] = {}
+        for index in order.tolist():
+            try:
+                frames = self._thinned(videos.checked(index))
+            except BrokenVideo as error:
+                broken.note({videos.name(index): str(error)})
+                continue
+            if waiting and ((len(waiting) + 1) * len(frames) > FRAMES_AT_ONCE or len(waiting) == _VIDEOS_AT_ONCE):
+                yield self(list(waiting.values()), list(waiting))
+                waiting = {}
+            waiting[index] = frames
+        if waiting:
+            yield self(list(waiting.values()), list(waiting))
+
+
+def joined(parts: Sequence[Embedded]) -> Embedded:
+    indices, *tensors = zip(*parts, strict=True)
+    return Embedded(np.concatenate(indices), *map(torch.cat, tensors))

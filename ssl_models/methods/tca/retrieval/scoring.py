@@ -1,0 +1,116 @@
+"""Mean average precision, in bounded memory. The processes share the database."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ssl_models.console import with_progress
+from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.images import Rows
+from ssl_models.distributed import gather_json, gather_rows, process_count, process_index
+from ssl_models.errors import UserError
+from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, joined
+from ssl_models.methods.tca.retrieval.protocols import Protocol, Question
+from ssl_models.methods.tca.retrieval.similarity import Similarity, similarities
+
+SCORES_AT_ONCE = 1 << 25
+_QUERY_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 1 << 17, 4096
+_NOTHING = np.zeros(0, np.int64)
+
+
+def average_precision(question: Question, ranking: Rows, unusable: Rows) -> float | None:
+    """None where nothing is relevant."""
+    total = len(np.setdiff1d(question.relevant, unusable)) if question.fixed_total is None else question.fixed_total
+    if not total:
+        return None
+    ranking = ranking[~np.isin(ranking, question.left_out)]
+    ranking = ranking if question.only is None else ranking[np.isin(ranking, question.only)]
+    ranks = np.flatnonzero(np.isin(ranking, question.relevant))
+    found = np.arange(len(ranks))
+    after = (found + 1) / (ranks + 1)
+    before = np.where(ranks > 0, found / np.maximum(ranks, 1), 1)
+    return float(((before + after) / 2 if question.by_trapezoids else after).sum() / total)
+
+
+class Precisions:
+    """Collects each query's average precisions."""
+
+    def __init__(self, protocol: Protocol) -> None:
+        self._protocol, self._queries, self._skipped = protocol, 0, 0
+        self._by_name: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, query: int, scores: np.ndarray, database: Rows, unusable: Rows) -> None:
+        """`scores` are those of `database`, which rises."""
+        ranking, counted = database[np.argsort(-scores, kind="stable")], False
+        for question in self._protocol.ask(query):
+            if (precision := average_precision(question, ranking, unusable)) is not None:
+                counted = True
+                for name in question.names:
+                    self._by_name[name].append(precision)
+        self._queries, self._skipped = self._queries + counted, self._skipped + (not counted)
+
+    def means(self) -> dict[str, float]:
+        """In percent, over all processes."""
+        parts: list[Any] = gather_json([self._by_name, self._queries, self._skipped])
+        pooled: dict[str, list[float]] = defaultdict(list)
+        for name, values in (item for part in parts for item in part[0].items()):
+            pooled[name] += values
+        if not pooled:
+            raise UserError(f"No query has a related video among those of {self._protocol.videos.location}.")
+        means = {
+            name: 100 * float(np.mean(np.sort(pooled[name]))) for name in sorted(pooled, key=lambda x: (len(x), x))
+        }
+        queries, skipped = (sum(part[at] for part in parts) for at in (1, 2))
+        return {**means, "queries": queries, "queries_without_a_match": skipped}
+
+
+def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles) -> dict[str, float]:
+    """All processes call it. Where the similarities are not finite, there is no mAP among the results."""
+    videos, own, precisions = (
+        protocol.videos,
+        protocol.database[process_index() :: process_count()],
+        Precisions(protocol),
+    )
+
+    def database() -> Iterator[Embedded]:
+        parts = embedder.batches(videos, own, broken)
+        return with_progress(parts, int(videos.lengths[own].sum()) // FRAMES_AT_ONCE + 1, "Blocks of videos")
+
+    kept = [part.without_rows() for part in database()] if kind == "cosine" else None
+    usable = _NOTHING
+    for queries in _blocks(protocol, embedder, kind, broken):
+        columns = [
+            (x.indices, similarities(queries, x, kind).T.float().cpu()) for x in (database() if kept is None else kept)
+        ]
+        found = torch.cat(gather_rows(torch.from_numpy(np.concatenate([_NOTHING, *(x[0] for x in columns)])))).numpy()
+        scores = torch.cat(
+            gather_rows(
+                torch.cat([torch.zeros(0, len(queries.indices), dtype=torch.float32), *(x[1] for x in columns)])
+            )
+        )
+        order = np.argsort(found)
+        usable, scores = found[order], scores[order].T.contiguous()
+        if not scores.isfinite().all():
+            return {"videos": len(usable)}
+        unusable = np.setdiff1d(protocol.database, usable)
+        for at in range(process_index(), len(scores), process_count()):
+            precisions.add(int(queries.indices[at]), scores[at].numpy(), usable, unusable)
+    broken.report(len(videos))
+    return {**precisions.means(), "videos": len(usable), "absent": protocol.absent}
+
+
+def _blocks(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles) -> Iterator[Embedded]:
+    """As many queries as keep their rows and their scores small."""
+    most = max(1, min(SCORES_AT_ONCE // len(protocol.database), _QUERIES_AT_ONCE))
+    for start in range(0, len(protocol.queries), most):
+        waiting: list[Embedded] = []
+        for part in embedder.batches(protocol.videos, protocol.queries[start : start + most], broken):
+            waiting.append(part.without_rows() if kind == "cosine" else part)
+            if sum(len(x.rows) for x in waiting) >= _QUERY_ROWS_AT_ONCE:
+                yield joined(waiting)
+                waiting = []
+        if waiting:
+            yield joined(waiting)
