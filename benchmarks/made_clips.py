@@ -3,7 +3,7 @@
 python benchmarks/made_clips.py --data train.parquet --output-dir CLIPS
 
 Each group has four shots of animals. Each of its four clips shows two or three of them, altered, among three to five
-shots of vehicles, which are drawn at random. A shot is one second. The test groups share no image with the others.
+shots of vehicles. A shot is one second, and the test groups share no animal with the others.
 """
 
 import io
@@ -27,6 +27,9 @@ class Clips:
     data: Path
     """A Parquet file with the columns image and label."""
     output_dir: Path
+    stock_shots: int = 100
+    """The vehicles that all clips draw from, as logos and stock footage recur. With 0 they draw from all vehicles, and
+    the test clips from others than the rest."""
     train_groups: int = 750
     test_groups: int = 150
 
@@ -58,7 +61,8 @@ def main(config: Clips) -> None:
     groups, cut = animals[: len(animals) // _SHOTS * _SHOTS].reshape(-1, _SHOTS), len(vehicles) // 4
     splits = {"test": (groups[: config.test_groups], vehicles[:cut])}
     splits["train"] = groups[config.test_groups :][: config.train_groups], vehicles[cut:]
-    for split, (own_groups, distractors) in splits.items():
+    for split, (own_groups, others) in splits.items():
+        distractors = vehicles[: config.stock_shots] if config.stock_shots else others
         for number, shots in enumerate(own_groups):
             for clip in range(_CLIPS):
                 shown = [

@@ -31,7 +31,8 @@ def main(config: TcaConfig) -> None:
     optimizer = plain_optimizer(model, rates.optimizer, rates.weight_decay, rates.momentum or 0)
 
     with Run(accelerator, config, model, optimizer, data, description, OF_RETRIEVAL) as run:
-        features = data.on_device(config.data.features_on_device, accelerator.device)
+        is_over = run.step == run.plan.total_steps
+        features = None if is_over else data.on_device(config.data.features_on_device, accelerator.device)
         rate, monitor = rate_schedule(rates, run.plan), RetrievalMonitor(model.encoder, data.evaluation, run.loading)
         encode_keys = compiled_if_wanted(model.encode_keys, accelerator)
         rows = torch.arange(run.plan.micro_batch_size, device=accelerator.device)

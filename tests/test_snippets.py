@@ -16,12 +16,13 @@ SNIPPETS = {f"{page.name}-{number}": code for page in PAGES for number, code in 
 
 
 @pytest.fixture(scope="module")
-def workplace(resnet_run, dense_run, images, tmp_path_factory):
+def workplace(resnet_run, dense_run, tca_run, images, tmp_path_factory):
     """Holds the files that the manual speaks of."""
     folder = tmp_path_factory.mktemp("workplace")
     (folder / "runs").mkdir()
     (folder / "runs" / "clove-photos").symlink_to(resnet_run)
     (folder / "runs" / "multi-decoder-rooms").symlink_to(dense_run)
+    (folder / "runs" / "tca-store").symlink_to(tca_run)
     picture(0).save(folder / "photo.jpg")
     put_in_hub_cache(folder, "your-name/clove-photos", resnet_run / "backbone")
     embedding = ["--weights", resnet_run, "--data", images, "--output-dir", folder / "embeddings"]

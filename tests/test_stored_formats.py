@@ -79,3 +79,22 @@ def test_newer_weights_and_embeddings_are_refused(stored, name):
     make_newer(stored / name)
     flags = ["--weights", stored / "clove/backbone", "--data", stored / "images", "--output-dir", stored / "embeddings"]
     Forked("embed_images", flags).wait().refused("format version 99", "Upgrade ssl_models")
+
+
+@pytest.mark.parametrize(("script", "data"), [("multitask", "labelled"), ("tca", "store")])
+def test_the_later_methods_resume_to_the_same_losses_and_scores(stored, script, data):
+    flags = ["--config", stored / script / "config.yaml", "--data", stored / data, "--output-dir", stored / script]
+    assert "Resuming at step 2" in Forked(f"train_{script}", flags).wait().succeeded().output
+    for key in ("loss", "eval/overall"):
+        assert metrics(stored / script, key) == pytest.approx(metrics(STORED / script, key), rel=1e-3)
+
+
+def test_a_store_and_its_index_answer_a_query_and_take_new_videos(stored):
+    flags = ["--data", stored / "store", "--query", stored / "video.mp4", "--json", stored / "found.json"]
+    assert "Embedding" not in Forked("search_videos", flags).wait().succeeded().output
+    found, wanted = (json.loads((stored / name).read_text()) for name in ("found.json", "hits.json"))
+    assert {x["video"]: x["score"] for x in found} == pytest.approx({x["video"]: x["score"] for x in wanted}, abs=0.02)
+    added = Forked("extract_video_features", ["--data", stored / "video.mp4", "--output-dir", stored / "store"]).wait()
+    assert "holds 5 video(s)" in added.succeeded().output
+    make_newer(stored / "store" / "shard-000000.safetensors")
+    Forked("search_videos", flags).wait().refused("format version 99", "Upgrade ssl_models")

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from support.dense import save, write_dense, write_pascal
 from support.files import metrics, picture
-from support.processes import Forked
+from support.processes import Forked, Launched
 
 import ssl_models
 
@@ -110,3 +110,14 @@ def test_predictions_never_overwrite_labels(dense_run, twins_run, tmp_path):
     ).succeeded()
     written = sorted(str(file.relative_to(tmp_path / "out")) for file in (tmp_path / "out").rglob("*.*"))
     assert written == ["depth/cat/000.npy", "depth/dog/001.npy", "predictions.json"]
+
+
+@pytest.mark.gpu
+def test_a_gpu_scores_and_predicts_as_a_cpu_does(dense_run, tmp_path):
+    wanted, on_gpu = evaluate(tmp_path, f"--weights {dense_run}"), {"CUDA_VISIBLE_DEVICES": "0"}
+    flags = ["--weights", dense_run, "--json", tmp_path / "gpu.json"]
+    Launched("evaluate_multitask", flags, environment=on_gpu).wait().succeeded()
+    found = json.loads((tmp_path / "gpu.json").read_text())
+    assert [found[name] for name in SCORES] == pytest.approx([wanted[name] for name in SCORES], rel=1e-3)
+    flags = ["--weights", dense_run, "--data", wanted["data"], "--output-dir", tmp_path / "out"]
+    assert "Predicted 4" in Launched("predict_multitask", flags, environment=on_gpu).wait().succeeded().output

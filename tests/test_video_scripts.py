@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from support.files import assert_same_run, metrics, picture, stored_state
-from support.processes import Forked, run_python, wait_until
+from support.processes import Forked, Launched, run_python, wait_until
 from support.videos import clips, scenes, write_hdf5, write_store, write_video
 from torch.testing import assert_close
 
@@ -254,3 +254,22 @@ def test_a_run_may_move_between_forms_of_its_features_but_not_to_other_ones(trai
 def test_mistakes_get_a_remedy_and_no_traceback(train_tca, tmp_path, flags, words):
     (tmp_path / "text.h5").write_text("no")
     train_tca(tmp_path / "run", flags.format(tmp=tmp_path)).refused(*words)
+
+
+@pytest.mark.gpu
+def test_a_gpu_extracts_scores_and_searches_as_a_cpu_does(collection, tca_run, store, tmp_path):
+    on_gpu = {"CUDA_VISIBLE_DEVICES": "0"}
+
+    def launched(script, flags):
+        Launched(script, flags.split(), environment=on_gpu).wait().succeeded()
+
+    launched(
+        "extract_video_features", f"--data {collection}/videos --output-dir {tmp_path}/s --like {collection}/store"
+    )
+    assert_close(contents(tmp_path / "s"), {x: contents(collection / "store")[x] for x in NAMES}, rtol=0, atol=2e-2)
+    launched("search_videos", f"--data {tmp_path}/s --query {collection}/videos/a.2.mp4 --json {tmp_path}/hits")
+    assert json.loads((tmp_path / "hits").read_text())[0]["video"] == "a.2.mp4"
+    flags = f"--data {store} --weights {tca_run} --similarity symmetric_chamfer"
+    launched("evaluate_retrieval", f"{flags} --json {tmp_path}/scores")
+    wanted = written(tmp_path, "evaluate_retrieval", flags)["mAP"]
+    assert json.loads((tmp_path / "scores").read_text())["mAP"] == pytest.approx(wanted, abs=0.1)

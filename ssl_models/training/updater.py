@@ -212,6 +212,8 @@ def _prepare(accelerator: Accelerator, model: nn.Module, config: RunConfig) -> n
             dist.broadcast(buffer, 0)
     elif config.gradient_compression in ("fp16", "bf16"):
         log.info(f"One process exchanges no gradients, so --gradient-compression {config.gradient_compression} rests.")
+    if processes == 1 and config.merges_steps:
+        log.info("One process has no steps to merge, so --adasum rests.")
     if is_compiled(accelerator):
         # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
         torch._dynamo.config.optimize_ddp = False

@@ -65,7 +65,8 @@ def _video(encoder, tiny):
     return Method(
         "train_tca",
         variant=encoder,
-        tiny=f"--encoder {encoder} {tiny} --dropout 0 --negatives 3 --max-frames 6 --bank-size 40 --learning-rate 1e-4",
+        tiny=f"--encoder {encoder} {tiny} --dropout 0 --negatives 3 --max-frames 6 --bank-size 40 "
+        "--learning-rate 1e-4 --key-momentum 0.9",
         dropout="--dropout 0.2",
         scores=("mAP", "plain_mAP"),
         step_graphs=2,

@@ -21,7 +21,7 @@ from ssl_models.weights.hub import absolute_or_hub_id
 
 log = logging.getLogger(__name__)
 
-_EPOCHS, _LARGEST_BANK = 20, 65_536
+_EPOCHS, _LARGEST_BANK, _RATE_AT_WIDTH_1 = 20, 65_536, 0.128
 
 
 def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaConfig]:
@@ -33,7 +33,7 @@ def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaC
         temperature=contrast.temperature or (1.0 if is_circle else 0.07),
         margin=ContrastiveLoss.margin if is_circle and contrast.margin is None else contrast.margin,
         gamma=contrast.gamma or (ContrastiveLoss.gamma if is_circle else None),
-        bank_size=contrast.bank_size or min(2 * len(data.batches.pool), _LARGEST_BANK),
+        bank_size=contrast.bank_size or min(2 * data.batches.negatives * (run.batch_size or 0), _LARGEST_BANK),
     )
     settings = {name: x for name in ("temperature", "margin", "gamma") if (x := getattr(contrast, name)) is not None}
     model = Tca(
@@ -43,11 +43,12 @@ def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaC
     momentum = (
         0.9 if config.optimizer.optimizer == "sgd" and config.optimizer.momentum is None else config.optimizer.momentum
     )
+    rate = config.optimizer.learning_rate or _RATE_AT_WIDTH_1 / spec.frame_width
     resolved = replace(
         config,
         network=EncoderConfig(weights=config.network.weights and absolute_or_hub_id(config.network.weights), **sizes),
         contrast=contrast,
-        optimizer=replace(config.optimizer, momentum=momentum),
+        optimizer=replace(config.optimizer, momentum=momentum, learning_rate=rate),
         run=replace(run, epochs=run.epochs or (None if run.max_steps else _EPOCHS)),
     )
     return model, describe(spec), resolved
@@ -75,6 +76,6 @@ def rate_schedule(config: TcaOptimizerConfig, plan: Plan) -> Callable[[int], flo
 
     def rate(step: int) -> float:
         falling = (1 + math.cos(math.pi * (step // plan.steps_per_epoch) / epochs)) / 2
-        return config.learning_rate * falling * min((step + 1) / warmup, 1)
+        return (config.learning_rate or 0) * falling * min((step + 1) / warmup, 1)
 
     return rate

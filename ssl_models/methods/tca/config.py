@@ -95,8 +95,8 @@ class EncoderConfig:
     """Two further layers on the transformer's outputs, in evaluation too. Unset: False."""
 
     identity_start: bool | None = None
-    """The transformer's layers begin by changing nothing, so that training starts from the plain features' ranking.
-    The authors' begin at random. Unset: True."""
+    """The transformer scales its frames to unit variance, and its layers begin by changing nothing, so that training
+    starts from the plain features' ranking. The authors' does neither. Unset: True."""
 
     output_width: int | None = None
     """Of a video's vector. The transformer's is that of the features. Unset: 1,024."""
@@ -150,9 +150,9 @@ class ContrastConfig:
     """The scale of Circle loss. Unset: 256."""
 
     bank_size: int | None = None
-    """Negatives that each anchor is compared with. Unset: twice the videos that they are drawn from, up to 65,536."""
+    """Negatives that each anchor is compared with. Unset: those of two steps, up to 65,536."""
 
-    key_momentum: float = 0.99
+    key_momentum: float = 0.0
     """Share of the key encoder's weights kept at each step. With 0 it is the encoder itself."""
 
     def __post_init__(self) -> None:
@@ -168,8 +168,9 @@ class TcaOptimizerConfig:
     optimizer: Literal["adam", "sgd"] = "adam"
     """The authors use Adam."""
 
-    learning_rate: float = 3e-4
-    """The peak rate; it is scaled by neither the batch size nor the number of processes."""
+    learning_rate: float | None = None
+    """The peak rate; it is scaled by neither the batch size nor the number of processes. Unset: 0.128 divided by the
+    features' width, which is 1.25e-4 for 1,024."""
 
     momentum: float | None = None
     """Of SGD. Unset: 0.9."""
@@ -232,6 +233,7 @@ class TcaConfig(TrainingConfig):
             "weights": ("encoder", *_SIZES) if flags.get("weights") else (),
             "loss": ("temperature", "margin", "gamma"),
             "optimizer": ("momentum",),
+            **dict.fromkeys(("eval_data", "eval_pairs"), ("holdout_share", "eval_samples")),
         }
         before = {"encoder": "transformer", "loss": ContrastConfig.loss, **recipe}
         changed = [name for name in followers if name in flags and flags[name] != before.get(name)]
@@ -248,5 +250,9 @@ class TcaConfig(TrainingConfig):
             )
         if self.optimizer.optimizer != "sgd":
             refuse_unused(self.optimizer, "momentum", "--optimizer sgd")
+        is_given = self.data.eval_data is not None or self.data.eval_pairs is not None
+        usual = PairDataConfig.holdout_share, RetrievalMonitorConfig.eval_samples
+        if is_given and (self.data.holdout_share or usual[0], self.monitor.eval_samples) != usual:
+            raise UserError("--holdout-share and --eval-samples have no effect with --eval-data or --eval-pairs.")
         if self.run.adasum and self.run.gradient_compression == "powersgd":
             raise UserError("--adasum exchanges no gradients for PowerSGD to compress. Choose fp16 or off.")

@@ -67,7 +67,8 @@ class Transformer(VideoEncoder):
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) if spec.mlp else None
 
     def contextualize(self, packed: Packed) -> Tensor:
-        x = packed.frames
+        # A unit vector's values are so small that a few steps on the biases would drown them.
+        x = packed.frames * self.spec.frame_width**0.5 if self.spec.identity_start else packed.frames
         for layer in self.layers:
             x = layer.on_packed(x, packed)  # type: ignore[operator]
         return x

@@ -3,5 +3,3 @@ data: builtin:clips
 heads: 4
 feedforward_width: 256
 negatives: 4
-learning_rate: 2e-3
-epochs: 20

@@ -1,0 +1,13 @@
+{format_version: 1, data: store, eval_data: null, holdout_share: 0.1, num_workers: 0,
+  max_broken_share: 0.01, pairs: copies, eval_pairs: null, features_on_device: null,
+  seed: 0, epochs: null, max_steps: 4, batch_size: 2, gradient_accumulation_steps: 1,
+  max_batch_per_device: 256, max_gradient_norm: null, gradient_compression: 'off',
+  powersgd_rank: null, deterministic: false, max_nonfinite_steps: 10, adasum: false,
+  output_dir: tca, resume: null, extend: false, log_every_steps: 1, eval_every_steps: 200,
+  save_every_steps: 2, save_every_minutes: 15, keep_last: 3, keep_every_epochs: 10,
+  wandb_project: null, negatives: 2, max_frames: 64, random_frames: false, encoder: transformer,
+  weights: null, layers: 1, heads: 2, feedforward_width: 8, mlp: false, identity_start: true,
+  output_width: null, clusters: null, groups: null, expansion: null, normalize_input: null,
+  dropout: 0.0, loss: infonce, temperature: 0.07, margin: null, gamma: null, bank_size: 8,
+  key_momentum: 0.0, optimizer: adam, learning_rate: 0.008, momentum: null, weight_decay: 0.0001,
+  warmup_epochs: 0, eval_samples: 2000}
