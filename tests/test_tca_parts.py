@@ -192,8 +192,8 @@ def relations_in(tmp_path, text, encoding="utf-8"):
     [
         ("1.mp4,c.mp4\n2.mp4,a b.mp4\ngone.mp4,c.mp4", [(0, 3), (1, 2)], 1),
         ("My pairs\r\n\r\nMatch;Query\r\nC;1\r\n;\r\n'A B';2\r\n".replace("'", '"'), [(0, 3), (1, 2)], 0),
-        ("a\tb\tLabel\n1.mp4\tc.mp4\t1\n2.mp4\tc.mp4\t0", [(0, 3)], 0),
-        ("1.mp4,Cats\nc.mp4,cats\n2.mp4,dogs\na b.mp4,", [[0, 3]], 0),
+        ("a\tb\tLabel\n1.mp4\tc.mp4\t1.0E+00\n2.mp4\tc.mp4\t0", [(0, 3)], 0),
+        ("1.mp4,Cats\nc.mp4,cats.\n2.mp4,dogs\na b.mp4,", [[0, 3]], 0),
         ("Group,notes,Video\n1,x,1\n1,y,c\n2,z,2\n2,,a b", [[0, 3], [1, 2]], 0),
     ],
 )

@@ -137,7 +137,7 @@ _SIZES = [setting.name for setting in fields(EncoderConfig) if setting.name not 
 class ContrastConfig:
     """The loss and the bank."""
 
-    loss: LossName = "infonce"
+    loss: LossName = "circle_reference"
     """InfoNCE, Circle loss as the paper states it, or Circle loss as the authors' programs compute it."""
 
     temperature: float | None = None

@@ -1,5 +1,7 @@
 """A CSV file of related videos: two videos on each row, or a video and its group."""
 
+import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,9 +13,11 @@ from ssl_models.methods.tca.features.names import Names
 from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.pairs.relations import Relations, grouped
 
+log = logging.getLogger(__name__)
+
 _GROUP_NAMES = ("group", "group id", "cluster", "event", "scene", "label", "class", "category")
 _VERDICT_NAMES = ("label", "related", "relevant", "relevance", "duplicate", "is duplicate", "match", "same")
-_VERDICTS = {**dict.fromkeys(("1", "true", "yes", "y"), True), **dict.fromkeys(("0", "false", "no", "n"), False)}
+_VERDICTS = {**dict.fromkeys(("true", "yes", "y"), True), **dict.fromkeys(("false", "no", "n"), False)}
 _FORM = "Each row names two related videos, or a video and its group."
 _SAMPLED_ROWS = 2000
 
@@ -49,8 +53,13 @@ def read_relations(file: Path, videos: Videos, flag: str) -> Relations:
 
     if len(columns) == 1:
         column = _group_column(file, header, body, columns[0])
-        labels = [(find(row[columns[0]]), plain_name(row[column])) for row in body if column < len(row) and row[column]]
-        return Relations(grouped((x, label) for x, label in labels if x is not None), absent=frozenset(absent))
+        cells = [(find(row[columns[0]]), row[column]) for row in body if column < len(row) and row[column]]
+        labels = [(video, _label(cell)) for video, cell in cells if video is not None]
+        if alone := [label for label, count in Counter(label for _, label in labels).items() if count == 1]:
+            log.warning(
+                f"{len(alone):,} group(s) of {file} have only one video, such as {alone[0]!r}. Check the spelling."
+            )
+        return Relations(grouped(labels), absent=frozenset(absent))
     columns.sort(key=lambda at: ("query" not in _name(header, at), at))
     pairs = ([find(row[at]) for at in columns] for row in _related_rows(file, header, body, columns))
     whole = sorted({(a, b) for a, b in pairs if a is not None and b is not None and a != b})
@@ -65,6 +74,17 @@ def _video_columns(rows: Sequence[Row], is_video: Callable[[str], bool]) -> Coun
 def _is_header(row: Row) -> bool:
     """And not a first row whose videos are absent."""
     return not any("." in cell or "/" in cell for cell in row)
+
+
+def _label(cell: str) -> str:
+    return plain_name(unicodedata.normalize("NFKC", cell).rstrip("."))
+
+
+def _verdict(cell: str) -> bool | None:
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell))
+    except ValueError:
+        return _VERDICTS.get(_label(cell))
 
 
 def _name(header: Row, column: int) -> str:
@@ -83,12 +103,13 @@ def _group_column(file: Path, header: Row, body: Sequence[Row], videos: int) -> 
 def _related_rows(file: Path, header: Row, body: Sequence[Row], videos: Sequence[int]) -> Sequence[Row]:
     """A further column may say that a pair is not related."""
     for at in sorted({at for row in body for at, cell in enumerate(row) if cell and at not in videos}):
-        verdicts = [_VERDICTS.get(plain_name(row[at]).removesuffix(".0")) if at < len(row) else None for row in body]
+        verdicts = [_verdict(row[at]) if at < len(row) else None for row in body]
         if _name(header, at) in _VERDICT_NAMES and None not in verdicts:
             return [row for row, verdict in zip(body, verdicts, strict=True) if verdict]
         if _name(header, at) in _VERDICT_NAMES or (False in verdicts and None not in verdicts):
+            odd = f" One row reads {','.join(body[verdicts.index(None)])!r}." if None in verdicts else ""
             raise UserError(
                 f"Column {at + 1} of {file} may say which pairs are related. If it does, name it 'related' and fill it "
-                "with 1 or 0. If not, remove it."
+                f"with 1 or 0. If not, remove it.{odd}"
             )
     return body

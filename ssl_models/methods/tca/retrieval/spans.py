@@ -8,7 +8,7 @@ from torch import Tensor
 
 _SPEEDS = (1, 0.8, 1.25, 0.67, 1.5, 0.5, 2)
 _CELLS_AT_ONCE = 1 << 22
-_OTHER_SPEED, _SLIP = 0.98, 0.02
+_OTHER_SPEED, _SLIP, _UNRELATED = 0.98, 0.02, 0.25
 
 
 class Match(NamedTuple):
@@ -22,7 +22,8 @@ def matching_span(query: Tensor, video: Tensor) -> Match:
     """For unit rows (Q, D) and (V, D): the straight stretch of their similarities that most exceeds the usual."""
     stride = max(1, round((len(query) * len(video) / _CELLS_AT_ONCE) ** 0.5))
     products = query[::stride].float() @ video[::stride].float().T
-    gains = products - (products.max() + min(products.mean(), 0.8 * products.max())) / 2
+    # In a single scene the mean is itself a match, and says nothing of what unrelated frames score.
+    gains = products - (products.max() + min(products.mean(), _UNRELATED * products.max())) / 2
     # Frames a second apart seldom fall on a straight line, so each may count for its neighbour, at a small price.
     nearby, places = F.max_pool1d(gains, 3, 1, 1, return_indices=True)
     found = max((_best_line(gains.maximum(nearby - _SLIP), speed) for speed in _SPEEDS), key=lambda line: line[0])[1]
