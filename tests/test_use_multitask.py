@@ -89,8 +89,8 @@ def test_predictions_are_the_networks_outputs_at_each_images_size(dense_run, tmp
         assert np.load(out / "depth" / f"{stem}.npy").shape == size[::-1]
         assert Image.open(out / "side-by-side" / f"{stem}.jpg").width == 5 * min(size[0], 73)
 
-    network = ssl_models.load(dense_run)
-    with torch.no_grad():
+    with torch.inference_mode():
+        network = ssl_models.load(dense_run)
         raw = {name: x[0] for name, x in network(network.preprocess(tmp_path / "in" / "a" / "x.png")[None]).items()}
     classes = Image.open(out / "rooms" / "a" / "x.png")
     assert (classes.mode, classes.getpalette()[3:6]) == ("P", [128, 0, 0])

@@ -47,9 +47,8 @@ class Keeper:
     def offer_best(self, step: int, val_loss: float | None = None, overall: float | None = None) -> None:
         """By one of the two."""
         if process_index() == 0:
-            self._best.offer(
-                self._updater.model, replace(self._description, step=step, val_loss=val_loss, overall=overall)
-            )
+            description = replace(self._description, step=step, val_loss=val_loss, overall=overall)
+            self._best.offer(self._updater.model, description)
 
     def write_best(self, step: int) -> None:
         def write() -> None:

@@ -70,6 +70,11 @@ class MultiTaskNetwork(nn.Module):
 class MultiTask(MultiTaskNetwork):
     """The network with its losses, for training."""
 
+    def __init__(self, backbone: BackboneSpec, spec: NetworkSpec) -> None:
+        super().__init__(backbone, spec)
+        if self._pyramid is not None:
+            self._pyramid.freeze_unused(self.backbone, spec.image_size)
+
     def forward(  # type: ignore[override]
         self, images: Tensor, labels: Mapping[str, Tensor], counts: Tensor, turns: Tensor
     ) -> dict[str, Tensor]:

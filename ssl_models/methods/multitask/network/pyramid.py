@@ -22,14 +22,20 @@ class Pyramid:
         try:
             if not hasattr(backbone, "forward_intermediates"):
                 self._hooks = FeatureHooks(levels, backbone.named_modules())
-            maps = self(backbone.eval(), torch.zeros(1, 3, *image_size))
-            freeze_unused(backbone.train(), torch.stack([x.sum() for x in maps]))
+            with torch.no_grad():
+                maps = self(backbone.eval(), torch.zeros(1, 3, *image_size))
+            backbone.train()
         except (RuntimeError, AssertionError, KeyError, IndexError, TypeError, ValueError) as error:
             raise UserError(
                 f"--backbone {spec.name} gives no feature pyramid for images of {image_size[0]}x{image_size[1]} "
                 f"({error}). Try resnet50, convnext_tiny or swin_t, or another --image-size."
             ) from error
         self.widths = [x.shape[-1] for x in maps]
+
+    def freeze_unused(self, backbone: Any, image_size: tuple[int, int]) -> None:
+        """Such as a classifier's last norm, which no level passes through."""
+        maps = self(backbone.eval(), torch.zeros(1, 3, *image_size))
+        freeze_unused(backbone.train(), torch.stack([x.sum() for x in maps]))
 
     def __call__(self, backbone: Any, images: Tensor) -> list[Tensor]:
         """Each level's (B, h, w, D)."""

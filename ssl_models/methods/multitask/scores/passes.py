@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -52,12 +51,9 @@ def predictions(
     own = np.arange(len(images))[process_index() :: process_count()] if shared else np.arange(len(images))
     requests = [(own[at : at + batch_size],) * 2 for at in range(0, len(own), batch_size)]
     views = DenseViews(images.tasks, pixels, network.spec.image_size).to(loading.device)
-    tasks, workers = [name for name in network.tasks if name in {x.name for x in images.tasks}], loading.workers
-    reader = DenseReader(images, loading.side, cropping=None)
-    batch: Any
-    with closing(
-        load_batches(reader, requests, min(workers, len(requests) - 1) if requests else 0, loading.device)
-    ) as batches:
+    tasks = [name for name in network.tasks if name in {task.name for task in images.tasks}]
+    reader, workers = DenseReader(images, loading.side, cropping=None), min(loading.workers, len(requests[1:]))
+    with closing(load_batches(reader, requests, workers, loading.device)) as batches:
         for batch in with_progress(batches, len(requests), "Batches evaluated") if shared else batches:
             loading.broken.note(batch.broken)
             by_frame = defaultdict(list)

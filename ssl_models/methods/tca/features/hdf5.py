@@ -16,6 +16,8 @@ from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
 
 log = logging.getLogger(__name__)
 
+_MOST_VALUES = 500_000_000
+
 
 class Hdf5Videos(Videos):
     """Each process opens the file for itself, as a handle does not survive a fork."""
@@ -26,7 +28,11 @@ class Hdf5Videos(Videos):
         def note(name: str, item: Any) -> None:
             if isinstance(item, h5py.Dataset):
                 is_inside = not (item.is_virtual or item.external)  # Those would read other files.
-                shapes[name] = item.shape if is_inside and item.dtype.kind == "f" and item.ndim == 2 else None
+                shapes[name] = (
+                    item.shape
+                    if is_inside and item.dtype.kind == "f" and item.ndim == 2 and item.size <= _MOST_VALUES
+                    else None
+                )
 
         try:
             with h5py.File(file, "r", locking=False) as opened:
@@ -40,7 +46,8 @@ class Hdf5Videos(Videos):
         self.ids = sorted(name for name, shape in shapes.items() if shape and shape[0] and shape[1] == self.width)
         if others := sorted(set(shapes) - set(self.ids)):
             log.warning(
-                f"{len(others):,} dataset(s) of {file} are not (frames, {self.width}) floats, and are left out: "
+                f"{len(others):,} dataset(s) of {file} are not (frames, {self.width}) floats, or have more than "
+                f"{_MOST_VALUES:,}, and are left out: "
                 f"{', '.join(others[:5])}"
             )
         self.lengths = np.array([(shapes[name] or [0])[0] for name in self.ids], np.int64)

@@ -3,3 +3,4 @@ data: builtin:clips
 heads: 4
 feedforward_width: 256
 negatives: 4
+loss: infonce

@@ -1,11 +1,12 @@
 """Mean average precision, in bounded memory. The processes share the database."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
@@ -69,11 +70,8 @@ class Precisions:
 
 def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles) -> dict[str, float]:
     """All processes call it. Where the similarities are not finite, there is no mAP among the results."""
-    videos, own, precisions = (
-        protocol.videos,
-        protocol.database[process_index() :: process_count()],
-        Precisions(protocol),
-    )
+    videos, precisions = protocol.videos, Precisions(protocol)
+    own = protocol.database[process_index() :: process_count()]
 
     def database() -> Iterator[Embedded]:
         parts = embedder.batches(videos, own, broken)
@@ -82,17 +80,7 @@ def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: Brok
     kept = [part.without_rows() for part in database()] if kind == "cosine" else None
     usable = _NOTHING
     for queries in _blocks(protocol, embedder, kind, broken):
-        columns = [
-            (x.indices, similarities(queries, x, kind).T.float().cpu()) for x in (database() if kept is None else kept)
-        ]
-        found = torch.cat(gather_rows(torch.from_numpy(np.concatenate([_NOTHING, *(x[0] for x in columns)])))).numpy()
-        scores = torch.cat(
-            gather_rows(
-                torch.cat([torch.zeros(0, len(queries.indices), dtype=torch.float32), *(x[1] for x in columns)])
-            )
-        )
-        order = np.argsort(found)
-        usable, scores = found[order], scores[order].T.contiguous()
+        usable, scores = _against_all(queries, database() if kept is None else kept, kind)
         if not scores.isfinite().all():
             return {"videos": len(usable)}
         unusable = np.setdiff1d(protocol.database, usable)
@@ -100,6 +88,17 @@ def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: Brok
             precisions.add(int(queries.indices[at]), scores[at].numpy(), usable, unusable)
     broken.report(len(videos))
     return {**precisions.means(), "videos": len(usable), "absent": protocol.absent}
+
+
+def _against_all(queries: Embedded, own_share: Iterable[Embedded], kind: Similarity) -> tuple[Rows, Tensor]:
+    """The usable videos of all processes' shares, rising, and the similarities (queries, videos)."""
+    indices, columns = [_NOTHING], [torch.zeros(0, len(queries.indices), dtype=torch.float32)]
+    for part in own_share:
+        indices.append(part.indices)
+        columns.append(similarities(queries, part, kind).T.float().cpu())
+    found, scores = (torch.cat(gather_rows(x)) for x in (torch.from_numpy(np.concatenate(indices)), torch.cat(columns)))
+    order = found.argsort()
+    return found[order].numpy(), scores[order].T.contiguous()
 
 
 def _blocks(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles) -> Iterator[Embedded]:
