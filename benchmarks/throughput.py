@@ -180,13 +180,18 @@ def load_rival(module: str, settings: dict[str, Any], scratch: Path) -> float:
     return worker_cpu_seconds(import_module(module).batches(*files_and_config(settings, scratch)), settings["steps"])
 
 
+def start_workers_by(method: str | None) -> None:
+    # Not passed as a bound method, which would arrive with a copy of its context and change only that.
+    multiprocessing.set_start_method(method, force=True)
+
+
 def apart(measure: Callable[[dict[str, Any], Path], Any], settings: dict[str, Any]) -> Any:
     """In a fresh process, whose loader then starts its workers as a script's would."""
     method = multiprocessing.get_start_method()
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(1, context, partial(multiprocessing.set_start_method, method, force=True)) as pool,
+        ProcessPoolExecutor(1, context, start_workers_by, (method,)) as pool,
     ):
         return pool.submit(measure, settings, Path(scratch)).result()
 

@@ -20,7 +20,8 @@ def pytest_addoption(parser):
 
 
 def method_of(item):
-    return getattr(getattr(item, "callspec", None), "params", {}).get("train")
+    found = getattr(getattr(item, "callspec", None), "params", {}).get("train")
+    return found if found in METHODS else None
 
 
 def pytest_collection_modifyitems(items):

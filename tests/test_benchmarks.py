@@ -11,7 +11,7 @@ from support.processes import ENVIRONMENT, ROOT
     ("method", "rivals"),
     [
         pytest.param("clove", {"baseline"}, marks=pytest.mark.slow),
-        ("barlow_twins --projector-widths 32 64", {"baseline", "lightly"}),
+        pytest.param("barlow_twins --projector-widths 32 64", {"baseline", "lightly"}, marks=pytest.mark.slow),
         ("pgt --backbone swin_micro --loader-images 4", {"baseline"}),
     ],
 )
@@ -36,7 +36,7 @@ def test_the_video_benchmarks_run(tmp_path):
         command = [sys.executable, ROOT / "benchmarks" / script, *flags.split()]
         return subprocess.check_output(command, env=os.environ | ENVIRONMENT, text=True)
 
-    flags = f"--method tca --frame-width 16 --stored-videos 64 --steps 1 --num-workers 0 --json {tmp_path / 'r.json'}"
+    flags = f"--method tca --frame-width 16 --stored-videos 64 --steps 1 --num-workers 1 --json {tmp_path / 'r.json'}"
     output("throughput.py", flags)
     assert min(json.loads((tmp_path / "r.json").read_text())["samples_per_second"].values()) > 0
     assert "5 of 5 found" in output("searching.py", "--videos 50")

@@ -93,6 +93,7 @@ def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, back
     assert_same_gradients(tmp_path, alone)
 
 
+@pytest.mark.slow_repeat
 def test_stopping_twice_in_the_second_epoch_loses_and_repeats_no_sample(train, tmp_path):
     def samples(folder):
         by_step = defaultdict(list)

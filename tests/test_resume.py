@@ -171,6 +171,7 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
 
 @pytest.mark.distributed
 @pytest.mark.pretraining
+@pytest.mark.slow_repeat
 def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_path):
     import datasets
 

@@ -31,6 +31,7 @@ def test_the_run_folder(train, unbroken):
 
 
 @pytest.mark.pretraining
+@pytest.mark.slow_repeat
 def test_the_printed_snippet_loads_the_last_checkpoints_backbone(unbroken):
     snippet = re.search(r"^import ssl_models.*?\n\n", (unbroken / "train.log").read_text(), re.S | re.M)[0]
     run_python(f"{snippet}assert features.ndim == 2 and not backbone.training")

@@ -38,6 +38,7 @@ def test_bf16_really_rounds(train, unbroken, tmp_path):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow_repeat
 def test_a_compiled_run_resumes_uncompiled(train, unbroken, tmp_path):
     compiled = train(tmp_path, environment={"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"}, signal=[2, signal.SIGTERM])
     assert "float32, compiled" in compiled.output

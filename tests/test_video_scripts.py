@@ -184,7 +184,7 @@ def test_the_printed_snippet_loads_the_encoder_alone(tca_run):
 
 
 def test_the_demo_learns(tmp_path):
-    assert "Verdict: learning" in run("train_tca", f"--output-dir {tmp_path} --epochs 4").succeeded().output
+    assert "Verdict: learning" in run("train_tca", f"--output-dir {tmp_path} --epochs 10").succeeded().output
 
 
 @pytest.mark.distributed

@@ -29,4 +29,4 @@ def tell_outcome(
         )
         log.info(f"The {kept} at step {best.step:,}, is kept in {folder / BEST_FOLDER}.")
     if config.data.data in DEMOS:
-        log.info("That was the built-in demo. To train on your own data, add --data.")
+        log.info("That was the built-in demo. To train on your own data, add --data FOLDER.")
