@@ -115,6 +115,20 @@ def test_each_task_and_branch_draws_its_own_drop_path():
     assert len(last.flatten(1).sum(1).unique()) > 8
 
 
+@pytest.mark.parametrize("spec", [PGT, TIT], ids=["pgt", "tit"])
+@pytest.mark.parametrize("rate", [0.5, 0.99])
+def test_skipping_dropped_maps_changes_no_output_or_gradient(monkeypatch, spec, rate):
+    def run():
+        torch.manual_seed(0)
+        encoder = MultiTask(MICRO, replace(spec, drop_path=rate)).backbone.double()
+        maps = encoder(torch.randn(2, 3, 64, 96).double(), [task.name for task in spec.tasks])
+        return maps, torch.autograd.grad(sum(x.square().sum() for x in maps), list(encoder.parameters()))
+
+    skipping = run()
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert_close(skipping, run())
+
+
 @pytest.mark.parametrize("keys", ["timm's", "Microsoft's"])
 def test_a_timm_swin_gives_its_weights_and_then_the_same_maps(tmp_path, keys):
     """At 224 pixels no stage is padded, which is where the two differ."""

@@ -44,6 +44,7 @@ class Pyramid:
         if self._hooks is None:
             maps = backbone.forward_intermediates(images, self._levels, stop_early=True, intermediates_only=True)
         else:
+            self._hooks.get_output(images.device)  # Drops what recomputed blocks left in the last backward pass.
             backbone.forward_features(images)
             maps = self._hooks.get_output(images.device).values()
         return [x.permute(0, 2, 3, 1) for x in maps]

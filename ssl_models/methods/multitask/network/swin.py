@@ -34,11 +34,41 @@ class Block(nn.Module):
         self.adapters_att, self.adapters_mlp = adapter(), adapter()
         self.drop_path = DropPath(drop_path)
 
-    def forward(self, x: Tensor, prompts: Tensor | None, tasks: Sequence[str]) -> Tensor:
-        y = self.attn(self.norm1(x), prompts)
-        x = x + self.drop_path(y if self.adapters_att is None else self.adapters_att(y, tasks))
-        y = self.mlp(self.norm2(x))
-        return x + self.drop_path(y if self.adapters_mlp is None else self.adapters_mlp(y, tasks))
+    def forward(self, x: Tensor, prompts: Tensor | None, tasks: Sequence[str], copies: int = 1) -> Tensor:
+        """Maps that the tasks still share may come once. They are copied for each task after the attention."""
+        if copies > 1 and prompts is not None:
+            x, copies = x.repeat(copies, 1, 1, 1), 1
+        if copies > 1:
+            x, y = (part.repeat(copies, 1, 1, 1) for part in (x, self._attend(x, None)))
+            x = x + self.drop_path(y if self.adapters_att is None else self.adapters_att(y, tasks))
+        else:
+            x = self._add_branch(x, self._attend, prompts, self.adapters_att, tasks)
+        return self._add_branch(x, lambda rows, _: self.mlp(self.norm2(rows)), None, self.adapters_mlp, tasks)
+
+    def _attend(self, x: Tensor, prompts: Tensor | None) -> Tensor:
+        return self.attn(self.norm1(x), prompts)
+
+    def _add_branch(
+        self,
+        x: Tensor,
+        branch: Callable[[Tensor, Tensor | None], Tensor],
+        prompts: Tensor | None,
+        adapter: nn.Module | None,
+        tasks: Sequence[str],
+    ) -> Tensor:
+        """An eager CPU does not compute the maps that stochastic depth drops. A GPU would wait to learn which."""
+        if not (self.training and self.drop_path.drop_prob and x.is_cpu and not torch.compiler.is_compiling()):
+            y = branch(x, prompts)
+            return x + self.drop_path(y if adapter is None else adapter(y, tasks))
+        scale = self.drop_path(x.new_ones(len(x), 1, 1, 1))
+        kept = scale.flatten().nonzero()[:, 0] if scale.any() else torch.tensor([0])  # DDP needs every gradient.
+        if len(kept) == len(x):
+            y = branch(x, prompts)
+        else:
+            own = None if prompts is None else prompts.index_select(0, kept * len(prompts) // len(x))
+            y = branch(x.index_select(0, kept), own)
+            y = y.new_zeros(x.shape).index_copy_(0, kept, y)
+        return torch.addcmul(x, y if adapter is None else adapter(y, tasks), scale)
 
 
 class Stage(nn.Module):
@@ -46,11 +76,11 @@ class Stage(nn.Module):
         super().__init__()
         self.downsample, self.blocks = downsample or nn.Identity(), nn.ModuleList(blocks)
 
-    def forward(self, x: Tensor, prompts: Tensor | None, tasks: Sequence[str]) -> Tensor:
+    def forward(self, x: Tensor, prompts: Tensor | None, tasks: Sequence[str], copies: int = 1) -> Tensor:
         """prompts: (blocks, T, P, D)."""
         x = self.downsample(x)
         for block, own in zip(self.blocks, [None] * len(self.blocks) if prompts is None else prompts, strict=True):
-            x = block(x, own, tasks)
+            x, copies = block(x, own, tasks, copies), 1
         return x
 
 
@@ -109,10 +139,8 @@ class SwinEncoder(nn.Module):
     def forward(self, images: Tensor, tasks: Sequence[str]) -> list[Tensor]:
         """Each stage's (T * B, h, w, D), one task after another. A plain encoder gives (B, h, w, D)."""
         x, maps = self.patch_embed(images), []
-        if not self.is_plain:
-            x = x.repeat(len(tasks), 1, 1, 1)
         for stage, layer in enumerate(self.layers):
-            x = layer(x, self.all_prompt_embeddings(stage, tasks), tasks)
+            x = layer(x, self.all_prompt_embeddings(stage, tasks), tasks, 1 if stage or self.is_plain else len(tasks))
             maps.append(x)
         return maps
 
