@@ -17,7 +17,8 @@ from ssl_models.methods.barlow_twins.rates import build_optimizer, rate_schedule
 from ssl_models.methods.barlow_twins.validation import Validation
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator, prepare_views
+from ssl_models.training.compiling import prepare_views
+from ssl_models.training.hardware import make_accelerator
 from ssl_models.training.run import Run
 
 

@@ -15,7 +15,8 @@ from ssl_models.methods.clove.config import RECIPES, CloveConfig
 from ssl_models.methods.clove.pictures import draw_pictures
 from ssl_models.methods.clove.views import multi_crop, view_pair
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator, prepare_views
+from ssl_models.training.compiling import prepare_views
+from ssl_models.training.hardware import make_accelerator
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.run import Run
 from ssl_models.training.schedules import Cosine, learning_rate_schedule

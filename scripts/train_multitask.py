@@ -17,7 +17,8 @@ from ssl_models.methods.multitask.loss import mean_counts
 from ssl_models.methods.multitask.schedules import rate_schedule, task_turns
 from ssl_models.methods.multitask.scores.monitor import DenseMonitor, reading_of
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator, prepare_views
+from ssl_models.training.compiling import prepare_views
+from ssl_models.training.hardware import make_accelerator
 from ssl_models.training.optimizers import plain_optimizer
 from ssl_models.training.run import Run
 

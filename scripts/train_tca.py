@@ -18,7 +18,8 @@ from ssl_models.methods.tca.pairs.batches import unpack
 from ssl_models.methods.tca.pairs.training_data import open_pair_data
 from ssl_models.methods.tca.retrieval.monitor import OF_RETRIEVAL, RetrievalMonitor
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import compiled_if_wanted, make_accelerator
+from ssl_models.training.compiling import compiled_if_wanted
+from ssl_models.training.hardware import make_accelerator
 from ssl_models.training.optimizers import plain_optimizer
 from ssl_models.training.run import Run
 

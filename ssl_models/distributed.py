@@ -23,6 +23,9 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)
 """The others wait while the main process checks data or writes to a slow disk. A dead process is noticed at once."""
 
+# Gathering into a list would cost a GPU one more copy for each process. Newer torch has renamed this.
+_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
@@ -59,7 +62,7 @@ def all_stack(values: Tensor, processes: int) -> Tensor:
     if processes == 1:
         return values[None].clone(memory_format=torch.contiguous_format)
     stacked = values.new_empty(processes, *values.shape)
-    dist.all_gather(list(stacked), values.contiguous())
+    _gather_flat(stacked.view(-1), values.contiguous().view(-1))
     return stacked
 
 

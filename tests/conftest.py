@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
         if item.get_closest_marker("slow_repeat") and method != METHODS[0]:
             pytest.skip("a test of shared code, which has run on the first method: add --slow")
         is_later_variant = method != next(other for other in METHODS if other.script == method.script)
-        if is_later_variant and not (item.get_closest_marker("every_variant") or item.get_closest_marker("gpu")):
+        if is_later_variant and not item.get_closest_marker("every_variant"):
             pytest.skip("has run on this script's first variant: add --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

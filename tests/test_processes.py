@@ -69,6 +69,22 @@ def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone,
     assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": train.method.step_graphs}
 
 
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("processes", "backend"),
+    [(2, "aot_eager"), (1, "inductor")],
+)
+@pytest.mark.slow
+def test_compiling_by_regions_gives_the_eager_gradients(train, alone, tmp_path, processes, backend):
+    environment = {"ACCELERATE_DYNAMO_BACKEND": backend, "ACCELERATE_DYNAMO_MODE": "reduce-overhead"}
+    environment |= {"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION": "true", "ACCELERATE_DYNAMO_USE_DYNAMIC": "false"}
+    probe = {"float64": True, "gradients": tmp_path / "gradients"}
+    output = train(tmp_path, SHORT, processes=processes, environment=environment, **probe).succeeded().output
+    assert "CUDA graphs rest" in output
+    assert_same_gradients(tmp_path, alone)
+    assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=train.method.weight_error)
+
+
 @pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.slow])])
 @pytest.mark.slow_repeat
 def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, backend):

@@ -125,13 +125,6 @@ def test_mistakes_get_a_remedy_and_no_traceback(train, tmp_path, flags, words):
 
 
 @pytest.mark.slow_repeat
-def test_running_out_of_memory(train, tmp_path):
-    train(tmp_path, fail=[1, "CUDA out of memory. Tried to allocate 2.00 GiB."]).refused("--max-batch-per-device")
-    train(tmp_path, "--max-batch-per-device 4 --max-steps 1").succeeded()
-    assert "gradient_accumulation_steps: 2" in (tmp_path / "config.yaml").read_text()
-
-
-@pytest.mark.slow_repeat
 def test_without_a_config_the_script_says_what_it_chose(train, tmp_path):
     launched = train.launch(tmp_path, "--max-steps 5", environment={"OMP_NUM_THREADS": None})
     output = launched.wait().succeeded().output

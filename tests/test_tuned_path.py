@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from support.files import metrics, stored_state
+from support.processes import Launched
 from torch.testing import assert_close
 
 
@@ -54,13 +55,41 @@ def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path)
     assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": 2}
 
 
+@pytest.mark.pretraining
+@pytest.mark.slow_repeat
+def test_decoding_on_the_device_trains_on_the_same_pixels(train, unbroken, tmp_path):
+    train(tmp_path, "--decode-on-device --num-workers 1", signal=[2, signal.SIGTERM])
+    assert metrics(tmp_path, "loss")[2] == pytest.approx(metrics(unbroken, "loss")[2], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "gpu",
+    [pytest.param(False, marks=[pytest.mark.compiled, pytest.mark.slow]), pytest.param(True, marks=pytest.mark.gpu)],
+)
+def test_the_tuned_path_learns_as_eager_float32_does(tmp_path, gpu):
+    """The demo scores 600 images, so a run's sampling error is about 1.3 points."""
+    visible = {"CUDA_VISIBLE_DEVICES": "0" if gpu else ""}
+    ways = {"plain": {"launcher_flags": ["--mixed_precision", "no"]}, "tuned": {"config": "single_gpu"}}
+    runs = [Launched("pretrain_clove", ["--output-dir", tmp_path / x], environment=visible, **ways[x]) for x in ways]
+    assert ["bf16, compiled" in run.wait().succeeded().output for run in runs] == [False, True]
+    (first, plain), (_, tuned) = (metrics(tmp_path / name, "eval/knn_top1").values() for name in ways)
+    assert tuned > first + 5
+    assert tuned == pytest.approx(plain, abs=4)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [None, "single_gpu", "single_gpu_fp16"])
-def test_a_gpu_trains_without_waiting_for_the_host(train, unbroken, tmp_path, config):
-    flags, visible = (
-        "--log-every-steps 6 --num-workers 2 --gradient-accumulation-steps 2",
-        {"CUDA_VISIBLE_DEVICES": "0"},
-    )
+@pytest.mark.parametrize(
+    ("config", "parts"),
+    [
+        pytest.param(None, 2, marks=pytest.mark.slow_repeat),
+        pytest.param("single_gpu_fp16", 2, marks=pytest.mark.slow_repeat),
+        ("single_gpu", 2),
+        pytest.param("single_gpu_small", 1, marks=pytest.mark.every_variant),
+    ],
+)
+def test_a_gpu_trains_without_waiting_for_the_host(train, unbroken, tmp_path, config, parts):
+    flags = f"--log-every-steps 6 --num-workers 2 --gradient-accumulation-steps {parts}"
+    visible = {"CUDA_VISIBLE_DEVICES": "0"}
     launched = train.launch(tmp_path, flags, config=config, environment=visible, host_reads=tmp_path / "reads")
     assert torch.cuda.get_device_name() in launched.wait().succeeded().output
     assert metrics(tmp_path, "loss")[12] == pytest.approx(
@@ -69,6 +98,20 @@ def test_a_gpu_trains_without_waiting_for_the_host(train, unbroken, tmp_path, co
 
 
 @pytest.mark.gpu
+@pytest.mark.slow_repeat
+@pytest.mark.parametrize(
+    ("flags", "launcher_flags"),
+    [("--activation-checkpointing --profile", []), ("", ["--dynamo_use_regional_compilation"])],
+)
+def test_a_gpu_recomputes_profiles_and_compiles_by_regions(train, unbroken, tmp_path, flags, launcher_flags):
+    options = {"config": "single_gpu", "launcher_flags": launcher_flags, "environment": {"CUDA_VISIBLE_DEVICES": "0"}}
+    output = train.launch(tmp_path, flags, **options).wait().succeeded().output
+    assert ("The GPU works for" in output) == bool(flags)
+    assert metrics(tmp_path, "loss")[3] == pytest.approx(metrics(unbroken, "loss")[3], abs=2 * train.method.bf16_error)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow_repeat
 def test_deterministic_gpu_runs_are_equal(train, tmp_path):
     for name in "ab":
         train.launch(tmp_path / name, "--deterministic", environment={"CUDA_VISIBLE_DEVICES": "0"}).wait().succeeded()

@@ -73,6 +73,19 @@ class DataConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PretrainingDataConfig(DataConfig):
+    """Where the images come from."""
+
+    decode_on_device: bool = False
+    """Let the GPU decode the plain JPEGs that fit the canvas, when the workers cannot keep up."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.streaming and self.decode_on_device:
+            raise UserError("--decode-on-device cannot take a stream. Leave out either it or --streaming.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class BackboneConfig:
     """The network being trained."""
 
@@ -150,7 +163,11 @@ class RunConfig:
     respect --max-batch-per-device."""
 
     max_batch_per_device: int = field(default=256, metadata=FREE)
-    """The most samples that one device takes at once when --gradient-accumulation-steps is unset."""
+    """The most samples that one device takes at once when --gradient-accumulation-steps is unset. It is halved for as
+    long as the first steps run out of memory."""
+
+    activation_checkpointing: bool = field(default=False, metadata=FREE)
+    """Recompute each block's activations in the backward pass: far less memory, more time, and the same result."""
 
     max_gradient_norm: float | None = None
     """Scale a step's whole gradient down to this L2 norm, if it is larger. Unset: no clipping."""
@@ -216,6 +233,9 @@ class OutputConfig:
     wandb_project: str | None = field(default=None, metadata=FREE)
     """Also send the settings, logged values and pictures to this Weights & Biases project. Needs wandb."""
 
+    profile: bool = field(default=False, metadata=FREE)
+    """Say early in the run whether data or compute limits it, and write a trace of two steps into its folder."""
+
     def __post_init__(self) -> None:
         require_range(self, "log_every_steps", "save_every_steps", "keep_last", low=1)
         require_range(self, "eval_every_steps", "keep_every_epochs", low=0)
@@ -261,3 +281,12 @@ class TrainingConfig:
 
     def check_together(self) -> None:
         """Refuse settings that others make pointless. This waits until the flags have displaced what they can."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainingConfig(TrainingConfig):
+    """What every script has that pretrains a backbone on images."""
+
+    data: PretrainingDataConfig = field(default_factory=PretrainingDataConfig)
+    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)

@@ -1,5 +1,6 @@
 """Decoded images of any sizes, as the bytes that travel to the device."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,6 +11,9 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import get_worker_info
+
+READ_AHEAD = 2
+"""Batches that a worker may hold, beside the one that is being received."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,36 +59,54 @@ class ImageBatch(Batch):
         return windows[starts + rows * row_bytes].unflatten(2, (self.side, 3)).permute(0, 3, 1, 2)
 
 
+class Outbox:
+    """Collects bytes in memory that it reuses: fresh memory would cost a page fault for every 4 kB.
+
+    A loader's worker takes turns among some shared buffers, so whoever receives one must copy it before asking for the
+    next batch, as `load_batches` does.
+    """
+
+    def __init__(self) -> None:
+        self._content, self._used = bytearray(), 0
+        self._shared = deque([torch.empty(0, dtype=torch.uint8)] * (READ_AHEAD + 1))
+
+    def append(self, content: bytes) -> None:
+        self._content[self._used : self._used + len(content)] = content
+        self._used += len(content)
+
+    def send(self) -> Tensor:
+        content, self._used = torch.from_numpy(np.frombuffer(self._content, np.uint8, self._used)), 0
+        if not get_worker_info():
+            return content.clone()
+        self._shared.rotate()
+        if len(self._shared[0]) < len(content):
+            self._shared[0] = torch.empty(len(content) * 9 // 8, dtype=torch.uint8).share_memory_()
+        return self._shared[0][: len(content)].copy_(content)
+
+
 class BatchPacker:
-    """Collects images in one buffer that it reuses: fresh memory would cost a page fault for every 4 kB."""
+    """Collects the images of one batch after another."""
 
     def __init__(self, side: int) -> None:
         self.side = side
-        self._buffer = bytearray()
+        self._pixels = Outbox()
         self._sizes: list[tuple[int, int]] = []
-        self._used = 0
 
     def __len__(self) -> int:
         return len(self._sizes)
 
     def add(self, image: Image.Image) -> None:
-        self._append(image.tobytes())
+        self._pixels.append(image.tobytes())
         self._sizes.append((image.height, image.width))
 
     def finish(self, keys: ArrayLike, indices: Sequence[int] = (), broken: dict[str, str] | None = None) -> ImageBatch:
-        self._append(bytes(3 * self.side))
-        pixels = torch.from_numpy(np.frombuffer(self._buffer, np.uint8, self._used))
-        batch = ImageBatch(
-            pixels=pixels.share_memory_() if get_worker_info() else pixels.clone(),  # Both copy.
-            sizes=torch.tensor(self._sizes, dtype=torch.int64).view(-1, 2),
+        self._pixels.append(bytes(3 * self.side))
+        sizes, self._sizes = self._sizes, []
+        return ImageBatch(
+            pixels=self._pixels.send(),
+            sizes=torch.tensor(sizes, dtype=torch.int64).view(-1, 2),
             keys=torch.tensor(np.asarray(keys, np.int64)),
             side=self.side,
             indices=list(indices),
             broken=broken or {},
         )
-        self._sizes, self._used = [], 0
-        return batch
-
-    def _append(self, content: bytes) -> None:
-        self._buffer[self._used : self._used + len(content)] = content
-        self._used += len(content)

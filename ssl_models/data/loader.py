@@ -6,23 +6,27 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ssl_models.data.batches import Batch
+from ssl_models.data.batches import READ_AHEAD, Batch
 from ssl_models.errors import UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 def load_batches(
-    reader: Dataset[Any], requests: Iterable[Any] | None, workers: int, device: torch.device
+    reader: Dataset[Any],
+    requests: Iterable[Any] | None,
+    workers: int,
+    device: torch.device,
+    complete: Callable[[Any], Any] | None = None,
 ) -> Generator[Any, None, None]:
-    """`reader`'s batches, on `device`. Closing the generator ends the workers."""
+    """`reader`'s batches, on `device`, where `complete` may finish each. Closing the generator ends the workers."""
     closed = multiprocessing.RawValue("b", 0)
     # A scheduler signals every process of a job. Workers inherit this mask, and so live until the run has saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -34,6 +38,7 @@ def load_batches(
                 batch_size=None,
                 sampler=requests,
                 num_workers=workers,
+                prefetch_factor=READ_AHEAD if workers else None,
                 collate_fn=_unchanged,
                 pin_memory=device.type == "cuda",
                 worker_init_fn=partial(end_with_parent, os.getpid(), closed),
@@ -47,7 +52,11 @@ def load_batches(
         for batch in batches:
             if isinstance(batch, UserError):
                 raise batch
-            yield batch.to(device) if side_stream is None else _copy(batch, side_stream)
+            if side_stream is None:  # A worker will write to its buffers again. On a GPU, pinning has copied them.
+                batch = batch.map_tensors(lambda x: x.to(device, copy=workers > 0))
+            else:
+                batch = _copy(batch, side_stream)
+            yield batch if complete is None else complete(batch)
     finally:
         closed.value = 1
         del batches

@@ -11,7 +11,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from ssl_models.config.fields import refuse_unused
-from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig
+from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig, PretrainingDataConfig
+from ssl_models.data.device_jpeg import JpegReader
 from ssl_models.data.identities import IdentityPairs, PairRule, by_identity, has_company, require_identities
 from ssl_models.data.images import Images
 from ssl_models.data.randomness import Purpose, permutation
@@ -66,6 +67,7 @@ class TrainingData:
     stream: Stream | None = None
     pairs: IdentityPairs | None = None
     """Set where a sample is two images of one identity."""
+    decodes_on_device: bool = False
 
     @property
     def epoch_samples(self) -> int:
@@ -78,6 +80,8 @@ class TrainingData:
     def reader(self, side: int, seed: int) -> BatchReader:
         """Of training batches."""
         spare_pairs = None if self.pairs is None else self.pairs.draw(seed, epoch=0)
+        if self.decodes_on_device:
+            return JpegReader(self.train, side, spare_pairs)
         return BatchReader(self.train, side, replace=True, spare_pairs=spare_pairs)
 
     def summary(self, config: DataConfig) -> dict[str, Any]:
@@ -100,7 +104,9 @@ class TrainingData:
         }
 
 
-def open_training_data(config: DataConfig, monitor: MonitorConfig, pair_rule: PairRule | None = None) -> TrainingData:
+def open_training_data(
+    config: PretrainingDataConfig, monitor: MonitorConfig, pair_rule: PairRule | None = None
+) -> TrainingData:
     """With a `pair_rule` the labels are identities, and those held out are whole ones."""
     location = config.data or DEMO_DATA
     if location == DEMO_DATA:
@@ -141,7 +147,14 @@ def open_training_data(config: DataConfig, monitor: MonitorConfig, pair_rule: Pa
     if config.cache_in_memory:
         train = train.in_memory(local_process_count())
         evaluation = evaluation.in_memory(local_process_count()) if evaluation else None
-    return TrainingData(train=train, evaluation=evaluation, samples=samples, stream=stream, pairs=pairs)
+    return TrainingData(
+        train=train,
+        evaluation=evaluation,
+        samples=samples,
+        stream=stream,
+        pairs=pairs,
+        decodes_on_device=config.decode_on_device,
+    )
 
 
 def open_splits(config: DataConfig) -> tuple[str, Any, Any]:

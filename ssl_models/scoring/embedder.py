@@ -18,6 +18,7 @@ from ssl_models.evaluation.passes import Loading, Measure, Passes
 from ssl_models.nn.backbones import feature_map
 from ssl_models.scoring.network import Network
 from ssl_models.training import hardware
+from ssl_models.training.compiling import compiled_if_wanted
 
 DEFAULT_BATCH = 128
 
@@ -33,8 +34,8 @@ class Embedder:
         self._autocast, self._backbone = accelerator.autocast, network.backbone
         whole = nn.Sequential(network.backbone, network.projector)
         whole.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-        self._pooled = hardware.compiled_if_wanted(whole, accelerator)
-        self._dense = hardware.compiled_if_wanted(feature_map, accelerator)
+        self._pooled = compiled_if_wanted(whole, accelerator)
+        self._dense = compiled_if_wanted(feature_map, accelerator)
         self.centre = CentreView(pixels).to(self.device)
         self.uncropped = CentreView(replace(pixels, crop_mode="squash", crop_share=1)).to(self.device)
         loading = Loading(

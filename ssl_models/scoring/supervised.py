@@ -25,7 +25,7 @@ from ssl_models.scoring.classes import open_classes
 from ssl_models.scoring.config import EvaluationConfig
 from ssl_models.scoring.embedder import DEFAULT_BATCH
 from ssl_models.scoring.network import Network
-from ssl_models.training.hardware import prepare_views
+from ssl_models.training.compiling import prepare_views
 from ssl_models.training.journal import read_lines
 from ssl_models.training.optimizers import Lars
 from ssl_models.training.resume import shaping_settings

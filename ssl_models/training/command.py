@@ -1,18 +1,22 @@
 """How a script ends: with a few lines and a status, and for a user's mistake no traceback."""
 
+import gc
 import logging
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from ssl_models.console import is_main_process, printable, show_messages
 from ssl_models.errors import UserError
 from ssl_models.training.launcher import how_launched
+from ssl_models.training.memory import DoesNotFit, is_out_of_memory
 from ssl_models.training.signals import Stopped, stop_request
 from ssl_models.training.slurm import requeue
 
@@ -21,12 +25,10 @@ log = logging.getLogger(__name__)
 C = TypeVar("C")
 
 _SMALLER = (
-    "Lower --max-batch-per-device, which keeps the batch size and accumulates its parts, or else --batch-size, "
-    "--image-size or --eval-batch-size."
+    "Add --activation-checkpointing, or lower --max-batch-per-device, which keeps the batch size and accumulates its "
+    "parts. Or else lower --batch-size, --image-size or --eval-batch-size."
 )
 _RESOURCE_FAILURES = {
-    "out of memory": f"Out of memory. {_SMALLER}",
-    "can't allocate memory": f"Out of memory. {_SMALLER}",
     "shared memory": "Out of shared memory. Lower --num-workers, or enlarge /dev/shm (docker --shm-size).",
     "killed by signal: Killed": "A loader worker was killed, most likely for lack of memory. Lower --num-workers.",
 }
@@ -38,7 +40,7 @@ def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bo
     try:
         if resumable:
             stop_request.listen(how_launched().has_launcher)
-        main(parse())
+        _run_until_it_fits(main, parse())
         stop_request.deferred = True
     except Stopped as stopped:
         _exit_stopped(stopped.number)
@@ -51,16 +53,28 @@ def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bo
             if stop_request.deferred:
                 log.warning(f"The steps since the last checkpoint could not be saved: {error}")
             _exit_stopped(stop_request.received)
-        text = (
-            "out of memory" if isinstance(error, MemoryError) else str(error) if isinstance(error, RuntimeError) else ""
-        )
+        detail = f"({(str(error) or type(error).__name__).splitlines()[0][:200]})"
+        if is_out_of_memory(error):
+            _exit_with(f"Out of memory. {_SMALLER}\n{detail}")
         for symptom, remedy in _RESOURCE_FAILURES.items():
-            if symptom in text:
-                _exit_with(f"{remedy}\n({text.splitlines()[0][:200]})")
+            if isinstance(error, RuntimeError) and symptom in str(error):
+                _exit_with(f"{remedy}\n{detail}")
         log.exception("The run failed.")
         raise
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _run_until_it_fits(main: Callable[[Any], None], config: Any) -> None:
+    while True:
+        try:
+            return main(config)
+        except DoesNotFit as failure:
+            log.warning(f"Out of memory. Starting again with --max-batch-per-device {failure.limit}.")
+            config = replace(config, run=replace(config.run, max_batch_per_device=failure.limit))
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _exit_stopped(number: int) -> NoReturn:

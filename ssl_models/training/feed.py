@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ssl_models.data.device_jpeg import JpegReader
 from ssl_models.data.loader import load_batches
 from ssl_models.data.readers import StreamReader
 from ssl_models.data.sampler import StepSampler
@@ -30,4 +31,7 @@ def training_batches(
         processes=plan.processes,
         pairs=data.pairs,
     )
-    return load_batches(data.reader(side, seed), sampler, workers, device)
+    indexed = data.reader(side, seed)
+    return load_batches(
+        indexed, sampler, workers, device, indexed.complete if isinstance(indexed, JpegReader) else None
+    )

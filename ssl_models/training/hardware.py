@@ -6,32 +6,23 @@ import os
 import platform
 import shlex
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any
 
 import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
-from accelerate.utils import DynamoBackend
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.data.workers import usable_cores
 from ssl_models.distributed import TIMEOUT, local_process_count
 from ssl_models.errors import UserError
+from ssl_models.training.compiling import is_compiled, keep_compiled_code
 from ssl_models.training.gradient_exchange import accelerate_hook
 from ssl_models.training.launcher import how_launched
 
 log = logging.getLogger(__name__)
 
-
-class _Views(Protocol):
-    def compile_rendering(self, **options: Any) -> None: ...
-
-    def to(self, device: torch.device, /) -> Self: ...
-
-
-V = TypeVar("V", bound=_Views)
 
 _PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
@@ -49,7 +40,8 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     on_cpu = wants_cpu or not (on_gpu or (processes == 1 and torch.backends.mps.is_available()))
     for message in _HARMLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
-    logging.getLogger("accelerate").setLevel(logging.ERROR)
+    for library in ("accelerate", "torch.utils.cpp_extension"):  # The second misses CUDA when it compiles for a CPU.
+        logging.getLogger(library).setLevel(logging.ERROR)
 
     # Every buffer is the same on all processes, so DDP need not send them at each step.
     ddp = DistributedDataParallelKwargs(
@@ -70,6 +62,8 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     if on_cpu:
         _keep_freed_memory()
     _choose_kernels(config.deterministic)
+    if is_compiled(accelerator):
+        keep_compiled_code()
     if exact:
         torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(config.seed)
@@ -127,21 +121,6 @@ def count_workers(wanted: int | None, accelerator: Accelerator) -> int:
     return min(cores // 4, 4) if accelerator.device.type == "cpu" else max(1, min(cores - 1, 8))
 
 
-def is_compiled(accelerator: Accelerator) -> bool:
-    return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
-
-
-def compiled_if_wanted(work: Callable[..., Any], accelerator: Accelerator) -> Callable[..., Any]:
-    return torch.compile(work, **accelerator.state.dynamo_plugin.to_kwargs()) if is_compiled(accelerator) else work
-
-
-def prepare_views(views: V, accelerator: Accelerator) -> V:
-    """On the device, and compiled if the model is. They stay outside autocast, which has too few digits for pixels."""
-    if is_compiled(accelerator):
-        views.compile_rendering(**accelerator.state.dynamo_plugin.to_kwargs())
-    return views.to(accelerator.device)
-
-
 def describe(accelerator: Accelerator) -> dict[str, Any]:
     device = accelerator.device
     return {
@@ -167,7 +146,7 @@ def announce(accelerator: Accelerator) -> None:
             f"This machine has {gpus} GPUs. To use them all, launch with multi_gpu.yaml and --num_processes {gpus}."
         )
     if found["compiled"]:
-        log.info("The first step compiles, which can take minutes.")
+        log.info("The first step compiles, which can take minutes. Later runs reuse the code.")
     elif accelerator.device.type == "cuda":
         single = "single_gpu_fp16" if found["precision"] == "fp16" else "single_gpu"
         name = single if found["processes"] == 1 else "multi_gpu"

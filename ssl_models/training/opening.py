@@ -73,5 +73,7 @@ def _resolve(config: TrainingConfig, plan: Plan, folder: Path, canvas_size: int)
             gradient_accumulation_steps=plan.accumulation_steps,
             powersgd_rank=powersgd_rank(config.run),
         ),
-        output=replace(resolve_output(config.output, plan), output_dir=str(folder), resume=None, extend=False),
+        output=replace(
+            resolve_output(config.output, plan), output_dir=str(folder), resume=None, extend=False, profile=False
+        ),
     )

@@ -24,6 +24,12 @@ class Plan:
         return self.batch_size // (self.processes * self.accumulation_steps)
 
     @property
+    def smaller_part(self) -> int | None:
+        """The largest micro-batch of at most half the size that divides a step, if there is one."""
+        share, sizes = self.batch_size // self.processes, range(self.micro_batch_size // 2, 0, -1)
+        return next((size for size in sizes if share % size == 0 and size * self.processes >= 2), None)
+
+    @property
     def epochs(self) -> float:
         return self.total_steps / self.steps_per_epoch
 

@@ -27,7 +27,7 @@ class RunProgress:
     def __init__(self, plan: Plan, first_step: int, unit: str) -> None:
         self._plan, self._step, self._first_step = plan, first_step, first_step
         self._window, self._whole, self._estimated = _Timing(), _Timing(), False
-        self._began = self._waited = 0.0
+        self._began = self.waited_seconds = 0.0
         self._loss, self._unit, self._started = "", unit, perf_counter()
         columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
         hidden = not (console.is_terminal and is_main_process())
@@ -44,8 +44,13 @@ class RunProgress:
     def show(self, activity: str) -> None:
         self._bar.update(self._task, description=activity)
 
+    def tell(self, activity: str) -> None:
+        """As `show`, and also where there is no bar."""
+        self.show(activity)
+        log.info(f"{activity.capitalize()}.", extra=NOT_BESIDE_A_BAR)
+
     def begin_step(self) -> None:
-        self._began, self._waited = perf_counter(), 0.0
+        self._began, self.waited_seconds = perf_counter(), 0.0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -55,7 +60,7 @@ class RunProgress:
         self._began += perf_counter() - began
 
     def waited(self, seconds: float) -> None:
-        self._waited += seconds
+        self.waited_seconds += seconds
 
     def end_step(self) -> None:
         self._step += 1
@@ -63,7 +68,7 @@ class RunProgress:
         if self._step == self._first_step + 2:
             self._window, self._whole = _Timing(), _Timing()
         for timing in (self._window, self._whole):
-            timing.add(seconds, self._waited)
+            timing.add(seconds, self.waited_seconds)
         if (
             not self._estimated
             and self._step >= self._first_step + 2

@@ -26,11 +26,14 @@ from ssl_models.evaluation.passes import Loading
 from ssl_models.evaluation.verdict import OF_FEATURES, Reading, Scores, Verdict
 from ssl_models.training import hardware
 from ssl_models.training.cadence import Cadence
+from ssl_models.training.compiling import is_compiled, showing_compilation
 from ssl_models.training.feed import training_batches
 from ssl_models.training.journal import EVALUATION, Journal
 from ssl_models.training.keeper import Keeper
+from ssl_models.training.memory import DoesNotFit, all_failed_alike, is_out_of_memory
 from ssl_models.training.opening import Opening, open_run
 from ssl_models.training.outcome import tell_outcome
+from ssl_models.training.profiling import Profiler
 from ssl_models.training.progress import RunProgress
 from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
@@ -39,6 +42,8 @@ from ssl_models.training.updater import Updater
 from ssl_models.weights.files import Description
 
 log = logging.getLogger(__name__)
+
+_STEPS_UNTIL_MEMORY_SETTLES = 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,8 @@ class Run:
         self._noted: dict[str, float] = {}
         self._validation: Scores | None = None
         self._journal: Journal | None = None
+        self._profiler: Profiler | None = None
+        self._compiling, self._may_split, self._asked = ExitStack(), False, config
         hardware.announce(accelerator)
         with ExitStack() as self._resources:
             on_main(self._claim_folder)
@@ -93,8 +100,11 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._compiling.close()
         self._resources.close()
+        if self._may_split and is_out_of_memory(error) and (limit := self.plan.smaller_part) and all_failed_alike():
+            raise DoesNotFit(limit) from error
 
     def _claim_folder(self) -> None:
         self._resources.enter_context(lock_folder(self.folder))
@@ -152,7 +162,10 @@ class Run:
         self._resources.callback(batches.close)
         self._resources.callback(self._progress.stop)
         self._progress.start()
-        self._saved_at = monotonic()
+        self._saved_at, self._first_step = monotonic(), self.step
+        if self._asked.output.profile and self.accelerator.is_main_process:
+            profiler = Profiler(self.folder, self.plan, self.step, self.workers, device)
+            self._profiler = self._resources.enter_context(closing(profiler))
         while self.step < self.plan.total_steps:
             if self.evaluation_due:
                 self._progress.show("evaluating")
@@ -163,17 +176,23 @@ class Run:
         self._progress.stop()
 
     def _micro_batches(self, batches: Generator[Batch, None, None]) -> Iterator[Any]:
+        if self._profiler is not None:
+            self._profiler.begin_step(self.step)
         self._progress.begin_step()
+        is_early = self.step < self._first_step + _STEPS_UNTIL_MEMORY_SETTLES
+        self._may_split = is_early and self._asked.run.gradient_accumulation_steps is None
         torch.manual_seed(
             hash_keys(Purpose.DROPOUT, self._config.run.seed, self.step, self.accelerator.process_index)[0]
         )
-        for _ in range(self.plan.accumulation_steps):
+        for part in range(self.plan.accumulation_steps):
             began = perf_counter()
             batch = next(batches, None)
             self._progress.waited(perf_counter() - began)
             if batch is None:
                 raise UserError("The stream has no images for one of the processes. Use fewer, or more shards.")
             self.broken.note(batch.broken)
+            if (self.step, part) == (self._first_step, 0) and is_compiled(self.accelerator):
+                self._compiling.enter_context(showing_compilation(self._progress.tell))
             yield batch
 
     def backward(self, *inputs: Any) -> None:
@@ -189,7 +208,7 @@ class Run:
 
     def _defer_signals(self) -> None:
         # Compiling outlasts a launcher's patience, and before the first update there is nothing to save.
-        if self._noted or not hardware.is_compiled(self.accelerator):
+        if self._noted or not is_compiled(self.accelerator):
             stop_request.deferred = True
 
     def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
@@ -199,7 +218,11 @@ class Run:
         """
         stop_request.deferred = True
         self._noted = {"learning_rate": learning_rate, **logged}
-        return self._updater.step(self._noted)
+        applied, self._may_split = self._updater.step(self._noted), False
+        self._compiling.close()
+        if self._profiler is not None:
+            self._profiler.end_step(self.step, self._progress.waited_seconds)
+        return applied
 
     def validate(self, measure: Callable[[], Scores], every_epochs: int = 1) -> None:
         """After the optimizer's step. If that ended an epoch or the run, log the epoch's mean loss and, when due, what

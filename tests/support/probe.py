@@ -10,6 +10,7 @@ kill_in_save: die in the middle of writing the checkpoint of that step.
 full_disk: the step from which no checkpoint fits on the disk.
 poison: the steps at which the last rank's input holds a NaN.
 fail: [step, message] of a RuntimeError on the last rank.
+fits: the most samples that a micro-batch may hold before memory runs out.
 announce: a file that is created at the second step; later steps are slow.
 best_at: the step whose validation loss is made the lowest.
 host_reads: a file for the names of the reads that steps 3 and 4 make.
@@ -111,6 +112,8 @@ class Probe:
         Path(self.plan["host_reads"]).write_text(json.dumps(self.reads))
 
     def note_samples(self, batch):
+        if len(batch.indices) > self.plan.get("fits", len(batch.indices)):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         if "samples" in self.plan:
             with Path(self.plan["samples"], f"{self.rank}.jsonl").open("a") as file:
                 file.write(json.dumps([self.step, batch.indices]) + "\n")

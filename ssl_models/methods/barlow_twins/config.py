@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ssl_models.config.fields import flag, refuse_unused, require_range
-from ssl_models.config.shared import BackboneConfig, MonitorConfig, TrainingConfig
+from ssl_models.config.shared import BackboneConfig, MonitorConfig, PretrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
@@ -165,7 +165,7 @@ class ValidationConfig(MonitorConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BarlowTwinsConfig(TrainingConfig):
+class BarlowTwinsConfig(PretrainingConfig):
     backbone: TwinBackboneConfig = field(default_factory=TwinBackboneConfig)
     views: TwinsConfig = field(default_factory=TwinsConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.config.shared import BackboneConfig, MonitorConfig, OptimizerConfig, TrainingConfig
+from ssl_models.config.shared import OptimizerConfig, PretrainingConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -108,9 +108,7 @@ class CloveModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CloveConfig(TrainingConfig):
-    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+class CloveConfig(PretrainingConfig):
     views: MultiCropConfig = field(default_factory=MultiCropConfig)
     model: CloveModelConfig = field(default_factory=CloveModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    monitor: MonitorConfig = field(default_factory=MonitorConfig)

@@ -70,7 +70,7 @@ class Transformer(VideoEncoder):
         # A unit vector's values are so small that a few steps on the biases would drown them.
         x = packed.frames * self.spec.frame_width**0.5 if self.spec.identity_start else packed.frames
         for layer in self.layers:
-            x = layer.on_packed(x, packed)  # type: ignore[operator]
+            x = layer(x, packed)
         return x
 
     def rows(self, context: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class Transformer(VideoEncoder):
 class _Layer(nn.TransformerEncoderLayer):
     """torch's own layer and first weights. Only attention itself sees padding."""
 
-    def on_packed(self, x: Tensor, packed: Packed) -> Tensor:
+    def forward(self, x: Tensor, packed: Packed) -> Tensor:  # type: ignore[override]
         attention = self.self_attn
         qkv = F.linear(x, attention.in_proj_weight, attention.in_proj_bias)[packed.slots]
         query, key, value = qkv.unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)

@@ -1,0 +1,111 @@
+"""What is compiled, and how. The accelerate config decides."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import Any, Protocol, Self, TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DynamoBackend
+from torch import nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+from ssl_models.errors import UserError
+from ssl_models.nn.blocks import compile_apart, repeated_blocks
+from ssl_models.storage import cache_folder
+
+log = logging.getLogger(__name__)
+
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_MOST_FORMS_OF_A_BLOCK = 256
+_SECONDS_BETWEEN_REPORTS = 15
+
+
+class _Views(Protocol):
+    def compile_rendering(self, **options: Any) -> None: ...
+
+    def to(self, device: torch.device, /) -> Self: ...
+
+
+V = TypeVar("V", bound=_Views)
+
+
+def is_compiled(accelerator: Accelerator) -> bool:
+    return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
+
+
+def keep_compiled_code() -> None:
+    """torch's own place is in /tmp, which a requeued job does not find again. Machines share no folder."""
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        machine = os.environ.get("GROUP_RANK", "0")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled" / f"machine-{machine}")
+
+
+def _options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:
+    """A CUDA graph overwrites its outputs when it runs again, so only a step's one pass through the model takes one."""
+    options = accelerator.state.dynamo_plugin.to_kwargs()
+    if not cuda_graphs and options.get("mode") in _WITHOUT_CUDA_GRAPHS:
+        options["mode"] = _WITHOUT_CUDA_GRAPHS[options["mode"]]
+    return options
+
+
+def compiled_if_wanted(work: Callable[..., Any], accelerator: Accelerator) -> Callable[..., Any]:
+    return torch.compile(work, **_options(accelerator)) if is_compiled(accelerator) else work
+
+
+def prepare_views(views: V, accelerator: Accelerator) -> V:
+    """On the device, and compiled if the model is. They stay outside autocast, which has too few digits for pixels."""
+    if is_compiled(accelerator):
+        views.compile_rendering(**_options(accelerator))
+    return views.to(accelerator.device)
+
+
+def prepare_model(model: nn.Module, accelerator: Accelerator, accumulation_steps: int, recomputes: bool) -> Any:
+    """As Accelerate's. Its regional compilation finds no ResNet's blocks, so ours takes its place."""
+    plugin = accelerator.state.dynamo_plugin
+    if not is_compiled(accelerator):
+        return accelerator.prepare_model(model)
+    # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
+    torch._dynamo.config.optimize_ddp = False
+    torch._inductor.config.triton.cudagraph_skip_dynamic_graphs = True  # Each new size would be recorded anew.
+    if plugin.use_regional_compilation and recomputes:
+        # A block's own graph would need its running statistics as they were, after a later pass has changed them.
+        log.info("With --activation-checkpointing the model is compiled whole, and not by regions.")
+    elif plugin.use_regional_compilation:
+        if plugin.fullgraph:
+            raise UserError("The accelerate config asks for one full graph and for regional compilation. Keep one.")
+        torch._dynamo.config.recompile_limit = _MOST_FORMS_OF_A_BLOCK
+        for block in repeated_blocks(model):
+            compile_apart(block)
+    one_pass = accumulation_steps == accelerator.num_processes == 1
+    if plugin.mode in _WITHOUT_CUDA_GRAPHS and not one_pass:
+        log.info("CUDA graphs rest: they need one process, and a step of one part.")
+    mode = _options(accelerator, cuda_graphs=one_pass).get("mode", plugin.mode)
+    accelerator.state.dynamo_plugin = replace(plugin, mode=mode, use_regional_compilation=False)
+    try:
+        return accelerator.prepare_model(model)
+    finally:
+        accelerator.state.dynamo_plugin = plugin
+
+
+@contextmanager
+def showing_compilation(show: Callable[[str], None]) -> Iterator[None]:
+    """Around a process's first step."""
+    began, ended = perf_counter(), threading.Event()
+
+    def report() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_REPORTS):
+            graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+            show(f"compiling for {perf_counter() - began:.0f} s, {graphs} graph(s) so far")
+
+    show("compiling")
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
