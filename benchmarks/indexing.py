@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import torch
 
-from ssl_models.config.shared import DataConfig, MonitorConfig
+from ssl_models.config.shared import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.images import Images
 from ssl_models.data.loader import load_batches
 from ssl_models.data.readers import BatchReader
@@ -23,7 +23,7 @@ FILES, PATHS = 100_000, 1_000_000
 
 def time_opening(location: Path) -> tuple[Images, dict[str, float]]:
     began = perf_counter()
-    data = open_training_data(DataConfig(data=str(location)), MonitorConfig())
+    data = open_training_data(PretrainingDataConfig(data=str(location)), MonitorConfig())
     indexed = perf_counter()
     data.fingerprints()
     return data.train, {"index_seconds": indexed - began, "fingerprint_seconds": perf_counter() - indexed}

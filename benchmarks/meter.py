@@ -16,25 +16,27 @@ class _Done(BaseException):
     pass
 
 
-def time_steps(train: Callable[[], None], warmup_steps: int, steps: int) -> dict[str, float]:
-    """Call `train`, and interrupt it once `steps` steps have followed the warm-up."""
+def time_steps(train: Callable[[], None], warmup_steps: int, steps: int, seconds: float) -> dict[str, float]:
+    """Call `train`, and interrupt it once `steps` steps, or those that take `seconds`, have followed the warm-up."""
     began = perf_counter()
     moments: list[float] = []
 
     def note_step(*_: Any) -> None:
-        if torch.cuda.is_available() and len(moments) + 1 in (1, warmup_steps, warmup_steps + steps):
+        is_late = len(moments) >= warmup_steps and perf_counter() - moments[warmup_steps - 1] > seconds
+        is_last = is_late or len(moments) + 1 == warmup_steps + steps
+        if torch.cuda.is_available() and (is_last or len(moments) + 1 in (1, warmup_steps)):
             torch.cuda.synchronize()
             if len(moments) + 1 == warmup_steps:
                 torch.cuda.reset_peak_memory_stats()  # cuDNN's search tries workspaces that training never uses.
         moments.append(perf_counter())
-        if len(moments) == warmup_steps + steps:
+        if is_last:
             raise _Done
 
     with register_optimizer_step_post_hook(note_step), suppress(_Done):
         train()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
-        "seconds": moments[-1] - moments[warmup_steps - 1],
+        "ms_per_step": 1000 * (moments[-1] - moments[warmup_steps - 1]) / (len(moments) - warmup_steps),
         "seconds_to_first_step": moments[0] - began,
         "peak_memory_gib": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident) / 2**30,
     }

@@ -1,0 +1,19 @@
+"""JPEGs of ImageNet's usual 500x375 pixels and about 100 kB, cut from the two photos that come with scikit-learn."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+
+def write_photos(folder: Path, count: int = 32) -> Path:
+    folder.mkdir()
+    photos, random = load_sample_images().images, np.random.default_rng(0)
+    for number in range(count):
+        photo = photos[number % len(photos)]
+        top, left = (random.integers(side - kept) for side, kept in zip(photo.shape, (375, 500), strict=False))
+        Image.fromarray(photo[top : top + 375, left : left + 500]).save(
+            folder / f"{number}.jpg", quality=94, subsampling=0
+        )
+    return folder

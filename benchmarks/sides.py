@@ -1,0 +1,201 @@
+"""What the benchmarks time: each method's script and its rivals, on files, each in a process of its own."""
+
+import multiprocessing
+import os
+import platform
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from itertools import cycle, islice
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Literal
+
+import made_features
+import torch
+from made_nyud import write_nyud
+from made_photos import write_photos
+from meter import time_steps, worker_cpu_seconds
+
+from ssl_models.config.fields import build
+from ssl_models.data.folders import walk
+from ssl_models.data.listing import image_rows
+from ssl_models.data.training_data import TrainingData, open_training_data
+from ssl_models.errors import UserError
+from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
+from ssl_models.methods.clove.config import CloveConfig
+from ssl_models.methods.multitask.build import open_dense_data
+from ssl_models.methods.multitask.config import MultiTaskConfig
+from ssl_models.methods.tca.config import TcaConfig
+from ssl_models.training.feed import training_batches
+from ssl_models.training.hardware import cores_per_process
+from ssl_models.training.plan import make_plan
+
+MethodName = Literal["clove", "barlow_twins", "pgt", "tit", "tca"]
+
+ON_GPU = {"backbone": "resnet50", "image_size": 224, "num_workers": 8, "warmup_steps": 24, "steps": 48, "compile": True}
+ON_CPU = {"backbone": "resnet18", "image_size": 128, "batch_size": 64, "num_workers": 2, "warmup_steps": 1}
+ON_CPU |= {"steps": 4, "precision": "no", "compile": False}
+_USUAL = {"data": None, "loader_images": 896, "seconds": 15, "regional": False, "cuda_graphs": False, "seed": 0}
+_GIB_FOR_A_SAMPLE = 0.17
+_CROPS = {"image_size": 224, "batch_size": 32}
+_DENSE_CROPS = {"image_size": (448, 576), "batch_size": 2}
+_DENSE = {**_DENSE_CROPS, "backbone": "swin_t", "loader_images": 64, "cuda_graphs": True}
+_TCA = {"batch_size": 128 if torch.cuda.is_available() else 8, "frame_width": 1024, "stored_videos": 3000}
+_TCA |= {"negatives": 16, "max_frames": 64, "feedforward_width": 4096, "bank_size": 65_536}
+
+
+@dataclass(frozen=True)
+class Method:
+    script: str
+    config: type
+    rivals: tuple[str, ...]
+    """Each has a module FAMILY_RIVAL here, with `train` and `batches`. The family ends the script's name."""
+    settings: dict[str, Any]
+    loader_settings: dict[str, Any] | None
+    """A worker's CPU time is always measured at the published sizes, with no network running. None does not."""
+
+
+METHODS = {
+    "clove": Method("pretrain_clove", CloveConfig, ("baseline",), {}, _CROPS),
+    "barlow_twins": Method(
+        "pretrain_barlow_twins",
+        BarlowTwinsConfig,
+        ("baseline", "lightly"),
+        {"projector_widths": (2048, 4096, 8192)},
+        _CROPS,
+    ),
+    **{
+        name: Method("train_multitask", MultiTaskConfig, ("baseline",), {**_DENSE, "architecture": name}, _DENSE_CROPS)
+        for name in ("pgt", "tit")
+    },
+    "tca": Method("train_tca", TcaConfig, ("baseline",), _TCA, None),
+}
+
+
+def choose_settings(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The published sizes on a GPU that holds them, and smaller ones elsewhere."""
+    usual: dict[str, Any] = ON_CPU
+    if torch.cuda.is_available():
+        gib, has_bf16 = torch.cuda.mem_get_info()[1] / 2**30, torch.cuda.is_bf16_supported(including_emulation=False)
+        batch_size = next((size for size in (256, 128, 64) if size * _GIB_FOR_A_SAMPLE < gib), 32)
+        usual = {**ON_GPU, "batch_size": batch_size, "precision": "bf16" if has_bf16 else "fp16"}
+    settings = {"method": name, **_USUAL, **usual, **METHODS[name].settings, **given}
+    unused = ("data", "backbone", "image_size", "loader_images") if name == "tca" else ()
+    return {key: value for key, value in settings.items() if key not in unused}
+
+
+def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str], Any]:
+    """A run that is far from its end when the clock stops, with the smallest evaluation."""
+    steps = 2 * (settings["warmup_steps"] + settings["steps"] + 2 * settings["num_workers"]) + 16
+    if settings["method"] == "tca":
+        return made_features.files_and_config(settings, steps, scratch)
+    folder = Path(settings["data"] or write_photos(scratch / "photos")).absolute()
+    paths = sorted(walk(folder))
+    images = [str(folder / paths[row]) for row in image_rows(paths, folder)]
+    count, run = (
+        max(len(images), steps * settings["batch_size"]),
+        {"output_dir": str(scratch / "run"), "max_steps": steps},
+    )
+    if "architecture" in settings:
+        files, size = write_nyud(images, count, scratch / "nyud"), settings["image_size"]
+        run |= {"data": str(scratch / "nyud"), "image_size": (size,) if isinstance(size, int) else size}
+    else:
+        files = list(islice(cycle(images), count))
+        (scratch / "files.txt").write_text("\n".join(files))
+        run |= {"data": str(scratch / "files.txt"), "output_stride": 32}
+    quiet = {"eval_every_steps": 0, "eval_samples": 2, "knn_bank_size": 2, "keep_every_epochs": 0, "holdout_share": 0}
+    return files, build(
+        METHODS[settings["method"]].config, {**settings, **run, **quiet, "max_batch_per_device": settings["batch_size"]}
+    )
+
+
+def run_ours(settings: dict[str, Any], scratch: Path) -> Callable[[], None]:
+    """The script's `main`, as the launcher would set it up."""
+    os.environ["ACCELERATE_MIXED_PRECISION"] = settings["precision"]
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = settings.get("backend", "INDUCTOR") if settings["compile"] else "NO"
+    os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "False"
+    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = str(settings["regional"])
+    os.environ["ACCELERATE_DYNAMO_MODE"] = "reduce-overhead" if settings["cuda_graphs"] else "default"
+    script, (_, config) = (
+        import_module(f"ssl_models.scripts.{METHODS[settings['method']].script}"),
+        files_and_config(settings, scratch),
+    )
+    return partial(script.main, config)
+
+
+def train(side: str, settings: dict[str, Any], scratch: Path) -> dict[str, float]:
+    if side == "ours":
+        work = run_ours(settings, scratch)
+    else:
+        torch.manual_seed(settings["seed"])
+        precision = "fp16" if torch.cuda.is_available() else settings["precision"]
+        work = partial(_rival(side, settings).train, *files_and_config(settings, scratch), precision)
+    timing = time_steps(work, settings["warmup_steps"], settings["steps"], settings["seconds"])
+    return {"samples_per_second": 1000 * settings["batch_size"] / timing["ms_per_step"], **timing}
+
+
+def _rival(side: str, settings: dict[str, Any]) -> Any:
+    return import_module(f"{METHODS[settings['method']].script.partition('_')[2]}_{side}")
+
+
+def load(side: str, settings: dict[str, Any], scratch: Path) -> float:
+    """A worker's CPU seconds."""
+    files, config = files_and_config(settings, scratch)
+    if side != "ours":
+        return worker_cpu_seconds(_rival(side, settings).batches(files, config), settings["steps"])
+    data: TrainingData
+    if isinstance(config, MultiTaskConfig):
+        data, config = open_dense_data(config)
+    else:
+        data = open_training_data(config.data, config.monitor)
+    plan, side = make_plan(config.run, len(data.train), processes=1), config.data.canvas_for(config.views.image_size)
+    return worker_cpu_seconds(training_batches(data, plan, 0, 0, side, 1, torch.device("cpu")), settings["steps"])
+
+
+def _answer(measure: Callable[..., Any], settings: dict[str, Any], scratch: Path, start: str, pipe: Connection) -> None:
+    multiprocessing.set_start_method(start, force=True)
+    os.environ |= settings.get("environment", {})
+    os.dup2(2, 1)  # The benchmark's own output is its table.
+    try:
+        pipe.send(measure(settings, scratch))
+    except UserError as error:
+        pipe.send(error)
+
+
+def apart(measure: Callable[[dict[str, Any], Path], Any], settings: dict[str, Any], limit: float | None = None) -> Any:
+    """In a fresh process, whose loader starts its workers as a script's would. It has `limit` seconds."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        start = multiprocessing.get_all_start_methods()[0]
+        process = context.Process(target=_answer, args=(measure, settings, Path(scratch), start, theirs))
+        process.start()
+        theirs.close()
+        try:
+            if not ours.poll(limit):
+                raise TimeoutError
+            answer = ours.recv()
+            process.join(3)
+        except EOFError:
+            raise UserError(f"A measurement of {settings['method']} failed; its error is above.") from None
+        finally:
+            process.kill()
+            process.join()
+    if isinstance(answer, UserError):
+        raise answer
+    return answer
+
+
+def hardware() -> dict[str, Any]:
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    return {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cores": cores_per_process(),
+        "torch": torch.__version__,
+    }
