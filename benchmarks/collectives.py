@@ -42,6 +42,7 @@ CLUSTERS = {
 ONE_GPU_MS = {"clove": 171, "barlow_twins": 94, "pgt": 65, "tit": 65, "tca": 34}
 """Assumed; docs/performance.md says from what."""
 _BATCHES = {"clove": 256, "barlow_twins": 256, "pgt": 2, "tit": 2, "tca": 128}
+_GATHER_SAMPLES = ("barlow_twins", "tca")
 _BYTES = {"float": 4, "double": 8, "long int": 8, "long": 8}
 
 
@@ -59,16 +60,17 @@ class _Done(BaseException):
 
 def exchanged(trace: profile) -> list[tuple[str, int]]:
     """Each collective's name, and the bytes that this process gave to it."""
+    recorded: Any = trace.profiler  # Its raw events: `trace.events()` is slow for so many.
     return [
-        (event.name.removeprefix("gloo:"), math.prod(event.input_shapes[0]) * _BYTES[event.input_dtypes[0]])
-        for event in trace.events() or ()
-        if event.name.startswith("gloo:")
+        (event.name().removeprefix("gloo:"), math.prod(event.shapes()[0]) * _BYTES[event.dtypes()[0]])
+        for event in recorded.kineto_results.events()
+        if event.name().startswith("gloo:")
     ]
 
 
 def trace_a_step(settings: dict[str, Any], scratch: Path) -> list[tuple[str, int]]:
     """The third, by when DDP has settled its buckets."""
-    trace, steps = profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True), itertools.count(1)
+    trace, steps = profile(activities=[ProfilerActivity.CPU], record_shapes=True), itertools.count(1)
 
     def after_step(*_: Any) -> None:
         if (step := next(steps)) == 2:
@@ -112,7 +114,8 @@ def exchange_ms(calls: int, summed: float, gathered: float, cluster: Cluster) ->
 def main(benchmark: Benchmark) -> None:
     print(f"| | sums | MB | gathers | MB from each | {' | '.join(CLUSTERS)} |")
     for method in [benchmark.method] if benchmark.method else METHODS:
-        calls, with_four = (count(method, benchmark.backbone, batch) for batch in (2, 4))
+        calls = count(method, benchmark.backbone, 2)
+        with_four = count(method, benchmark.backbone, 4) if method in _GATHER_SAMPLES else calls
         sums, gathers = ([size for name, size in calls if ("gather" in name) == kind] for kind in (False, True))
         for_a_sample = (sum(size for name, size in with_four if "gather" in name) - sum(gathers)) / 2
         gathered = sum(gathers) + for_a_sample * (_BATCHES[method] - 2)

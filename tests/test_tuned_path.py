@@ -70,6 +70,7 @@ def test_the_tuned_path_learns_as_eager_float32_does(tmp_path, gpu):
     """The demo scores 600 images, so a run's sampling error is about 1.3 points."""
     visible = {"CUDA_VISIBLE_DEVICES": "0" if gpu else ""}
     ways = {"plain": {"launcher_flags": ["--mixed_precision", "no"]}, "tuned": {"config": "single_gpu"}}
+    ways["tuned"] |= {} if gpu else {"like_a_gpu": True}
     runs = [Launched("pretrain_clove", ["--output-dir", tmp_path / x], environment=visible, **ways[x]) for x in ways]
     assert ["bf16, compiled" in run.wait().succeeded().output for run in runs] == [False, True]
     (first, plain), (_, tuned) = (metrics(tmp_path / name, "eval/knn_top1").values() for name in ways)

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 
 _PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
-_HARMLESS_WARNINGS = ("TensorFloat32 tensor cores", ".*broadcast_buffers")
+# The last is about axes of length 1, as in a 1x1 convolution, whose strides mean nothing.
+_HARMLESS_WARNINGS = ("TensorFloat32 tensor cores", ".*broadcast_buffers", "Grad strides do not match")
 
 
 def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:

@@ -1,6 +1,7 @@
 """Runs a script with instruments attached: `probe.py SCRIPT FLAGS...`, told what to do by the JSON in $PROBE.
 
 float64: train in double precision.
+like_a_gpu: fold the stem, and multiply bf16 as tensor cores do, in float32, which any CPU does quickly.
 loss_scale: the first loss scale of fp16 on the CPU.
 gradients: a file for rank 0's gradients at every step.
 samples: a folder for each rank's sample indices at every micro-batch.
@@ -34,8 +35,9 @@ from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ssl_models.nn.stem import fold_stems
 from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
 from ssl_models.training.updater import Updater
@@ -79,6 +81,8 @@ class Probe:
         if self.plan.get("float64"):
             torch.set_default_dtype(torch.float64)
             torch.backends.cuda.enable_flash_sdp(False)  # torch 2.11 cannot compile the CPU's kernel in float64.
+        if self.plan.get("like_a_gpu"):
+            self.imitate_a_gpu()
         if "loss_scale" in self.plan:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         if self.plan.get("save_often"):
@@ -90,6 +94,19 @@ class Probe:
         validate = Run.validate
         Run.validate = lambda run, measure, *every: validate(run, partial(self.validation, measure), *every)
         checkpoints.write_durably = lambda path, content: self.write(write, path, content)
+
+    def imitate_a_gpu(self):
+        def widened(kernel, keys, *inputs):
+            if inputs[0].dtype != torch.bfloat16:
+                return kernel.call_boxed(keys, *inputs)
+            outputs = kernel.call_boxed(keys, *tree_map_only(torch.Tensor, torch.Tensor.float, inputs))
+            return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, outputs)
+
+        self.library, begin = torch.library.Library("aten", "IMPL"), Updater.__init__
+        for name in ("convolution", "convolution_backward"):
+            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            self.library.impl(name, partial(widened, kernel), "CPU", with_keyset=True)
+        Updater.__init__ = lambda own, *arguments: (fold_stems(arguments[1]), begin(own, *arguments))[1]
 
     def begin_step(self, step):
         self.step = step.index + 1
