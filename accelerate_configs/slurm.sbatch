@@ -19,7 +19,7 @@
 set -euo pipefail
 
 processes=${PROCESSES_PER_NODE:-${SLURM_GPUS_ON_NODE:?ask for GPUs with --gpus-per-node, or set PROCESSES_PER_NODE}}
-config=${ACCELERATE_CONFIG:-$(python -c 'import ssl_models.accelerate_configs as c; print(c.__path__[0])')/multi_node.yaml}
+config=${ACCELERATE_CONFIG:-$(python -m ssl_models multi_node)}
 main_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 # Only the shell on each node knows that node's rank.

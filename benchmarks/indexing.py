@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import torch
 
-from ssl_models.config.shared import MonitorConfig, PretrainingDataConfig
+from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.images import Images
 from ssl_models.data.loader import load_batches
 from ssl_models.data.readers import BatchReader

@@ -14,14 +14,9 @@ from pathlib import Path
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import DataConfig
 from ssl_models.console import is_main_process, with_progress
-from ssl_models.data.check import describe, inspect_images, summarize
-from ssl_models.data.sources import open_source
-from ssl_models.data.splits import WHOLE, training_split
-from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import cores_per_process
 
 log = logging.getLogger("ssl_models.check_data")
 
@@ -48,6 +43,12 @@ class CheckConfig:
 
 
 def main(config: CheckConfig) -> None:
+    from ssl_models.data.check import describe, inspect_images, summarize
+    from ssl_models.data.sources import open_source
+    from ssl_models.data.splits import WHOLE, training_split
+    from ssl_models.data.training_data import refuse_table_settings
+    from ssl_models.training.hardware import cores_per_process
+
     data = DataConfig(
         data=config.data,
         image_column=config.image_column,

@@ -8,28 +8,33 @@ The image size and the preprocessing come from the weights.
 import sys
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.distributed import on_main
-from ssl_models.scoring.classes import score_knn, score_quick_probe
 from ssl_models.scoring.config import TRAINED, EvaluationConfig
-from ssl_models.scoring.dense import score_dense
-from ssl_models.scoring.embedder import Embedder
-from ssl_models.scoring.identities import score_identities
-from ssl_models.scoring.network import open_network
-from ssl_models.scoring.report import report
-from ssl_models.scoring.supervised import score_by_training
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator
-
-ON_FEATURES = {"knn": score_knn, "quick_probe": score_quick_probe, "identities": score_identities, "dense": score_dense}
 
 
 def main(config: EvaluationConfig) -> None:
+    from ssl_models.distributed import on_main
+    from ssl_models.scoring.classes import score_knn, score_quick_probe
+    from ssl_models.scoring.dense import score_dense
+    from ssl_models.scoring.embedder import Embedder
+    from ssl_models.scoring.identities import score_identities
+    from ssl_models.scoring.network import open_network
+    from ssl_models.scoring.report import report
+    from ssl_models.scoring.supervised import score_by_training
+    from ssl_models.training.hardware import make_accelerator
+
+    on_features = {
+        "knn": score_knn,
+        "quick_probe": score_quick_probe,
+        "identities": score_identities,
+        "dense": score_dense,
+    }
     accelerator = make_accelerator(config.run, exact=config.protocol not in TRAINED)
     network = open_network(config.network)
     if config.protocol in TRAINED:
         scores = score_by_training(config, accelerator, network)
     else:
-        scores = ON_FEATURES[config.protocol](
+        scores = on_features[config.protocol](
             config, Embedder(accelerator, network, config.data, config.run.batch_size)
         )
     on_main(lambda: report({"protocol": config.protocol, **network.summary()}, scores, config.json))

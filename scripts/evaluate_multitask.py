@@ -9,15 +9,16 @@ import sys
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
-from ssl_models.distributed import on_main
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
-from ssl_models.methods.multitask.use.evaluation import evaluate
-from ssl_models.scoring.report import report
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator
 
 
 def main(config: DenseEvaluationConfig) -> None:
+    from ssl_models.distributed import on_main
+    from ssl_models.methods.multitask.use.evaluation import evaluate
+    from ssl_models.scoring.report import report
+    from ssl_models.training.hardware import make_accelerator
+
     subject, scores = evaluate(config, make_accelerator(RunConfig(), exact=True))
     on_main(lambda: report(subject, scores, config.json))
 

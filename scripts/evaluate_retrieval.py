@@ -10,19 +10,9 @@ from typing import Literal
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import require_range
 from ssl_models.config.shared import RunConfig
-from ssl_models.data.broken import BrokenFiles
-from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.features.opening import open_videos
-from ssl_models.methods.tca.loading import open_encoder
-from ssl_models.methods.tca.pairs.opening import choose_pairs
-from ssl_models.methods.tca.retrieval.embedding import Embedder
-from ssl_models.methods.tca.retrieval.protocols import open_protocol
-from ssl_models.methods.tca.retrieval.scoring import score
-from ssl_models.methods.tca.retrieval.similarity import Similarity
-from ssl_models.scoring.report import report
+from ssl_models.methods.tca.spec import Similarity
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +48,17 @@ class RetrievalConfig:
 
 
 def main(config: RetrievalConfig) -> None:
+    from ssl_models.data.broken import BrokenFiles
+    from ssl_models.distributed import on_main
+    from ssl_models.methods.tca.features.opening import open_videos
+    from ssl_models.methods.tca.loading import open_encoder
+    from ssl_models.methods.tca.pairs.opening import choose_pairs
+    from ssl_models.methods.tca.retrieval.embedding import Embedder
+    from ssl_models.methods.tca.retrieval.protocols import open_protocol
+    from ssl_models.methods.tca.retrieval.scoring import score
+    from ssl_models.scoring.report import report
+    from ssl_models.training.hardware import make_accelerator
+
     accelerator, videos = make_accelerator(RunConfig(), exact=True), open_videos(config.data)
     protocol = open_protocol(pairs := choose_pairs(config.pairs, videos), videos, "--pairs", config.dataset)
     encoder = None if config.weights is None else open_encoder(config.weights, videos.width, videos.identity)

@@ -13,8 +13,6 @@ from typing import Literal
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.console import is_main_process
-from ssl_models.exports.export import open_trained
-from ssl_models.exports.writing import write_export
 from ssl_models.training.command import run_command
 
 
@@ -48,6 +46,9 @@ class ExportConfig:
 
 
 def main(config: ExportConfig) -> None:
+    from ssl_models.exports.export import open_trained
+    from ssl_models.exports.writing import write_export
+
     trained = open_trained(config.weights, config.network == "teacher", config.output_stride)
     folder = Path(config.output_dir).expanduser().absolute()
     write_export(trained, config.format, folder, config.check, config.check_with)

@@ -10,12 +10,13 @@ import sys
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
 from ssl_models.methods.tca.extraction.config import ExtractionConfig
-from ssl_models.methods.tca.extraction.job import extract
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator
 
 
 def main(config: ExtractionConfig) -> None:
+    from ssl_models.methods.tca.extraction.job import extract
+    from ssl_models.training.hardware import make_accelerator
+
     extract(config, make_accelerator(RunConfig(), exact=True))
 
 

@@ -6,27 +6,18 @@ The file's kind is recognised by its keys and shapes. No code in it is run.
 """
 
 import logging
-import pkgutil
 import sys
 from dataclasses import dataclass, replace
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
-from ssl_models import methods
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.console import is_main_process
 from ssl_models.errors import UserError
-from ssl_models.nn.backbones import check_stride
 from ssl_models.training.command import run_command
-from ssl_models.weights.export import BACKBONE_FOLDER, export_run, where_and_how
-from ssl_models.weights.files import FILE_NAME
-from ssl_models.weights.importing import Reader, recognise
-from ssl_models.weights.pickles import read_pickled_tensors
 
 log = logging.getLogger("ssl_models.import_checkpoint")
 
@@ -47,13 +38,14 @@ class ImportConfig:
         require_range(self, "output_stride", low=1, high=64)
 
 
-def readers() -> list[Reader]:
-    """Each method's folder may have an importing.py with READERS."""
-    names = [f"{methods.__name__}.{method.name}.importing" for method in pkgutil.iter_modules(methods.__path__)]
-    return [reader for name in names if find_spec(name) for reader in import_module(name).READERS]
-
-
 def main(config: ImportConfig) -> None:
+    from ssl_models.methods.readers import readers
+    from ssl_models.nn.backbones import check_stride
+    from ssl_models.weights.export import BACKBONE_FOLDER, export_run, where_and_how
+    from ssl_models.weights.files import FILE_NAME
+    from ssl_models.weights.importing import recognise
+    from ssl_models.weights.pickles import read_pickled_tensors
+
     file, folder = Path(config.file).expanduser(), Path(config.output_dir).expanduser().absolute()
     if taken := [name for name in (FILE_NAME, BACKBONE_FOLDER, "checkpoints") if (folder / name).exists()]:
         raise UserError(f"{folder} already holds {' and '.join(taken)}. Give another --output-dir.")

@@ -8,12 +8,13 @@ import sys
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
 from ssl_models.methods.multitask.use.config import PredictionConfig
-from ssl_models.methods.multitask.use.prediction import predict
 from ssl_models.training.command import run_command
-from ssl_models.training.hardware import make_accelerator
 
 
 def main(config: PredictionConfig) -> None:
+    from ssl_models.methods.multitask.use.prediction import predict
+    from ssl_models.training.hardware import make_accelerator
+
     predict(config, make_accelerator(RunConfig(), exact=True))
 
 

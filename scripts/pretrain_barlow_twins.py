@@ -10,19 +10,20 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 import sys
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.evaluation.monitor import Monitor
-from ssl_models.methods.barlow_twins.build import build_barlow_twins, open_twin_data
 from ssl_models.methods.barlow_twins.config import RECIPES, BarlowTwinsConfig
-from ssl_models.methods.barlow_twins.rates import build_optimizer, rate_schedule
-from ssl_models.methods.barlow_twins.validation import Validation
-from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.training.command import run_command
-from ssl_models.training.compiling import prepare_views
-from ssl_models.training.hardware import make_accelerator
-from ssl_models.training.run import Run
 
 
 def main(config: BarlowTwinsConfig) -> None:
+    from ssl_models.evaluation.monitor import Monitor
+    from ssl_models.methods.barlow_twins.build import build_barlow_twins, open_twin_data
+    from ssl_models.methods.barlow_twins.rates import build_optimizer, rate_schedule
+    from ssl_models.methods.barlow_twins.validation import Validation
+    from ssl_models.methods.barlow_twins.views import TwinViews
+    from ssl_models.training.compiling import prepare_views
+    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.run import Run
+
     accelerator = make_accelerator(config.run)
     model, description, config = build_barlow_twins(config)
     data, pixels = open_twin_data(config), description.preprocessing

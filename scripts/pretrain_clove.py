@@ -8,21 +8,22 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 import sys
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.data.training_data import open_training_data
-from ssl_models.evaluation.monitor import Monitor
-from ssl_models.methods.clove.build import build_clove
 from ssl_models.methods.clove.config import RECIPES, CloveConfig
-from ssl_models.methods.clove.pictures import draw_pictures
-from ssl_models.methods.clove.views import multi_crop, view_pair
 from ssl_models.training.command import run_command
-from ssl_models.training.compiling import prepare_views
-from ssl_models.training.hardware import make_accelerator
-from ssl_models.training.optimizers import build_optimizer
-from ssl_models.training.run import Run
-from ssl_models.training.schedules import Cosine, learning_rate_schedule
 
 
 def main(config: CloveConfig) -> None:
+    from ssl_models.data.training_data import open_training_data
+    from ssl_models.evaluation.monitor import Monitor
+    from ssl_models.methods.clove.build import build_clove
+    from ssl_models.methods.clove.pictures import draw_pictures
+    from ssl_models.methods.clove.views import multi_crop, view_pair
+    from ssl_models.training.compiling import prepare_views
+    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.optimizers import build_optimizer
+    from ssl_models.training.run import Run
+    from ssl_models.training.schedules import Cosine, learning_rate_schedule
+
     accelerator = make_accelerator(config.run)
     model, description, config = build_clove(config)
     data = open_training_data(config.data, config.monitor)

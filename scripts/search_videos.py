@@ -11,22 +11,11 @@ from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import require_range
 from ssl_models.console import is_main_process
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.extraction.extractor import Extractor
-from ssl_models.methods.tca.features.names import Names
-from ssl_models.methods.tca.features.opening import open_videos
-from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
-from ssl_models.methods.tca.loading import open_encoder
-from ssl_models.methods.tca.retrieval.embedding import Embedder
-from ssl_models.methods.tca.retrieval.index import Index
-from ssl_models.methods.tca.retrieval.similarity import Similarity
-from ssl_models.scoring.report import print_table
+from ssl_models.methods.tca.spec import Similarity
 from ssl_models.storage import write_atomically
 from ssl_models.training.command import run_command
 
@@ -60,24 +49,16 @@ class SearchConfig:
             raise UserError("--shortlist has no effect with --similarity cosine. Leave it out.")
 
 
-def read_query(query: str, videos: Videos, device: torch.device) -> tuple[Tensor, Tensor, int | None]:
-    """Its frames, their times, and its place if it is a stored video."""
-    if (file := Path(query).expanduser()).is_file():
-        if not Path(videos.location).is_dir():
-            raise UserError(f"{videos.location} does not say how its features were made. Give an id as --query.")
-        stored = Extractor.of_store(Path(videos.location)).extract(file, device)
-        return stored.frames, stored.times, None
-    # A path that leads nowhere must not pass for a stored video of the same name.
-    index = Names(videos.ids).find(query)
-    if index is None or query.count("/") > videos.ids[index].count("/"):
-        raise UserError(f"--query is {query}, which is neither a file nor the id of a video, such as {videos.ids[0]}.")
-    try:
-        return videos.checked(index), videos.times(index), index
-    except BrokenVideo as error:
-        raise UserError(f"Cannot use {videos.name(index)}: {error}.") from None
-
-
 def main(config: SearchConfig) -> None:
+    import torch
+
+    from ssl_models.methods.tca.features.opening import open_videos
+    from ssl_models.methods.tca.loading import open_encoder
+    from ssl_models.methods.tca.retrieval.embedding import Embedder
+    from ssl_models.methods.tca.retrieval.index import Index
+    from ssl_models.methods.tca.retrieval.query import read_query
+    from ssl_models.scoring.report import print_table
+
     videos, device = open_videos(config.data), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.backends.cudnn.allow_tf32 = False  # As in extraction.
     encoder = None if config.weights is None else open_encoder(config.weights, videos.width, videos.identity).to(device)

@@ -10,20 +10,21 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 import sys
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.methods.multitask.build import build_multitask, open_dense_data
 from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
-from ssl_models.methods.multitask.data.views import DenseViews
-from ssl_models.methods.multitask.loss import mean_counts
-from ssl_models.methods.multitask.schedules import rate_schedule, task_turns
-from ssl_models.methods.multitask.scores.monitor import DenseMonitor, reading_of
 from ssl_models.training.command import run_command
-from ssl_models.training.compiling import prepare_views
-from ssl_models.training.hardware import make_accelerator
-from ssl_models.training.optimizers import plain_optimizer
-from ssl_models.training.run import Run
 
 
 def main(config: MultiTaskConfig) -> None:
+    from ssl_models.methods.multitask.build import build_multitask, open_dense_data
+    from ssl_models.methods.multitask.data.views import DenseViews
+    from ssl_models.methods.multitask.loss import mean_counts
+    from ssl_models.methods.multitask.schedules import rate_schedule, task_turns
+    from ssl_models.methods.multitask.scores.monitor import DenseMonitor, reading_of
+    from ssl_models.training.compiling import prepare_views
+    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.optimizers import plain_optimizer
+    from ssl_models.training.run import Run
+
     accelerator = make_accelerator(config.run)
     data, config = open_dense_data(config)
     model, description, config = build_multitask(config, data)

@@ -9,22 +9,23 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-import torch
-
 from ssl_models.config.command_line import parse_config
-from ssl_models.methods.tca.build import build_tca, rate_schedule
 from ssl_models.methods.tca.config import RECIPES, TcaConfig
-from ssl_models.methods.tca.pairs.batches import unpack
-from ssl_models.methods.tca.pairs.training_data import open_pair_data
-from ssl_models.methods.tca.retrieval.monitor import OF_RETRIEVAL, RetrievalMonitor
 from ssl_models.training.command import run_command
-from ssl_models.training.compiling import compiled_if_wanted
-from ssl_models.training.hardware import make_accelerator
-from ssl_models.training.optimizers import plain_optimizer
-from ssl_models.training.run import Run
 
 
 def main(config: TcaConfig) -> None:
+    import torch
+
+    from ssl_models.methods.tca.build import build_tca, rate_schedule
+    from ssl_models.methods.tca.pairs.batches import unpack
+    from ssl_models.methods.tca.pairs.training_data import open_pair_data
+    from ssl_models.methods.tca.retrieval.monitor import OF_RETRIEVAL, RetrievalMonitor
+    from ssl_models.training.compiling import compiled_if_wanted
+    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.optimizers import plain_optimizer
+    from ssl_models.training.run import Run
+
     accelerator = make_accelerator(config.run)
     data, config = open_pair_data(config)
     model, description, config = build_tca(config, data)

@@ -1,4 +1,4 @@
-"""The error that scripts show without a traceback."""
+"""The errors that scripts show without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -21,3 +21,18 @@ def check_format_version(found: object, supported: int, what: object) -> None:
             f"{what} has format version {found}, and this release of ssl_models reads up to {supported}. "
             "Upgrade ssl_models to open it."
         )
+
+
+class DoesNotFit(Exception):
+    """The command should start again with this --max-batch-per-device."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"out of memory; at most {limit} samples at once may fit")
+        self.limit = limit
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(symptom in str(error) for symptom in ("out of memory", "can't allocate memory"))
+    )

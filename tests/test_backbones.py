@@ -3,7 +3,8 @@ import torch
 import torchvision
 
 from ssl_models.errors import UserError
-from ssl_models.nn.backbones import BackboneSpec, check_stride, create_backbone, fit_stride, prepare_for_dense_training
+from ssl_models.nn.backbones import BackboneSpec, check_stride, create_backbone, fit_stride
+from ssl_models.nn.features import prepare_for_dense_training
 
 
 def map_shape(spec, size=224):

@@ -10,11 +10,12 @@ from support.files import encoded
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ssl_models.config.pretraining import AugmentationConfig
 from ssl_models.data.identities import IdentityPairs, has_company, sample_identities
 from ssl_models.data.images import Images, MemoryStore
 from ssl_models.data.readers import BatchReader
 from ssl_models.data.sampler import StepSampler
-from ssl_models.methods.barlow_twins.config import AugmentationConfig, TwinsConfig
+from ssl_models.methods.barlow_twins.config import TwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.preprocessing import Preprocessing

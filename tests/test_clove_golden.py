@@ -10,7 +10,7 @@ from support.golden import golden_weight, noise
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.config.shared import OptimizerConfig
+from ssl_models.config.pretraining import OptimizerConfig
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
 from ssl_models.methods.clove.model import Clove

@@ -8,7 +8,7 @@ from support.processes import ROOT
 PACKAGE = ROOT / "ssl_models"
 LAYERS = [
     {"errors", "preprocessing"},
-    {"config", "console", "distributed", "storage"},
+    {"config", "console", "distributed", "signals", "storage"},
     {"nn"},
     {"data", "weights"},
     {"evaluation", "exports"},
@@ -16,7 +16,7 @@ LAYERS = [
     {"methods", "scoring"},
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
-FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file.name != "__init__.py"]
+FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if not file.name.startswith("__")]
 
 
 def imported(file):

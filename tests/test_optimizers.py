@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.config.shared import OptimizerConfig
+from ssl_models.config.pretraining import OptimizerConfig
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
 from ssl_models.training.schedules import learning_rate_schedule

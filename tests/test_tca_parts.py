@@ -17,7 +17,7 @@ from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.loader import load_batches
 from ssl_models.data.randomness import hash_keys
 from ssl_models.methods.tca.config import RECIPES, TcaConfig
-from ssl_models.methods.tca.encoders import create_encoder, unit
+from ssl_models.methods.tca.encoders import create_encoder
 from ssl_models.methods.tca.extraction.whitening import fit_to_videos
 from ssl_models.methods.tca.features.names import Names
 from ssl_models.methods.tca.features.videos import VideosInMemory
@@ -33,6 +33,7 @@ from ssl_models.methods.tca.retrieval.protocols import open_protocol
 from ssl_models.methods.tca.retrieval.similarity import similarities
 from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
+from ssl_models.nn.precision import unit_length
 from ssl_models.training.gradient_exchange import adasum
 
 CPU, YES = torch.device("cpu"), torch.tensor(True)
@@ -245,8 +246,10 @@ def test_whitening_a_tiny_collection_keeps_like_frames_alike(count):
 @pytest.mark.parametrize("speed", [0.5, 1, 1.25, 2])
 def test_the_matching_span_at_any_speed(speed):
     torch.manual_seed(0)
-    video, shown = unit(torch.randn(100, 64)), torch.arange(30, 60, speed).round().long()
-    query = unit(torch.cat([torch.randn(7, 64), video[shown] + 0.05 * torch.randn(len(shown), 64), torch.randn(4, 64)]))
+    video, shown = unit_length(torch.randn(100, 64)), torch.arange(30, 60, speed).round().long()
+    query = unit_length(
+        torch.cat([torch.randn(7, 64), video[shown] + 0.05 * torch.randn(len(shown), 64), torch.randn(4, 64)])
+    )
     found = matching_span(query, video)
     assert np.abs(np.subtract([*found.video, *found.query], [30, shown[-1], 7, 6 + len(shown)])).max() <= 2
     assert matching_span(query[7:8], video).video == (30, 30)

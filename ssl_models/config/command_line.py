@@ -3,11 +3,12 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import tyro
 
-from ssl_models.config.fields import build, flag, flatten, leaves
+from ssl_models.config.fields import build, flag, flatten, help_texts, leaves
 from ssl_models.config.shared import TrainingConfig
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.errors import UserError
@@ -17,6 +18,10 @@ T = TypeVar("T", bound=TrainingConfig)
 
 
 def parse_flags(cls: type[C], arguments: Sequence[str], description: str, default: C | None = None) -> C:
+    if {"-h", "--help"} & set(arguments):  # tyro would keep a docstring's line breaks, and wrap each line again.
+        texts = help_texts(cls)
+        for field, _ in leaves(cls):
+            field.metadata = MappingProxyType({**field.metadata, "help": texts.get(field.name)})
     try:
         return tyro.cli(
             cls,

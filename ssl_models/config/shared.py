@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ssl_models.config.fields import FREE, refuse_unused, require_range
+from ssl_models.config.fields import FREE, flatten, refuse_unused, require_range
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import canvas_for
 
 DEMO_DATA = "builtin:digits"
-DEMO_SHAPES = "builtin:shapes"
-DEMO_CLIPS = "builtin:clips"
-DEMOS = (DEMO_DATA, DEMO_SHAPES, DEMO_CLIPS)
 LENGTHS = ("epochs", "max_steps")
 """The two settings that give a run's length."""
+
+
+def is_demo(location: str | None) -> bool:
+    return location is None or location.startswith("builtin:")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,19 +74,6 @@ class DataConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainingDataConfig(DataConfig):
-    """Where the images come from."""
-
-    decode_on_device: bool = False
-    """Let the GPU decode the plain JPEGs that fit the canvas, when the workers cannot keep up."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.streaming and self.decode_on_device:
-            raise UserError("--decode-on-device cannot take a stream. Leave out either it or --streaming.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class BackboneConfig:
     """The network being trained."""
 
@@ -106,40 +94,6 @@ class BackboneConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "output_stride", low=1, high=64)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerConfig:
-    """The optimizer and its learning-rate schedule."""
-
-    optimizer: Literal["lars", "sgd"] = "lars"
-    """LARS spares biases and norms from decay and scaling; SGD decays every parameter."""
-
-    base_learning_rate: float | None = None
-    """The peak rate for a batch of 256; it is scaled by batch size / 256. Unset: 4 for LARS, 0.03 for SGD."""
-
-    momentum: float = 0.9
-    """Share of the optimizer's velocity kept at each step."""
-
-    weight_decay: float = 1e-5
-    """L2 penalty, added to the gradient."""
-
-    lars_trust: float | None = None
-    """LARS scales a layer's gradient to this share of its weights' norm. Unset: 0.001."""
-
-    warmup_epochs: float = 5
-    """Length of the linear warm-up. If the run is no longer than this, a tenth of the run."""
-
-    warmup_multiplier: float = 100
-    """The rate starts and ends at the peak divided by this."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "base_learning_rate", "weight_decay", "warmup_epochs", low=0)
-        require_range(self, "lars_trust", low=0, above=True)
-        require_range(self, "momentum", low=0, high=1)
-        require_range(self, "warmup_multiplier", low=1)
-        if self.optimizer != "lars":
-            refuse_unused(self, "lars_trust", "--optimizer lars")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,24 +197,6 @@ class OutputConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MonitorConfig:
-    """The evaluations made during training."""
-
-    # The two sizes are fixed for a run because its last scores are compared with its first.
-    eval_samples: int = 2000
-    """The most evaluation images used."""
-
-    knn_bank_size: int = 20_000
-    """The most training images that k-NN compares them with."""
-
-    eval_batch_size: int = field(default=128, metadata=FREE)
-    """Images that one device embeds at once."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "eval_samples", "knn_bank_size", "eval_batch_size", low=1)
-
-
-@dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
     """What every training script has. A method's config adds its own groups."""
 
@@ -277,16 +213,16 @@ class TrainingConfig:
     def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
         """The settings of a `recipe` that no longer apply once `flags` lie over it."""
         alternatives = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
-        return [name for names in alternatives if any(flags.get(x) is not None for x in names) for name in names]
+        displaced = [name for names in alternatives if any(flags.get(x) is not None for x in names) for name in names]
+        before = {**flatten(cls()), **recipe}
+        for leader, followers in cls.followers(flags, recipe).items():
+            displaced += followers if leader in flags and flags[leader] != before[leader] else ()
+        return displaced
+
+    @classmethod
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        """For a setting, those of a recipe that lapse when a flag changes it."""
+        return {}
 
     def check_together(self) -> None:
         """Refuse settings that others make pointless. This waits until the flags have displaced what they can."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PretrainingConfig(TrainingConfig):
-    """What every script has that pretrains a backbone on images."""
-
-    data: PretrainingDataConfig = field(default_factory=PretrainingDataConfig)
-    backbone: BackboneConfig = field(default_factory=BackboneConfig)
-    monitor: MonitorConfig = field(default_factory=MonitorConfig)

@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ssl_models.data.batches import READ_AHEAD, Batch
 from ssl_models.errors import UserError
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+from ssl_models.signals import STOP_SIGNALS
 
 
 def load_batches(

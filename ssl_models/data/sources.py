@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ssl_models.config.shared import DEMO_DATA, DEMOS, DataConfig
+from ssl_models.config.shared import DEMO_DATA, DataConfig, is_demo
 from ssl_models.data import archives
 from ssl_models.data.decode import SUFFIXES
 from ssl_models.data.demo import open_demo
@@ -52,13 +52,13 @@ class TableSplits:
 
 def absolute(location: str) -> str:
     """The same place from any working directory."""
-    if location in DEMOS or _is_hub_id(location):
+    if is_demo(location) or _is_hub_id(location):
         return location
     return os.path.abspath(Path(location).expanduser())
 
 
 def short_name(location: str) -> str:
-    return location if location in DEMOS or _is_hub_id(location) else Path(absolute(location)).name
+    return location if is_demo(location) or _is_hub_id(location) else Path(absolute(location)).name
 
 
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:

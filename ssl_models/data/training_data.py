@@ -11,11 +11,12 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from ssl_models.config.fields import refuse_unused
-from ssl_models.config.shared import DEMO_DATA, DataConfig, MonitorConfig, PretrainingDataConfig
+from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
+from ssl_models.config.shared import DEMO_DATA, DataConfig
 from ssl_models.data.device_jpeg import JpegReader
-from ssl_models.data.identities import IdentityPairs, PairRule, by_identity, has_company, require_identities
+from ssl_models.data.holdout import hold_out, hold_out_identities
+from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities
 from ssl_models.data.images import Images
-from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.readers import BatchReader
 from ssl_models.data.sources import Source, open_source, short_name
 from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Images)
-
-_FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000
 
 
 class RunData(Protocol):
@@ -127,26 +126,19 @@ def open_training_data(
                 evaluation, f"--eval-data {config.eval_data}" if config.eval_data else "The evaluation split"
             )
     samples = None if stream else len(train)
-    purpose = "others for evaluation"
-    if evaluation is None:
-        train, evaluation = (_hold_out_identities if pair_rule else hold_out)(train, config.holdout_share)
-        purpose = "held out for evaluation"
+    holds_out = evaluation is None
+    if holds_out:
+        train, evaluation = (hold_out_identities if pair_rule else hold_out)(train, config.holdout_share)
         if stream and evaluation:
             stream.hold_out(evaluation)
     kinds = "identities" if pair_rule else "classes"
-    log.info(
-        f"Data: {'a stream' if stream else f'{len(train):,} images'}"
-        f"{f' in {len(train.classes):,} {kinds}' if len(train.classes) > 1 else ' without labels'}"
-        f" from {location}{f' ({split})' if split else ''}; "
-        + (f"{len(evaluation):,} {purpose}." if evaluation else "none is held out, so evaluation uses them too.")
-    )
+    labels = f"in {len(train.classes):,} {kinds}" if len(train.classes) > 1 else "without labels"
+    tell_data(f"{'a stream' if stream else f'{len(train):,} images'} {labels}", location, split, evaluation, holds_out)
     pairs = IdentityPairs(train.labels, pair_rule) if pair_rule else None
     if pairs is not None:
         alone = np.count_nonzero(~has_company(train.labels))
         log.info(f"An epoch has {len(pairs):,} pairs.{f' {alone:,} image(s) have no partner.' if alone else ''}")
-    if config.cache_in_memory:
-        train = train.in_memory(local_process_count())
-        evaluation = evaluation.in_memory(local_process_count()) if evaluation else None
+    train, evaluation = cached_if_wanted(config, train, evaluation)
     return TrainingData(
         train=train,
         evaluation=evaluation,
@@ -155,6 +147,20 @@ def open_training_data(
         pairs=pairs,
         decodes_on_device=config.decode_on_device,
     )
+
+
+def tell_data(what: str, location: str | None, split: str, evaluation: Images | None, is_held_out: bool) -> None:
+    others = f"{len(evaluation or ()):,} {'held out' if is_held_out else 'others'} for evaluation"
+    log.info(
+        f"Data: {what} from {location}{f' ({split})' if split else ''}; "
+        f"{others if evaluation else 'none is held out, so evaluation uses them too'}."
+    )
+
+
+def cached_if_wanted(config: DataConfig, train: S, evaluation: S | None) -> tuple[S, S | None]:
+    if not config.cache_in_memory:
+        return train, evaluation
+    return train.in_memory(local_process_count()), evaluation.in_memory(local_process_count()) if evaluation else None
 
 
 def open_splits(config: DataConfig) -> tuple[str, Any, Any]:
@@ -189,22 +195,3 @@ def refuse_table_settings(config: DataConfig, source: Source, other: Source | No
     if not source.is_table and not (other and other.is_table):
         for name in ("image_column", "label_column"):
             refuse_unused(config, name, "a table as --data, such as Parquet or a Hub id")
-
-
-def hold_out(images: S, share: float) -> tuple[S, S | None]:
-    """The choice ignores the seed, so runs on the same data are scored on the same images."""
-    count = min(round(len(images) * share), _MOST_HELD_OUT)
-    if count < _FEWEST_HELD_OUT:
-        return images, None
-    order = permutation(len(images), Purpose.SUBSET)
-    return images.take(np.sort(order[count:])), images.take(np.sort(order[:count]))
-
-
-def _hold_out_identities(images: Images, share: float) -> tuple[Images, Images | None]:
-    order = by_identity(images.labels)
-    ends = np.flatnonzero(np.diff(images.labels[order], append=-1)) + 1
-    count = min(round(len(ends) * share), max(2, int((ends <= _MOST_HELD_OUT).sum())))
-    if min(count, len(ends) - count) < 2 or ends[count - 1] < _FEWEST_HELD_OUT:
-        return images, None
-    held = np.sort(order[: ends[count - 1]])
-    return images.only(np.setdiff1d(np.arange(len(images)), held)), images.only(held)

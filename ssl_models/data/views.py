@@ -1,12 +1,13 @@
 """Views of a batch of images, made on the device that holds it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ssl_models.config.pretraining import ViewChangesConfig
 from ssl_models.data import colour, geometry
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.randomness import uniform
@@ -29,6 +30,19 @@ class ViewSpec:
     jitter_strength: tuple[float, float, float, float] = (0.4, 0.4, 0.2, 0.1)
     """The largest change of brightness, contrast, saturation and hue."""
     blur_sigma: tuple[float, float] = (0.1, 2.0)
+
+
+def two_views(changes: ViewChangesConfig, size: int, area: tuple[float, float]) -> list[ViewSpec]:
+    """BYOL's pair (Grill et al. 2020), which differ in their blur and solarization."""
+    first = ViewSpec(
+        size=size,
+        area=area,
+        flip=changes.flip_probability,
+        jitter=changes.jitter_probability,
+        greyscale=changes.greyscale_probability,
+        blur=changes.blur_probabilities[0],
+    )
+    return [first, replace(first, blur=changes.blur_probabilities[1], solarize=changes.solarize_probability)]
 
 
 class Draws(NamedTuple):

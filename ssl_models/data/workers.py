@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ssl_models.data.loader import STOP_SIGNALS, end_with_parent
+from ssl_models.data.loader import end_with_parent
+from ssl_models.signals import STOP_SIGNALS
 
 A = TypeVar("A")
 R = TypeVar("R")

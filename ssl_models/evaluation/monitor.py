@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssl_models.config.shared import MonitorConfig
+from ssl_models.config.pretraining import MonitorConfig
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.identities import has_company, sample_identities
 from ssl_models.data.images import UNLABELLED, Images

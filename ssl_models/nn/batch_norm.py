@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_models.distributed import all_stack, all_sum
 from ssl_models.errors import UserError
+from ssl_models.nn.precision import at_least_float32
 
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ def normalize_globally(
     """(B, C, ...) normalised, and each channel's mean and unbiased variance, which carry no gradient."""
     with torch.no_grad():
         # Pooling means and variances avoids the cancellation that sums of squares suffer in float32.
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        precise = at_least_float32(x)
         variance, mean = torch.var_mean(precise, _other_dims(x), correction=0)
         local = torch.stack([mean, variance, torch.full_like(mean, x.numel() // x.shape[1])])
         means, variances, counts = all_stack(local, processes).unbind(1)  # each (processes, C)

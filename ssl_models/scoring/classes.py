@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_models.data.holdout import hold_out
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.subsets import listed_in, share_of_each_class
-from ssl_models.data.training_data import hold_out, open_splits
+from ssl_models.data.training_data import open_splits
 from ssl_models.distributed import gather_rows, on_main, process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.evaluation.knn import Neighbours

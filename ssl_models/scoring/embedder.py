@@ -15,7 +15,7 @@ from ssl_models.data.images import Images, Rows
 from ssl_models.data.views import CentreView
 from ssl_models.errors import UserError
 from ssl_models.evaluation.passes import Loading, Measure, Passes
-from ssl_models.nn.backbones import feature_map
+from ssl_models.nn.features import feature_map
 from ssl_models.scoring.network import Network
 from ssl_models.training import hardware
 from ssl_models.training.compiling import compiled_if_wanted

@@ -28,6 +28,7 @@ from ssl_models.scoring.network import Network
 from ssl_models.training.compiling import prepare_views
 from ssl_models.training.journal import read_lines
 from ssl_models.training.optimizers import Lars
+from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run import Run
 from ssl_models.training.schedules import Cosine
@@ -123,7 +124,7 @@ def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> 
         run=replace(
             run,
             epochs=run.epochs or (None if run.max_steps else published["epochs"]),
-            batch_size=run.batch_size or min(_BATCH_SIZE, 1 << (len(data.train).bit_length() - 1)),
+            batch_size=run.batch_size or usual_batch_size(len(data.train), _BATCH_SIZE),
         ),
         classes=replace(
             settings,

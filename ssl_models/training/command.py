@@ -1,6 +1,8 @@
-"""How a script ends: with a few lines and a status, and for a user's mistake no traceback."""
+"""How a script ends: with a few lines and a status, and for a user's mistake no traceback.
 
-import gc
+Neither this nor a script's settings import torch, so --help and a mistyped flag are answered at once.
+"""
+
 import logging
 import os
 import signal
@@ -10,14 +12,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-import torch
-import torch.distributed as dist
-
 from ssl_models.console import is_main_process, printable, show_messages
-from ssl_models.errors import UserError
+from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
+from ssl_models.signals import Stopped, stop_request
 from ssl_models.training.launcher import how_launched
-from ssl_models.training.memory import DoesNotFit, is_out_of_memory
-from ssl_models.training.signals import Stopped, stop_request
 from ssl_models.training.slurm import requeue
 
 log = logging.getLogger(__name__)
@@ -38,9 +36,10 @@ def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bo
     """Run `main` on the parsed command line. Only a `resumable` command answers signals and requeues itself."""
     show_messages()
     try:
+        config = parse()
         if resumable:
             stop_request.listen(how_launched().has_launcher)
-        _run_until_it_fits(main, parse())
+        _run_until_it_fits(main, config)
         stop_request.deferred = True
     except Stopped as stopped:
         _exit_stopped(stopped.number)
@@ -61,8 +60,13 @@ def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bo
                 _exit_with(f"{remedy}\n{detail}")
         log.exception("The run failed.")
         raise
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    if _is_connected():
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+def _is_connected() -> bool:
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
 
 
 def _run_until_it_fits(main: Callable[[Any], None], config: Any) -> None:
@@ -72,9 +76,9 @@ def _run_until_it_fits(main: Callable[[Any], None], config: Any) -> None:
         except DoesNotFit as failure:
             log.warning(f"Out of memory. Starting again with --max-batch-per-device {failure.limit}.")
             config = replace(config, run=replace(config.run, max_batch_per_device=failure.limit))
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+        from ssl_models.training.memory import release_memory
+
+        release_memory()
 
 
 def _exit_stopped(number: int) -> NoReturn:
@@ -99,7 +103,7 @@ def _exit_with(message: str) -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    if dist.is_initialized():  # An orderly exit could wait for peers that are still inside a collective.
+    if _is_connected():  # An orderly exit could wait for peers that are still inside a collective.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

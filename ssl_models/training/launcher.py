@@ -11,7 +11,6 @@ from os import environ
 from pathlib import Path
 
 import psutil
-from accelerate.commands.config.config_args import default_config_file
 
 _NAMES = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
 _NAMES |= {"torchrun", "torch.distributed.run"}
@@ -41,6 +40,8 @@ def how_launched() -> Launch:
 
 
 def _read(words: list[str], environment: dict[str, str]) -> Launch:
+    from accelerate.commands.config.config_args import default_config_file
+
     flags = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
     is_accelerate = any("accelerate" in Path(word).name for word in words[:4])
     has_config = "config_file" in flags or (

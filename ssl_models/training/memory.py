@@ -1,27 +1,14 @@
-"""A step that does not fit on the device is tried again in smaller parts."""
+"""What must hold before a step that did not fit on the device is tried again in smaller parts."""
 
+import gc
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from ssl_models.distributed import process_count, process_index
 
 _PATIENCE = timedelta(seconds=60)
-_SYMPTOMS = ("out of memory", "can't allocate memory")
-
-
-class DoesNotFit(Exception):
-    """The command should start again with this --max-batch-per-device."""
-
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"out of memory; at most {limit} samples at once may fit")
-        self.limit = limit
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _SYMPTOMS)
-    )
 
 
 def all_failed_alike() -> bool:
@@ -39,3 +26,9 @@ def all_failed_alike() -> bool:
     except dist.DistError:
         return False
     return True
+
+
+def release_memory() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()

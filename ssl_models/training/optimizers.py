@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from ssl_models.config.shared import OptimizerConfig
+from ssl_models.config.pretraining import OptimizerConfig
+
+C = TypeVar("C", bound=OptimizerConfig)
 
 
 class Lars(torch.optim.Optimizer):
@@ -86,7 +88,7 @@ def plain_optimizer(model: nn.Module, name: str, weight_decay: float, momentum: 
     return kind(trained, lr=0.0, weight_decay=weight_decay, fused=True)
 
 
-def resolve_optimizer(config: OptimizerConfig) -> OptimizerConfig:
+def resolve_optimizer(config: C) -> C:
     """Fill in the defaults that depend on the choice of optimizer."""
     lars = config.optimizer == "lars"
     rate = (4.0 if lars else 0.03) if config.base_learning_rate is None else config.base_learning_rate

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from ssl_models.config.fields import flatten
-from ssl_models.config.shared import DEMOS, TrainingConfig
+from ssl_models.config.shared import TrainingConfig, is_demo
 from ssl_models.evaluation.verdict import Reading, Scores
 from ssl_models.training.best import BEST_FOLDER, read_best
 from ssl_models.weights.export import where_and_how
@@ -28,5 +28,5 @@ def tell_outcome(
             else f"highest overall score, {best.overall:.4g}"
         )
         log.info(f"The {kept} at step {best.step:,}, is kept in {folder / BEST_FOLDER}.")
-    if config.data.data in DEMOS:
+    if is_demo(config.data.data):
         log.info("That was the built-in demo. To train on your own data, add --data FOLDER.")

@@ -61,10 +61,15 @@ def make_plan(
     )
 
 
+def usual_batch_size(samples: int, most: int = DEFAULT_BATCH_SIZE) -> int:
+    """`most` or, for tiny data, the largest power of two that it fills."""
+    return min(most, 1 << (samples.bit_length() - 1))
+
+
 def _batch_size(config: RunConfig, samples: int, unit: str) -> int:
     if samples < 2:
         raise UserError(f"--data holds {samples} image to train on, and a batch needs at least 2. Add more images.")
-    batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, 1 << (samples.bit_length() - 1))
+    batch_size = config.batch_size or usual_batch_size(samples)
     if batch_size > samples:
         raise UserError(f"--batch-size is {batch_size}, but there are only {samples} {unit} to train on. Lower it.")
     return batch_size

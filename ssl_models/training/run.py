@@ -21,23 +21,23 @@ from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.training_data import RunData
 from ssl_models.distributed import largest_on_host, on_main
-from ssl_models.errors import UserError
+from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.evaluation.passes import Loading
 from ssl_models.evaluation.verdict import OF_FEATURES, Reading, Scores, Verdict
+from ssl_models.signals import Stopped, stop_request
 from ssl_models.training import hardware
 from ssl_models.training.cadence import Cadence
 from ssl_models.training.compiling import is_compiled, showing_compilation
 from ssl_models.training.feed import training_batches
 from ssl_models.training.journal import EVALUATION, Journal
 from ssl_models.training.keeper import Keeper
-from ssl_models.training.memory import DoesNotFit, all_failed_alike, is_out_of_memory
+from ssl_models.training.memory import all_failed_alike
 from ssl_models.training.opening import Opening, open_run
 from ssl_models.training.outcome import tell_outcome
 from ssl_models.training.profiling import Profiler
 from ssl_models.training.progress import RunProgress
 from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
-from ssl_models.training.signals import Stopped, stop_request
 from ssl_models.training.updater import Updater
 from ssl_models.weights.files import Description
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ssl_models import __version__
-from ssl_models.config.shared import DEMOS, TrainingConfig
+from ssl_models.config.shared import TrainingConfig, is_demo
 from ssl_models.config.yaml_files import dump_settings
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
@@ -39,7 +39,7 @@ def choose_folder(config: TrainingConfig, method: str) -> Path:
 
 
 def default_folder(job: str, data: str | None) -> Path:
-    name = "demo" if data in (None, *DEMOS) else Path(data or "").absolute().name
+    name = "demo" if is_demo(data) else Path(data or "").absolute().name
     return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{job.lower()}-{name}").strip("-")
 
 

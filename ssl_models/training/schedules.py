@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
-from ssl_models.config.shared import OptimizerConfig
+from ssl_models.config.pretraining import OptimizerConfig
 from ssl_models.training.optimizers import resolve_optimizer
 from ssl_models.training.plan import Plan
 

@@ -6,25 +6,18 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.data.randomness import hash_keys
 from ssl_models.distributed import all_stack, all_sum, process_count, process_index
-from ssl_models.errors import UserError
-from ssl_models.nn.batch_norm import share_batch_norm
-from ssl_models.nn.blocks import find_blocks, recompute_in_backward
-from ssl_models.nn.stem import fold_stems
-from ssl_models.training.compiling import prepare_model
 from ssl_models.training.gradient_exchange import (
     Adasum,
     PowerSgd,
-    needs_ordered_average,
-    ordered_average,
     powersgd_rank,
 )
+from ssl_models.training.preparing import prepare_for_training
 from ssl_models.training.snapshot import Snapshot
 from ssl_models.training.tally import Tally
 from ssl_models.weights.files import with_prefix
@@ -49,7 +42,7 @@ class Updater:
     ) -> None:
         self.accelerator, self.model, self.optimizer = accelerator, model, optimizer
         self.accumulation_steps = accelerator.gradient_accumulation_steps = accumulation_steps
-        self.prepared = _prepare(accelerator, model, config, accumulation_steps)
+        self.prepared = prepare_for_training(accelerator, model, config, accumulation_steps)
         self.tally, self.epoch_tally = Tally(accelerator.device), Tally(accelerator.device)
         self._buffers, self._max_norm = Snapshot(model), config.max_gradient_norm
         self._power_sgd = PowerSgd(model, rank) if (rank := powersgd_rank(config)) else None
@@ -205,27 +198,3 @@ class Updater:
             self.epoch_tally.load_state(values["epoch_tally"])
         if self.accelerator.scaler is not None and values["loss_scaler"]:
             self.accelerator.scaler.load_state_dict(values["loss_scaler"])
-
-
-def _prepare(accelerator: Accelerator, model: nn.Module, config: RunConfig, accumulation_steps: int) -> nn.Module:
-    processes = accelerator.num_processes
-    model.to(accelerator.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    if processes > 1:
-        share_batch_norm(model, processes)
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
-    elif config.gradient_compression in ("fp16", "bf16"):
-        log.info(f"One process exchanges no gradients, so --gradient-compression {config.gradient_compression} rests.")
-    if processes == 1 and config.merges_steps:
-        log.info("One process has no steps to merge, so --adasum rests.")
-    if accelerator.device.type == "cuda" and accelerator.mixed_precision != "no":
-        fold_stems(model)
-    if config.activation_checkpointing:
-        if not (blocks := [x for x in find_blocks(model) if any(weight.requires_grad for weight in x.parameters())]):
-            raise UserError("--activation-checkpointing finds no trained blocks in this network. Leave it out.")
-        for block in blocks:
-            recompute_in_backward(block)
-    prepared = prepare_model(model, accelerator, accumulation_steps, config.activation_checkpointing)
-    if needs_ordered_average(config, accelerator.device.type == "cpu", processes):
-        prepared.register_comm_hook(config.gradient_compression, ordered_average)
-    return prepared

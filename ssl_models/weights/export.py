@@ -10,16 +10,14 @@ from torch import Tensor
 from ssl_models.nn.backbones import VGGFACE2, create_backbone
 from ssl_models.storage import write_atomically
 from ssl_models.weights.card import backbone_card, loading_snippet
-from ssl_models.weights.files import FILE_NAME, FORMAT_VERSION, VIDEO_ENCODER, Description, backbone_tensors, serialize
+from ssl_models.weights.files import FILE_NAME, FORMAT_VERSION, Description, backbone_tensors, serialize
 from ssl_models.weights.loading import timm_config
 
 BACKBONE_FOLDER = "backbone"
 
 
 def export_run(folder: Path, tensors: Mapping[str, Tensor], description: Description) -> None:
-    if description.takes_videos:
-        tensors = {name: x for name, x in tensors.items() if name.startswith(VIDEO_ENCODER)}
-    whole = serialize(tensors, description)
+    whole = serialize(description.exported(tensors), description)
     if description.prefix is not None:
         for name, content in backbone_files(backbone_tensors(tensors, description, folder), description).items():
             write_atomically(folder / BACKBONE_FOLDER / name, content)
@@ -29,21 +27,9 @@ def export_run(folder: Path, tensors: Mapping[str, Tensor], description: Descrip
 def where_and_how(folder: Path, description: Description) -> str:
     """Tells a user what `export_run` wrote, and how to load it."""
     backbone, whole = folder / BACKBONE_FOLDER, folder / FILE_NAME
-    if not description.network:
-        snippet = loading_snippet(backbone, description)
-        return f"The backbone is in {backbone}, and the whole network in {whole}. To load it:\n\n{snippet}\n"
-    if description.takes_videos:
-        return (
-            f"The encoder is in {whole}. search_videos.py takes it as --weights. To load it:\n\n"
-            f"import ssl_models, torch\nencoder = ssl_models.load({str(folder)!r})\n"
-            f"vectors = encoder(torch.randn(2, 30, {description.network['frame_width']}), torch.tensor([30, 12]))\n"
-        )
-    encoder = "" if description.prefix is None else f", and its encoder in {backbone}"
-    height, width = description.network["image_size"]
-    return (
-        f"The network is in {whole}{encoder}. predict_multitask.py applies it to a folder. To load it:\n\n"
-        f"import ssl_models, torch\nnetwork = ssl_models.load({str(folder)!r})\n"
-        f"outputs = network(torch.randn(1, 3, {height}, {width}))\n"
+    return description.usage(folder) or (
+        f"The backbone is in {backbone}, and the whole network in {whole}. To load it:\n\n"
+        f"{loading_snippet(backbone, description)}\n"
     )
 
 

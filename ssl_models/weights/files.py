@@ -22,8 +22,6 @@ from ssl_models.weights.hub import download, is_hub_id
 
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
-VIDEO_ENCODER = "encoder."
-"""What a video encoder's keys start with. Only a checkpoint also holds the key encoder and the bank."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +50,14 @@ class Description:
     def takes_videos(self) -> bool:
         """Then `backbone` only names the encoder, and `preprocessing` has no part."""
         return "frame_width" in self.network
+
+    def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Those of a checkpoint that a finished run's file holds."""
+        return tensors
+
+    def usage(self, folder: Path) -> str | None:
+        """Where a run's `network` is, and how to load it. A method that has one says so in a subclass."""
+        return None
 
     def for_backbone_alone(self) -> "Description":
         """That is what gets shared, so it names no folder of this machine."""

@@ -9,11 +9,11 @@ from ssl_models.data.training_data import TrainingData, open_training_data
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
-from ssl_models.nn.backbones import BackboneSpec, create_backbone, prepare_for_pooled_training
+from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.nn.features import prepare_for_pooled_training
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights import start
+from ssl_models.training.pretraining import BackboneStart
 from ssl_models.weights.files import Description
-from ssl_models.weights.matching import load_if_whole, load_matching
 
 log = logging.getLogger(__name__)
 
@@ -32,29 +32,24 @@ def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
 def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Description, BarlowTwinsConfig]:
     """The network with its first weights, its description, and `config` with the method's unset settings filled in."""
     size, rates = config.views.image_size, config.optimizer
-    weights = None if config.backbone.weights is None else start.read_starting_weights(config.backbone.weights)
-    spec = start.choose_backbone(config.backbone, weights, size, dense=False)
-    preprocessing = start.choose_preprocessing(weights, size, config.views.preprocessing)
-    backbone = create_backbone(spec, config.backbone.drop_path)
+    start = BackboneStart(config.backbone, size, False, config.views.preprocessing, config.backbone.drop_path)
+    backbone, spec = start.backbone, start.spec
     width = prepare_for_pooled_training(backbone, size)
     if config.model.freeze_batch_norm and not any(isinstance(part, _BatchNorm) for part in backbone.modules()):
         raise UserError(f"--freeze-batch-norm has no effect on {spec.name}, which has no BatchNorm. Leave it out.")
     if rates.freezes_backbone:
         backbone.requires_grad_(False)
     model = BarlowTwins(backbone, width, config.model)
-    if weights is not None:
-        load_matching(backbone, weights, preprocessing)
-        if load_if_whole(model.projector, weights, "projector."):
-            log.info("They also gave the projector.")
-    elif rates.freezes_backbone or config.model.freeze_batch_norm:
+    start.load_weights(model, ["projector"])
+    if start.weights is None and (rates.freezes_backbone or config.model.freeze_batch_norm):
         log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
 
     resolved = replace(
         config,
-        backbone=start.resolved(config.backbone, spec, weights),
+        backbone=start.resolved(config.backbone),
         optimizer=replace(rates, base_learning_rate=rates.weight_rate, lars_trust=rates.trust),
     )
-    return model, describe(spec, preprocessing), resolved
+    return model, describe(spec, start.preprocessing), resolved
 
 
 def open_twin_data(config: BarlowTwinsConfig) -> TrainingData:

@@ -6,43 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ssl_models.config.fields import flag, refuse_unused, require_range
-from ssl_models.config.shared import BackboneConfig, MonitorConfig, PretrainingConfig
+from ssl_models.config.pretraining import AugmentationConfig, MonitorConfig, PretrainingConfig
+from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
 RECIPES = Path(__file__).parent / "recipes"
 _WIDEST = 65_536
-
-
-@dataclass(frozen=True, kw_only=True)
-class AugmentationConfig:
-    """The random changes to each of the two images."""
-
-    crop_area: tuple[float, float] = (0.08, 1.0)
-    """Smallest and largest share of the image's area in a view."""
-
-    flip_probability: float = 0.5
-    """Chance that a view is mirrored."""
-
-    jitter_probability: float = 0.8
-    """Chance that a view's brightness, contrast, saturation and hue are changed."""
-
-    greyscale_probability: float = 0.2
-    """Chance that a view loses its colour."""
-
-    blur_probabilities: tuple[float, float] = (1.0, 0.1)
-    """Chance of a blur in the first view and in the second."""
-
-    solarize_probability: float = 0.2
-    """Chance that the second view's bright values are inverted."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "crop_area", low=0, high=1, above=True)
-        require_range(
-            self, *(f"{name}_probability" for name in ("flip", "jitter", "greyscale", "solarize")), low=0, high=1
-        )
-        if not all(0 <= chance <= 1 for chance in self.blur_probabilities):
-            raise UserError(f"--blur-probabilities is {self.blur_probabilities}; each must be between 0 and 1.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +152,5 @@ class BarlowTwinsConfig(PretrainingConfig):
             raise UserError("--drop-path has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 
     @classmethod
-    def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
-        unused = [] if flags.get("augment", True) else [setting.name for setting in fields(AugmentationConfig)]
-        return [*super().displaced_by(flags, recipe), *unused]
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        return {} if flags.get("augment") else {"augment": [setting.name for setting in fields(AugmentationConfig)]}

@@ -1,13 +1,11 @@
 """From a batch of images, or of identity pairs, to the twins."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.geometry import centre_crops
-from ssl_models.data.views import Draws, RandomViews, ViewSpec
+from ssl_models.data.views import Draws, RandomViews, ViewSpec, two_views
 from ssl_models.methods.barlow_twins.config import TwinsConfig
 from ssl_models.preprocessing import Preprocessing
 
@@ -42,13 +40,4 @@ class TwinViews(RandomViews):
 def _specs(config: TwinsConfig) -> list[ViewSpec]:
     if not config.augment:
         return [ViewSpec(size=config.image_size, area=(1, 1), flip=0, jitter=0, greyscale=0)] * 2
-    changes = config.augmentation
-    first = ViewSpec(
-        size=config.image_size,
-        area=changes.crop_area,
-        flip=changes.flip_probability,
-        jitter=changes.jitter_probability,
-        greyscale=changes.greyscale_probability,
-        blur=changes.blur_probabilities[0],
-    )
-    return [first, replace(first, blur=changes.blur_probabilities[1], solarize=changes.solarize_probability)]
+    return two_views(config.augmentation, config.image_size, config.augmentation.crop_area)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl_models.nn.precision import unit_length
+
 
 class CellAttention(nn.Module):
     """One multi-head self-attention layer over the cells of a view: no residual, position code or norm.
@@ -39,8 +41,3 @@ class CellAttention(nn.Module):
         if self.temperature is not None:
             query, key = unit_length(query).to(value.dtype), unit_length(key).to(value.dtype)
         return query, key, value
-
-
-def unit_length(x: Tensor) -> Tensor:
-    """Over the last dimension, in at least float32: the guard against a zero vector underflows in float16."""
-    return F.normalize(x.to(torch.promote_types(x.dtype, torch.float32)), dim=-1)

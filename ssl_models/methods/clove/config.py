@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.config.shared import OptimizerConfig, PretrainingConfig
+from ssl_models.config.pretraining import OptimizerConfig, PretrainingConfig, ViewChangesConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).parent / "recipes"
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiCropConfig:
+class MultiCropConfig(ViewChangesConfig):
     """Two global views and some local ones of each image."""
 
     image_size: int = 224
@@ -30,30 +30,14 @@ class MultiCropConfig:
     local_crop_area: tuple[float, float] = (0.08, 0.3)
     """Smallest and largest share of the image's area in a local view."""
 
-    flip_probability: float = 0.5
-    """Chance that a view is mirrored."""
-
-    jitter_probability: float = 0.8
-    """Chance that a view's brightness, contrast, saturation and hue are changed."""
-
-    greyscale_probability: float = 0.2
-    """Chance that a view loses its colour."""
-
     blur_probabilities: tuple[float, float, float] = (1.0, 0.1, 0.5)
     """Chance of a blur in the first global view, the second, and each local one."""
 
-    solarize_probability: float = 0.2
-    """Chance that the second global view's bright values are inverted."""
-
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "image_size", "local_crop_size", low=8, high=2048)
         require_range(self, "local_crops", low=0, high=256)
         require_range(self, "global_crop_area", "local_crop_area", low=0, high=1, above=True)
-        require_range(
-            self, *(f"{name}_probability" for name in ("flip", "jitter", "greyscale", "solarize")), low=0, high=1
-        )
-        if not all(0 <= chance <= 1 for chance in self.blur_probabilities):
-            raise UserError(f"--blur-probabilities is {self.blur_probabilities}; each must be between 0 and 1.")
 
     @property
     def local_size(self) -> int:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssl_models.methods.clove.attention import CellAttention, unit_length
+from ssl_models.methods.clove.attention import CellAttention
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
 from ssl_models.nn.moving_average import move_towards
+from ssl_models.nn.precision import unit_length
 
 
 class Clove(nn.Module):

@@ -5,9 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from ssl_models.config.fields import flag, refuse_unused
-from ssl_models.config.shared import DEMO_SHAPES
 from ssl_models.errors import UserError
-from ssl_models.methods.multitask.config import ONLY_WITH, ArchitectureConfig, EncoderConfig, MultiTaskConfig
+from ssl_models.methods.multitask.config import (
+    DEMO_SHAPES,
+    ONLY_WITH,
+    ArchitectureConfig,
+    EncoderConfig,
+    MultiTaskConfig,
+)
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
 from ssl_models.methods.multitask.data.crops import Cropping
 from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
@@ -19,6 +24,7 @@ from ssl_models.methods.multitask.start import find_start, load_start
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SHORT_NAMES, SWINS
+from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.run_folder import choose_folder
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
@@ -44,7 +50,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
         flip_probability=views.flip_probability,
         largest_class_share=views.largest_class_share,
     )
-    batch_size = config.run.batch_size or max(2, min(_BATCH_SIZE, 1 << (len(train).bit_length() - 1)))
+    batch_size = config.run.batch_size or max(2, usual_batch_size(len(train), _BATCH_SIZE))
     epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
     filled: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
     return DenseData(train=train, evaluation=evaluation, samples=samples, cropping=cropping), replace(

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import tyro
 
 from ssl_models.config.fields import FREE, UNUSED, flag, refuse_unused, require_range
-from ssl_models.config.shared import DEMO_SHAPES, BackboneConfig, DataConfig, RunConfig, TrainingConfig
+from ssl_models.config.shared import BackboneConfig, DataConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.sections import flatten_sections
 from ssl_models.methods.multitask.spec import STRIDE
 
+DEMO_SHAPES = "builtin:shapes"
 RECIPES = Path(__file__).with_name("recipes")
 _OF_THE_ARCHITECTURE = ("prompts", "adapter", "decoder")
 ONLY_WITH = {
@@ -272,9 +273,9 @@ class MultiTaskConfig(TrainingConfig):
         return flatten_sections(entries, path)
 
     @classmethod
-    def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
         of_backbone = ("decoder_width", "decoder_heads", "output_stride", "small_stem")
-        followers = {
+        return {
             "architecture": (*_OF_THE_ARCHITECTURE, *ONLY_WITH),
             **{
                 part: [name for name, needs in ONLY_WITH.items() if needs[0] == part] for part in ("adapter", "decoder")
@@ -287,9 +288,6 @@ class MultiTaskConfig(TrainingConfig):
             "eval_every_steps": ("eval_every_epochs",),
             "eval_every_epochs": ("eval_every_steps",),
         }
-        before = {"architecture": ArchitectureConfig.architecture, **recipe}
-        changed = [name for name in followers if name in flags and flags[name] != before.get(name)]
-        return [*super().displaced_by(flags, recipe), *(name for leader in changed for name in followers[leader])]
 
     def check_together(self) -> None:
         self.network.check_parts()

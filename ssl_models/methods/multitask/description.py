@@ -1,12 +1,14 @@
 """What is stored with a multi-task network's weights."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SWINS
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import Description
+from ssl_models.weights.export import BACKBONE_FOLDER
+from ssl_models.weights.files import FILE_NAME, Description
 
 METHODS = {"multi_decoder": "Multi-decoder", "pgt": "PGT", "tit": "TIT"}
 _CITATIONS = {
@@ -16,10 +18,21 @@ _CITATIONS = {
 _SWIN_SIZE = 224
 
 
+class _NetworkDescription(Description):
+    def usage(self, folder: Path) -> str:
+        encoder = "" if self.prefix is None else f", and its encoder in {folder / BACKBONE_FOLDER}"
+        height, width = self.network["image_size"]
+        return (
+            f"The network is in {folder / FILE_NAME}{encoder}. predict_multitask.py applies it to a folder. "
+            f"To load it:\n\nimport ssl_models, torch\nnetwork = ssl_models.load({str(folder)!r})\n"
+            f"outputs = network(torch.randn(1, 3, {height}, {width}))\n"
+        )
+
+
 def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, pixels: Preprocessing) -> Description:
     """The preprocessing's size is the one that the exported encoder is built for."""
     size = _SWIN_SIZE if backbone.name in SWINS else min(spec.image_size)
-    return Description(
+    return _NetworkDescription(
         method=METHODS[architecture],
         citation=_CITATIONS.get(architecture, ""),
         backbone=replace(backbone, image_size=size) if backbone.name in SWINS else backbone,

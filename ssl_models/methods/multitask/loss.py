@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ssl_models.distributed import all_sum, process_count
 from ssl_models.methods.multitask.tasks import Task
+from ssl_models.nn.precision import at_least_float32
 
 _FEWEST = 1e-9
 
@@ -46,7 +47,7 @@ def task_loss(task: Task, output: Tensor, label: Tensor, counts: Tensor) -> Tens
 
 def pixel_losses(task: Task, output: Tensor, values: Tensor) -> Tensor:
     """(B, 1, H, W), in at least float32."""
-    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    output = at_least_float32(output)
     if task.kind == "depth":
         return (output - values).abs()
     if task.kind == "normals":

@@ -10,9 +10,9 @@ from tyro.conf import Suppress
 from ssl_models.config.fields import FREE, UNUSED, refuse_unused, require_range
 from ssl_models.config.shared import DataConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.loss import LossName
-from ssl_models.methods.tca.spec import USUAL
+from ssl_models.methods.tca.spec import USUAL, LossName
 
+DEMO_CLIPS = "builtin:clips"
 RECIPES = Path(__file__).with_name("recipes")
 
 
@@ -227,17 +227,14 @@ class TcaConfig(TrainingConfig):
     monitor: RetrievalMonitorConfig = field(default_factory=RetrievalMonitorConfig)
 
     @classmethod
-    def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
-        followers = {
-            "encoder": _SIZES,
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        return {
+            "encoder": () if flags.get("encoder") == recipe.get("encoder", "transformer") else _SIZES,
             "weights": ("encoder", *_SIZES) if flags.get("weights") else (),
             "loss": ("temperature", "margin", "gamma"),
             "optimizer": ("momentum",),
             **dict.fromkeys(("eval_data", "eval_pairs"), ("holdout_share", "eval_samples")),
         }
-        before = {"encoder": "transformer", "loss": ContrastConfig.loss, **recipe}
-        changed = [name for name in followers if name in flags and flags[name] != before.get(name)]
-        return [*super().displaced_by(flags, recipe), *(name for leader in changed for name in followers[leader])]
 
     def check_together(self) -> None:
         contrast = self.contrast

@@ -9,11 +9,7 @@ from torch import Tensor, nn
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.packing import Packed, pack_padded
 from ssl_models.methods.tca.spec import EncoderSpec
-
-
-def unit(values: Tensor) -> Tensor:
-    """Along the last axis, in at least float32."""
-    return F.normalize(values.to(torch.promote_types(values.dtype, torch.float32)), dim=-1)
+from ssl_models.nn.precision import at_least_float32, unit_length
 
 
 class VideoEncoder(nn.Module):
@@ -48,11 +44,11 @@ class VideoEncoder(nn.Module):
         raise NotImplementedError
 
     def pool(self, context: Tensor, packed: Packed) -> Tensor:
-        precise = context.to(torch.promote_types(context.dtype, torch.float32))
+        precise = at_least_float32(context)
         return self.rows(packed.spread(precise).sum(1))
 
     def rows(self, context: Tensor) -> Tensor:
-        return unit(context)
+        return unit_length(context)
 
 
 class Transformer(VideoEncoder):
@@ -74,7 +70,7 @@ class Transformer(VideoEncoder):
         return x
 
     def rows(self, context: Tensor) -> Tensor:
-        return unit(context) if self.mlp is None else unit(self.mlp(unit(context)))
+        return unit_length(context) if self.mlp is None else unit_length(self.mlp(unit_length(context)))
 
 
 class _Layer(nn.TransformerEncoderLayer):
@@ -118,11 +114,11 @@ class _Vlad(VideoEncoder):
 
     def residuals(self, shares: Tensor, x: Tensor) -> Tensor:
         """shares: (B, T, clusters), zero in the padding. x: (B, T, width)."""
-        return unit(shares.mT @ x - shares.sum(1)[..., None] * self.centroids)
+        return unit_length(shares.mT @ x - shares.sum(1)[..., None] * self.centroids)
 
     def pool(self, context: Tensor, packed: Packed) -> Tensor:
         hidden = self.bn3(self.fc1(self.dropout(self.bn2(context.flatten(1)))))
-        return unit(hidden * self.fc3(self.bn4(self.fc2(hidden)).relu()).sigmoid())
+        return unit_length(hidden * self.fc3(self.bn4(self.fc2(hidden)).relu()).sigmoid())
 
     def rows(self, context: Tensor) -> Tensor:
         return context.flatten(0, 1)
@@ -140,7 +136,7 @@ class NetVlad(_Vlad):
 
     def contextualize(self, packed: Packed) -> Tensor:
         x = self.bn1(packed.frames)
-        x = unit(x) if self.spec.normalize_input else x
+        x = unit_length(x) if self.spec.normalize_input else x
         return self.residuals(packed.spread(self.conv(x).softmax(1)), packed.spread(x))
 
 
@@ -155,7 +151,10 @@ class NextVlad(_Vlad):
         self.bn1 = nn.BatchNorm1d(spec.clusters * spec.groups)
 
     def contextualize(self, packed: Packed) -> Tensor:
-        wide, groups = self.conv1(unit(packed.frames) if self.spec.normalize_input else packed.frames), self.spec.groups
+        wide, groups = (
+            self.conv1(unit_length(packed.frames) if self.spec.normalize_input else packed.frames),
+            self.spec.groups,
+        )
         shares = self.bn1(self.conv3(wide)).unflatten(1, (-1, groups)).softmax(1) * self.conv2(wide).sigmoid()[:, None]
         shares, wide = (packed.spread(x).unflatten(2, (-1, groups)).mT.flatten(1, 2) for x in (shares.flatten(1), wide))
         return self.residuals(shares, wide)

@@ -12,15 +12,29 @@ from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import VIDEO_ENCODER, Description, with_prefix
+from ssl_models.weights.files import FILE_NAME, Description, with_prefix
 from ssl_models.weights.loading import read_own_weights
 
 METHOD = "TCA"
 _CITATION = "Shao, Wen, Zhao and Xue, Temporal Context Aggregation for Video Retrieval with Contrastive Learning, 2021"
+_ENCODER = "encoder."
+
+
+class _EncoderDescription(Description):
+    def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Only a checkpoint also holds the key encoder and the bank."""
+        return {name: x for name, x in tensors.items() if name.startswith(_ENCODER)}
+
+    def usage(self, folder: Path) -> str:
+        return (
+            f"The encoder is in {folder / FILE_NAME}. search_videos.py takes it as --weights. To load it:\n\n"
+            f"import ssl_models, torch\nencoder = ssl_models.load({str(folder)!r})\n"
+            f"vectors = encoder(torch.randn(2, 30, {self.network['frame_width']}), torch.tensor([30, 12]))\n"
+        )
 
 
 def describe(spec: EncoderSpec) -> Description:
-    return Description(
+    return _EncoderDescription(
         method=METHOD,
         citation=_CITATION,
         backbone=BackboneSpec(name=spec.encoder),
@@ -34,7 +48,7 @@ def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: Descri
     try:
         with torch.random.fork_rng(devices=[]):
             encoder = create_encoder(EncoderSpec(**description.network))
-        encoder.load_state_dict(with_prefix(tensors, VIDEO_ENCODER))
+        encoder.load_state_dict(with_prefix(tensors, _ENCODER))
     except (RuntimeError, TypeError, KeyError) as error:
         raise UserError(f"{file} does not hold the video encoder that it describes: {error}") from None
     return encoder.eval()

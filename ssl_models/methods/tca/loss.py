@@ -1,12 +1,11 @@
 """Contrastive losses over logits (B, 1 + K): each anchor's cosine with its positive, and then with the bank."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-LossName = Literal["infonce", "circle_paper", "circle_reference"]
+from ssl_models.methods.tca.spec import LossName
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ssl_models.distributed import all_stack, process_count
-from ssl_models.methods.tca.encoders import VideoEncoder, unit
+from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.packing import Packed
 from ssl_models.nn.moving_average import move_towards
+from ssl_models.nn.precision import unit_length
 
 NOBODY = -1
 
@@ -21,7 +22,7 @@ class Tca(nn.Module):
         super().__init__()
         self.encoder, self.key_encoder = encoder, copy.deepcopy(encoder).requires_grad_(False)
         self.loss, self.key_momentum = loss, key_momentum
-        self.bank = nn.Parameter(unit(torch.randn(bank_size, encoder.spec.width)), requires_grad=False)
+        self.bank = nn.Parameter(unit_length(torch.randn(bank_size, encoder.spec.width)), requires_grad=False)
         self.bank_families = nn.Parameter(torch.full((bank_size,), NOBODY), requires_grad=False)
 
     def forward(self, anchors: Packed, positives: Packed, families: Tensor, first_row: Tensor) -> dict[str, Tensor]:

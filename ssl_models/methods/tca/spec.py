@@ -1,7 +1,7 @@
 """All that is needed to rebuild a video encoder. Stored with its weights."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 USUAL: dict[str, dict[str, Any]] = {
     "transformer": {
@@ -54,3 +54,9 @@ class EncoderSpec:
     def keeps_time(self) -> bool:
         """Whether its frame-level output has a row for each frame. A VLAD's has one for each cluster."""
         return not self.clusters
+
+
+LossName = Literal["infonce", "circle_paper", "circle_reference"]
+
+
+Similarity = Literal["cosine", "chamfer", "symmetric_chamfer"]

@@ -1,18 +1,18 @@
 """What `--data` may name for dense tasks, and the images that a run takes from it."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ssl_models.config.shared import DEMO_SHAPES, DataConfig
+from ssl_models.config.shared import DataConfig
+from ssl_models.data.holdout import hold_out
 from ssl_models.data.listing import Listing
 from ssl_models.data.readers import BatchReader
 from ssl_models.data.sources import Source, absolute, locate
-from ssl_models.data.training_data import TrainingData, choose_splits, hold_out
-from ssl_models.distributed import local_process_count
+from ssl_models.data.training_data import TrainingData, cached_if_wanted, choose_splits, tell_data
 from ssl_models.errors import UserError
+from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder, find_benchmark
 from ssl_models.methods.multitask.data.crops import Cropping
 from ssl_models.methods.multitask.data.demo import DemoShapes
@@ -20,8 +20,6 @@ from ssl_models.methods.multitask.data.dense_images import DenseImages
 from ssl_models.methods.multitask.data.reader import DenseReader
 from ssl_models.methods.multitask.data.task_folders import TaskFolders
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task, kind_of, parse_tasks
-
-log = logging.getLogger(__name__)
 
 _TO_DECLARE = {
     "classes": ":classes=COUNT",
@@ -88,14 +86,8 @@ def open_splits(
             dict(open_dense_source(config.eval_data, "--eval-data", dataset, config.image_column).splits(tasks))
         )
     split, train, evaluation = choose_splits(config, Source(dict(source.splits(tasks))), other)
-    samples, purpose = len(train), "others for evaluation"
-    if evaluation is None:
-        (train, evaluation), purpose = hold_out(train, config.holdout_share), "held out for evaluation"
-    log.info(
-        f"Data: {len(train):,} images from {config.data}{f' ({split})' if split else ''}; "
-        + (f"{len(evaluation):,} {purpose}." if evaluation else "none is held out, so evaluation uses them too.")
-    )
-    if config.cache_in_memory:
-        train = train.in_memory(local_process_count())
-        evaluation = evaluation.in_memory(local_process_count()) if evaluation else None
-    return train, evaluation, samples
+    samples, holds_out = len(train), evaluation is None
+    if holds_out:
+        train, evaluation = hold_out(train, config.holdout_share)
+    tell_data(f"{len(train):,} images", config.data, split, evaluation, holds_out)
+    return *cached_if_wanted(config, train, evaluation), samples

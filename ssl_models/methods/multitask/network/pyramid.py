@@ -8,7 +8,8 @@ from timm.models import FeatureHooks
 from torch import Tensor
 
 from ssl_models.errors import UserError
-from ssl_models.nn.backbones import BackboneSpec, freeze_unused
+from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.nn.features import freeze_unused
 
 _LEVELS = 4
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ssl_models.methods.multitask.loss import known_pixels, pixel_losses
 from ssl_models.methods.multitask.tasks import Task
+from ssl_models.nn.precision import at_least_float32
 
 MAIN = {"classes": "mIoU", "parts": "mIoU", "saliency": "mIoU", "edges": "odsF", "normals": "mErr", "depth": "RMSE"}
 """The score that stands for a task. While training, edges have their loss in its place."""
@@ -20,7 +21,7 @@ _BETA_SQUARED = 0.3
 def task_sums(task: Task, output: Tensor, label: Tensor) -> Tensor:
     """For raw outputs (B, K, H, W), and labels with NaN where they are unknown. Its shape follows from the task."""
     known, values = known_pixels(label)
-    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    output = at_least_float32(output)
     exact = torch.float32 if output.device.type == "mps" else torch.float64
     if task.has_classes:
         pairs = values.long() * task.classes + output.argmax(1, keepdim=True)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from ssl_models.config.shared import DEMO_SHAPES, DataConfig
+from ssl_models.config.shared import DataConfig
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.decode import MAX_PIXELS, SUFFIXES, BrokenImage, decode, prepare
@@ -27,6 +27,7 @@ from ssl_models.data.views import Standardize
 from ssl_models.data.workers import in_threads
 from ssl_models.distributed import process_count, process_index
 from ssl_models.errors import UserError
+from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.demo import DemoShapes
 from ssl_models.methods.multitask.data.dense_images import plain_images
 from ssl_models.methods.multitask.data.task_folders import IMAGE_FOLDERS

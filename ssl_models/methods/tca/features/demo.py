@@ -6,7 +6,7 @@ Related clips share some shots of the digits 0 to 6. Every clip also has shots o
 import numpy as np
 import torch
 
-from ssl_models.config.shared import DEMO_CLIPS
+from ssl_models.methods.tca.config import DEMO_CLIPS
 from ssl_models.methods.tca.features.videos import VideosInMemory
 
 _GROUPS, _CLIPS, _SHOTS = 400, 4, 3

@@ -3,8 +3,8 @@
 from itertools import islice
 from pathlib import Path
 
-from ssl_models.config.shared import DEMO_CLIPS
 from ssl_models.errors import UserError, did_you_mean
+from ssl_models.methods.tca.config import DEMO_CLIPS
 from ssl_models.methods.tca.features.demo import demo_clips
 from ssl_models.methods.tca.features.store import open_store
 from ssl_models.methods.tca.features.videos import Videos

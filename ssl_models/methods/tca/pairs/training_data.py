@@ -10,23 +10,25 @@ import psutil
 import torch
 from torch import Tensor
 
-from ssl_models.config.shared import DEMO_CLIPS, DataConfig
+from ssl_models.config.shared import DataConfig
+from ssl_models.data.holdout import FEWEST_HELD_OUT
 from ssl_models.data.images import Rows
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.sources import short_name
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.config import TcaConfig
+from ssl_models.methods.tca.config import DEMO_CLIPS, TcaConfig
 from ssl_models.methods.tca.features.opening import open_videos
 from ssl_models.methods.tca.loading import check_features
 from ssl_models.methods.tca.pairs.batches import PairDraws, PairReader, Windows
 from ssl_models.methods.tca.pairs.opening import choose_pairs, open_relations
 from ssl_models.methods.tca.pairs.relations import Relations
 from ssl_models.methods.tca.retrieval.protocols import Protocol, of_relations, open_protocol
+from ssl_models.training.plan import usual_batch_size
 
 log = logging.getLogger(__name__)
 
-_FEWEST_HELD_OUT, _NEGATIVES, _BATCH_SIZE = 20, 16, 64
+_NEGATIVES = 16
 _SHARE_OF_MEMORY = 0.4
 
 
@@ -116,7 +118,7 @@ def open_pair_data(config: TcaConfig) -> tuple[PairData, TcaConfig]:
         f"{len(evaluation.database):,} {purpose}."
     )
     batches = PairReader(videos, draws, pool, families, negatives, windows)
-    batch_size = config.run.batch_size or max(2, min(_BATCH_SIZE, 1 << (len(draws).bit_length() - 1)))
+    batch_size = config.run.batch_size or max(2, usual_batch_size(len(draws)))
     return PairData(train=train, samples=samples, relations=relations, batches=batches, evaluation=evaluation), replace(
         config,
         data=replace(place, pairs=pairs, eval_pairs=eval_pairs),
@@ -138,5 +140,5 @@ def _first_families(relations: Relations, families: Rows, usable: np.ndarray, sh
 def _hold_out(relations: Relations, families: Rows, usable: np.ndarray, share: float, most: int) -> np.ndarray:
     held = _first_families(relations, families, usable, share, most)
     asking, left = (relations.within(x).queries() for x in (held, usable & ~held))
-    is_enough = len(asking) >= _FEWEST_HELD_OUT and min(len(np.unique(families[x])) for x in (asking, left)) > 1
+    is_enough = len(asking) >= FEWEST_HELD_OUT and min(len(np.unique(families[x])) for x in (asking, left)) > 1
     return held & is_enough

@@ -12,9 +12,10 @@ from torch import Tensor
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Rows
 from ssl_models.evaluation.passes import evaluating
-from ssl_models.methods.tca.encoders import VideoEncoder, unit
+from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
 from ssl_models.methods.tca.packing import pack
+from ssl_models.nn.precision import unit_length
 
 FRAMES_AT_ONCE = 4096
 _VIDEOS_AT_ONCE = 512
@@ -47,7 +48,9 @@ class Embedder:
         flat = torch.cat(frames).to(self.device).to(torch.get_default_dtype())
         packed = pack(flat, lengths.to(self.device), int(lengths.max()))
         if self.encoder is None:
-            return Embedded(np.array(indices, np.int64), unit(packed.spread(flat).sum(1)), unit(flat), lengths)
+            return Embedded(
+                np.array(indices, np.int64), unit_length(packed.spread(flat).sum(1)), unit_length(flat), lengths
+            )
         with evaluating(self.encoder), self.autocast():
             context = self.encoder.contextualize(packed)
             vectors, rows = self.encoder.pool(context, packed), self.encoder.rows(context)

@@ -14,7 +14,6 @@ from torch import Tensor
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.encoders import unit
 from ssl_models.methods.tca.features.shards import (
     Entry,
     ShardedVideos,
@@ -26,8 +25,10 @@ from ssl_models.methods.tca.features.shards import (
 )
 from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder
-from ssl_models.methods.tca.retrieval.similarity import Similarity, similarities
+from ssl_models.methods.tca.retrieval.similarity import similarities
 from ssl_models.methods.tca.retrieval.spans import matching_span
+from ssl_models.methods.tca.spec import Similarity
+from ssl_models.nn.precision import unit_length
 from ssl_models.storage import cache_folder, writing_to
 
 log = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ class Index:
 
     def _rows(self, at: int) -> Tensor:
         rows = self._kept.frames(self._places[at]) if self._encodes_frames else self._videos.frames(self._indices[at])
-        return unit(rows.to(self._embedder.device))
+        return unit_length(rows.to(self._embedder.device))
 
     def _rank_again(self, query: Embedded, listed: np.ndarray, kind: Similarity) -> Tensor:
         blocks, scores = self._videos.lengths[self._indices[listed]].cumsum() // _ROWS_AT_ONCE, []

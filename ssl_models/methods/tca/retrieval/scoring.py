@@ -15,7 +15,8 @@ from ssl_models.distributed import gather_json, gather_rows, process_count, proc
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, joined
 from ssl_models.methods.tca.retrieval.protocols import Protocol, Question
-from ssl_models.methods.tca.retrieval.similarity import Similarity, similarities
+from ssl_models.methods.tca.retrieval.similarity import similarities
+from ssl_models.methods.tca.spec import Similarity
 
 SCORES_AT_ONCE = 1 << 25
 _QUERY_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 1 << 17, 4096

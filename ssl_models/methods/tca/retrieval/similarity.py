@@ -1,14 +1,11 @@
 """How alike videos are, as matrix products over their unpadded frames, a block at a time."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
-from ssl_models.methods.tca.encoders import unit
 from ssl_models.methods.tca.retrieval.embedding import Embedded
-
-Similarity = Literal["cosine", "chamfer", "symmetric_chamfer"]
+from ssl_models.methods.tca.spec import Similarity
+from ssl_models.nn.precision import unit_length
 
 BLOCK = 2048
 
@@ -16,7 +13,7 @@ BLOCK = 2048
 def similarities(queries: Embedded, database: Embedded, kind: Similarity) -> Tensor:
     """(queries, database). Chamfer is the mean, over a query's frames, of the best match in the other video."""
     if kind == "cosine":
-        return unit(queries.vectors) @ unit(database.vectors).T
+        return unit_length(queries.vectors) @ unit_length(database.vectors).T
     device, counts = queries.rows.device, (len(queries.lengths), len(database.lengths))
     asking, stored = (torch.arange(len(x.lengths)).repeat_interleave(x.lengths).to(device) for x in (queries, database))
     forwards, is_symmetric = queries.rows.new_zeros(counts), kind == "symmetric_chamfer"

@@ -6,7 +6,7 @@ import threading
 import time
 from types import FrameType
 
-from ssl_models.data.loader import STOP_SIGNALS
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Stopped(BaseException):
