@@ -1,0 +1,49 @@
+"""Pretrain a backbone on unlabelled images with VICReg.
+
+accelerate launch scripts/pretrain_vicreg.py --data FOLDER
+
+Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
+"""
+
+import sys
+
+from ssl_models.config.command_line import parse_config
+from ssl_models.methods.vicreg.config import RECIPES, VicregConfig
+from ssl_models.training.command import run_command
+
+
+def main(config: VicregConfig) -> None:
+    from ssl_models.data.training_data import open_training_data
+    from ssl_models.data.views import RandomViews, two_views
+    from ssl_models.evaluation.monitor import Monitor
+    from ssl_models.methods.vicreg.build import build_vicreg
+    from ssl_models.training.compiling import prepare_views
+    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.optimizers import build_optimizer
+    from ssl_models.training.run import Run
+    from ssl_models.training.schedules import learning_rate_schedule
+
+    accelerator = make_accelerator(config.run)
+    model, description, config = build_vicreg(config)
+    data, pixels = open_training_data(config.data, config.monitor), description.preprocessing
+    pair = two_views(config.views, config.views.image_size, config.views.crop_area)
+    views = prepare_views(RandomViews([pair], pixels), accelerator)
+
+    with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
+        learning_rate = learning_rate_schedule(config.optimizer, run.plan)
+        monitor = Monitor(model.backbone, data, config.monitor, pixels, run.loading)
+
+        def evaluate_if_due() -> None:
+            if run.evaluation_due:
+                run.record_scores(monitor.score(), {})
+
+        for step in run.steps():
+            evaluate_if_due()
+            run.backward_whole(step.batches, lambda batch: views(batch).views[0])
+            run.optimizer_step(learning_rate(step.index))
+        evaluate_if_due()
+        run.finish()
+
+
+if __name__ == "__main__":
+    run_command(main, lambda: parse_config(VicregConfig, sys.argv[1:], RECIPES, __doc__))

@@ -1,0 +1,1 @@
+"""VICReg (Bardes, Ponce and LeCun 2022): pretraining by variance, invariance and covariance."""

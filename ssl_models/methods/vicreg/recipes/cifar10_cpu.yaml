@@ -1,0 +1,14 @@
+# 32-pixel images on a laptop: a narrow ResNet, sized for two cores in float32.
+data: uoft-cs/cifar10
+backbone: resnet10_narrow
+image_size: 32
+canvas_size: 32
+crop_area: [0.3, 1.0]
+blur_probabilities: [0, 0]
+solarize_probability: 0
+projector_widths: [512, 512]
+batch_size: 128
+epochs: 10
+warmup_epochs: 1
+base_learning_rate: 2
+eval_every_steps: 0
