@@ -6,8 +6,7 @@ import torch
 from hypothesis import settings
 from support.dense import write_dense
 from support.files import write_images
-from support.methods import METHODS
-from support.processes import Forked, Launched
+from support.methods import METHODS, Trainer
 from support.videos import clips, write_store
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -37,9 +36,8 @@ def pytest_runtest_setup(item):
     if (method := method_of(item)) and not item.config.getoption("--slow"):
         if item.get_closest_marker("slow_repeat") and method != METHODS[0]:
             pytest.skip("a test of shared code, which has run on the first method: add --slow")
-        is_later_variant = method != next(other for other in METHODS if other.script == method.script)
-        if is_later_variant and not item.get_closest_marker("every_variant"):
-            pytest.skip("has run on this script's first variant: add --slow")
+        if method.brief and not item.get_closest_marker("every_variant"):
+            pytest.skip("has run on a method much like it: add --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("real_data") and not os.environ.get("SSL_MODELS_TEST_DATA"):
@@ -80,28 +78,6 @@ def dense(tmp_path_factory):
 def store(tmp_path_factory):
     """The features of 64 videos, in 16 groups."""
     return write_store(tmp_path_factory.mktemp("store"), clips(64))
-
-
-class Trainer:
-    """One method's script at its tiny size: 12 steps of 8 images, each logged. Later flags win."""
-
-    def __init__(self, method, data):
-        self.method, self.data = method, data
-
-    def flags(self, output, extra=""):
-        usual = (
-            "--batch-size 8 --max-steps 12 --log-every-steps 1 --num-workers 0 --warmup-epochs 0.5 --eval-samples 16"
-        )
-        return [*f"{self.method.tiny} {usual}".split(), "--data", self.data, "--output-dir", output, *extra.split()]
-
-    def start(self, output, extra="", **options):
-        return Forked(self.method.script, self.flags(output, extra), **options)
-
-    def __call__(self, output, extra="", **options):
-        return self.start(output, extra, **options).wait()
-
-    def launch(self, output, extra="", **options):
-        return Launched(self.method.script, self.flags(output, extra), **options)
 
 
 @pytest.fixture(scope="session", params=METHODS, ids=lambda method: method.name)

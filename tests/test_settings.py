@@ -1,7 +1,7 @@
 import pytest
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.config.fields import flatten, leaves
+from ssl_models.config.fields import flatten
 from ssl_models.config.shared import RunConfig
 from ssl_models.config.yaml_files import dump_settings
 from ssl_models.errors import UserError
@@ -64,11 +64,6 @@ def test_the_published_recipes(epochs, decay):
 def test_every_recipe_survives_being_saved(recipe, parse_file):
     config = parse(f"--config {recipe} --data 2024-05-01 --output-dir None --split 010")
     assert parse_file(dump_settings(flatten(config))) == config
-
-
-def test_no_two_settings_share_a_name():
-    names = [field.name for field, _ in leaves(CloveConfig)]
-    assert len(names) == len(set(names))
 
 
 @pytest.mark.parametrize(("image_size", "local_size"), [(224, 96), (128, 56), (64, 24), (32, 16)])

@@ -56,7 +56,9 @@ def _entries(path: Path) -> dict[str, yaml.Node]:
     except OSError as error:
         raise UserError(f"Could not read {path}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML. Save it as UTF-8, with spaces and not tabs.\n{error}") from None
+        raise UserError(
+            f"{path} is not valid YAML. Save it as UTF-8, with plain spaces and no tabs.\n{error}"
+        ) from None
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from support.dense import TASKS, write_dense
 from support.files import write_images
+from support.processes import Forked, Launched
 from support.videos import clips, write_store
 
 
@@ -23,7 +24,9 @@ class Method:
     weight_error: float = 1e-10
     """Between equal float64 runs. Adam magnifies the rounding in a gradient that is truly 0, as before a norm."""
     variant: str = ""
-    """Tells apart the rows of one script. All but its first join only the tests marked `every_variant`."""
+    """Tells apart the rows of one script."""
+    brief: bool = False
+    """Without --slow, it joins only the tests marked `every_variant`."""
 
     @property
     def name(self):
@@ -51,6 +54,7 @@ def _dense(architecture, tiny, dropout):
     return Method(
         "train_multitask",
         variant=architecture,
+        brief=architecture != "multi_decoder",
         tiny=f"--architecture {architecture} {tiny} --tasks {TASKS} --image-size 32 --drop-path 0 --decoder-width 8 "
         "--learning-rate 1e-4",
         dropout=f"--drop-path 0.3 {dropout}",
@@ -65,6 +69,7 @@ def _video(encoder, tiny):
     return Method(
         "train_tca",
         variant=encoder,
+        brief=encoder != "transformer",
         tiny=f"--encoder {encoder} {tiny} --dropout 0 --negatives 3 --max-frames 6 --bank-size 40 "
         "--learning-rate 1e-4 --key-momentum 0.9",
         dropout="--dropout 0.2",
@@ -93,6 +98,15 @@ METHODS = [
         step_graphs=3,
         bf16_error=0.5,
     ),
+    Method(
+        "pretrain_vicreg",
+        tiny="--backbone test_resnet --image-size 32 --output-stride 16 --projector-widths 32 16",
+        dropout="",
+        scores=("knn_top1", "effective_rank"),
+        step_graphs=3,
+        bf16_error=0.5,
+        brief=True,
+    ),
     _dense("multi_decoder", "--backbone test_resnet --output-stride 16", ""),
     _dense(
         "pgt",
@@ -105,3 +119,25 @@ METHODS = [
     ),
     _video("nextvlad", "--clusters 3 --groups 2 --output-width 16"),
 ]
+
+
+class Trainer:
+    """One method's script at its tiny size: 12 steps of 8 images, each logged. Later flags win."""
+
+    def __init__(self, method, data):
+        self.method, self.data = method, data
+
+    def flags(self, output, extra=""):
+        usual = (
+            "--batch-size 8 --max-steps 12 --log-every-steps 1 --num-workers 0 --warmup-epochs 0.5 --eval-samples 16"
+        )
+        return [*f"{self.method.tiny} {usual}".split(), "--data", self.data, "--output-dir", output, *extra.split()]
+
+    def start(self, output, extra="", **options):
+        return Forked(self.method.script, self.flags(output, extra), **options)
+
+    def __call__(self, output, extra="", **options):
+        return self.start(output, extra, **options).wait()
+
+    def launch(self, output, extra="", **options):
+        return Launched(self.method.script, self.flags(output, extra), **options)

@@ -1,0 +1,102 @@
+"""Every command of the manual parses, and those that show how to use the product run, at tiny sizes."""
+
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from support.dense import labels_of, save, write_nyud
+from support.files import picture, write_images
+from support.processes import ROOT, Forked
+from support.scripts import parse
+from support.videos import scenes, write_video
+
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MEASUREMENTS = ("performance", "results")
+"""Their commands take minutes or hours, and real data. They are only parsed."""
+NOT_OURS = ("pip", "pytest", "git", "cd")
+
+_SHORT = "--max-steps 1 --batch-size 4 --num-workers 0"
+_PRETRAINING = f"{_SHORT} --backbone resnet18 --image-size 32 --output-stride 32 --eval-samples 4"
+TINY = {
+    "pretrain_clove": f"{_PRETRAINING} --knn-bank-size 4 --projector-width 16",
+    "pretrain_barlow_twins": f"{_PRETRAINING} --projector-widths 16",
+    "pretrain_vicreg": f"{_PRETRAINING} --knn-bank-size 4 --projector-widths 16",
+    "train_multitask": f"{_SHORT} --image-size 32 --eval-samples 2 --no-pretrained",
+    "train_tca": _SHORT,
+    "extract_video_features": "--weights runs/clove-photos --image-size 32 --no-whiten",
+}
+
+
+def commands(page):
+    """Each as its script and flags. A launcher's config must exist."""
+    text = "".join(re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.S | re.M)).replace("\\\n", "")
+    for line in re.split(r"\n|&&", text):
+        words = shlex.split(re.sub(r'"\$\(python -m ssl_models (\w+)\)"', r"accelerate_configs/\1.yaml", line), True)
+        if words and words[0] not in NOT_OURS and words != ["python", "-m", "ssl_models"]:
+            words = [re.sub(r"^ssl_models\.scripts\.(\w+)", r"scripts/\1.py", word) for word in words]
+            at = next(at for at, word in enumerate(words) if word.endswith(".py"))
+            assert all(
+                (ROOT / word).is_file() for word in words[: at + 1] if word.endswith((".yaml", ".sbatch", ".py"))
+            )
+            yield ROOT / words[at], words[at + 1 :]
+
+
+@pytest.mark.parametrize("page", MEASUREMENTS)
+def test_a_measurements_commands_parse(page):
+    found = [parse(script, flags) for script, flags in commands(PAGES[page]) if script.parent.name != "tests"]
+    assert found
+
+
+@pytest.fixture(scope="module")
+def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
+    """What the manual supposes that its reader has."""
+    home = tmp_path_factory.mktemp("home")
+    people = write_images(home / "people", 12, classes=("ann", "bo", "cy"))
+    links = {"photos": images, "rooms": dense, "labelled/train": images, "labelled/val": images, "strangers": people}
+    links |= {f"dataset/{x}_knn": people for x in ("train", "test")}
+    links |= {f"datasets/{x}": images for x in ("photos", "imagenet/train", "imagenet/val")}
+    links |= {f"made/barlow-twins-{x}": twins_run for x in ("photos", "people", "dataset")}
+    for name, target in (links | {"made/clove-photos": resnet_run, "features": store}).items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).symlink_to(target)
+    write_nyud(home / "datasets")
+    for seed, split in enumerate(["train"] * 4 + ["val"] * 2):
+        save(home / "scenes" / split / "images" / f"{seed}.png", picture(seed))
+        save(home / "scenes" / split / "masks" / f"{seed}.png", labels_of(picture(seed))["rooms"].astype(np.uint8))
+    for seed in range(3):
+        write_video(home / "videos" / f"{seed}.mp4", scenes(10 * seed, 2))
+    shutil.copy(home / "videos" / "1.mp4", home / "clip.mp4")
+    (home / "groups.csv").write_text("Identity,Group\nann,a\nbo,a\ncy,b\n")
+    (home / "labels.csv").write_text("video,group\n" + "".join(f"v{x:03},{x // 4}\n" for x in range(16)))
+    (home / "single_task.json").write_text('{"semseg_mIoU": 40}')
+    torch.save(timm.create_model("resnet18").state_dict(), home / "checkpoint.pth")
+    return home
+
+
+@pytest.mark.parametrize(
+    "page", [name for name, page in PAGES.items() if name not in MEASUREMENTS and [*commands(page)]]
+)
+def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
+    """The launcher's part is left out; test_processes.py covers its configs."""
+    for entry in home.iterdir():
+        (tmp_path / entry.name).symlink_to(entry)
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    earlier = [x for x in commands(PAGES["multitask"]) if "nyud_pgt" in x[1]] if page == "multitask_scores" else []
+    for number, (script, flags) in enumerate([*earlier, *commands(PAGES[page])]):
+        flags = [re.sub("^/datasets", "datasets", flag) for flag in flags] + TINY.get(script.stem, "").split()
+        for run in (tmp_path / flag for flag in flags if flag.startswith("runs/")):
+            if not run.exists() and (home / "made" / run.name).exists():
+                run.symlink_to(home / "made" / run.name)
+        if "nyud_pgt" in flags:
+            flags += ["--backbone", "swin_micro"]
+        elif script.stem.startswith(("pretrain", "train")) and "--output-dir" not in flags:
+            flags += ["--output-dir", f"run{number}"]
+        output = Forked(script.stem, flags, environment={"HOME": str(tmp_path)}).wait().succeeded().output
+        assert not re.search(r"\wWarning\b|^[WE]\d{4} ", output, re.M), (
+            output
+        )  # A library's, as Python or torch prints it.
