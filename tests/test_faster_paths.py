@@ -2,6 +2,8 @@
 
 import copy
 import io
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,16 +16,19 @@ from support.files import picture
 from support.processes import in_processes
 from timm.models.resnet import BasicBlock
 from torch import nn
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.testing import assert_close
+from torch.utils.data import get_worker_info
 
 from ssl_models.data import device_jpeg
 from ssl_models.data.device_jpeg import JpegReader, as_plain_jpeg
 from ssl_models.data.images import Images, MemoryStore
 from ssl_models.data.loader import load_batches
-from ssl_models.data.readers import BatchReader
+from ssl_models.data.readers import BatchReader, StreamReader
 from ssl_models.nn.batch_norm import CrossProcessBatchNorm, share_batch_norm
 from ssl_models.nn.blocks import compile_apart, find_blocks, recompute_in_backward, repeated_blocks
 from ssl_models.nn.stem import FoldedStem, fold_stems
+from ssl_models.training.compiling import keep_compiled_code
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -132,6 +137,29 @@ def test_batches_that_are_held_outlast_a_workers_reuse_of_its_buffers(workers):
     requests = [(np.array([index, 39 - index // 2]),) * 2 for index in range(40)]
     held = list(load_batches(BatchReader(images, 64, True), requests, workers, CPU))
     assert_close([x.pixels for x in held], [BatchReader(images, 64, True)[request].pixels for request in requests])
+
+
+def test_a_streams_batches_are_whole_when_its_other_workers_have_ended():
+    files = [encoded(seed) for seed in range(24)]
+    stream = SimpleNamespace(files=lambda *_: [] if get_worker_info().id else (("", file) for file in files))
+    found = []
+    for batch in load_batches(StreamReader(stream, 64, 1, 0, 0), None, 3, CPU):
+        time.sleep(0.02)  # The worker reads as far ahead as it may.
+        found.append(batch.pixels[:3600].numpy().tobytes())
+    assert found == [Image.open(io.BytesIO(file)).tobytes() for file in files]
+
+
+def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_place(tmp_path, monkeypatch):
+    def place(cache, chosen):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", chosen)
+        keep_compiled_code()
+        return cache_dir()
+
+    (tmp_path / "file").touch()
+    assert place(tmp_path, default_cache_dir()) == str(tmp_path / "ssl_models" / "compiled" / "machine-0")
+    assert place(tmp_path, str(tmp_path / "mine")) == str(tmp_path / "mine")
+    assert place(tmp_path / "file", default_cache_dir()) == default_cache_dir()
 
 
 @pytest.mark.parametrize("device", DEVICES)

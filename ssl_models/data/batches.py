@@ -62,12 +62,13 @@ class ImageBatch(Batch):
 class Outbox:
     """Collects bytes in memory that it reuses: fresh memory would cost a page fault for every 4 kB.
 
-    A loader's worker takes turns among some shared buffers, so whoever receives one must copy it before asking for the
-    next batch, as `load_batches` does.
+    With `in_turns`, a loader's worker also reuses the shared buffers that it sends. Whoever receives one must then copy
+    it before asking for the next batch, as `load_batches` does. The workers must be asked strictly in turn, which a
+    stream's are not once one of them has ended.
     """
 
-    def __init__(self) -> None:
-        self._content, self._used = bytearray(), 0
+    def __init__(self, in_turns: bool) -> None:
+        self._content, self._used, self._in_turns = bytearray(), 0, in_turns
         self._shared = deque([torch.empty(0, dtype=torch.uint8)] * (READ_AHEAD + 1))
 
     def append(self, content: bytes) -> None:
@@ -78,6 +79,8 @@ class Outbox:
         content, self._used = torch.from_numpy(np.frombuffer(self._content, np.uint8, self._used)), 0
         if not get_worker_info():
             return content.clone()
+        if not self._in_turns:
+            return content.share_memory_()  # That copies.
         self._shared.rotate()
         if len(self._shared[0]) < len(content):
             self._shared[0] = torch.empty(len(content) * 9 // 8, dtype=torch.uint8).share_memory_()
@@ -87,9 +90,9 @@ class Outbox:
 class BatchPacker:
     """Collects the images of one batch after another."""
 
-    def __init__(self, side: int) -> None:
+    def __init__(self, side: int, in_turns: bool = False) -> None:
         self.side = side
-        self._pixels = Outbox()
+        self._pixels = Outbox(in_turns)
         self._sizes: list[tuple[int, int]] = []
 
     def __len__(self) -> int:

@@ -52,7 +52,7 @@ class EncodedBatch(ImageBatch):
 class JpegReader(BatchReader):
     def __init__(self, images: Images, side: int, spare_pairs: Rows | None) -> None:
         super().__init__(images, side, replace=True, spare_pairs=spare_pairs)
-        self._files, self._layout = Outbox(), list[tuple[int, int, int]]()
+        self._files, self._layout = Outbox(in_turns=True), list[tuple[int, int, int]]()
 
     def read(self, index: int) -> Jpeg | Image.Image:
         content = self.images.read(index)

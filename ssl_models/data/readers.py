@@ -31,7 +31,8 @@ class BatchReader(Dataset[ImageBatch | UserError]):
     """
 
     def __init__(self, images: Images, side: int, replace: bool, spare_pairs: Rows | None = None) -> None:
-        self.images, self.replace, self.spare_pairs, self.packer = images, replace, spare_pairs, BatchPacker(side)
+        self.images, self.replace, self.spare_pairs = images, replace, spare_pairs
+        self.packer = BatchPacker(side, in_turns=True)
 
     def __getitem__(self, request: tuple[Rows, Rows]) -> ImageBatch | UserError:
         indices, keys = [], []

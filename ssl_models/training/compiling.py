@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
@@ -42,8 +42,10 @@ def is_compiled(accelerator: Accelerator) -> bool:
 def keep_compiled_code() -> None:
     """torch's own place is in /tmp, which a requeued job does not find again. Machines share no folder."""
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        machine = os.environ.get("GROUP_RANK", "0")
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled" / f"machine-{machine}")
+        folder = cache_folder() / "compiled" / f"machine-{os.environ.get('GROUP_RANK', '0')}"
+        with suppress(OSError):  # A container's home may be read-only.
+            folder.mkdir(parents=True, exist_ok=True)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
 def _options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:
