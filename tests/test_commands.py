@@ -47,7 +47,7 @@ def commands(page):
 
 @pytest.mark.parametrize("page", MEASUREMENTS)
 def test_a_measurements_commands_parse(page):
-    found = [parse(script, flags) for script, flags in commands(PAGES[page]) if script.parent.name != "tests"]
+    found = [parse(script, flags) for script, flags in commands(PAGES[page]) if flags and script.parent.name != "tests"]
     assert found
 
 

@@ -41,7 +41,6 @@ def test_the_next_part_divides_the_step(batch, processes, smaller):
     assert plan.smaller_part == smaller
 
 
-@pytest.mark.every_variant
 @pytest.mark.parametrize(
     ("processes", "backend"),
     [

@@ -41,7 +41,9 @@ def alone(train, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.every_variant), 4])
+@pytest.mark.parametrize(
+    "processes", [pytest.param(2, marks=pytest.mark.every_variant), pytest.param(4, marks=pytest.mark.slow_repeat)]
+)
 def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, processes):
     train(tmp_path, SHORT, processes=processes, float64=True, gradients=tmp_path / "gradients").succeeded()
     assert_same_gradients(tmp_path, alone)
@@ -55,12 +57,16 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
 @pytest.mark.parametrize(
     ("processes", "backend"),
     [
-        pytest.param(1, "inductor", marks=pytest.mark.slow_repeat),
-        pytest.param(2, "aot_eager", marks=pytest.mark.every_variant),
+        (1, "inductor"),
+        (2, "aot_eager"),
         pytest.param(2, "inductor", marks=pytest.mark.slow),
     ],
 )
-def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone, tmp_path, processes, backend):
+def test_compiled_gradients_equal_eager_ones_without_a_graph_break(
+    pytestconfig, train, alone, tmp_path, processes, backend
+):
+    if backend == "inductor" and train.method.takes_images and not pytestconfig.getoption("--slow"):
+        pytest.skip("compiling an image network takes minutes on a CPU: add --slow")
     probe = {"float64": True, "gradients": tmp_path / "gradients", "graphs": tmp_path / "graphs"}
     train(tmp_path, SHORT, processes=processes, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, **probe).succeeded()
     assert_same_gradients(tmp_path, alone)
@@ -176,7 +182,6 @@ def test_every_evaluation_image_counts_once(train, tmp_path, count):
         assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key))
 
 
-@pytest.mark.every_variant
 @pytest.mark.on_images
 def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")

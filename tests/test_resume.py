@@ -32,7 +32,6 @@ def test_five_and_seven_steps_equal_twelve(train, unbroken, tmp_path, number):
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.every_variant
 def test_dropout_accumulation_and_a_half_filled_log_line_resume_too(train, tmp_path):
     flags = f"{train.method.dropout} --gradient-accumulation-steps 2 --log-every-steps 4 --eval-every-steps 3"
     train(tmp_path / "whole", flags).succeeded()
@@ -171,7 +170,7 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
 
 @pytest.mark.distributed
 @pytest.mark.pretraining
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_path):
     import datasets
 

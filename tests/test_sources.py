@@ -9,15 +9,14 @@ import zipfile
 import pytest
 from support.files import encoded, picture, write_images
 
-from ssl_models.config.pretraining import MonitorConfig
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.training_data import open_training_data
 from ssl_models.errors import UserError
 
 
 def opened(location, **settings):
-    return open_training_data(DataConfig(data=str(location), **settings), MonitorConfig())
+    return open_training_data(PretrainingDataConfig(data=str(location), **settings), MonitorConfig())
 
 
 def contents(images):
