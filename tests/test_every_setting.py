@@ -16,7 +16,8 @@ from support.methods import METHODS, Trainer
 from support.processes import ROOT, run_python
 from support.scripts import SCRIPTS, config_class, parse
 
-from ssl_models.config.fields import flag, flatten, help_texts, leaves
+from ssl_models.config.fields import flag, flatten, leaves
+from ssl_models.config.help import help_texts
 from ssl_models.config.shared import RunConfig
 
 BY_SCRIPT = pytest.mark.parametrize("script", SCRIPTS, ids=lambda file: file.stem)
@@ -41,7 +42,7 @@ def test_every_setting_has_a_name_of_its_own_and_a_help_text(script):
     assert [name for name in settings_of(script) if not texts.get(name, "").endswith(".")] == []
 
 
-def test_help_needs_no_torch_and_keeps_no_line_break():
+def test_help_needs_no_torch_and_shows_no_line_break_or_none():
     program = f"""if True:
         import sys
         for script in {[script.stem for script in SCRIPTS]}:
@@ -56,6 +57,10 @@ def test_help_needs_no_torch_and_keeps_no_line_break():
     output = run_python(program, environment={"COLUMNS": "400"})
     assert output.count("usage:") == len(SCRIPTS)
     assert "WebDataset shards or a Hub id." in output
+    assert "--small-stem, --no-small-stem" in output
+    assert "(default: 25.0)" in output
+    assert "{None" not in output
+    assert "default: None" not in output
 
 
 @pytest.fixture(scope="module")

@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, TypeVar
 
 import tyro
 
-from ssl_models.config.fields import build, flag, flatten, help_texts, leaves
+from ssl_models.config.fields import build, flag, flatten, leaves
+from ssl_models.config.help import for_help
 from ssl_models.config.shared import TrainingConfig
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.errors import UserError
@@ -18,10 +18,8 @@ T = TypeVar("T", bound=TrainingConfig)
 
 
 def parse_flags(cls: type[C], arguments: Sequence[str], description: str, default: C | None = None) -> C:
-    if {"-h", "--help"} & set(arguments):  # tyro would keep a docstring's line breaks, and wrap each line again.
-        texts = help_texts(cls)
-        for field, _ in leaves(cls):
-            field.metadata = MappingProxyType({**field.metadata, "help": texts.get(field.name)})
+    if {"-h", "--help"} & set(arguments):
+        cls, arguments, default = for_help(cls, default), ["--help"], None
     try:
         return tyro.cli(
             cls,
@@ -64,6 +62,7 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
 
     choice = f"NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(shipped)}"
     description = f"{description.strip()}\n\n--config {choice if shipped else 'FILE starts from a YAML file'}."
+    description += " None, as a value, unsets a setting that it gives."
     parsed = flatten(parse_flags(cls, flags, description, default=build(cls, recipe)))
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
     settings = _layer(cls, recipe, {name: value for name, value in parsed.items() if {name, f"no_{name}"} & typed})

@@ -1,11 +1,8 @@
 """Settings are declared in groups, as frozen dataclasses, and named flat: one name, one flag, one YAML key."""
 
-import ast
-import inspect
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields, is_dataclass
-from itertools import pairwise
 from typing import Any, TypeVar, get_type_hints
 
 from ssl_models.errors import UserError
@@ -31,19 +28,6 @@ def leaves(cls: Any) -> Iterator[tuple[Field[Any], Any]]:
             yield from leaves(hints[field.name])
         elif not field.metadata.get("unused"):
             yield field, hints[field.name]
-
-
-def help_texts(cls: Any) -> dict[str, str]:
-    """Every setting's docstring, as one line."""
-    texts = {}
-    for base in reversed(cls.__mro__[:-1]):
-        (definition,) = (x for x in ast.parse(inspect.getsource(base)).body if isinstance(x, ast.ClassDef))
-        for setting, following in pairwise(definition.body):
-            if isinstance(setting, ast.AnnAssign) and isinstance(following, ast.Expr):
-                texts[ast.unparse(setting.target)] = " ".join(ast.literal_eval(following.value).split())
-    for hint in filter(is_dataclass, get_type_hints(cls).values()):
-        texts |= help_texts(hint)
-    return texts
 
 
 def flatten(config: Any) -> dict[str, Any]:
