@@ -239,7 +239,7 @@ def test_a_finished_probe_never_answers_for_other_weights(evaluate, labelled, tw
         ("--data {data} --protocol dense --label-column x", ["--label-column has no effect"]),
         ("--data {data} --protocol dense", ["folder named masks"]),
         ("--eval-data {data}/val/a --protocol identities", ["2 identities"]),
-        ("--data {data} --features projector --weights {run}/backbone", ["Barlow Twins run"]),
+        ("--data {data} --features projector --weights {run}/backbone", ["Barlow Twins or VICReg run"]),
         ("--data {data} --weights resnet81", ["neither a file", "resnet18"]),
     ],
 )

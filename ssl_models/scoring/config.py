@@ -29,7 +29,7 @@ class NetworkConfig(BackboneConfig):
     """The mean, deviation and resizing. Unset: that of --weights, else imagenet."""
 
     features: Literal["backbone", "projector"] = "backbone"
-    """The backbone's pooled output, or that of a Barlow Twins run's projector."""
+    """The backbone's pooled output, or that of the projector of a Barlow Twins or VICReg run."""
 
     eval_batch_size: int | None = field(default=None, metadata=FREE)
     """Images that one device embeds at once. Unset: its share of --batch-size, else 128."""

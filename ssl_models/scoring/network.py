@@ -75,7 +75,9 @@ def _preprocessing(config: NetworkConfig, weights: start.StartingWeights | None)
 def _projector(weights: start.StartingWeights | None, width: int) -> nn.Module:
     tensors: dict[str, Tensor] = with_prefix(weights.tensors, "projector.") if weights else {}
     if not (widths := projector_widths(tensors)):
-        raise UserError("--features projector needs the folder of a Barlow Twins run as --weights, not its backbone/.")
+        raise UserError(
+            "--features projector needs the folder of a Barlow Twins or VICReg run as --weights, not its backbone/."
+        )
     if widths[0] != width:
         raise UserError(
             f"The projector takes {widths[0]:,} features, and this --image-size gives {width:,}. Leave it out."

@@ -96,8 +96,7 @@ class EncoderConfig(BackboneConfig):
     feature pyramid. Unset: that of --weights, else resnet18 for the multi-decoder and swin_t for the others."""
 
     weights: str | None = None
-    """The weights to start from: a CLoVE, Barlow Twins or multi-task run, a safetensors file, a timm name or a Hub
-    id."""
+    """The weights to start from: a pretraining or multi-task run, a safetensors file, a timm name or a Hub id."""
 
     pretrained: bool = False
     """Start from timm's ImageNet weights for --backbone: for a Swin those of ImageNet-22k. They are downloaded."""

@@ -19,7 +19,7 @@ class ExtractionConfig:
     """The feature store. The same command again finishes it, or adds what is new. Unset: runs/features-DATA."""
 
     weights: str | None = None
-    """A ResNet: a run of CLoVE or Barlow Twins, a safetensors file, a timm name or a Hub id. The paper's is
+    """A ResNet: a pretraining run, a safetensors file, a timm name or a Hub id. The paper's is
     resnet50.tv_in1k. Unset: the store's own, else resnet50.a1_in1k, which is downloaded."""
 
     backbone: str | None = None
