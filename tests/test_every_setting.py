@@ -56,7 +56,7 @@ def test_help_needs_no_torch_and_shows_no_line_break_or_none():
     """
     output = run_python(program, environment={"COLUMNS": "400"})
     assert output.count("usage:") == len(SCRIPTS)
-    assert "WebDataset shards or a Hub id." in output
+    assert "a Hub id. Unset: the built-in demo." in output  # Its docstring breaks the line after "a".
     assert "--small-stem, --no-small-stem" in output
     assert "(default: 25.0)" in output
     assert "{None" not in output
