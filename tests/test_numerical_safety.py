@@ -16,7 +16,11 @@ def assert_all_finite(run):
 
 @pytest.mark.parametrize(
     ("processes", "flags"),
-    [(1, ""), *(pytest.param(2, f, marks=pytest.mark.distributed) for f in ("", "--gradient-compression powersgd"))],
+    [
+        (1, ""),
+        pytest.param(2, "", marks=pytest.mark.distributed),
+        pytest.param(2, "--gradient-compression powersgd", marks=[pytest.mark.distributed, pytest.mark.slow_repeat]),
+    ],
 )
 def test_a_nonfinite_step_changes_no_weight_statistic_or_teacher(train, tmp_path, processes, flags):
     flags += " --max-steps 4 --save-every-steps 1 --keep-last 9 --gradient-accumulation-steps 2"
@@ -63,6 +67,7 @@ def test_fp16_overflows_do_not_count_while_the_scale_falls(train, tmp_path):
     assert list(metrics(tmp_path, "loss")) == [1, 2, 3]
 
 
+@pytest.mark.slow_repeat
 def test_fp16_lowers_its_loss_scale_and_resumes_with_it(train, tmp_path):
     whole, parts, flags = tmp_path / "whole", tmp_path / "parts", "--max-steps 8 --max-nonfinite-steps 2"
     train(whole, flags, environment=FP16, poison=[2]).succeeded()

@@ -134,7 +134,9 @@ def test_stopping_twice_in_the_second_epoch_loses_and_repeats_no_sample(train, t
     assert_same_run(parts, whole)
 
 
-@pytest.mark.parametrize(("processes", "flags"), [(4, ""), (2, "--gradient-compression powersgd")])
+@pytest.mark.parametrize(
+    ("processes", "flags"), [pytest.param(4, "", marks=pytest.mark.slow), (2, "--gradient-compression powersgd")]
+)
 @pytest.mark.slow_repeat
 def test_resuming_is_exact_with_more_processes_and_with_powersgd(train, tmp_path, processes, flags):
     flags += " --max-steps 5"
@@ -183,6 +185,7 @@ def test_every_evaluation_image_counts_once(train, tmp_path, count):
 
 
 @pytest.mark.on_images
+@pytest.mark.slow_repeat
 def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
     cats = train.method.image_folder(data) / "cat"

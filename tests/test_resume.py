@@ -32,6 +32,7 @@ def test_five_and_seven_steps_equal_twelve(train, unbroken, tmp_path, number):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow_repeat
 def test_dropout_accumulation_and_a_half_filled_log_line_resume_too(train, tmp_path):
     flags = f"{train.method.dropout} --gradient-accumulation-steps 2 --log-every-steps 4 --eval-every-steps 3"
     train(tmp_path / "whole", flags).succeeded()
@@ -117,12 +118,14 @@ def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
 
 
 @pytest.mark.on_images
+@pytest.mark.slow_repeat
 def test_a_run_and_its_data_may_move(train, unbroken, stopped, tmp_path):
     archive = shutil.make_archive(tmp_path / "data", "zip", train.data)
     train(stopped.rename(tmp_path / "moved"), f"--data {archive} --cache-in-memory").succeeded()
     assert_same_run(tmp_path / "moved", unbroken)
 
 
+@pytest.mark.slow_repeat
 def test_a_finished_run_says_so_and_can_be_made_longer(train, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     assert "already finished" in train(run).succeeded().output
