@@ -19,6 +19,8 @@ SIZE = 64
 def main(folder: Path, epochs: int) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     files = [file for file in sorted(folder.rglob("*")) if file.suffix.lower() in (".jpg", ".jpeg", ".png")]
+    if len(files) < 2:
+        sys.exit(f"{folder} holds {len(files)} JPEG or PNG file(s). Name a folder with at least two.")
     pack = partial(ssl_models.pack_images, side=2 * SIZE)
     loader = DataLoader(files, min(32, len(files)), shuffle=True, drop_last=True, collate_fn=pack)  # type: ignore[arg-type,var-annotated]
     view = ssl_models.ViewSpec(size=SIZE, area=(0.3, 1.0))

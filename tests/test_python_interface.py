@@ -1,5 +1,6 @@
 import pickle
 import re
+import runpy
 
 import pytest
 import torch
@@ -94,6 +95,12 @@ def test_the_own_loop_example_learns(tmp_path):
         (tmp_path / f"{index}.png").write_bytes(digits.read(index))
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", run_example("own_loop.py", tmp_path, 3))]
     assert losses[2] < 0.95 * losses[0], losses
+
+
+def test_the_own_loop_example_names_a_folder_without_images(tmp_path):
+    main = runpy.run_path(str(ROOT / "examples" / "own_loop.py"))["main"]
+    with pytest.raises(SystemExit, match="absent holds 0 JPEG or PNG"):
+        main(tmp_path / "absent", 1)
 
 
 def test_the_deeplab_example_learns(twins_run):
