@@ -3,7 +3,9 @@ import torch
 from lightly.loss import VICRegLoss
 from torch.testing import assert_close
 
-from ssl_models.methods.vicreg.config import VicregModelConfig
+from ssl_models.config.fields import build
+from ssl_models.methods.vicreg.build import build_vicreg
+from ssl_models.methods.vicreg.config import VicregConfig, VicregModelConfig
 from ssl_models.methods.vicreg.loss import vicreg_loss
 
 
@@ -23,3 +25,10 @@ def test_half_precision_embeddings_do_not_overflow():
     with torch.autocast("cpu", torch.float16):
         found = vicreg_loss(*views, VicregModelConfig())
     assert_close(found, vicreg_loss(*views.float(), VicregModelConfig()))
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), [("lars", 4), ("sgd", 0.03)])
+def test_the_default_rate_suits_the_optimizer(optimizer, rate):
+    settings = {"optimizer": optimizer, "backbone": "test_resnet", "projector_widths": (8,)}
+    *_, resolved = build_vicreg(build(VicregConfig, settings))
+    assert resolved.optimizer.base_learning_rate == rate

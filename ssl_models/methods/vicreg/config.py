@@ -45,15 +45,7 @@ class VicregModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VicregOptimizerConfig(OptimizerConfig):
-    """The optimizer and its learning-rate schedule."""
-
-    base_learning_rate: float | None = 0.2
-    """The peak rate for a batch of 256; it is scaled by batch size / 256."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class VicregConfig(PretrainingConfig):
     views: VicregViewsConfig = field(default_factory=VicregViewsConfig)
     model: VicregModelConfig = field(default_factory=VicregModelConfig)
-    optimizer: VicregOptimizerConfig = field(default_factory=VicregOptimizerConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

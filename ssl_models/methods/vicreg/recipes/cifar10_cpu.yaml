@@ -10,5 +10,4 @@ projector_widths: [512, 512]
 batch_size: 128
 epochs: 10
 warmup_epochs: 1
-base_learning_rate: 2
 eval_every_steps: 0

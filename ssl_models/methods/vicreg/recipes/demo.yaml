@@ -11,4 +11,3 @@ projector_widths: [512, 512]
 batch_size: 64
 epochs: 10
 warmup_epochs: 1
-base_learning_rate: 2
