@@ -19,7 +19,7 @@ def files_and_config(settings: dict[str, Any], steps: int, scratch: Path) -> tup
             stored[f"v{number}"] = random.standard_normal((length, settings["frame_width"]), np.float32) / 32
     # Within groups of 16, so that most videos are unrelated.
     anchors = random.integers(count, size=4 * steps * settings["batch_size"])
-    pairs = (f"v{a},v{a // 16 * 16 + random.integers(16)}\n" for a in anchors)
+    pairs = (f"v{a},v{min(a // 16 * 16 + random.integers(16), count - 1)}\n" for a in anchors)
     (scratch / "pairs.csv").write_text("".join(pairs))
     run = {"data": str(file), "pairs": str(scratch / "pairs.csv"), "output_dir": str(scratch / "run")}
     quiet = {"eval_every_steps": 0, "eval_samples": 2, "keep_every_epochs": 0, "holdout_share": 0}
