@@ -35,7 +35,7 @@ def main(config: VicregConfig) -> None:
 
         def evaluate_if_due() -> None:
             if run.evaluation_due:
-                run.record_scores(monitor.score(), {})
+                run.record_scores(monitor.score() | monitor.match_views(RandomViews([pair], pixels)), {})
 
         for step in run.steps():
             evaluate_if_due()

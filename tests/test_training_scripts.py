@@ -74,6 +74,7 @@ def test_another_seed_gives_another_run(train, unbroken, tmp_path):
 
 
 @pytest.mark.pretraining
+@pytest.mark.every_variant
 def test_33_unlabelled_images_at_batch_16(train, tmp_path):
     data = write_images(tmp_path / "data", 33, classes=())
     output = train(tmp_path / "run", f"--data {data} --batch-size 16 --max-steps 5").succeeded().output

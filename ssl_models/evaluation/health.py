@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssl_models.evaluation.knn import knn_predict
 from ssl_models.nn.cells import locate_cells, same_place
 
 _MATCH_RATIO = 0.7
@@ -16,6 +17,12 @@ def effective_rank(features: Tensor) -> float:
     """
     values = torch.linalg.svdvals(F.normalize(features.double()))
     return float(torch.special.entr(values / values.sum()).sum().exp()) if values.sum() > 0 else 1.0
+
+
+def view_matches(features: Tensor) -> Tensor:
+    """From (N, 2, D) features of two views, whether each first view's most similar second view is its own image's."""
+    own = torch.arange(len(features))
+    return knn_predict(features[:, 0], features[:, 1], own, k=1) == own
 
 
 def dense_matches(first: Tensor, second: Tensor, boxes: Tensor) -> Tensor:

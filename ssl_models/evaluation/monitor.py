@@ -15,7 +15,7 @@ from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView, RandomViews
-from ssl_models.evaluation.health import dense_matches, effective_rank
+from ssl_models.evaluation.health import dense_matches, effective_rank, view_matches
 from ssl_models.evaluation.knn import knn_predict
 from ssl_models.evaluation.passes import Loading, Passes
 from ssl_models.evaluation.verdict import percent
@@ -66,6 +66,11 @@ class Monitor:
         self._loading.broken.report(self._samples)
         return scores
 
+    def match_views(self, view_pair: RandomViews) -> dict[str, float]:
+        """View matching by pooled features, which needs no labels; nothing if a feature is not finite."""
+        _, rows = self._passes.collect(self._images, partial(self._view_features, view_pair))
+        return percent("view_match", view_matches(rows.unflatten(1, (2, -1)))) if rows.isfinite().all() else {}
+
     def examples(self, count: int) -> ImageBatch | None:
         """The first few images, for pictures; None if none of them can be read."""
         return self._passes.batch(self._images, np.arange(len(self._images))[:count])
@@ -89,6 +94,11 @@ class Monitor:
         images = self._centre(batch)
         with self._loading.autocast():
             return self._backbone(images)
+
+    def _view_features(self, view_pair: RandomViews, batch: ImageBatch) -> Tensor:
+        (views,), _ = view_pair.to(self._loading.device)(batch)
+        with self._loading.autocast():
+            return torch.cat(self._backbone(views).chunk(2), dim=1)
 
     def _matches(self, view_pair: RandomViews, batch: ImageBatch) -> Tensor:
         (views,), boxes = view_pair.to(self._loading.device)(batch)

@@ -102,7 +102,7 @@ METHODS = [
         "pretrain_vicreg",
         tiny="--backbone test_resnet --image-size 32 --output-stride 16 --projector-widths 32 16",
         dropout="",
-        scores=("knn_top1", "effective_rank"),
+        scores=("knn_top1", "view_match", "effective_rank"),
         step_graphs=3,
         bf16_error=0.5,
         brief=True,

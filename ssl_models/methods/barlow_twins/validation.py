@@ -12,7 +12,7 @@ from ssl_models.data.batches import ImageBatch
 from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import TrainingData
-from ssl_models.evaluation.knn import knn_predict
+from ssl_models.evaluation.health import view_matches
 from ssl_models.evaluation.passes import Loading, Passes
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.evaluation.verdict import percent
@@ -57,8 +57,7 @@ class Validation:
         features, embeddings = self._embed()
         scores = {name: value for name, value in self._terms(embeddings).items() if name != "loss"}
         if self._samples.ndim == 1 and features.isfinite().all():
-            own = torch.arange(len(features))
-            scores |= percent("view_match", knn_predict(features[:, 0], features[:, 1], own, k=1) == own)
+            scores |= percent("view_match", view_matches(features))
         return scores
 
     def pictures(self) -> dict[str, Tensor]:
