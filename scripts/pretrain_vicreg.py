@@ -32,10 +32,11 @@ def main(config: VicregConfig) -> None:
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         learning_rate = learning_rate_schedule(config.optimizer, run.plan)
         monitor = Monitor(model.backbone, data, config.monitor, pixels, run.loading)
+        scored_views = RandomViews([pair], pixels)  # Not the compiled ones: the batch sizes differ.
 
         def evaluate_if_due() -> None:
             if run.evaluation_due:
-                run.record_scores(monitor.score() | monitor.match_views(RandomViews([pair], pixels)), {})
+                run.record_scores(monitor.score() | monitor.match_views(scored_views), {})
 
         for step in run.steps():
             evaluate_if_due()
