@@ -1,19 +1,23 @@
 """BatchNorm over the batches of all processes.
 
 Unlike `nn.SyncBatchNorm` it runs on the CPU, compiles, and never waits for the host. It takes one
-collective in each direction.
+collective in each direction. Compiled, it can take over the ReLU and the pool that follow it; see `fusion`.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssl_models.distributed import all_stack, all_sum
 from ssl_models.errors import UserError
+from ssl_models.nn import pooling
 from ssl_models.nn.precision import at_least_float32
+
+Then = Literal["relu", "relu_and_pool"] | None
 
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -24,6 +28,16 @@ def _other_dims(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
+def stored(x: Tensor) -> Tensor:
+    """The same tensor. Compiled, it is written to memory once, and not computed anew by each kernel that reads it."""
+    x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+    return x.as_strided(x.shape, x.stride())
+
+
+def _affine(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return torch.addcmul(_per_channel(bias, x), x - _per_channel(mean, x), _per_channel(scale, x))
+
+
 class _Normalize(torch.autograd.Function):
     """Normalises with statistics of the global batch, and differentiates through them.
 
@@ -32,25 +46,44 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, count: Tensor
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        inverse_std: Tensor,
+        count: Tensor,
+        processes: int,
+        then: Then,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, inverse_std, count)
-        centred = x - _per_channel(mean, x)
-        y = torch.addcmul(_per_channel(bias, x), centred, _per_channel(weight * inverse_std, x))
+        # Norm and ReLU keep or reverse a channel's order, so the pool can go first and save them most of their work.
+        places = pooling.places_of_largest(x * _per_channel(weight.sign(), x)) if then == "relu_and_pool" else None
+        ctx.save_for_backward(x, weight, bias, mean, inverse_std, count, places)
+        ctx.processes, ctx.then = processes, then
+        y = _affine(x if places is None else pooling.take(x, places), mean, weight * inverse_std, bias)
+        y = y.relu() if then else y
         # Compiled on torch 2.11, an output that aliases an intermediate, as a needless `to` does, loses its gradient.
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, inverse_std, count = ctx.saved_tensors
-        gradient = gradient.to(mean.dtype)
-        standard = (x - _per_channel(mean, x)) * _per_channel(inverse_std, x)
-        bias_gradient, weight_gradient = gradient.sum(_other_dims(x)), (gradient * standard).sum(_other_dims(x))
-        means = all_sum(torch.stack([bias_gradient, weight_gradient])) / count
-        residual = gradient - _per_channel(means[0], x) - standard * _per_channel(means[1], x)
-        x_gradient = (residual * _per_channel(weight * inverse_std, x)).to(x.dtype)
+        x, weight, bias, mean, inverse_std, count, places = ctx.saved_tensors
+        kept, scale = x if places is None else pooling.take(x, places), stored(weight * inverse_std)
+        if ctx.then:
+            # ReLU's mask follows from the input, which is read anyway, so the output is not.
+            gradient = gradient.where(kept * _per_channel(scale, x) > _per_channel(stored(mean * scale - bias), x), 0)
+        gradient = (gradient if places is None else stored(gradient)).to(mean.dtype)
+        bias_gradient = gradient.sum(_other_dims(x))
+        weight_gradient = (gradient * (kept - _per_channel(mean, x))).sum(_other_dims(x)) * inverse_std
+        shift, slope = bias_gradient, weight_gradient
+        if ctx.processes > 1:
+            shift, slope = all_sum(torch.stack([shift, slope]))
+        if places is not None:
+            gradient = pooling.put_back(gradient, places, x.shape[2:])
+        residual = gradient - _affine(x, mean, slope * inverse_std / count, shift / count)
+        x_gradient = (residual * _per_channel(scale, x)).to(x.dtype)
         # The parameters' gradients stay local, since DDP averages them.
-        return x_gradient, weight_gradient, bias_gradient, None, None, None
+        return x_gradient, weight_gradient, bias_gradient, None, None, None, None, None
 
 
 class CrossProcessBatchNorm(_BatchNorm):
@@ -70,13 +103,17 @@ class CrossProcessBatchNorm(_BatchNorm):
         if input.ndim < 2:
             raise ValueError(f"expected an input of shape (B, C, ...), got {tuple(input.shape)}")
 
-    def forward(self, input: Tensor) -> Tensor:
-        normalized = self._normalize_globally(input) if self.training else super().forward(input)
-        return self.act(self.drop(normalized))
+    def forward(self, input: Tensor, pool: bool = False) -> Tensor:
+        """With `pool`, a ResNet's max-pool follows. It and ReLU are fused only when compiled, where that pays."""
+        fuses = torch.compiler.is_compiling() and (type(self.drop), type(self.act)) == (nn.Identity, nn.ReLU)
+        if self.training and fuses:
+            return self._normalize_globally(input, "relu_and_pool" if pool else "relu")
+        y = self.act(self.drop(self._normalize_globally(input) if self.training else super().forward(input)))
+        return F.max_pool2d(y, 3, stride=2, padding=1) if pool else y
 
-    def _normalize_globally(self, x: Tensor) -> Tensor:
+    def _normalize_globally(self, x: Tensor, then: Then = None) -> Tensor:
         weight, bias = (self.weight, self.bias) if self.affine else (None, None)
-        y, mean, variance = normalize_globally(x, weight, bias, self.eps, self.processes)
+        y, mean, variance = normalize_globally(x, weight, bias, self.eps, self.processes, then)
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
@@ -86,21 +123,22 @@ class CrossProcessBatchNorm(_BatchNorm):
 
 
 def normalize_globally(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, processes: int
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, processes: int, then: Then = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(B, C, ...) normalised, and each channel's mean and unbiased variance, which carry no gradient."""
     with torch.no_grad():
         # Pooling means and variances avoids the cancellation that sums of squares suffer in float32.
         precise = at_least_float32(x)
         variance, mean = torch.var_mean(precise, _other_dims(x), correction=0)
-        local = torch.stack([mean, variance, torch.full_like(mean, x.numel() // x.shape[1])])
-        means, variances, counts = all_stack(local, processes).unbind(1)  # each (processes, C)
-        count = counts.sum(0)
-        mean = (means * counts).sum(0) / count
-        variance = ((variances + (means - mean).square()) * counts).sum(0) / count
+        count = torch.full_like(mean, x.numel() // x.shape[1])
+        if processes > 1:
+            means, variances, counts = all_stack(torch.stack([mean, variance, count]), processes).unbind(1)
+            count = counts.sum(0)
+            mean = (means * counts).sum(0) / count
+            variance = ((variances + (means - mean).square()) * counts).sum(0) / count
     weight, bias = (torch.ones_like(mean), torch.zeros_like(mean)) if weight is None else (weight, bias)
     return (
-        _Normalize.apply(x, weight, bias, mean, (variance + eps).rsqrt(), count),
+        _Normalize.apply(x, weight, bias, mean, (variance + eps).rsqrt(), count, processes, then),
         mean,
         variance * count / (count - 1),
     )

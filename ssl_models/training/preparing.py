@@ -11,8 +11,9 @@ from ssl_models.config.shared import RunConfig
 from ssl_models.errors import UserError
 from ssl_models.nn.batch_norm import share_batch_norm
 from ssl_models.nn.blocks import find_blocks, recompute_in_backward
+from ssl_models.nn.fusion import fuse_norms
 from ssl_models.nn.stem import fold_stems
-from ssl_models.training.compiling import prepare_model
+from ssl_models.training.compiling import is_compiled, prepare_model
 from ssl_models.training.gradient_exchange import (
     needs_ordered_average,
     ordered_average,
@@ -36,6 +37,8 @@ def prepare_for_training(
         log.info("One process has no steps to merge, so --adasum rests.")
     if accelerator.device.type == "cuda" and accelerator.mixed_precision != "no":
         fold_stems(model)
+    if is_compiled(accelerator):
+        fuse_norms(model)
     if config.activation_checkpointing:
         if not (blocks := [x for x in find_blocks(model) if any(weight.requires_grad for weight in x.parameters())]):
             raise UserError("--activation-checkpointing finds no trained blocks in this network. Leave it out.")
