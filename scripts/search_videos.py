@@ -58,8 +58,9 @@ def main(config: SearchConfig) -> None:
     from ssl_models.methods.tca.retrieval.index import Index
     from ssl_models.methods.tca.retrieval.query import read_query
     from ssl_models.scoring.report import print_table
+    from ssl_models.training.installation import has_usable_gpu
 
-    videos, device = open_videos(config.data), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    videos, device = open_videos(config.data), torch.device("cuda" if has_usable_gpu() else "cpu")
     torch.backends.cudnn.allow_tf32 = False  # As in extraction.
     encoder = None if config.weights is None else open_encoder(config.weights, videos.width, videos.identity).to(device)
     frames, times, own = read_query(config.query, videos, device)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +42,7 @@ def local_process_count() -> int:
 
 
 @torch.library.custom_op("ssl_models::all_sum", mutates_args=())
-def all_sum(values: Tensor) -> Tensor:
+def all_sum(values: Tensor, after: Tensor | None = None) -> Tensor:
     """The sum over processes. Differentiable: with DDP's averaging, gradients equal one process's."""
     total = values.clone(memory_format=torch.contiguous_format)
     if dist.is_initialized():
@@ -49,12 +50,12 @@ def all_sum(values: Tensor) -> Tensor:
     return total
 
 
-all_sum.register_fake(lambda values: values.new_empty(values.shape))
-all_sum.register_autograd(lambda _, gradient: all_sum(gradient))
+all_sum.register_fake(lambda values, after=None: values.new_empty(values.shape))
+all_sum.register_autograd(lambda ctx, gradient: (all_sum(gradient), None)[: len(ctx.needs_input_grad)])
 
 
 @torch.library.custom_op("ssl_models::all_stack", mutates_args=())
-def all_stack(values: Tensor, processes: int) -> Tensor:
+def all_stack(values: Tensor, processes: int, after: Tensor | None = None) -> Tensor:
     """Every process's `values`, stacked in rank order. Not differentiable.
 
     The number of processes is an argument so that it is part of the compiler's cache key.
@@ -66,7 +67,20 @@ def all_stack(values: Tensor, processes: int) -> Tensor:
     return stacked
 
 
-all_stack.register_fake(lambda values, processes: values.new_empty(processes, *values.shape))
+all_stack.register_fake(lambda values, processes, after=None: values.new_empty(processes, *values.shape))
+
+
+def chain_collectives(graph: torch.fx.Graph) -> None:
+    """Give each collective the result of the one before as `after`, which it ignores, so that no compiler swaps them.
+
+    Inductor orders independent work by its size, which can differ between processes. They would then hang, or
+    exchange the wrong tensors. torch's own ordered effects would do, but keep the graph out of the compiler's cache.
+    """
+    ops = (torch.ops.ssl_models.all_sum.default, torch.ops.ssl_models.all_stack.default)
+    for earlier, later in pairwise(node for node in graph.nodes if node.target in ops):
+        later.args = (*later.args, earlier)
+        if traced := later.meta.get("eager_input_vals"):  # Inductor lays out each argument as its example here.
+            later.meta["eager_input_vals"] = (*traced[0], earlier.meta["val"]), traced[1]
 
 
 @cache

@@ -31,8 +31,18 @@ class DoesNotFit(Exception):
         self.limit = limit
 
 
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "_ALLOC_FAILED",  # cuBLAS, cuSOLVER and cuDNN allocate for themselves, past torch's allocator.
+    "_ALLOCATION_FAILED",
+    "CUBLAS_STATUS_NOT_INITIALIZED",  # No room for its handle.
+    "unable to find an engine",  # No convolution's workspace fits.
+    "Unable to find a valid cuDNN algorithm",
+)
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError)
-        and any(symptom in str(error) for symptom in ("out of memory", "can't allocate memory"))
+        isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _OUT_OF_MEMORY)
     )

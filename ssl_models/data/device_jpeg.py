@@ -4,6 +4,7 @@ import io
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,27 @@ def as_plain_jpeg(content: bytes, longest: int) -> Jpeg | None:
     return None
 
 
+_decoding_stream = cache(torch.cuda.Stream)
+
+
+def decode_on(files: list[Tensor], device: Any) -> list[Tensor]:
+    """(3, H, W) images.
+
+    On a GPU torchvision allocates on the current stream, and writes on a private one that waits for nothing. Memory
+    freed on the training stream may still be read by queued kernels, so the images come from an idle stream's.
+    """
+    with warnings.catch_warnings(action="ignore"):  # torchvision 0.29 deprecates its decoder.
+        if device.type != "cuda":
+            return decode_jpeg(files, ImageReadMode.RGB, device)
+        compute, idle = torch.cuda.current_stream(device), _decoding_stream(device)
+        with torch.cuda.stream(idle):
+            images = decode_jpeg(files, ImageReadMode.RGB, device)
+    compute.wait_stream(idle)
+    for image in images:
+        image.record_stream(compute)  # The next batch gets this memory only once the training stream has read it.
+    return images
+
+
 @dataclass(frozen=True, kw_only=True)
 class EncodedBatch(ImageBatch):
     """Its `pixels` lack those of the JPEGs."""
@@ -71,14 +93,12 @@ class JpegReader(BatchReader):
         return EncodedBatch(**vars(packed), files=(self._files.send(),), layout=layout)
 
     def complete(self, batch: EncodedBatch) -> ImageBatch:
-        """In the training process, before it asks the loader for another batch."""
+        """In the training process, before it takes another batch."""
         files, broken = batch.files[0].split([length for *_, length in batch.layout]), dict(batch.broken)
         places = [place for place, file in enumerate(files) if len(file)]
         parts = list(batch.pixels.split([*(3 * h * w * (not n) for h, w, n in batch.layout), 3 * batch.side]))
         try:
-            with warnings.catch_warnings(action="ignore"):  # torchvision 0.29 deprecates it.
-                device: Any = batch.pixels.device
-                decoded = decode_jpeg([files[place] for place in places], ImageReadMode.RGB, device) if places else []
+            decoded = decode_on([files[place] for place in places], batch.pixels.device) if places else []
             for place, image in zip(places, decoded, strict=True):
                 parts[place] = image.permute(1, 2, 0).flatten()
         except RuntimeError:  # One bad file fails them all.

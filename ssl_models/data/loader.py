@@ -1,4 +1,4 @@
-"""Worker processes, and the copy to the device."""
+"""Worker processes, whose batches arrive on the device."""
 
 import multiprocessing
 import os
@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ssl_models.data.batches import READ_AHEAD, Batch
+from ssl_models.data.transfer import send_to_gpu
 from ssl_models.errors import UserError
 from ssl_models.signals import STOP_SIGNALS
 
@@ -39,37 +40,28 @@ def load_batches(
                 num_workers=workers,
                 prefetch_factor=READ_AHEAD if workers else None,
                 collate_fn=_unchanged,
-                pin_memory=device.type == "cuda",
                 worker_init_fn=partial(end_with_parent, os.getpid(), closed),
                 generator=torch.Generator(),  # Otherwise starting a loader would draw from the model's generator.
             )
-            batches = iter(loader)
+            batches = map(_raise_if_error, loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    if device.type == "cuda":
+        arriving = send_to_gpu(batches, device, ahead=workers > 0)
+    else:  # A worker will write to its buffers again.
+        arriving = (batch.map_tensors(lambda x: x.to(device, copy=workers > 0)) for batch in batches)
     try:
-        for batch in batches:
-            if isinstance(batch, UserError):
-                raise batch
-            if side_stream is None:  # A worker will write to its buffers again. On a GPU, pinning has copied them.
-                batch = batch.map_tensors(lambda x: x.to(device, copy=workers > 0))
-            else:
-                batch = _copy(batch, side_stream)
+        for batch in arriving:
             yield batch if complete is None else complete(batch)
     finally:
         closed.value = 1
+        arriving.close()
         del batches
 
 
-def _copy(batch: Batch, side_stream: torch.cuda.Stream) -> Batch:
-    """The host runs ahead of the device, so a copy on a stream of its own overlaps the step before."""
-    compute = torch.cuda.current_stream(side_stream.device)
-    with torch.cuda.stream(side_stream):
-        batch = batch.to(side_stream.device, non_blocking=True)
-    compute.wait_stream(side_stream)
-    for value in vars(batch).values():
-        if isinstance(value, torch.Tensor):
-            value.record_stream(compute)
+def _raise_if_error(batch: Batch | UserError) -> Batch:
+    if isinstance(batch, UserError):
+        raise batch
     return batch
 
 

@@ -47,7 +47,7 @@ class Neighbours:
 def knn_predict(
     queries: Tensor, bank: Tensor, labels: Tensor, k: int = 20, temperature: float = 0.07, own: Tensor | None = None
 ) -> Tensor:
-    """`Neighbours.vote` for a bank that is at hand."""
+    """`Neighbours.vote` for a bank that is at hand. It works on the queries' device, and answers on the labels'."""
     neighbours = Neighbours(queries, k, own)
     neighbours.add(torch.arange(len(bank)), bank)
-    return neighbours.vote(labels, temperature)
+    return neighbours.vote(labels, temperature).to(labels.device)

@@ -55,6 +55,7 @@ class Monitor:
         indices, features = self._passes.collect(self._images, self._features)
         scores: dict[str, float] = {"images": len(indices)}
         if features.isfinite().all():
+            features = self._loading.for_scoring(features)
             if self._by_identity:
                 scores |= percent("identity_top1", self._identity_hits(indices, features))
             if self._bank is not None:
@@ -69,7 +70,8 @@ class Monitor:
     def match_views(self, view_pair: RandomViews) -> dict[str, float]:
         """View matching by pooled features, which needs no labels; nothing if a feature is not finite."""
         _, rows = self._passes.collect(self._images, partial(self._view_features, view_pair))
-        return percent("view_match", view_matches(rows.unflatten(1, (2, -1)))) if rows.isfinite().all() else {}
+        features = self._loading.for_scoring(rows).unflatten(1, (2, -1))
+        return percent("view_match", view_matches(features)) if rows.isfinite().all() else {}
 
     def examples(self, count: int) -> ImageBatch | None:
         """The first few images, for pictures; None if none of them can be read."""

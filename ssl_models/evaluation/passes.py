@@ -34,6 +34,10 @@ class Loading:
     autocast: Callable[[], AbstractContextManager[Any]]
     broken: BrokenFiles
 
+    def for_scoring(self, features: Tensor) -> Tensor:
+        """On the GPU, which would otherwise idle beside a process's one thread. Apple's has no float64."""
+        return features.to(self.device) if self.device.type == "cuda" else features
+
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:

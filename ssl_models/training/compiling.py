@@ -1,5 +1,6 @@
 """What is compiled, and how. The accelerate config decides."""
 
+import inspect
 import logging
 import os
 import threading
@@ -13,11 +14,15 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from ssl_models.distributed import chain_collectives
 from ssl_models.errors import UserError
 from ssl_models.nn.blocks import compile_apart, repeated_blocks
 from ssl_models.storage import cache_folder
+from ssl_models.training.installation import require_compiler
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,25 @@ def is_compiled(accelerator: Accelerator) -> bool:
     return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
 
 
+class _ChainCollectives(CustomGraphPass):
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        chain_collectives(graph)
+
+    def uuid(self) -> str:
+        """Part of the cache's key."""
+        return inspect.getsource(chain_collectives)
+
+
+def configure_compiler() -> None:
+    # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
+    torch._dynamo.config.optimize_ddp = False
+    inductor_config.post_grad_custom_post_pass = _ChainCollectives()
+    # A graph whose sizes vary would be recorded anew for each. Partitioning would also take loop indices for such
+    # sizes, and so leave nearly every kernel outside the CUDA graphs.
+    inductor_config.triton.cudagraph_skip_dynamic_graphs = True
+    inductor_config.graph_partition = False
+
+
 def keep_compiled_code() -> None:
     """torch's own place is in /tmp, which a requeued job does not find again. Machines share no folder."""
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
@@ -50,6 +74,9 @@ def keep_compiled_code() -> None:
 
 def _options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:
     """A CUDA graph overwrites its outputs when it runs again, so only a step's one pass through the model takes one."""
+    configure_compiler()
+    if accelerator.state.dynamo_plugin.backend == DynamoBackend.INDUCTOR:
+        require_compiler(accelerator.device)
     options = accelerator.state.dynamo_plugin.to_kwargs()
     if not cuda_graphs and options.get("mode") in _WITHOUT_CUDA_GRAPHS:
         options["mode"] = _WITHOUT_CUDA_GRAPHS[options["mode"]]
@@ -72,9 +99,6 @@ def prepare_model(model: nn.Module, accelerator: Accelerator, accumulation_steps
     plugin = accelerator.state.dynamo_plugin
     if not is_compiled(accelerator):
         return accelerator.prepare_model(model)
-    # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
-    torch._dynamo.config.optimize_ddp = False
-    torch._inductor.config.triton.cudagraph_skip_dynamic_graphs = True  # Each new size would be recorded anew.
     if plugin.use_regional_compilation and recomputes:
         # A block's own graph would need its running statistics as they were, after a later pass has changed them.
         log.info("With --activation-checkpointing the model is compiled whole, and not by regions.")

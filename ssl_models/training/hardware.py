@@ -19,6 +19,7 @@ from ssl_models.distributed import TIMEOUT, local_process_count
 from ssl_models.errors import UserError
 from ssl_models.training.compiling import is_compiled, keep_compiled_code
 from ssl_models.training.gradient_exchange import accelerate_hook
+from ssl_models.training.installation import has_usable_gpu
 from ssl_models.training.launcher import how_launched
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     """
     processes, launch = int(os.environ.get("WORLD_SIZE", "1")), how_launched()
     wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
-    on_gpu = torch.cuda.is_available() and not wants_cpu
+    on_gpu = not wants_cpu and has_usable_gpu()
     on_cpu = wants_cpu or not (on_gpu or (processes == 1 and torch.backends.mps.is_available()))
     for message in _HARMLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
@@ -65,6 +66,7 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     _choose_kernels(config.deterministic)
     if is_compiled(accelerator):
         keep_compiled_code()
+    torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate allows it when it compiles in float32.
     if exact:
         torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(config.seed)
@@ -73,8 +75,18 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
 
 def _sensible_precision(on_gpu: bool, on_cpu: bool) -> str:
     if on_gpu:
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if on_cpu and torch.cpu.get_capabilities().get("amx_bf16") else "no"
+        return "bf16" if _has_bf16() else "fp16"
+    return "bf16" if on_cpu and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16"))) else "no"
+
+
+def keep_float32(accelerator: Accelerator) -> None:
+    """For a run that began in float32. It does not change to bf16 half-way only because this CPU has it."""
+    if accelerator.device.type == "cpu" and not how_launched().chose_precision:
+        accelerator.state._mixed_precision, accelerator.native_amp = "no", False
+
+
+def _has_bf16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _check(accelerator: Accelerator, processes: int) -> None:
@@ -87,6 +99,11 @@ def _check(accelerator: Accelerator, processes: int) -> None:
     if accelerator.num_processes != processes:
         raise UserError(
             f"{processes} processes started but did not connect. Use one of the files in {_configs_folder()}."
+        )
+    if accelerator.device.type == "cuda" and accelerator.mixed_precision == "bf16" and not _has_bf16():
+        raise UserError(
+            f"The accelerate config asks for bf16, which this {torch.cuda.get_device_name()} only emulates. Use "
+            f"{_configs_folder() / 'single_gpu_fp16.yaml'}, or add --mixed_precision fp16 before the script's name."
         )
     if accelerator.device.type == "cuda" and local_process_count() > torch.cuda.device_count():
         raise UserError(
@@ -137,6 +154,9 @@ def describe(accelerator: Accelerator) -> dict[str, Any]:
 
 def announce(accelerator: Accelerator) -> None:
     found = describe(accelerator)
+    is_float32_on_gpu = accelerator.device.type == "cuda" and found["precision"] == "float32"
+    if is_float32_on_gpu and torch.backends.cudnn.allow_tf32 and torch.cuda.is_tf32_supported():
+        found["precision"] = "float32 with TF32 in cuDNN's convolutions and RNNs"
     log.info(
         f"Hardware: {found['processes']} process(es) on {found['device']}, {found['threads']} thread(s) each, "
         f"{found['precision']}, {'compiled' if found['compiled'] else 'not compiled'}"

@@ -14,6 +14,7 @@ from ssl_models.training.cadence import resolve_output
 from ssl_models.training.gradient_exchange import powersgd_rank
 from ssl_models.training.plan import DEFAULT_EPOCHS, Plan, make_plan
 from ssl_models.training.resume import check_same_run, find_earlier_work, shaping_settings
+from ssl_models.training.run_folder import recorded_precision
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ class Opening:
     """The folder to continue from, and its state."""
     summary: dict[str, Any] | None
     """Set if the run has already finished."""
+    precision: str | None = None
+    """What the run of `checkpoint` trained in, if that is known."""
 
 
 def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str, canvas_size: int) -> Opening:
@@ -58,7 +61,10 @@ def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str, c
             "but BatchNorm sees them in other groups, so the weights will differ from an unbroken run's."
         )
     checkpoint = (Path(earlier["checkpoint"]).expanduser(), state) if state else None
-    return Opening(config=resolved, plan=plan, identity=identity, checkpoint=checkpoint, summary=None)
+    precision = on_main(lambda: recorded_precision(checkpoint[0].absolute().parent.parent)) if checkpoint else None
+    return Opening(
+        config=resolved, plan=plan, identity=identity, checkpoint=checkpoint, summary=None, precision=precision
+    )
 
 
 def _resolve(config: TrainingConfig, plan: Plan, folder: Path, canvas_size: int) -> TrainingConfig:

@@ -83,10 +83,12 @@ class Run:
         self._journal: Journal | None = None
         self._profiler: Profiler | None = None
         self._compiling, self._may_split, self._asked = ExitStack(), False, config
-        hardware.announce(accelerator)
         with ExitStack() as self._resources:
             on_main(self._claim_folder)
             opening = open_run(config, self.folder, data, description.method, self.canvas_size)
+            if opening.precision == "float32":
+                hardware.keep_float32(accelerator)
+            hardware.announce(accelerator)
             self._config, self.plan, self._finished_before = opening.config, opening.plan, bool(opening.summary)
             self._cadence = Cadence(self._config.output, self.plan)
             if opening.summary:

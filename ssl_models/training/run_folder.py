@@ -75,6 +75,13 @@ def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[st
     write_atomically(folder / "source.zip", _source())
 
 
+def recorded_precision(folder: Path) -> str | None:
+    """That of the run's latest start, if the folder still has its record."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((folder / "environment.json").read_bytes())["hardware"]["precision"]
+    return None
+
+
 def _commit() -> str | None:
     """None unless the package runs from its own repository."""
     if (_PACKAGE.parent / ".git").exists():

@@ -57,7 +57,7 @@ class Validation:
         features, embeddings = self._embed()
         scores = {name: value for name, value in self._terms(embeddings).items() if name != "loss"}
         if self._samples.ndim == 1 and features.isfinite().all():
-            scores |= percent("view_match", view_matches(features))
+            scores |= percent("view_match", view_matches(self._passes.loading.for_scoring(features)))
         return scores
 
     def pictures(self) -> dict[str, Tensor]:

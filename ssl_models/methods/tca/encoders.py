@@ -1,6 +1,7 @@
 """From frame features to a vector for each video. The tensors have the names of the authors' checkpoints."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -95,10 +96,10 @@ class Recurrent(VideoEncoder):
 
     def contextualize(self, packed: Packed) -> Tensor:
         x = packed.spread(self.bn1(packed.frames))
-        if x.device.type != "cpu":
+        # Asked for bf16, autocast would run cuDNN's RNN in fp16 with no loss scaling. Most CPUs have neither kernel.
+        stays = x.is_cuda and torch.get_autocast_dtype("cuda") == torch.float16
+        with nullcontext() if stays else torch.autocast(x.device.type, enabled=False):
             return packed.gather(self.rnn(x)[0])  # It runs forwards, so padding changes no earlier output.
-        with torch.autocast("cpu", enabled=False):  # Most CPUs have no half-precision kernel for it.
-            return packed.gather(self.rnn(x)[0])
 
 
 class _Vlad(VideoEncoder):

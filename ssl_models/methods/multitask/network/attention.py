@@ -8,6 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _MASKED = -100.0
+_MOST_HEADS = 65_535  # A GPU's attention kernel gives each head a place on one axis of its grid, which ends there.
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    if query.shape[1] <= _MOST_HEADS:
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout)
+    groups = zip(*(x.split(_MOST_HEADS, 1) for x in (query, key, value, bias)), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(q, k, v, b, dropout) for q, k, v, b in groups], 1)
 
 
 class WindowAttention(nn.Module):
@@ -48,7 +56,7 @@ class WindowAttention(nn.Module):
             bias = F.pad(bias, (0, prompts.shape[1]))
         key, value = keys_and_values.unbind()
         dropout = self.attention_dropout if self.training else 0.0
-        x = F.scaled_dot_product_attention(query, key, value, bias[None].to(query.dtype), dropout)
+        x = _attend(query, key, value, bias[None].to(query.dtype), dropout)
         x = x.reshape(count, rows, columns, self.heads, size, size, -1).permute(0, 1, 4, 2, 5, 3, 6)
         x = x.reshape(count, rows * size, columns * size, channels)
         if self.shift:

@@ -1,0 +1,75 @@
+"""Whether this machine's driver, torch and compilers can do what a job asks. Each message gives the fix."""
+
+import logging
+import os
+import re
+import shutil
+import sysconfig
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from ssl_models.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def has_usable_gpu() -> bool:
+    """Warns of a GPU that torch cannot reach, and refuses one that it has no kernels for."""
+    with warnings.catch_warnings(action="ignore"):  # torch's own warnings are easy to miss among its others.
+        if torch.cuda.is_available():
+            _require_kernels()
+            return True
+        is_present = torch.cuda._device_count_nvml() > 0  # The driver's own count, less those that are hidden.
+    if is_present:
+        log.warning(f"This machine has a GPU that torch cannot use, so the job runs on the CPU. {_why_unreachable()}")
+    return False
+
+
+def _why_unreachable() -> str:
+    if torch.version.cuda is None:
+        return f"This torch was built without CUDA. Install one that has it: {_reinstall()}"
+    return (
+        f"This torch was built for CUDA {torch.version.cuda}, and the NVIDIA driver is too old for it or did not "
+        f"start; nvidia-smi shows the newest CUDA that the driver supports. Update the driver or, if that is 12.x, "
+        f"install torch's build for it: {_reinstall(for_older=True)}"
+    )
+
+
+def _require_kernels() -> None:
+    """Machine code (sm_) runs on its own generation of GPUs, and intermediate code (compute_) on all later ones."""
+    if torch.version.cuda is None:  # ROCm names its architectures differently.
+        return
+    major, minor = torch.cuda.get_device_capability()
+    own, built = 10 * major + minor, re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    older = [(kind, int(number)) for kind, number in built if int(number) <= own]
+    if built and not any(kind == "compute" or number // 10 == major for kind, number in older):
+        raise UserError(
+            f"The installed torch has no kernels for this {torch.cuda.get_device_name()}, whose compute capability "
+            f"is {major}.{minor}. Install a build that has: {_reinstall(for_older=not older)}"
+        )
+
+
+def _reinstall(for_older: bool = False) -> str:
+    """The default builds need CUDA 13 and compute capability 7.5. Those for CUDA 12.6 run on 5.0 to 9.0."""
+    pinned = " ".join(f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "torchvision"))
+    return f"pip install --force-reinstall {pinned}{' --index-url https://download.pytorch.org/whl/cu126' * for_older}"
+
+
+def require_compiler(device: torch.device) -> None:
+    """Triton builds its launchers for a GPU in C, and Inductor its kernels for a CPU in C++. Both need Python.h."""
+    variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++"))
+    names = (os.environ[variable],) if variable in os.environ else names  # type: ignore[assignment]
+    headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h"), Path(sysconfig.get_path("include"), "Python.h")
+    if not any(map(shutil.which, names)):
+        missing, package = f"a compiler ({' or '.join(names)})", "build-essential"
+    elif not any(map(Path.is_file, headers)):
+        missing, package = "Python's headers", f"python{sysconfig.get_python_version()}-dev"
+    else:
+        return
+    raise UserError(
+        f"The accelerate config asks for compilation, which needs {missing}. On Debian or Ubuntu: apt-get install "
+        f"{package}. To run uncompiled, add --dynamo_backend no before the script's name."
+    )
