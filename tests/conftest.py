@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from stub_gpu.build import why_unsupported
 from support.dense import write_dense
 from support.files import write_images
+from support.gpu import call_on_stub, has_gpu
 from support.methods import METHODS, Trainer
 from support.videos import clips, write_store
 
@@ -16,6 +18,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+    parser.addoption("--require-stub", action="store_true", help="fail, and do not skip, where the stub GPU cannot run")
 
 
 def method_of(item):
@@ -38,10 +41,23 @@ def pytest_runtest_setup(item):
             pytest.skip("a test of shared code, which has run on the first method: add --slow")
         if method.brief and not item.get_closest_marker("every_variant"):
             pytest.skip("has run on a method much like it: add --slow")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    gpu = None if has_gpu() else item.get_closest_marker("gpu")
+    if gpu and "real" in gpu.kwargs:
+        pytest.skip(f"needs a real GPU: {gpu.kwargs['real']}")
+    if (gpu or item.get_closest_marker("stub")) and (reason := why_unsupported()):
+        (pytest.fail if item.config.getoption("--require-stub") else pytest.skip)(reason)
     if item.get_closest_marker("real_data") and not os.environ.get("SSL_MODELS_TEST_DATA"):
         pytest.skip("needs real images: set SSL_MODELS_TEST_DATA (see docs/development.md)")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that makes CUDA tensors itself moves to a process with the stub. It takes parameters, but no fixtures."""
+    gpu = None if has_gpu() else pyfuncitem.get_closest_marker("gpu")
+    if gpu and gpu.kwargs.get("in_process"):
+        parameters = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
+        call_on_stub(pyfuncitem.function, **parameters).succeeded()
+        return True
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

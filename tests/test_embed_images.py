@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from support.files import picture, read_embeddings, write_images
+from support.gpu import on_gpu
 from support.processes import Forked
 from torch.testing import assert_close
 
@@ -98,3 +99,13 @@ def test_pictures(embed, tmp_path):
     query, nearest, second = (neighbours.crop((130 * at, 0, 130 * at + 130, 392)).tobytes() for at in range(3))
     assert query == nearest != second
     assert Image.open(tmp_path / "dense.png").size == (8 * 130 + 2, 4 * 130 + 2)
+
+
+@pytest.mark.gpu
+def test_a_gpu_embeds_as_a_cpu_does(embed, twins_run, images, tmp_path):
+    embed(tmp_path / "cpu").succeeded()
+    flags = ["--weights", twins_run, "--data", images, "--output-dir", tmp_path / "gpu", "--show-neighbours", 2]
+    on_gpu("embed_images", flags).succeeded()
+    (names, rows), (found_names, found) = (read_embeddings(tmp_path / name) for name in ("cpu", "gpu"))
+    assert found_names == names
+    assert_close(found, rows, rtol=1e-4, atol=1e-5)

@@ -14,7 +14,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support.files import metrics, picture, read_embeddings
-from support.processes import Forked, Launched
+from support.gpu import on_gpu
+from support.processes import Forked
 from torch.testing import assert_close
 
 import ssl_models
@@ -172,10 +173,10 @@ def test_no_score_depends_on_batch_size_or_processes(scores, labelled, masked, p
 @pytest.mark.parametrize("protocol", ["knn", "quick_probe", "identities", "dense", "finetune"])
 def test_a_gpu_gives_the_cpus_scores(scores, twins_run, labelled, masked, tmp_path, protocol):
     flags = f"--protocol {protocol} --data {masked if protocol == 'dense' else labelled}"
-    on_cpu, on_gpu = (f" --epochs 1 --output-dir {tmp_path / name}" * (protocol == "finetune") for name in "ab")
-    wanted = scores(flags + on_cpu)
-    flags += f"{on_gpu} --weights {twins_run} --json {tmp_path}/gpu.json"
-    Launched("evaluate_backbone", flags.split(), environment={"CUDA_VISIBLE_DEVICES": "0"}).wait().succeeded()
+    first, second = (f" --epochs 1 --output-dir {tmp_path / name}" * (protocol == "finetune") for name in "ab")
+    wanted = scores(flags + first)
+    flags += f"{second} --weights {twins_run} --json {tmp_path}/gpu.json"
+    on_gpu("evaluate_backbone", flags.split()).succeeded()
     name = next(name for name in wanted if name.endswith(("top1", "miou")))
     found = json.loads((tmp_path / "gpu.json").read_text())[name]
     assert found == pytest.approx(wanted[name], abs=10 if protocol == "finetune" else 0.1)

@@ -31,10 +31,9 @@ from ssl_models.nn.stem import FoldedStem, fold_stems
 from ssl_models.training.compiling import keep_compiled_code
 
 CPU = torch.device("cpu")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(in_process=True))])
 @given(st.integers(1, 8), st.integers(1, 4), st.integers(0, 3), st.integers(8, 21), st.integers(8, 21), st.booleans())
 def test_a_folded_stem_gives_the_plain_output_and_gradient(device, kernel, stride, padding, height, width, bias):
     torch.manual_seed(0)
@@ -162,7 +161,9 @@ def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_place(tmp_
     assert place(tmp_path / "file", default_cache_dir()) == default_cache_dir()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="the stub decodes no JPEG"))]
+)
 def test_the_device_decodes_plain_jpegs_and_pillow_all_else(device):
     plain = [encoded(0), encoded(1, (33, 47), subsampling=0)]
     others = [encoded(2, exif=turned()), encoded(3, progressive=True), encoded(4, mode="CMYK"), encoded(5, mode="L")]

@@ -38,6 +38,27 @@ def test_bf16_really_rounds(train, unbroken, tmp_path):
     assert {tensor.dtype for tensor in stored_state(tmp_path).values()} == {torch.float32, torch.int64}
 
 
+NO_CONFIG = {"ACCELERATE_MIXED_PRECISION": None}
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"), [("avx512_bf16", "bf16"), ("amx_bf16", "bf16"), ("avx2", "float32")]
+)
+def test_without_a_config_a_cpu_takes_bf16_if_it_has_it_also_on_a_resume(train_tca, tmp_path, capability, precision):
+    for step in (1, 2):
+        ran = train_tca(tmp_path, environment=NO_CONFIG, cpu_has=capability, signal=[step, signal.SIGTERM])
+        assert f"each, {precision}, not compiled (chosen here" in ran.output
+
+
+@pytest.mark.slow_repeat
+def test_a_run_that_began_in_float32_resumes_in_it_unless_bf16_is_asked_for(train, unbroken, tmp_path):
+    train(tmp_path, signal=[2, signal.SIGTERM])
+    train(tmp_path, environment=NO_CONFIG, cpu_has="avx512_bf16", signal=[4, signal.SIGTERM])
+    assert_close(stored_state(tmp_path), stored_state(unbroken, 4), rtol=0, atol=0)
+    asked = train(tmp_path, environment={"ACCELERATE_MIXED_PRECISION": "bf16"}, signal=[5, signal.SIGTERM])
+    assert "each, bf16" in asked.output
+
+
 @pytest.mark.compiled
 @pytest.mark.slow_repeat
 def test_a_compiled_run_resumes_uncompiled(train, unbroken, tmp_path):
@@ -64,7 +85,10 @@ def test_decoding_on_the_device_trains_on_the_same_pixels(train, unbroken, tmp_p
 
 @pytest.mark.parametrize(
     "gpu",
-    [pytest.param(False, marks=[pytest.mark.compiled, pytest.mark.slow]), pytest.param(True, marks=pytest.mark.gpu)],
+    [
+        pytest.param(False, marks=[pytest.mark.compiled, pytest.mark.slow]),
+        pytest.param(True, marks=pytest.mark.gpu(real="compiled kernels have no values on the stub")),
+    ],
 )
 def test_the_tuned_path_learns_as_eager_float32_does(tmp_path, gpu):
     """The demo scores 600 images, so a run's sampling error is about 1.3 points."""
@@ -76,44 +100,3 @@ def test_the_tuned_path_learns_as_eager_float32_does(tmp_path, gpu):
     (first, plain), (_, tuned) = (metrics(tmp_path / name, "eval/knn_top1").values() for name in ways)
     assert tuned > first + 5
     assert tuned == pytest.approx(plain, abs=4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("config", "parts"),
-    [
-        pytest.param(None, 2, marks=pytest.mark.slow_repeat),
-        pytest.param("single_gpu_fp16", 2, marks=pytest.mark.slow_repeat),
-        ("single_gpu", 2),
-        pytest.param("single_gpu_small", 1, marks=pytest.mark.every_variant),
-    ],
-)
-def test_a_gpu_trains_without_waiting_for_the_host(train, unbroken, tmp_path, config, parts):
-    flags = f"--log-every-steps 6 --num-workers 2 --gradient-accumulation-steps {parts}"
-    visible = {"CUDA_VISIBLE_DEVICES": "0"}
-    launched = train.launch(tmp_path, flags, config=config, environment=visible, host_reads=tmp_path / "reads")
-    assert torch.cuda.get_device_name() in launched.wait().succeeded().output
-    assert metrics(tmp_path, "loss")[12] == pytest.approx(
-        metrics(unbroken, "loss")[9], abs=10 * train.method.bf16_error
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.slow_repeat
-@pytest.mark.parametrize(
-    ("flags", "launcher_flags"),
-    [("--activation-checkpointing --profile", []), ("", ["--dynamo_use_regional_compilation"])],
-)
-def test_a_gpu_recomputes_profiles_and_compiles_by_regions(train, unbroken, tmp_path, flags, launcher_flags):
-    options = {"config": "single_gpu", "launcher_flags": launcher_flags, "environment": {"CUDA_VISIBLE_DEVICES": "0"}}
-    output = train.launch(tmp_path, flags, **options).wait().succeeded().output
-    assert ("The GPU works for" in output) == bool(flags)
-    assert metrics(tmp_path, "loss")[3] == pytest.approx(metrics(unbroken, "loss")[3], abs=2 * train.method.bf16_error)
-
-
-@pytest.mark.gpu
-@pytest.mark.slow_repeat
-def test_deterministic_gpu_runs_are_equal(train, tmp_path):
-    for name in "ab":
-        train.launch(tmp_path / name, "--deterministic", environment={"CUDA_VISIBLE_DEVICES": "0"}).wait().succeeded()
-    assert_close(stored_state(tmp_path / "a"), stored_state(tmp_path / "b"), rtol=0, atol=0)

@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from support.dense import save, write_dense, write_pascal
 from support.files import metrics, picture
-from support.processes import Forked, Launched
+from support.gpu import on_gpu
+from support.processes import Forked
 
 import ssl_models
 
@@ -114,10 +115,15 @@ def test_predictions_never_overwrite_labels(dense_run, twins_run, tmp_path):
 
 @pytest.mark.gpu
 def test_a_gpu_scores_and_predicts_as_a_cpu_does(dense_run, tmp_path):
-    wanted, on_gpu = evaluate(tmp_path, f"--weights {dense_run}"), {"CUDA_VISIBLE_DEVICES": "0"}
+    wanted = evaluate(tmp_path, f"--weights {dense_run}")
     flags = ["--weights", dense_run, "--json", tmp_path / "gpu.json"]
-    Launched("evaluate_multitask", flags, environment=on_gpu).wait().succeeded()
+    on_gpu("evaluate_multitask", flags).succeeded()
     found = json.loads((tmp_path / "gpu.json").read_text())
     assert [found[name] for name in SCORES] == pytest.approx([wanted[name] for name in SCORES], rel=1e-3)
-    flags = ["--weights", dense_run, "--data", wanted["data"], "--output-dir", tmp_path / "out"]
-    assert "Predicted 4" in Launched("predict_multitask", flags, environment=on_gpu).wait().succeeded().output
+    flags = f"--weights {dense_run} --data {wanted['data']} --output-dir {tmp_path}"
+    on_gpu("predict_multitask", f"{flags}/gpu".split()).succeeded()
+    predict(f"{flags}/cpu").succeeded()
+    depths = [[np.load(file) for file in sorted((tmp_path / name).rglob("*.npy"))] for name in ("gpu", "cpu")]
+    assert len(depths[0]) == 4
+    for found, expected in zip(*depths, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)

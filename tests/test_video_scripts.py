@@ -12,7 +12,8 @@ import torch
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from support.files import assert_same_run, metrics, picture, stored_state
-from support.processes import Forked, Launched, run_python, wait_until
+from support.gpu import on_gpu
+from support.processes import Forked, run_python, wait_until
 from support.videos import clips, scenes, write_hdf5, write_store, write_video
 from torch.testing import assert_close
 
@@ -258,10 +259,8 @@ def test_mistakes_get_a_remedy_and_no_traceback(train_tca, tmp_path, flags, word
 
 @pytest.mark.gpu
 def test_a_gpu_extracts_scores_and_searches_as_a_cpu_does(collection, tca_run, store, tmp_path):
-    on_gpu = {"CUDA_VISIBLE_DEVICES": "0"}
-
     def launched(script, flags):
-        Launched(script, flags.split(), environment=on_gpu).wait().succeeded()
+        on_gpu(script, flags.split()).succeeded()
 
     launched(
         "extract_video_features", f"--data {collection}/videos --output-dir {tmp_path}/s --like {collection}/store"

@@ -217,7 +217,7 @@ def test_the_half_precision_products_of_a_gpu_stay_within_a_grey_level(monkeypat
         assert_within(58 * half, 58 * full, mean=0.15, largest=1)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(in_process=True)
 def test_views_on_a_gpu_equal_those_on_the_cpu():
     views = multi_crop(MultiCropConfig(image_size=64, solarize_probability=0), PIXELS)
     batch = batch_of([textured(seed) for seed in range(16)])

@@ -1,9 +1,11 @@
 """The training scripts that the shared promises are tested on. A method joins by adding a row."""
 
+import json
 from dataclasses import dataclass
 
 from support.dense import TASKS, write_dense
 from support.files import write_images
+from support.gpu import on_gpu, on_stub
 from support.processes import Forked, Launched
 from support.videos import clips, write_store
 
@@ -141,3 +143,12 @@ class Trainer:
 
     def launch(self, output, extra="", **options):
         return Launched(self.method.script, self.flags(output, extra), **options)
+
+    def on_gpu(self, output, extra="", **options):
+        return on_gpu(self.method.script, self.flags(output, extra), **options)
+
+    def counts(self, output, extra="", stub="", **options):
+        """What the stub GPU counts in a step that logs nothing, by default the fourth."""
+        flags, file = self.flags(output, f"--log-every-steps 12 {extra}"), output / "counts.json"
+        on_stub(self.method.script, flags, f"--mode counts --json {file} {stub}", **options).succeeded()
+        return json.loads(file.read_text())

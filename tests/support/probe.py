@@ -2,6 +2,7 @@
 
 float64: train in double precision.
 like_a_gpu: fold the stem, and multiply bf16 as tensor cores do, in float32, which any CPU does quickly.
+cpu_has: the one CPU capability to report, such as avx512_bf16.
 loss_scale: the first loss scale of fp16 on the CPU.
 gradients: a file for rank 0's gradients at every step.
 samples: a folder for each rank's sample indices at every micro-batch.
@@ -17,6 +18,7 @@ best_at: the step whose validation loss is made the lowest.
 host_reads: a file for the names of the reads that steps 3 and 4 make.
 save_often: an extraction saves after every video.
 graphs: a file for the compiler's counts.
+uses_gpu: fail if the script ends without having put anything on a GPU.
 """
 
 import errno
@@ -83,6 +85,8 @@ class Probe:
             torch.backends.cuda.enable_flash_sdp(False)  # torch 2.11 cannot compile the CPU's kernel in float64.
         if self.plan.get("like_a_gpu"):
             self.imitate_a_gpu()
+        if "cpu_has" in self.plan:
+            torch.cpu.get_capabilities = lambda: {self.plan["cpu_has"]: True}
         if "loss_scale" in self.plan:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         if self.plan.get("save_often"):
@@ -174,9 +178,11 @@ class Probe:
 
 
 def main():
-    Probe(json.loads(os.environ.get("PROBE", "{}"))).attach()
+    plan = json.loads(os.environ.get("PROBE", "{}"))
+    Probe(plan).attach()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
+    assert not plan.get("uses_gpu") or torch.cuda.max_memory_allocated()
 
 
 if __name__ == "__main__":

@@ -19,18 +19,17 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+PRELOADED = [
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+    "timm",
+    "tyro",
+    "ssl_models.training.run",
+    "ssl_models.training.command",
+]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.utils.tensorboard",
-        "timm",
-        "tyro",
-        "ssl_models.training.run",
-        "ssl_models.training.command",
-    ]
-)
+_context.set_forkserver_preload(PRELOADED)
 
 
 @dataclass
@@ -67,19 +66,28 @@ def wait_until(condition, seconds=120):
         time.sleep(0.02)
 
 
-def _become_script(arguments, environment, output):
+def redirect(environment, output):
+    """In a forked process, which then behaves as if it had been started with this environment and output."""
+    import torch
+
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update({name: value for name, value in environment.items() if value is not None})
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     multiprocessing.set_start_method(None, force=True)
-    sys.argv = [str(PROBE), *arguments]
-    import torch
+    torch.set_num_threads(1)  # torch was imported before OMP_NUM_THREADS was set.
 
+
+def _become_script(arguments, environment, output):
+    redirect(environment, output)
+    run_probed(arguments)
+
+
+def run_probed(arguments):
     from support import probe
 
-    torch.set_num_threads(1)  # torch was imported before OMP_NUM_THREADS was set.
+    sys.argv = [str(PROBE), *arguments]
     probe.main()
 
 
