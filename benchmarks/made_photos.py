@@ -6,6 +6,9 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from ssl_models.data.folders import walk
+from ssl_models.data.listing import image_rows
+
 
 def write_photos(folder: Path, count: int = 32) -> Path:
     folder.mkdir()
@@ -17,3 +20,10 @@ def write_photos(folder: Path, count: int = 32) -> Path:
             folder / f"{number}.jpg", quality=94, subsampling=0
         )
     return folder
+
+
+def photo_files(data: Path | None, scratch: Path) -> list[str]:
+    """The images in the folder `data`, or else made ones."""
+    folder = Path(data or write_photos(scratch / "photos")).absolute()
+    paths = sorted(walk(folder))
+    return [str(folder / paths[row]) for row in image_rows(paths, folder)]

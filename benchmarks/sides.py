@@ -16,12 +16,10 @@ from typing import Any, Literal
 import made_features
 import torch
 from made_nyud import write_nyud
-from made_photos import write_photos
+from made_photos import photo_files
 from meter import time_steps, worker_cpu_seconds
 
 from ssl_models.config.fields import build
-from ssl_models.data.folders import walk
-from ssl_models.data.listing import image_rows
 from ssl_models.data.training_data import TrainingData, open_training_data
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
@@ -92,9 +90,7 @@ def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str]
     steps = 2 * (settings["warmup_steps"] + settings["steps"] + 2 * settings["num_workers"]) + 16
     if settings["method"] == "tca":
         return made_features.files_and_config(settings, steps, scratch)
-    folder = Path(settings["data"] or write_photos(scratch / "photos")).absolute()
-    paths = sorted(walk(folder))
-    images = [str(folder / paths[row]) for row in image_rows(paths, folder)]
+    images = photo_files(settings["data"], scratch)
     count, run = (
         max(len(images), steps * settings["batch_size"]),
         {"output_dir": str(scratch / "run"), "max_steps": steps},
