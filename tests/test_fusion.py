@@ -113,16 +113,19 @@ def _count_bytes():
             fuse_norms(resnet)
         images = torch.zeros(64, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
         ledger.entries.clear()
+        before = torch.cuda.memory_allocated()
         with torch.autocast("cuda", torch.bfloat16):
             features = torch.compile(lambda: resnet(images).sum())()
+        kept = torch.cuda.memory_allocated() - before
         features.backward()
-        return sum(work.bytes for work in ledger.entries if not work.flops)
+        return sum(work.bytes for work in ledger.entries if not work.flops), kept
 
-    plain, fused = count(False), count(True)
+    (plain, plain_kept), (fused, fused_kept) = count(False), count(True)
     assert fused < 0.87 * plain, (fused, plain)
+    assert fused_kept < 1.001 * plain_kept, (fused_kept, plain_kept)  # The allocator rounds sizes up.
 
 
 @pytest.mark.stub
 @pytest.mark.compiled
-def test_inductor_moves_fewer_bytes_on_a_gpu():
+def test_inductor_moves_fewer_bytes_on_a_gpu_and_keeps_no_more_for_the_backward_pass():
     call_on_stub(_count_bytes, "--mode raw").succeeded()

@@ -56,11 +56,16 @@ class _Normalize(torch.autograd.Function):
         processes: int,
         then: Then,
     ) -> Tensor:
-        # Norm and ReLU keep or reverse a channel's order, so the pool can go first and save them most of their work.
-        places = pooling.places_of_largest(x * _per_channel(weight.sign(), x)) if then == "relu_and_pool" else None
+        kept, places = x, None
+        if then == "relu_and_pool":
+            # Norm and ReLU keep or reverse a channel's order, so the pool can go first and save most of their work.
+            # With `take` here as well as in the backward pass, the compiler would keep its result in memory.
+            sign = _per_channel(weight.sign(), x)
+            largest, places = pooling.largest_and_places(x * sign)
+            kept = largest * sign
         ctx.save_for_backward(x, weight, bias, mean, inverse_std, count, places)
         ctx.processes, ctx.then = processes, then
-        y = _affine(x if places is None else pooling.take(x, places), mean, weight * inverse_std, bias)
+        y = _affine(kept, mean, weight * inverse_std, bias)
         y = y.relu() if then else y
         # Compiled on torch 2.11, an output that aliases an intermediate, as a needless `to` does, loses its gradient.
         return y if y.dtype == x.dtype else y.to(x.dtype)

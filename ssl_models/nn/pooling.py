@@ -17,13 +17,13 @@ def _windows(x: Tensor, padding: float) -> list[Tensor]:
     return [padded[..., row : row + height : 2, left : left + width : 2] for row, left in product(range(3), repeat=2)]
 
 
-def places_of_largest(x: Tensor) -> Tensor:
-    """(B, C, H, W) -> (B, C, h, w) int8. Of equal pixels the first wins, as in torch's own."""
+def largest_and_places(x: Tensor) -> tuple[Tensor, Tensor]:
+    """(B, C, H, W) -> two of (B, C, h, w), the second int8. Of equal pixels the first wins, as in torch's own."""
     largest, *others = _windows(x, -torch.inf)
     places = torch.zeros_like(largest, dtype=torch.int8)
     for place, pixels in enumerate(others, 1):
         places, largest = places.masked_fill(pixels > largest, place), torch.maximum(pixels, largest)
-    return places
+    return largest, places
 
 
 def take(x: Tensor, places: Tensor) -> Tensor:
