@@ -1,7 +1,7 @@
 """Barlow Twins from lightly's parts, put together as its documented PyTorch example does.
 
 Its transform, projection head and loss, and plain SGD. For a fair race it gets our backbone, projector widths, batch
-and workers, and the baseline's precision and pinned memory.
+and workers, our precision, threads and allocator, and pinned memory.
 """
 
 from collections.abc import Iterator, Sequence

@@ -28,7 +28,7 @@ from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.tca.config import TcaConfig
 from ssl_models.training.feed import training_batches
-from ssl_models.training.hardware import cores_per_process
+from ssl_models.training.hardware import cores_per_process, set_threads_and_allocator
 from ssl_models.training.plan import make_plan
 
 MethodName = Literal["clove", "barlow_twins", "pgt", "tit", "tca"]
@@ -123,12 +123,13 @@ def run_ours(settings: dict[str, Any], scratch: Path) -> Callable[[], None]:
 
 
 def train(side: str, settings: dict[str, Any], scratch: Path) -> dict[str, float]:
+    """Every side gets the same precision, threads and allocator."""
     if side == "ours":
         work = run_ours(settings, scratch)
     else:
         torch.manual_seed(settings["seed"])
-        precision = "fp16" if torch.cuda.is_available() else settings["precision"]
-        work = partial(_rival(side, settings).train, *files_and_config(settings, scratch), precision)
+        work = partial(_rival(side, settings).train, *files_and_config(settings, scratch), settings["precision"])
+    set_threads_and_allocator(on_cpu=not torch.cuda.is_available())
     timing = time_steps(work, settings["warmup_steps"], settings["steps"], settings["seconds"])
     return {"samples_per_second": 1000 * settings["batch_size"] / timing["ms_per_step"], **timing}
 
@@ -139,6 +140,7 @@ def _rival(side: str, settings: dict[str, Any]) -> Any:
 
 def load(side: str, settings: dict[str, Any], scratch: Path) -> float:
     """A worker's CPU seconds."""
+    set_threads_and_allocator(on_cpu=not torch.cuda.is_available())
     files, config = files_and_config(settings, scratch)
     if side != "ours":
         return worker_cpu_seconds(_rival(side, settings).batches(files, config), settings["steps"])

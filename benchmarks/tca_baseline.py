@@ -60,7 +60,7 @@ def train(files: Sequence[str], config: TcaConfig, precision: str) -> None:
     )
     follower, bank = copy.deepcopy(layer), F.normalize(torch.randn(width, size, device=device), dim=0)
     optimizer, pointer = torch.optim.Adam(layer.parameters(), 1e-5, weight_decay=1e-4), 0
-    precision = "no" if device.type == "cuda" else precision  # The authors train in float32.
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for frames, lengths in load(samples, config):
         frames, lengths = frames.to(device), lengths.to(device)
         with autocast(device, precision):
@@ -70,10 +70,12 @@ def train(files: Sequence[str], config: TcaConfig, precision: str) -> None:
                     key.copy_(0.999 * key + 0.001 * own)
                 positives = encode(follower, frames[:, 1], lengths[:, 1])
                 negatives = encode(follower, frames[:, 2:].flatten(0, 1), lengths[:, 2:].flatten())
+        queries = queries.float()
         loss = circle_loss(torch.cat([(queries * positives).sum(1, keepdim=True), queries @ bank.clone()], 1) / 0.07)
         bank[:, pointer : pointer + len(negatives)] = negatives.T[:, : size - pointer]
         pointer = min(pointer + len(negatives), size) % size
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         loss.item()

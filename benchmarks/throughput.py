@@ -2,8 +2,9 @@
 
 python benchmarks/throughput.py --data FOLDER --json FILE
 
-The sides take turns for some rounds, each in a fresh process. A ratio is the median over the rounds, and its spread
-their lowest and highest. Unset sizes are the published ones on a GPU, and smaller ones on a CPU.
+The sides take turns for some rounds, each in a fresh process with the same precision, threads and allocator. A ratio is
+the median over the rounds, and its spread their lowest and highest. Unset sizes are the published ones on a GPU, and
+smaller ones on a CPU.
 """
 
 import json
@@ -65,7 +66,7 @@ class Benchmark:
     steps: int | None = None
     """The most steps that are timed. A turn also ends with the step that passes 15 seconds."""
     precision: Literal["no", "bf16", "fp16"] | None = None
-    """Ours. The others take fp16 on a GPU, as the authors do, and the same as ours on a CPU."""
+    """Of every side."""
     compile: bool | None = None
     """Whether ours is compiled."""
     regional: bool | None = None

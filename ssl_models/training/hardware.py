@@ -59,10 +59,7 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     if accelerator.mixed_precision == "fp16" and on_cpu:
         # Accelerate would report fp16 and run float32.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
-    if not launch.chose_threads:
-        torch.set_num_threads(min(cores_per_process(), psutil.cpu_count(logical=False) or 1) if on_cpu else 1)
-    if on_cpu:
-        _keep_freed_memory()
+    set_threads_and_allocator(on_cpu)
     _choose_kernels(config.deterministic)
     if is_compiled(accelerator):
         keep_compiled_code()
@@ -112,9 +109,11 @@ def _check(accelerator: Accelerator, processes: int) -> None:
         )
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, and every step then pays page faults for its activations."""
-    if platform.libc_ver()[0] == "glibc":
+def set_threads_and_allocator(on_cpu: bool) -> None:
+    """Otherwise glibc returns each large tensor to the system, and every step pays page faults for its activations."""
+    if not how_launched().chose_threads:
+        torch.set_num_threads(min(cores_per_process(), psutil.cpu_count(logical=False) or 1) if on_cpu else 1)
+    if on_cpu and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)  # The numbers of malloc.h.
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
