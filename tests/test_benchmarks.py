@@ -1,11 +1,21 @@
+import ctypes
 import json
 import os
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
+import gpu_check
 import pytest
+import short_runs
+import sides
 import throughput
+import torch
 from support.processes import ENVIRONMENT, ROOT
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ssl_models.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -47,11 +57,114 @@ def test_the_sides_take_turns_and_a_ratio_has_its_spread(monkeypatch, capsys):
     assert throughput.compare(settings, 3, minutes=0)["ratios"] == {"baseline": [2]}
 
 
+def _conditions_of(side, settings, scratch):
+    """The dtypes of its linear layers, its threads, and whether a large tensor gets pages of its own."""
+    dtypes, found = set(), {}
+
+    def note_dtype(module, _, output):
+        if isinstance(module, torch.nn.Linear) and torch.is_grad_enabled():
+            dtypes.add(output.dtype)
+
+    def note_step(*_):
+        large = torch.empty(2**26)
+        found.update(threads=torch.get_num_threads(), on_heap=large.data_ptr() < program_break(0))
+
+    program_break = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_long)(("sbrk", ctypes.CDLL(None)))
+    torch.set_num_threads(7)
+    with torch.nn.modules.module.register_module_forward_hook(note_dtype), register_optimizer_step_pre_hook(note_step):
+        sides.train(side, settings, scratch)
+    return {"dtypes": dtypes, **found}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the allocator is set only on a CPU")
+def test_every_side_gets_the_same_precision_threads_and_allocator(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    given = {"backbone": "test_resnet", "image_size": 32, "batch_size": 4, "projector_widths": (8, 8), "steps": 1}
+    settings = sides.choose_settings("barlow_twins", {**given, "num_workers": 0, "precision": "bf16"})
+    ours, lightly = (sides.apart(partial(_conditions_of, side), settings) for side in ("ours", "lightly"))
+    assert ours == lightly
+    assert (ours["dtypes"], ours["on_heap"]) == ({torch.bfloat16}, True)
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """A call of gpu_check.py with made jobs, of the given seconds, on a made clock. It returns the jobs that ran."""
+    state = SimpleNamespace(now=0, ran=[], seconds={}, broken=set())
+
+    def run(name, limit):
+        state.ran.append(name)
+        state.now += min(limit, state.seconds[name])
+        if state.seconds[name] > limit:
+            raise TimeoutError
+        if name in state.broken:
+            raise UserError("it | broke")
+        return {"ms_per_step": 12.0}
+
+    def call(**flags):
+        state.ran, began = [], state.now
+        gpu_check.main(gpu_check.Check(json=tmp_path / "r.json", rehearse=not torch.cuda.is_available(), **flags))
+        assert state.now - began < 540
+        return state.ran
+
+    monkeypatch.setattr(gpu_check, "monotonic", lambda: state.now)
+    monkeypatch.setattr(
+        gpu_check, "list_jobs", lambda _: {x: gpu_check.Job(partial(run, x), 50) for x in state.seconds}
+    )
+    state.call = call
+    return state
+
+
+def test_the_gpu_check_does_what_is_left_at_each_call(check, capsys):
+    check.seconds = {"a": 300, "b": 300, "c": 200, "d": 10}
+    assert check.call() == ["a", "b"]
+    assert "| a | 12 ms a step |  |\n| b | left |" in capsys.readouterr().out
+    assert check.call() == ["b", "c"]
+    assert check.call() == ["d"]
+    assert check.call() == []
+    assert check.call(only=("c",)) == ["c"]
+
+
+def test_a_failed_or_endless_job_keeps_no_other_waiting_and_is_tried_again_last(check, capsys):
+    check.seconds, check.broken = {"endless": 600, "broken": 1, "sound": 1}, {"broken"}
+    for ran in (["endless"], ["broken", "sound", "endless"]):
+        with pytest.raises(UserError, match=r"failed: (endless|broken)"):
+            check.call()
+        assert check.ran == ran
+    assert "| broken | FAILED: it / broke |" in capsys.readouterr().out
+    check.seconds["endless"], check.broken = 1, set()
+    assert check.call() == ["endless", "broken"]
+
+
+def test_results_from_other_hardware_are_kept_apart_and_another_file_is_left_alone(check, tmp_path):
+    check.seconds, file = {"a": 1}, tmp_path / "r.json"
+    earlier = {"a": {"ms_per_step": 99}, "hardware": {**sides.hardware(), "gpu": "another"}}
+    file.write_text(json.dumps(earlier))
+    assert check.call() == ["a"]
+    assert json.loads(file.read_text())["earlier"] == [earlier]
+    file.write_text("[1]")
+    with pytest.raises(UserError, match="another file"):
+        check.call()
+    assert file.read_text() == "[1]"
+
+
+def test_the_first_job_covers_every_script_and_gives_a_broken_ones_own_error(tmp_path):
+    assert next(iter(gpu_check.list_jobs(gpu_check.Check()))) == "scripts"
+    covered = {command.split()[0] for chain in short_runs.CHAINS for command in chain.values()}
+    assert covered == {file.stem for file in ROOT.glob("scripts/[a-z]*.py")}
+    chains = [{"sound": "check_data --data photos"}, {"broken": "check_data --data nowhere"}]
+    outcomes = short_runs.run_scripts(tmp_path, 200, chains)
+    assert outcomes["sound"] == "ok"
+    assert outcomes["broken"].startswith("Error: ")
+    assert "nowhere" in outcomes["broken"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "words"),
     [
+        ("gpu_check.py --rehearse --only scripts", "| scripts | ok |"),
         ("gpu_check.py --rehearse --only cold_tca device_jpeg stem", "folded_ms"),
+        pytest.param("gpu_counts.py --rows pgt:eager", "host-bound |", marks=pytest.mark.stub),
         ("collectives.py --method barlow_twins --backbone test_resnet", "| barlow_twins |"),
         ("compile_time.py --method tca --backend aot_eager --regional", "on a resume"),
     ],

@@ -57,7 +57,8 @@ def test_a_step_that_inductor_compiles_has_no_host_sync_or_recompile_and_replays
     assert counts["recompiles_by_step"] == [0] * 6
     assert any(kernel["name"].startswith("triton") for kernel in counts["other_kernels"])
     if train.method.takes_images:
-        assert counts["graphs_recorded"] == counts["graph_replays"] == 2  # Forward and backward.
+        assert counts["graph_replays"] == 2  # Forward and backward.
+        assert counts["graphs_recorded"] == 3  # torch records an empty one too, which keeps its memory pool alive.
         assert counts["launches"] <= 400
     else:  # A batch of videos has a new size each time, and each size would need graphs of its own.
         assert counts["graphs_recorded"] == 0

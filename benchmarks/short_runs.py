@@ -1,0 +1,106 @@
+"""A few steps of every script, launched as a user would, to find what is broken on a machine."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+import torch
+from made_photos import write_photos
+from PIL import Image
+from torchvision.models import resnet18
+
+from ssl_models.data.workers import usable_cores
+
+_BRIEF = "--max-steps 3 --batch-size 8 --eval-samples 16 --num-workers 1"
+_PRETRAINING = f"{_BRIEF} --knn-bank-size 16"
+_DENSE = f"train_multitask {_BRIEF}"
+
+CHAINS: tuple[dict[str, str], ...] = (
+    {
+        "pretrain_clove": f"pretrain_clove {_PRETRAINING} --output-dir clove",
+        "evaluate_backbone": "evaluate_backbone --weights clove --data builtin:digits",
+        "embed_images": "embed_images --weights clove --data photos --output-dir embeddings",
+        "export_weights": "export_weights --weights clove --format timm --output-dir exported",
+    },
+    {
+        "train_multitask": f"{_DENSE} --output-dir dense",
+        "evaluate_multitask": "evaluate_multitask --weights dense",
+        "predict_multitask": "predict_multitask --weights dense --data photos --output-dir predictions",
+    },
+    {
+        "import_checkpoint": "import_checkpoint resnet18.pth --output-dir imported",
+        "extract_video_features": "extract_video_features --data videos --weights imported --image-size 64 --no-whiten "
+        "--output-dir store",
+        "search_videos": "search_videos --data store --query videos/0.mp4",
+        "evaluate_retrieval": "evaluate_retrieval --data store --pairs pairs.csv",
+    },
+    {"pretrain_barlow_twins": f"pretrain_barlow_twins {_PRETRAINING} --output-dir twins"},
+    {"pretrain_vicreg": f"pretrain_vicreg {_PRETRAINING} --output-dir vicreg"},
+    {"train_tca": f"train_tca {_BRIEF} --output-dir tca"},
+    *(
+        {f"train_multitask, {name}": f"{_DENSE} --architecture {name} --backbone swin_micro --output-dir {name}"}
+        for name in ("pgt", "tit")
+    ),
+    {"check_data": "check_data --data photos"},
+)
+"""Each run's name and command. A chain's later runs use what the earlier ones wrote."""
+
+
+def run_within(command: Sequence[str], folder: Path, limit: float) -> str | None:
+    """None if the command succeeds. Otherwise it shows the output, and returns its line that tells most."""
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", start_new_session=True
+    ) as process:
+        try:
+            output = process.communicate(timeout=max(limit, 0))[0]
+        except subprocess.TimeoutExpired:
+            raise TimeoutError from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if not process.returncode:
+        return None
+    print(output, file=sys.stderr, flush=True)
+    # The first error is the script's own. The launcher then adds its traceback.
+    errors = re.findall(r"^(?:[\w.]*Error): .*", output, re.MULTILINE)[:1]
+    return (errors or output.splitlines() or [f"status {process.returncode}"])[-1]
+
+
+def write_inputs(folder: Path) -> None:
+    photos = sorted(write_photos(folder / "photos", 4).iterdir())
+    torch.save(resnet18().state_dict(), folder / "resnet18.pth")
+    (folder / "pairs.csv").write_text("video,group\n0.mp4,a\n1.mp4,a\n2.mp4,b\n3.mp4,b\n")
+    with suppress(ImportError):  # Without PyAV the video scripts fail, and the others still run.
+        from made_clips import write_clip
+
+        for number, photo in enumerate(photos):
+            write_clip(folder / "videos" / f"{number}.mp4", [Image.open(photo).rotate(x) for x in range(4)])
+
+
+def run_scripts(folder: Path, limit: float, chains: Sequence[dict[str, str]] = CHAINS) -> dict[str, str]:
+    """Each run's outcome, "ok" or what went wrong, which it also prints at once."""
+    deadline, outcomes = monotonic() + limit, {name: "" for chain in chains for name in chain}
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "--module"]
+    write_inputs(folder)
+
+    def run_chain(chain: dict[str, str]) -> None:
+        for name, command in chain.items():
+            try:
+                problem = run_within(
+                    [*launcher, *f"ssl_models.scripts.{command}".split()], folder, deadline - monotonic()
+                )
+            except TimeoutError:
+                problem = "unfinished"
+            outcomes[name] = problem or "ok"
+            print(f"{name}: {outcomes[name]}", file=sys.stderr, flush=True)
+
+    with ThreadPoolExecutor(max(2, usable_cores() // 2)) as pool:
+        list(pool.map(run_chain, chains))
+    return outcomes
