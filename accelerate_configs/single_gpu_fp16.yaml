@@ -1,4 +1,4 @@
-# One GPU without bf16 (such as a V100 or T4): fp16 with loss scaling, compiled.
+# One GPU without bf16 (such as a T4, or a V100 with a torch built for CUDA 12): fp16 with loss scaling, compiled.
 compute_environment: LOCAL_MACHINE
 distributed_type: "NO"
 num_machines: 1

@@ -33,6 +33,7 @@ class Batch:
         return self.map_tensors(lambda x: x.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
+        """For someone's own DataLoader, which calls this."""
         return self.map_tensors(Tensor.pin_memory)
 
 
