@@ -40,6 +40,13 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
     "finetune": {"method": "fine-tuning", "epochs": 20, "rate": 0.5, "weight_decay": 0.0},
 }
 _BATCH_SIZE = 256
+_FIRST_SETTINGS = (
+    "streaming holdout_share canvas_size seed epochs max_steps batch_size gradient_accumulation_steps "
+    "max_gradient_norm gradient_compression powersgd_rank protocol weights_digest backbone weights small_stem "
+    "output_stride image_size preprocessing features label_percent neighbours temperature probe_rates weight_decay "
+    "base_learning_rate backbone_learning_rate crop_area flip_probability gallery metric groups group_column masks "
+    "eval_masks mask_column ignore_value"
+)
 
 
 class Classifier(nn.Module):
@@ -138,8 +145,15 @@ def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> 
     if config.output.extend:
         raise UserError("--extend needs the --output-dir of the run to make longer.")
     # Other weights, data or settings get another folder, so that comparing them needs no flag.
-    digest = hashlib.sha256(json.dumps([shaping_settings(config), on_main(data.fingerprints)]).encode()).hexdigest()[:8]
-    return replace(config, output=replace(config.output, output_dir=f"runs/{config.protocol}-{digest}"))
+    return replace(config, output=replace(config.output, output_dir=f"runs/{config.protocol}-{_digest(config, data)}"))
+
+
+def _digest(config: EvaluationConfig, data: TrainingData) -> str:
+    """Of format 1's settings in their order, and of a later one only where it differs from its default."""
+    settings, defaults, names = shaping_settings(config), shaping_settings(EvaluationConfig()), _FIRST_SETTINGS.split()
+    names += sorted(name for name in settings.keys() - names if settings[name] != defaults[name])
+    identity = [{name: settings[name] for name in names}, on_main(data.fingerprints)]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]
 
 
 def _scores(folder: Path, protocol: str) -> dict[str, float]:

@@ -28,7 +28,7 @@ class Journal:
     """Opens at `step`, and forgets what an interrupted run logged beyond it."""
 
     def __init__(self, folder: Path, step: int, header: Mapping[str, Any]) -> None:
-        self._file = folder / _FILE_NAME
+        self._file, self._resumes = folder / _FILE_NAME, step > 0
         first = json.dumps({"step": 0, "format_version": FORMAT_VERSION, **header})
         kept = [line for line in self._earlier_lines()[1:] if step and _precedes(line, step)]
         write_atomically(self._file, "".join(f"{line}\n" for line in (first, *kept)).encode())
@@ -46,6 +46,8 @@ class Journal:
 
         folder = self._file.parent
         key = hashlib.sha256(os.fsencode(folder) + json.dumps(settings).encode()).hexdigest()[:16]
+        if self._resumes and (latest := folder / "wandb" / "latest-run").is_symlink():
+            key = latest.readlink().name.rpartition("-")[2]  # A later release may have more settings.
         tracker = WandBTracker(project, id=key, name=folder.name, dir=folder, config=dict(settings), resume="allow")
         try:
             tracker.start()

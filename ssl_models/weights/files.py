@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -101,9 +101,24 @@ def serialize(tensors: Mapping[str, Tensor], description: Description | None = N
     return safetensors.torch.save(copies, description.to_metadata() if description else None)
 
 
+def stable_text(spec: Any, title: str, first_fields: str) -> str:
+    """A dataclass as text for a digest, which users' folders hold and which must therefore never change.
+
+    `title` and `first_fields` are the class's name and fields in format 1. A later field counts only where it differs
+    from its default.
+    """
+    names = first_fields.split()
+    names += sorted(x.name for x in fields(spec) if x.name not in names and getattr(spec, x.name) != x.default)
+    return f"{title}({', '.join(f'{name}={getattr(spec, name)!r}' for name in names)})"
+
+
 def digest(tensors: Mapping[str, Tensor], description: Description) -> str:
     """Differs for networks that give other features."""
-    found = hashlib.sha256(repr((description.backbone, description.preprocessing)).encode())
+    backbone = stable_text(description.backbone, "BackboneSpec", "name small_stem output_stride image_size")
+    preprocessing = stable_text(
+        description.preprocessing, "Preprocessing", "image_size crop_share mean std interpolation crop_mode"
+    )
+    found = hashlib.sha256(f"({backbone}, {preprocessing})".encode())
     for tensor in tensors.values():
         found.update(tensor.cpu().numpy().tobytes())
     return found.hexdigest()[:16]

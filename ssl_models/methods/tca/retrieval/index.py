@@ -30,9 +30,14 @@ from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import Similarity
 from ssl_models.nn.precision import unit_length
 from ssl_models.storage import cache_folder, writing_to
+from ssl_models.weights.files import stable_text
 
 log = logging.getLogger(__name__)
 
+_FIRST_FIELDS = (
+    "encoder frame_width features layers heads feedforward_width mlp identity_start output_width clusters groups "
+    "expansion normalize_input dropout"
+)
 INDEX_FOLDER = "index"
 _ROWS_AT_ONCE = 8 * FRAMES_AT_ONCE
 
@@ -128,7 +133,8 @@ def _seconds(times: Tensor, frames: tuple[int, int]) -> tuple[float, float]:
 
 def _folder(videos: Videos, embedder: Embedder) -> Path:
     """Inside a store that may be written, else in the user's cache."""
-    digest = hashlib.sha256(repr((videos.identity, embedder.encoder and embedder.encoder.spec)).encode())
+    spec = embedder.encoder and stable_text(embedder.encoder.spec, "EncoderSpec", _FIRST_FIELDS)
+    digest = hashlib.sha256(f"({videos.identity!r}, {spec})".encode())
     for tensor in embedder.encoder.state_dict().values() if embedder.encoder else ():
         digest.update(tensor.cpu().numpy().tobytes())
     if os.path.isdir(videos.location) and os.access(videos.location, os.W_OK):

@@ -1,0 +1,150 @@
+"""What a release offers and computes, as JSON. tests/test_release.py compares today's with that of a released commit.
+
+To record one, copy this file and tests/version_1/ into its checkout, and run from its tests/ folder:
+    PYTHONPATH=.. python -m support.release
+That makes the runs in RUNS that are missing, and writes version_1/release.json.
+"""
+
+import dataclasses
+import inspect
+import json
+import shutil
+import tempfile
+import zlib
+from contextlib import chdir
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file
+
+import ssl_models
+from ssl_models.config.fields import flatten, leaves
+from support.dense import TASKS
+from support.files import put_in_hub_cache
+from support.processes import ROOT, Forked
+from support.scripts import config_class, module_of, parse
+
+STORED = ROOT / "tests" / "version_1"
+_SHORT = "--batch-size 4 --max-steps 4 --save-every-steps 2 --num-workers 0"
+_DENSE = f"{_SHORT} --tasks {TASKS} --backbone swin_micro --image-size 32 --decoder-width 8 --warmup-epochs 2"
+RUNS = {
+    "clove": ("pretrain_clove", "--data images", ""),
+    "barlow_twins": ("pretrain_barlow_twins", "--data images --eval-data images", ""),
+    "multitask": ("train_multitask", "--data labelled", ""),
+    "tca": ("train_tca", "--data store", ""),
+    "vicreg": ("pretrain_vicreg", "--data images", f"{_SHORT} --backbone swin_micro --image-size 32 --projector-widths 16"),
+    "pgt": ("train_multitask", "--data labelled", f"{_DENSE} --architecture pgt --optimizer sgd --schedule cosine"),
+    "tit": ("train_multitask", "--data labelled", f"{_DENSE} --architecture tit --optimizer sgd"),
+    "finetune": (
+        "evaluate_backbone",
+        "--data images --eval-data images",
+        f"{_SHORT} --protocol finetune --backbone swin_micro --image-size 32 --weights released/swin",
+    ),
+}
+"""Each run's script, its data, and the flags that made it. The first four are older than this file."""
+
+
+def run(stored, script, flags, **probe):
+    """In `stored`, where the Hub id released/swin names the VICReg run's weights. An id is the same in any folder."""
+    if not (stored / "hub").exists() and (stored / "vicreg").exists():
+        put_in_hub_cache(stored / "hub", "released/swin", stored / "vicreg/checkpoints/step-2")
+    environment = {"HF_HUB_CACHE": str(stored / "hub"), "HF_HUB_OFFLINE": "1"}
+    with chdir(stored):
+        return Forked(script, flags.split(), environment=environment, **probe).wait().succeeded()
+
+
+def settings(script):
+    """Each setting's default and choices, and all settings that each recipe gives."""
+    found = {}
+    for field, hint in leaves(config_class(script)):
+        choices = [x for kind in (hint, *get_args(hint)) if get_origin(kind) is Literal for x in get_args(kind)]
+        found[field.name] = {"choices": choices} | ({} if field.default is dataclasses.MISSING else {"default": field.default})
+    folder = getattr(module_of(script), "RECIPES", None)
+    recipes = {
+        file.stem: flatten(parse(script, ["--config", file.stem, "--data", "x"]))
+        for file in sorted(folder.glob("*.yaml") if folder else ())
+    }
+    defaults = {name: json.dumps(x.get("default")) for name, x in found.items()}
+    recipes = {name: {k: x for k, x in own.items() if json.dumps(x) != defaults[k]} for name, own in recipes.items()}
+    return json.loads(json.dumps({"settings": found, "recipes": recipes}))
+
+
+def signatures():
+    """The parameters of each public name, and of the public methods that it defines itself."""
+
+    def parameters(function):
+        own = inspect.signature(function).parameters.values()
+        return [[x.name, x.kind.name, None if x.default is x.empty else repr(x.default)] for x in own]
+
+    found = {}
+    for name in ssl_models.__all__:
+        value = getattr(ssl_models, name)
+        found[name] = parameters(value) if callable(value) and name != "UserError" else []
+        for part in vars(value) if inspect.isclass(value) else ():
+            if not part.startswith("_"):
+                member = getattr(value, part)
+                found[f"{name}.{part}"] = parameters(member) if inspect.isroutine(member) else []
+    return found
+
+
+def resumed_change(stored, name):
+    """Random projections of what steps 3 and 4 add to the weights. In float64, so that any CPU gives the same."""
+    script, data, _ = RUNS[name]
+    output = run(stored, script, f"--config {name}/config.yaml {data} --output-dir {name}", float64=True).output
+    assert "Resuming at step 2" in output
+    before, after = (load_file(stored / name / f"checkpoints/step-{step}/model.safetensors") for step in (2, 4))
+    assert before.keys() == after.keys()
+    return sum(
+        np.random.default_rng(zlib.crc32(key.encode())).standard_normal((8, x.size)) @ (x - before[key]).ravel()
+        for key, x in after.items()
+        if x.dtype.kind == "f"
+    ).tolist()
+
+
+def digests(stored):
+    """By these, each job tells its own folder from that of other weights."""
+    run(stored, "embed_images", "--weights clove/backbone --data images --output-dir new/embeddings")
+    with safe_open(stored / "new/embeddings/embeddings-00000.safetensors", "np") as shard:
+        embedded = json.loads(shard.metadata()["identity"])[0]
+    run(stored, "predict_multitask", "--weights pgt/checkpoints/step-2 --data images --output-dir new/predictions")
+    run(stored, "export_weights", "--weights clove/backbone --format timm --no-check --output-dir new/export")
+    run(stored, "extract_video_features", "--data video.mp4 --like store --output-dir new/store")
+    run(stored, "search_videos", "--data new/store --query video.mp4 --weights tca/checkpoints/step-2")
+    run(stored, "evaluate_backbone", " ".join(RUNS["finetune"][1:]))
+    store = json.loads((stored / "new/store/store.json").read_text())
+    (export,) = (json.loads(x.read_text()) for x in (stored / "new/export").glob("*.json") if x.name != "config.json")
+    return {
+        "embeddings": [embedded["network"], embedded["data"]],
+        "predictions": json.loads((stored / "new/predictions/predictions.json").read_text())["network"],
+        "export": export["digest"],
+        "store": [store["backbone_digest"], store["identity"]],
+        "index": [folder.name for folder in (stored / "new/store/index").iterdir()],
+        "probe": [folder.name for folder in (stored / "runs").iterdir()],
+    }
+
+
+def _make_run(scratch, name):
+    stored = shutil.copytree(STORED, scratch / f"making_{name}")
+    run(stored, RUNS[name][0], f"{' '.join(RUNS[name][1:])} --output-dir {name}")
+    shutil.copytree(stored / name / "checkpoints/step-2", STORED / name / "checkpoints/step-2")
+    (STORED / name / "config.yaml").write_text((stored / name / "config.yaml").read_text().replace(f"{stored}/", ""))
+
+
+def record(scratch):
+    for name in RUNS:
+        if not (STORED / name).exists():
+            _make_run(scratch, name)
+    release = {
+        "scripts": {script.stem: settings(script) for script in sorted(ROOT.glob("scripts/[a-z]*.py"))},
+        "signatures": signatures(),
+        "digests": digests(shutil.copytree(STORED, scratch / "digests")),
+        "changes": {name: resumed_change(shutil.copytree(STORED, scratch / name), name) for name in RUNS},
+    }
+    (STORED / "release.json").write_text(json.dumps(release) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as directory:
+        record(Path(directory))
