@@ -5,7 +5,7 @@ import os
 import platform
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from itertools import cycle, islice
@@ -20,6 +20,7 @@ from made_photos import photo_files
 from meter import time_steps, worker_cpu_seconds
 
 from ssl_models.config.fields import build
+from ssl_models.data.sampler import StepSampler
 from ssl_models.data.training_data import TrainingData, open_training_data
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
@@ -27,9 +28,7 @@ from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.tca.config import TcaConfig
-from ssl_models.training.feed import training_batches
 from ssl_models.training.hardware import cores_per_process, set_threads_and_allocator
-from ssl_models.training.plan import make_plan
 
 MethodName = Literal["clove", "barlow_twins", "pgt", "tit", "tca"]
 
@@ -148,9 +147,12 @@ def load(side: str, settings: dict[str, Any], scratch: Path) -> float:
     if isinstance(config, MultiTaskConfig):
         data, config = open_dense_data(config)
     else:
-        data = open_training_data(config.data, config.monitor)
-    plan, side = make_plan(config.run, len(data.train), processes=1), config.data.canvas_for(config.views.image_size)
-    return worker_cpu_seconds(training_batches(data, plan, 0, 0, side, 1, torch.device("cpu")), settings["steps"])
+        source = replace(config.data, canvas_size=config.data.canvas_for(config.views.image_size))
+        data = open_training_data(source, config.monitor)
+    order = StepSampler(
+        samples=len(data.train), batch_size=config.run.batch_size, seed=0, steps=range(config.run.max_steps)
+    )
+    return worker_cpu_seconds(data.batches(order, 1, torch.device("cpu")), settings["steps"])
 
 
 def _answer(measure: Callable[..., Any], settings: dict[str, Any], scratch: Path, start: str, pipe: Connection) -> None:

@@ -9,12 +9,12 @@ import sys
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
-from ssl_models.scoring.config import EmbeddingConfig
+from ssl_models.evaluation.config import EmbeddingConfig
 from ssl_models.training.command import run_command
 
 
 def main(config: EmbeddingConfig) -> None:
-    from ssl_models.scoring.embedding_job import embed_images
+    from ssl_models.evaluation.embedding_job import embed_images
     from ssl_models.training.hardware import make_accelerator
 
     embed_images(config, make_accelerator(RunConfig(), exact=True))

@@ -8,19 +8,19 @@ The image size and the preprocessing come from the weights.
 import sys
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.scoring.config import TRAINED, EvaluationConfig
+from ssl_models.evaluation.config import TRAINED, EvaluationConfig
 from ssl_models.training.command import run_command
 
 
 def main(config: EvaluationConfig) -> None:
     from ssl_models.distributed import on_main
-    from ssl_models.scoring.classes import score_knn, score_quick_probe
-    from ssl_models.scoring.dense import score_dense
-    from ssl_models.scoring.embedder import Embedder
-    from ssl_models.scoring.identities import score_identities
-    from ssl_models.scoring.network import open_network
-    from ssl_models.scoring.report import report
-    from ssl_models.scoring.supervised import score_by_training
+    from ssl_models.evaluation.classes import score_knn, score_quick_probe
+    from ssl_models.evaluation.dense import score_dense
+    from ssl_models.evaluation.embedder import Embedder
+    from ssl_models.evaluation.identities import score_identities
+    from ssl_models.evaluation.network import open_network
+    from ssl_models.evaluation.report import report
+    from ssl_models.evaluation.supervised import score_by_training
     from ssl_models.training.hardware import make_accelerator
 
     on_features = {

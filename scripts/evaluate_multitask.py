@@ -15,8 +15,8 @@ from ssl_models.training.command import run_command
 
 def main(config: DenseEvaluationConfig) -> None:
     from ssl_models.distributed import on_main
+    from ssl_models.evaluation.report import report
     from ssl_models.methods.multitask.use.evaluation import evaluate
-    from ssl_models.scoring.report import report
     from ssl_models.training.hardware import make_accelerator
 
     subject, scores = evaluate(config, make_accelerator(RunConfig(), exact=True))

@@ -50,13 +50,13 @@ class RetrievalConfig:
 def main(config: RetrievalConfig) -> None:
     from ssl_models.data.broken import BrokenFiles
     from ssl_models.distributed import on_main
+    from ssl_models.evaluation.report import report
     from ssl_models.methods.tca.features.opening import open_videos
     from ssl_models.methods.tca.loading import open_encoder
     from ssl_models.methods.tca.pairs.opening import choose_pairs
     from ssl_models.methods.tca.retrieval.embedding import Embedder
     from ssl_models.methods.tca.retrieval.protocols import open_protocol
     from ssl_models.methods.tca.retrieval.scoring import score
-    from ssl_models.scoring.report import report
     from ssl_models.training.hardware import make_accelerator
 
     accelerator, videos = make_accelerator(RunConfig(), exact=True), open_videos(config.data)

@@ -51,7 +51,7 @@ def main(config: ImportConfig) -> None:
         raise UserError(f"{folder} already holds {' and '.join(taken)}. Give another --output-dir.")
     kind, imported = recognise(read_pickled_tensors(file), readers(), file)
     spec = imported.description.backbone
-    if imported.description.network:
+    if imported.description.kind != "backbone":
         refuse_unused(config, "output_stride", "a ResNet")
     else:
         check_stride(spec := replace(spec, output_stride=config.output_stride or 32))

@@ -9,19 +9,19 @@ import sys
 
 from ssl_models.config.command_line import parse_config
 from ssl_models.methods.vicreg.config import RECIPES, VicregConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command import TrainingResult, run_command
 
 
-def main(config: VicregConfig) -> None:
+def main(config: VicregConfig) -> TrainingResult:
     from ssl_models.data.training_data import open_training_data
     from ssl_models.data.views import RandomViews, two_views
-    from ssl_models.evaluation.monitor import Monitor
+    from ssl_models.evaluation.monitor import FeatureMonitor
     from ssl_models.methods.vicreg.build import build_vicreg
     from ssl_models.training.compiling import prepare_views
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
-    from ssl_models.training.schedules import learning_rate_schedule
+    from ssl_models.training.schedules import warmup_cosine
 
     accelerator = make_accelerator(config.run)
     model, description, config = build_vicreg(config)
@@ -30,20 +30,14 @@ def main(config: VicregConfig) -> None:
     views = prepare_views(RandomViews([pair], pixels), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
-        learning_rate = learning_rate_schedule(config.optimizer, run.plan)
-        monitor = Monitor(model.backbone, data, config.monitor, pixels, run.loading)
-        scored_views = RandomViews([pair], pixels)  # Not the compiled ones: the batch sizes differ.
+        rates = warmup_cosine(config.optimizer, run.plan)
+        scored = RandomViews([pair], pixels)  # Not the compiled ones: the batch sizes differ.
+        monitor = FeatureMonitor(model.backbone, data, config.monitor, pixels, run.loading, pooled_views=scored)
 
-        def evaluate_if_due() -> None:
-            if run.evaluation_due:
-                run.record_scores(monitor.score() | monitor.match_views(scored_views), {})
-
-        for step in run.steps():
-            evaluate_if_due()
+        for step in run.steps(monitor):
             run.backward_whole(step.batches, lambda batch: views(batch).views[0])
-            run.optimizer_step(learning_rate(step.index))
-        evaluate_if_due()
-        run.finish()
+            run.optimizer_step(**rates(step.index))
+        return run.finish()
 
 
 if __name__ == "__main__":

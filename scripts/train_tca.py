@@ -11,53 +11,46 @@ import sys
 
 from ssl_models.config.command_line import parse_config
 from ssl_models.methods.tca.config import RECIPES, TcaConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command import TrainingResult, run_command
 
 
-def main(config: TcaConfig) -> None:
+def main(config: TcaConfig) -> TrainingResult:
     import torch
 
-    from ssl_models.methods.tca.build import build_tca, rate_schedule
+    from ssl_models.methods.tca.build import build_tca
     from ssl_models.methods.tca.pairs.batches import unpack
     from ssl_models.methods.tca.pairs.training_data import open_pair_data
-    from ssl_models.methods.tca.retrieval.monitor import OF_RETRIEVAL, RetrievalMonitor
+    from ssl_models.methods.tca.retrieval.monitor import RetrievalMonitor
     from ssl_models.training.compiling import compiled_if_wanted
     from ssl_models.training.hardware import make_accelerator
-    from ssl_models.training.optimizers import plain_optimizer
+    from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
+    from ssl_models.training.schedules import epoch_cosine
 
     accelerator = make_accelerator(config.run)
     data, config = open_pair_data(config)
     model, description, config = build_tca(config, data)
-    rates = config.optimizer
-    optimizer = plain_optimizer(model, rates.optimizer, rates.weight_decay, rates.momentum or 0)
 
-    with Run(accelerator, config, model, optimizer, data, description, OF_RETRIEVAL) as run:
+    with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         is_over = run.step == run.plan.total_steps
         features = None if is_over else data.on_device(config.data.features_on_device, accelerator.device)
-        rate, monitor = rate_schedule(rates, run.plan), RetrievalMonitor(model.encoder, data.evaluation, run.loading)
+        rates = epoch_cosine(config.optimizer, run.plan)
+        monitor = RetrievalMonitor(model.encoder, data.evaluation, run.loading)
         encode_keys = compiled_if_wanted(model.encode_keys, accelerator)
         rows = torch.arange(run.plan.micro_batch_size, device=accelerator.device)
 
-        def evaluate_if_due() -> None:
-            if run.evaluation_due:
-                run.record_scores(monitor.score(), {})
-
-        for step in run.steps():
-            evaluate_if_due()
+        for step in run.steps(monitor):
             keys, families = [], []
             for number, batch in enumerate(step.batches):
-                part, is_first = unpack(batch, features, data.batches.windows.longest), not number
+                part, is_first = unpack(batch, features, data.reader.windows.longest), not number
                 run.backward(part.anchors, part.positives, part.families, rows < is_first * accelerator.is_main_process)
                 with accelerator.autocast():
                     keys.append(encode_keys(part.negatives))
                 families.append(part.negative_families)
-            applied = run.optimizer_step(rate(step.index))
+            applied = run.optimizer_step(**rates(step.index))
             model.remember(torch.stack(keys), torch.stack(families), step.index, applied)
             model.follow(applied)
-            run.log_epoch_loss()
-        evaluate_if_due()
-        run.finish()
+        return run.finish()
 
 
 if __name__ == "__main__":

@@ -92,11 +92,11 @@ def load(path: str | PathLike[str]) -> Any:
     from ssl_models.weights.loading import build_backbone, read_own_weights
 
     file, tensors, description = read_own_weights(path)
-    if description.takes_videos:
+    if description.kind == "video":
         from ssl_models.methods.tca.loading import build_encoder
 
         return build_encoder(file, tensors, description)
-    if description.network:
+    if description.kind == "multitask":
         from ssl_models.methods.multitask.loading import build_network
 
         return build_network(file, tensors, description)

@@ -4,7 +4,6 @@ import torchvision
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import BackboneSpec, check_stride, create_backbone, fit_stride
-from ssl_models.nn.features import prepare_for_dense_training
 
 
 def map_shape(spec, size=224):
@@ -61,9 +60,3 @@ def test_a_dilated_last_stage():
 def test_a_stride_that_the_backbone_lacks_is_refused(name, stride):
     with pytest.raises(UserError, match="--output-stride"):
         check_stride(BackboneSpec(name=name, output_stride=stride))
-
-
-@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"])
-def test_a_transformer_is_refused_for_dense_training(name):
-    with pytest.raises(UserError, match="convolutional"):
-        prepare_for_dense_training(create_backbone(fit_stride(BackboneSpec(name=name), 224)), [224])

@@ -20,14 +20,15 @@ from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.views import CentreView
 from ssl_models.distributed import all_sum
 from ssl_models.evaluation.retrieval import Labelled, score_retrieval
-from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig, RatesConfig, TwinsConfig
+from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig, TwinsConfig, TwinsOptimizerConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
-from ssl_models.methods.barlow_twins.rates import build_optimizer, rate_schedule
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
 from ssl_models.nn.batch_norm import share_batch_norm
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
+from ssl_models.training.schedules import cosine_from_zero
 
 CASES = json.loads((Path(__file__).parent / "golden" / "barlow_twins.json").read_text())
 TENSORS = load_file(Path(__file__).parent / "golden" / "barlow_twins.safetensors")
@@ -118,7 +119,7 @@ def test_lars(case):
     settings = CASES[case]["settings"]
     names = ("conv", "matrix", "zero_matrix", "zero_grad_first", "vector")
     model = nn.ParameterDict({name: TENSORS[f"{case}.{name}_start"].clone() for name in names})
-    config = RatesConfig(
+    config = TwinsOptimizerConfig(
         weight_decay=settings["weight_decay"], momentum=settings["momentum"], lars_trust=settings["eta"]
     )
     optimizer = build_optimizer(model, config)
@@ -141,12 +142,12 @@ def test_schedule(case, processes):
     plan = Plan(
         **sizes, accumulation_steps=1, processes=processes, total_steps=settings["epochs"] * sizes["steps_per_epoch"]
     )
-    config = RatesConfig(
+    config = TwinsOptimizerConfig(
         base_learning_rate=settings["learning_rate_weights"],
         bias_learning_rate=settings["learning_rate_biases"],
         warmup_epochs=settings["warmup_epochs"],
     )
-    rates = map(rate_schedule(config, plan), range(plan.total_steps))
+    rates = map(cosine_from_zero(config, plan), range(plan.total_steps))
     check(torch.tensor([[x["learning_rate"], x["bias_learning_rate"]] for x in rates], dtype=torch.float64), case, "lr")
 
 

@@ -10,14 +10,14 @@ from support.golden import golden_weight, noise
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.config.pretraining import OptimizerConfig
+from ssl_models.config.optimizer import CosineOptimizerConfig
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
 from ssl_models.methods.clove.model import Clove
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import Cosine, learning_rate_schedule
+from ssl_models.training.schedules import Cosine, warmup_cosine
 
 CASES = json.loads((Path(__file__).parent / "golden" / "clove.json").read_text())
 TENSORS = load_file(Path(__file__).parent / "golden" / "clove.safetensors")
@@ -51,7 +51,9 @@ def test_lars():
     case = CASES["lars"]
     model = nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3, bias=False)).double()
     model.load_state_dict({name: TENSORS[f"lars.start.{name}"] for name in model.state_dict()})
-    config = OptimizerConfig(weight_decay=case["weight_decay"], momentum=case["momentum"], lars_trust=case["trust"])
+    config = CosineOptimizerConfig(
+        weight_decay=case["weight_decay"], momentum=case["momentum"], lars_trust=case["trust"]
+    )
     optimizer = build_optimizer(model, config)
     for step, rate in enumerate(case["lr_per_step"]):
         for name, parameter in model.named_parameters():
@@ -67,9 +69,9 @@ def test_schedules():
     case = CASES["schedules"]
     steps = case["epochs"] * case["batches_per_epoch"]
     plan = Plan(batch_size=2048, accumulation_steps=2, processes=4, steps_per_epoch=4, total_steps=steps)
-    rate = learning_rate_schedule(OptimizerConfig(base_learning_rate=1, warmup_epochs=case["warmup_epochs"]), plan)
+    rate = warmup_cosine(CosineOptimizerConfig(base_learning_rate=1, warmup_epochs=case["warmup_epochs"]), plan)
     momentum = Cosine(peak=case["teacher_momentum_start"], end=1, total_steps=steps)
-    assert [rate(step) for step in range(steps)] == pytest.approx(case["lr"], rel=0, abs=case["atol"])
+    assert [rate(step)["learning_rate"] for step in range(steps)] == pytest.approx(case["lr"], rel=0, abs=case["atol"])
     assert [momentum(step) for step in range(steps)] == pytest.approx(case["teacher_momentum"], rel=0, abs=case["atol"])
 
 

@@ -6,7 +6,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from ssl_models.evaluation.health import dense_matches, effective_rank
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.evaluation.verdict import judge
+from ssl_models.evaluation.monitor import FeatureMonitor
 
 
 def test_knn_agrees_with_scikit_learn():
@@ -48,4 +48,4 @@ def scores(knn=30, match=30, rank=20):
     ],
 )
 def test_verdicts(last, word):
-    assert judge(scores(), last).word == word
+    assert FeatureMonitor.judge(scores(), last).word == word

@@ -11,9 +11,10 @@ LAYERS = [
     {"config", "console", "distributed", "signals", "storage"},
     {"nn"},
     {"data", "weights"},
-    {"evaluation", "exports"},
-    {"training"},
-    {"methods", "scoring"},
+    {"training", "exports"},
+    {"evaluation"},
+    {"methods"},
+    {"library"},
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
 FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if not file.name.startswith("__")]

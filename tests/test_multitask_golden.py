@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.config.command_line import parse_config
-from ssl_models.methods.multitask.build import network_spec
+from ssl_models.methods.multitask.build import learning_rates, network_spec
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
 from ssl_models.methods.multitask.data.crops import Crop, Span
 from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
@@ -27,7 +27,6 @@ from ssl_models.methods.multitask.data.views import DenseViews
 from ssl_models.methods.multitask.importing import READERS
 from ssl_models.methods.multitask.loss import count_pixels, task_loss
 from ssl_models.methods.multitask.model import MultiTaskNetwork
-from ssl_models.methods.multitask.schedules import rate_schedule
 from ssl_models.methods.multitask.scores.metrics import MAIN, delta_m, task_scores, task_sums
 from ssl_models.methods.multitask.tasks import BENCHMARKS
 from ssl_models.nn.backbones import BackboneSpec
@@ -192,7 +191,8 @@ def test_schedules(case):
         schedule=case["scheduler"], learning_rate=case["lr"], warmup_epochs=case.get("warmup_epochs", 0)
     )
     plan = Plan(batch_size=8, accumulation_steps=1, processes=1, steps_per_epoch=3, total_steps=each * len(wanted))
-    found = torch.tensor(list(map(rate_schedule(config, plan), range(plan.total_steps))), dtype=torch.float64)
+    rates = map(learning_rates(config, plan), range(plan.total_steps))
+    found = torch.tensor([x["learning_rate"] for x in rates], dtype=torch.float64)
     assert_close(found, wanted.repeat_interleave(each), **tolerance(GOLDEN["schedules"]))
 
 

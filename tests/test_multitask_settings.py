@@ -6,9 +6,8 @@ from ssl_models import UserError
 from ssl_models.config.command_line import parse_config
 from ssl_models.config.fields import flatten, leaves
 from ssl_models.config.yaml_files import dump_settings
-from ssl_models.methods.multitask.build import network_spec
+from ssl_models.methods.multitask.build import learning_rates, network_spec
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
-from ssl_models.methods.multitask.schedules import rate_schedule
 from ssl_models.methods.multitask.tasks import BENCHMARKS, parse_tasks
 from ssl_models.training.plan import Plan
 
@@ -169,7 +168,7 @@ def test_the_decoders_heads_divide_its_width():
 
 def test_poly_warms_up_and_may_end_later_than_the_run():
     plan = Plan(batch_size=2, accumulation_steps=1, processes=1, steps_per_epoch=4, total_steps=8)
-    rate = rate_schedule(DenseOptimizerConfig(learning_rate=1, warmup_epochs=1, decay_steps=16), plan)
-    assert [rate(0), rate(7)] == pytest.approx([0.25, (9 / 16) ** 0.9])
+    rate = learning_rates(DenseOptimizerConfig(learning_rate=1, warmup_epochs=1, decay_steps=16), plan)
+    assert [rate(step)["learning_rate"] for step in (0, 7)] == pytest.approx([0.25, (9 / 16) ** 0.9])
     with pytest.raises(UserError, match="--decay-steps is 7"):
-        rate_schedule(DenseOptimizerConfig(decay_steps=7), plan)
+        learning_rates(DenseOptimizerConfig(decay_steps=7), plan)

@@ -1,16 +1,22 @@
 from copy import deepcopy
 
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.files import metrics, stored_state
+from support.processes import ROOT
+from support.scripts import parse
+from timm.optim import param_groups_layer_decay
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.config.pretraining import OptimizerConfig
+import ssl_models
+from ssl_models.config.optimizer import CosineOptimizerConfig
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import learning_rate_schedule
+from ssl_models.training.schedules import warmup_cosine
 
 
 def take_steps(model, optimizer, steps=3):
@@ -28,7 +34,7 @@ def take_steps(model, optimizer, steps=3):
 def test_sgd_equals_torchs_and_decays_every_parameter(momentum):
     theirs = nn.Conv2d(3, 4, 3).double()
     ours = deepcopy(theirs).to(memory_format=torch.channels_last)
-    config = OptimizerConfig(optimizer="sgd", weight_decay=0.1, momentum=momentum)
+    config = CosineOptimizerConfig(optimizer="sgd", weight_decay=0.1, momentum=momentum)
     expected = take_steps(theirs, torch.optim.SGD(theirs.parameters(), momentum=momentum, weight_decay=0.1))
     assert_close(take_steps(ours, build_optimizer(ours, config)), expected)
 
@@ -36,13 +42,80 @@ def test_sgd_equals_torchs_and_decays_every_parameter(momentum):
 def test_lars_does_not_depend_on_the_memory_layout():
     plain = nn.Conv2d(3, 4, 3).double()
     last = deepcopy(plain).to(memory_format=torch.channels_last)
-    assert_close(*(take_steps(model, build_optimizer(model, OptimizerConfig())) for model in (plain, last)))
+    assert_close(*(take_steps(model, build_optimizer(model, CosineOptimizerConfig())) for model in (plain, last)))
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.floats(0, 50))
 def test_any_run_has_a_schedule_that_reaches_its_peak(steps, steps_per_epoch, warmup_epochs):
     plan = Plan(batch_size=512, accumulation_steps=1, processes=1, steps_per_epoch=steps_per_epoch, total_steps=steps)
-    schedule = learning_rate_schedule(OptimizerConfig(base_learning_rate=1, warmup_epochs=warmup_epochs), plan)
-    rates = [schedule(step) for step in range(steps)]
+    schedule = warmup_cosine(CosineOptimizerConfig(base_learning_rate=1, warmup_epochs=warmup_epochs), plan)
+    rates = [schedule(step)["learning_rate"] for step in range(steps)]
     assert max(rates) == pytest.approx(2)
     assert min(rates) >= 0.02 - 1e-12
+
+
+def settings_by_parameter(model, config):
+    """(learning rate at the peak, weight decay) for each name."""
+    names, peaks = {x: name for name, x in model.named_parameters()}, config.grouping().rates
+    groups = build_optimizer(model, config).param_groups
+    return {names[x]: (peaks[g["rate"]] * g["rate_share"], g["weight_decay"]) for g in groups for x in g["params"]}
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+def test_adamws_groups_equal_timms_layer_wise_decay(name):
+    model = nn.ModuleDict({"backbone": timm.create_model(name, num_classes=0), "head": nn.Linear(2, 2)})
+    config = CosineOptimizerConfig(optimizer="adamw", backbone_learning_rate=1e-5, layer_decay=0.5)
+    names, spared = {x: key for key, x in model.named_parameters()}, getattr(model.backbone, "no_weight_decay", set)()
+    theirs = param_groups_layer_decay(model.backbone, 0.04, spared, layer_decay=0.5)
+    wanted = {names[x]: (1e-5 * group["lr_scale"], group["weight_decay"]) for group in theirs for x in group["params"]}
+    assert len(theirs) > 6
+    assert settings_by_parameter(model, config) == wanted | {"head.weight": (5e-4, 0.04), "head.bias": (5e-4, 0)}
+
+
+@pytest.mark.parametrize(("name", "kind"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
+def test_adam_equals_torchs(name, kind):
+    theirs = nn.Conv2d(3, 4, 3, bias=False).double()
+    ours, config = deepcopy(theirs), CosineOptimizerConfig(optimizer=name, weight_decay=0.1, momentum=0.5)
+    expected = take_steps(theirs, kind(theirs.parameters(), betas=(0.5, 0.999), weight_decay=0.1))
+    assert_close(take_steps(ours, build_optimizer(ours, config)), expected)
+
+
+@pytest.mark.parametrize("method", ["clove", "barlow_twins", "vicreg"])
+def test_a_recipes_rates_for_lars_do_not_reach_adamw(method, tmp_path):
+    script, recipe = ROOT / "scripts" / f"pretrain_{method}.py", tmp_path / "recipe.yaml"
+    recipe.write_text("base_learning_rate: 3\nweight_decay: 1e-7\nlars_trust: 0.002\n")
+    adamw = parse(script, ["--config", str(recipe), "--optimizer", "adamw"]).optimizer.grouping()
+    assert (adamw.rates, adamw.weight_decay) == ({"learning_rate": 5e-4}, 0.04)
+    recipe.write_text("base_learning_rate: 3\n")
+    assert parse(script, ["--config", str(recipe), "--optimizer", "sgd"]).optimizer.base_learning_rate == 3
+
+
+@pytest.mark.pretraining
+@pytest.mark.every_variant
+def test_a_vit_trains_with_adamw_layer_decay_and_stochastic_depth_and_resumes(train, tmp_path):
+    flags = (
+        "--backbone test_vit --output-stride None --optimizer adamw --backbone-learning-rate 0.01 --layer-decay 0.1 "
+    )
+    flags += "--drop-path 0.2 --max-steps 4 --warmup-epochs 0 --save-every-steps 1 --keep-last 9"
+    train(tmp_path / "run", flags).succeeded()
+    before, after = (stored_state(tmp_path / "run", step) for step in (1, 2))
+    moved = [(after[key] - before[key]).abs().max() for key in (f"backbone.blocks.{n}.mlp.fc1.weight" for n in (4, 5))]
+    rate = metrics(tmp_path / "run", "backbone_learning_rate")[2]
+    assert moved == pytest.approx([rate / 100, rate / 10], rel=0.1)  # Adam's largest move is its learning rate.
+    train(tmp_path / "resumed", f"{flags} --resume {tmp_path}/run/checkpoints/step-2").succeeded()
+    assert_close(stored_state(tmp_path / "resumed"), stored_state(tmp_path / "run"), rtol=0, atol=0)
+    assert ssl_models.load(tmp_path / "run")(torch.zeros(1, 3, 32, 32)).shape == (1, 64)
+
+
+@pytest.mark.on_images
+@pytest.mark.every_variant
+def test_a_backbone_learning_rate_of_0_freezes_it_with_its_statistics(train, tmp_path):
+    result = train(tmp_path, "--backbone-learning-rate 0 --max-steps 3 --save-every-steps 1")
+    if train.method.variant in ("pgt", "tit"):
+        result.refused("prompts or adapters")
+        return
+    result.succeeded()
+    before, after = (stored_state(tmp_path, step) for step in (1, 3))
+    changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert changed & {"projector", "heads"}
+    assert not changed & {"backbone", "teacher_backbone", "optimizer/backbone"}

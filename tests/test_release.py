@@ -11,11 +11,14 @@ from support import release
 from support.processes import ROOT
 from support.scripts import parse
 
-from ssl_models.config.fields import flag
+from ssl_models.config.fields import flag, flatten
 from ssl_models.weights.files import stable_text
 
 RELEASED = json.loads((release.STORED / "release.json").read_text())
-WITHOUT_A_FLAG = {"evaluate_backbone": {"streaming", "eval_every_steps", "weights_digest"}, "import_checkpoint": {"file"}}
+WITHOUT_A_FLAG = {
+    "evaluate_backbone": {"streaming", "eval_every_steps", "weights_digest"},
+    "import_checkpoint": {"file"},
+}
 
 
 @pytest.fixture
@@ -34,8 +37,16 @@ def test_every_flag_choice_default_and_recipe_is_still_there(name, capsys, monke
     for setting, was in released["settings"].items():
         assert flag(setting) in shown or setting in WITHOUT_A_FLAG.get(name, ()), setting
         assert set(was["choices"]) <= set(now["settings"][setting]["choices"]), setting
-        assert now["settings"][setting].get("default") == was.get("default"), setting
-    assert {recipe: now["recipes"][recipe] for recipe in released["recipes"]} == released["recipes"]
+    defaults = {setting: was.get("default") for setting, was in released["settings"].items()}
+    if not released["recipes"]:
+        assert {setting: now["settings"][setting].get("default") for setting in defaults} == defaults
+        return
+    for recipe, own in {None: {"data": "x"}, **released["recipes"]}.items():
+        config, wanted = parse(script, ["--data", "x", *["--config", recipe] * bool(recipe)]), defaults | own
+        # A default that now depends on the optimizer is filled in later.
+        later = flatten(config.optimizer.resolved()) if name.startswith("pretrain") else {}
+        found = {key: later.get(key) if x is None and wanted.get(key) else x for key, x in flatten(config).items()}
+        assert {key: found[key] for key in wanted} == wanted, recipe
 
 
 def test_every_public_name_takes_what_it_took():

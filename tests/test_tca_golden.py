@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.data.broken import BrokenFiles
-from ssl_models.methods.tca.build import rate_schedule
 from ssl_models.methods.tca.config import TcaOptimizerConfig
 from ssl_models.methods.tca.encoders import create_encoder
 from ssl_models.methods.tca.extraction.decoding import Keeper
@@ -30,8 +29,9 @@ from ssl_models.methods.tca.retrieval.embedding import Embedded, Embedder
 from ssl_models.methods.tca.retrieval.protocols import open_protocol
 from ssl_models.methods.tca.retrieval.scoring import score
 from ssl_models.methods.tca.spec import EncoderSpec
-from ssl_models.training.optimizers import plain_optimizer
+from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
+from ssl_models.training.schedules import epoch_cosine
 from ssl_models.weights.files import with_prefix
 from ssl_models.weights.importing import recognise
 
@@ -90,7 +90,7 @@ def test_two_training_steps(name):
     for encoder, prefix in ((model.encoder, "encoder_q."), (model.key_encoder, "encoder_k.")):
         encoder.load_state_dict(with_our_names(with_prefix(weights(name), prefix)))
     model.bank.copy_(tensors["queue_0"].T)
-    optimizer = plain_optimizer(model, "adam", settings["weight_decay"])
+    optimizer = build_optimizer(model, TcaOptimizerConfig(weight_decay=settings["weight_decay"]))
     optimizer.param_groups[0]["lr"] = settings["lr"]
     for step in (1, 2):  # After one step of six keys, the pointer is at 6.
         anchors, positives, negatives = (
@@ -152,7 +152,7 @@ def test_the_frames_that_are_kept(case, is_timed):
 def test_schedule():
     _, tensors, tolerance = opened("schedule")
     plan = Plan(batch_size=2, accumulation_steps=1, processes=1, steps_per_epoch=2, total_steps=202)
-    rates = list(map(rate_schedule(TcaOptimizerConfig(learning_rate=1e-5), plan), range(202)))
+    rates = [x["learning_rate"] for x in map(epoch_cosine(TcaOptimizerConfig(learning_rate=1e-5), plan), range(202))]
     assert_close(torch.tensor(rates, dtype=torch.float64), tensors["lr"].repeat_interleave(2), **tolerance)
 
 

@@ -269,7 +269,7 @@ def test_settings_that_would_do_nothing_or_harm(tmp_path):
     for line, message in [
         ("--loss circle_paper --temperature 0.07", "must be 1"),
         ("--loss infonce --gamma 3", "only applies"),
-        ("--momentum 0.5", "--optimizer sgd"),
+        ("--momentum 1", "below 1"),
         (f"--config {tmp_path / 'images.yaml'}", "not a setting"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -1,9 +1,11 @@
 """The groups of settings that the pretraining methods share."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any
 
 from ssl_models.config.fields import FREE, refuse_unused, require_range
+from ssl_models.config.optimizer import ADAPTIVE, PretrainingOptimizerConfig
 from ssl_models.config.shared import BackboneConfig, DataConfig, TrainingConfig
 from ssl_models.errors import UserError
 
@@ -22,37 +24,15 @@ class PretrainingDataConfig(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerConfig:
-    """The optimizer and its learning-rate schedule."""
+class PretrainingBackboneConfig(BackboneConfig):
+    """The network being trained."""
 
-    optimizer: Literal["lars", "sgd"] = "lars"
-    """LARS spares biases and norms from decay and scaling; SGD decays every parameter."""
-
-    base_learning_rate: float | None = None
-    """The peak rate for a batch of 256; it is scaled by batch size / 256. Unset: 4 for LARS, 0.03 for SGD."""
-
-    momentum: float = 0.9
-    """Share of the optimizer's velocity kept at each step."""
-
-    weight_decay: float = 1e-5
-    """L2 penalty, added to the gradient."""
-
-    lars_trust: float | None = None
-    """LARS scales a layer's gradient to this share of its weights' norm. Unset: 0.001."""
-
-    warmup_epochs: float = 5
-    """Length of the linear warm-up. If the run is no longer than this, a tenth of the run."""
-
-    warmup_multiplier: float = 100
-    """The rate starts and ends at the peak divided by this."""
+    drop_path: float = 0.0
+    """Stochastic depth: the chance that a sample skips the backbone's last block, and less for earlier ones."""
 
     def __post_init__(self) -> None:
-        require_range(self, "base_learning_rate", "weight_decay", "warmup_epochs", low=0)
-        require_range(self, "lars_trust", low=0, above=True)
-        require_range(self, "momentum", low=0, high=1)
-        require_range(self, "warmup_multiplier", low=1)
-        if self.optimizer != "lars":
-            refuse_unused(self, "lars_trust", "--optimizer lars")
+        super().__post_init__()
+        require_range(self, "drop_path", low=0, high=0.9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +58,21 @@ class PretrainingConfig(TrainingConfig):
     """What every script has that pretrains a backbone on images."""
 
     data: PretrainingDataConfig = field(default_factory=PretrainingDataConfig)
-    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    backbone: PretrainingBackboneConfig = field(default_factory=PretrainingBackboneConfig)
+    optimizer: PretrainingOptimizerConfig = field(default_factory=PretrainingOptimizerConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
+
+    @classmethod
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        """A learning rate for LARS is thousands of times too high for Adam."""
+        if (flags.get("optimizer") in ADAPTIVE) == (recipe.get("optimizer") in ADAPTIVE):
+            return {}
+        return {"optimizer": [x for x in recipe if x.endswith(("learning_rate", "weight_decay", "lars_trust"))]}
+
+    def check_together(self) -> None:
+        self.optimizer.check_frozen(self.backbone.drop_path)
+        if self.optimizer.optimizer != "lars":
+            refuse_unused(self.optimizer, "lars_trust", "--optimizer lars")
 
 
 @dataclass(frozen=True, kw_only=True)

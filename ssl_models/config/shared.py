@@ -19,8 +19,8 @@ def is_demo(location: str | None) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig:
-    """Where the images come from."""
+class SourceConfig:
+    """Where the samples come from, whatever they are."""
 
     # The paths are free because a resume compares the data itself, wherever it has moved.
     data: str | None = field(default=None, metadata=FREE)
@@ -29,6 +29,26 @@ class DataConfig:
 
     eval_data: str | None = field(default=None, metadata=FREE)
     """Images to evaluate on. Unset: the validation or test split of --data, else images held out of it."""
+
+    holdout_share: float = 0.05
+    """Share of the images kept out of training when there is nothing else to evaluate on: at most 1,000 images, and
+    none if that would be fewer than 20."""
+
+    num_workers: int | None = field(default=None, metadata=FREE)
+    """Decoding workers for each process. Unset: from the device and the number of cores."""
+
+    max_broken_share: float = field(default=0.01, metadata=FREE)
+    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "holdout_share", low=0, high=0.5)
+        require_range(self, "max_broken_share", low=0, high=1)
+        require_range(self, "num_workers", low=0, high=256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(SourceConfig):
+    """Where the images come from."""
 
     split: str | None = field(default=None, metadata=FREE)
     """The split of --data to train on. Unset: 'train', or everything where there are no splits."""
@@ -45,27 +65,15 @@ class DataConfig:
     streaming: bool = False
     """Read shards or a Hub data set as a stream, without a copy on disk. Needs --max-steps."""
 
-    holdout_share: float = 0.05
-    """Share of the images kept out of training when there is nothing else to evaluate on: at most 1,000 images, and
-    none if that would be fewer than 20."""
-
     canvas_size: int | None = None
     """Images with a longer side than this are shrunk as they are decoded. Unset: 16/7 of the image size."""
 
     cache_in_memory: bool = field(default=False, metadata=FREE)
     """Read the files' bytes into memory once, in each training process."""
 
-    num_workers: int | None = field(default=None, metadata=FREE)
-    """Decoding workers for each process. Unset: from the device and the number of cores."""
-
-    max_broken_share: float = field(default=0.01, metadata=FREE)
-    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
-
     def __post_init__(self) -> None:
-        require_range(self, "holdout_share", low=0, high=0.5)
-        require_range(self, "max_broken_share", low=0, high=1)
+        super().__post_init__()
         require_range(self, "canvas_size", low=8, high=8192)
-        require_range(self, "num_workers", low=0, high=256)
         if self.streaming and self.cache_in_memory:
             raise UserError("--cache-in-memory cannot hold a stream. Leave out either it or --streaming.")
 
@@ -200,7 +208,7 @@ class OutputConfig:
 class TrainingConfig:
     """What every training script has. A method's config adds its own groups."""
 
-    data: DataConfig = field(default_factory=DataConfig)
+    data: SourceConfig = field(default_factory=SourceConfig)
     run: RunConfig = field(default_factory=RunConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
 

@@ -7,16 +7,34 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ssl_models.data.batches import READ_AHEAD, Batch
+from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.transfer import send_to_gpu
 from ssl_models.errors import UserError
 from ssl_models.signals import STOP_SIGNALS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How samples reach the device, and the precision that they meet there."""
+
+    workers: int
+    device: torch.device
+    autocast: Callable[[], AbstractContextManager[Any]]
+    broken: BrokenFiles
+
+    def for_scoring(self, features: Tensor) -> Tensor:
+        """On the GPU, which would otherwise idle beside a process's one thread. Apple's has no float64."""
+        return features.to(self.device) if self.device.type == "cuda" else features
 
 
 def load_batches(

@@ -25,6 +25,10 @@ class StepSampler:
     processes: int = 1
     pairs: IdentityPairs | None = None
 
+    @property
+    def micro_batch_size(self) -> int:
+        return self.batch_size // (self.processes * self.accumulation_steps)
+
     def __iter__(self) -> Iterator[tuple[Rows, Rows]]:
         for step in self.steps:
             epoch, position = divmod(step, self.samples // self.batch_size)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sized
-from dataclasses import dataclass
+from collections.abc import Generator, Sized
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
-from torch.utils.data import Dataset
+import torch
 
 from ssl_models.config.fields import refuse_unused
 from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
-from ssl_models.config.shared import DEMO_DATA, DataConfig
+from ssl_models.config.shared import DEMO_DATA, DataConfig, SourceConfig
 from ssl_models.data.device_jpeg import JpegReader
 from ssl_models.data.holdout import hold_out, hold_out_identities
 from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities
 from ssl_models.data.images import Images
-from ssl_models.data.readers import BatchReader
+from ssl_models.data.loader import load_batches
+from ssl_models.data.readers import BatchReader, StreamReader
+from ssl_models.data.sampler import StepSampler
 from ssl_models.data.sources import Source, open_source, short_name
 from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
 from ssl_models.distributed import local_process_count
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Images)
 
+_USUAL_IMAGE_SIZE = 224
+
 
 class RunData(Protocol):
     """What a run asks of its data. `TrainingData` says what each means."""
@@ -41,15 +45,11 @@ class RunData(Protocol):
     @property
     def samples(self) -> int | None: ...
     @property
-    def stream(self) -> Stream | None: ...
-    @property
-    def pairs(self) -> IdentityPairs | None: ...
-    @property
-    def epoch_samples(self) -> int: ...
+    def epoch_samples(self) -> int | None: ...
     @property
     def unit(self) -> str: ...
-    def reader(self, side: int, seed: int) -> Dataset[Any]: ...
-    def summary(self, config: DataConfig) -> dict[str, Any]: ...
+    def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]: ...
+    def summary(self, config: SourceConfig) -> dict[str, Any]: ...
     def fingerprints(self) -> dict[str, str | None]: ...
 
 
@@ -63,27 +63,34 @@ class TrainingData:
     """None where there are too few images to spare any."""
     samples: int | None
     """How many images `--data` holds for training, those held out included; unknown for a stream."""
+    canvas_size: int
     stream: Stream | None = None
     pairs: IdentityPairs | None = None
     """Set where a sample is two images of one identity."""
     decodes_on_device: bool = False
 
     @property
-    def epoch_samples(self) -> int:
-        return len(self.train if self.pairs is None else self.pairs)
+    def epoch_samples(self) -> int | None:
+        """None for a stream."""
+        return None if self.stream else len(self.train if self.pairs is None else self.pairs)
 
     @property
     def unit(self) -> str:
         return "images" if self.pairs is None else "pairs"
 
-    def reader(self, side: int, seed: int) -> BatchReader:
-        """Of training batches."""
-        spare_pairs = None if self.pairs is None else self.pairs.draw(seed, epoch=0)
+    def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
+        """This process's micro-batches. Accelerate does not prepare the loader, as it would reshuffle a resumed run."""
+        if self.stream is not None:
+            rows = StreamReader(self.stream, self.canvas_size, order.micro_batch_size, order.seed, order.steps.start)
+            return load_batches(rows, None, min(workers, self.stream.shards_per_process(order.processes)), device)
+        order = replace(order, pairs=self.pairs)
+        spare_pairs = None if self.pairs is None else self.pairs.draw(order.seed, epoch=0)
         if self.decodes_on_device:
-            return JpegReader(self.train, side, spare_pairs)
-        return BatchReader(self.train, side, replace=True, spare_pairs=spare_pairs)
+            jpegs = JpegReader(self.train, self.canvas_size, spare_pairs)
+            return load_batches(jpegs, order, workers, device, jpegs.complete)
+        return load_batches(BatchReader(self.train, self.canvas_size, True, spare_pairs), order, workers, device)
 
-    def summary(self, config: DataConfig) -> dict[str, Any]:
+    def summary(self, config: SourceConfig) -> dict[str, Any]:
         """For a model card. A folder is known only by the end of its path."""
         return {
             "name": short_name(config.data or DEMO_DATA),
@@ -143,6 +150,7 @@ def open_training_data(
         train=train,
         evaluation=evaluation,
         samples=samples,
+        canvas_size=config.canvas_for(_USUAL_IMAGE_SIZE),
         stream=stream,
         pairs=pairs,
         decodes_on_device=config.decode_on_device,

@@ -1,1 +1,1 @@
-"""Scores that show whether a backbone is learning."""
+"""Scores of a backbone: during training, by evaluate_backbone's protocols, and its embeddings."""

@@ -1,8 +1,10 @@
 """The scores that show, during training, whether a backbone is learning."""
 
 import logging
+import math
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,27 +14,54 @@ from ssl_models.config.pretraining import MonitorConfig
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.identities import has_company, sample_identities
 from ssl_models.data.images import UNLABELLED, Images
+from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView, RandomViews
 from ssl_models.evaluation.health import dense_matches, effective_rank, view_matches
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.evaluation.passes import Loading, Passes
-from ssl_models.evaluation.verdict import percent
+from ssl_models.evaluation.passes import Passes
+from ssl_models.evaluation.report import percent
+from ssl_models.nn.features import features
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.monitor import Monitor, Scores, Verdict
 
 log = logging.getLogger(__name__)
 
 
-class Monitor:
-    """Scores `backbone`, a timm model, on the same images each time: the training ones if `data` holds none out."""
+_STANDARD_ERRORS = 2
+_LOWEST_RANK, _LOWEST_SHARE_OF_RANK = 1.5, 0.2
+
+
+class FeatureMonitor(Monitor):
+    """Scores `backbone`, a timm model, on the same images each time: the training ones if `data` holds none out.
+
+    `dense_views` and `pooled_views` are pairs of views, between which it matches cells and pooled features. Those
+    scores need no labels.
+    """
+
+    titles: ClassVar[Mapping[str, str]] = {
+        "knn_top1": "k-NN accuracy",
+        "identity_top1": "identity top-1",
+        "dense_match": "dense matching",
+        "view_match": "view matching",
+    }
+    """The percentages that are shown and judged. A subclass adds its own."""
 
     def __init__(
-        self, backbone: nn.Module, data: TrainingData, config: MonitorConfig, pixels: Preprocessing, loading: Loading
+        self,
+        backbone: nn.Module,
+        data: TrainingData,
+        config: MonitorConfig,
+        pixels: Preprocessing,
+        loading: Loading,
+        dense_views: RandomViews | None = None,
+        pooled_views: RandomViews | None = None,
     ) -> None:
         self._backbone: Any = backbone
-        self._passes, self._loading = Passes(backbone, loading, config.eval_batch_size), loading
+        self._passes, self._loading = Passes(backbone, loading, config.eval_batch_size, data.canvas_size), loading
         self._centre = CentreView(pixels).to(loading.device)
+        self._dense_views, self._pooled_views = dense_views, pooled_views
         self._samples, self._on_training_images = len(data.train), data.evaluation is None
         self._by_identity, self._bank = data.pairs is not None, None
         choose = sample_identities if self._by_identity else fixed_subset
@@ -47,48 +76,79 @@ class Monitor:
                     "The evaluation images have none of the training images' classes, so there is no k-NN score."
                 )
 
-    def score(self, view_pair: RandomViews | None = None) -> dict[str, float]:
-        """Effective rank, an accuracy where there are labels, and dense matching between the views of `view_pair`.
-
-        There is no score if a feature is not finite.
-        """
-        indices, features = self._passes.collect(self._images, self._features)
+    def score(self) -> dict[str, float]:
+        """Effective rank, matching, and an accuracy where there are labels; none of them if a feature is not finite."""
+        indices, pooled = self._passes.collect(self._images, self._features)
         scores: dict[str, float] = {"images": len(indices)}
-        if features.isfinite().all():
-            features = self._loading.for_scoring(features)
+        if pooled.isfinite().all():
+            pooled = self._loading.for_scoring(pooled)
             if self._by_identity:
-                scores |= percent("identity_top1", self._identity_hits(indices, features))
+                scores |= percent("identity_top1", self._identity_hits(indices, pooled))
             if self._bank is not None:
-                scores |= percent("knn_top1", self._knn_hits(self._bank, indices, features))
-            if view_pair is not None:
-                _, matches = self._passes.collect(self._images, partial(self._matches, view_pair))
+                scores |= percent("knn_top1", self._knn_hits(self._bank, indices, pooled))
+            if self._dense_views is not None:
+                _, matches = self._passes.collect(self._images, partial(self._matches, self._dense_views))
                 scores |= percent("dense_match", matches[~matches.isnan()])
-            scores["effective_rank"] = effective_rank(features)
+            scores["effective_rank"] = effective_rank(pooled)
         self._loading.broken.report(self._samples)
-        return scores
+        return scores if self._pooled_views is None else scores | self._match_views(self._pooled_views)
 
-    def match_views(self, view_pair: RandomViews) -> dict[str, float]:
-        """View matching by pooled features, which needs no labels; nothing if a feature is not finite."""
+    @classmethod
+    def show(cls, scores: Scores) -> str:
+        shown = [f"{title} {scores[name]:.1f}%" for name, title in cls.titles.items() if name in scores]
+        if "effective_rank" in scores:
+            shown.append(f"effective rank {scores['effective_rank']:.1f}")
+        shown += [f"{name.removesuffix('_loss')} loss {x:.4g}" for name, x in scores.items() if name.endswith("_loss")]
+        return ", ".join([*shown, f"on {scores['images']:,.0f} images"])
+
+    @classmethod
+    def judge(cls, first: Scores, last: Scores) -> Verdict:
+        if "effective_rank" not in last:
+            return Verdict("collapsed", "Verdict: collapsed. The features are not finite. Lower --base-learning-rate.")
+        rank = last["effective_rank"]
+        if (rank < _LOWEST_RANK and last["images"] >= 8) or rank < _LOWEST_SHARE_OF_RANK * first.get(
+            "effective_rank", 0
+        ):
+            return Verdict(
+                "collapsed",
+                f"Verdict: collapsed. The images all get nearly the same features (effective rank {rank:.1f}). "
+                "Check that the images differ, or lower --base-learning-rate.",
+            )
+        gains: list[str] = []
+        losses: list[str] = []
+        for name, title in cls.titles.items():
+            if f"{name}_error" in first and f"{name}_error" in last:
+                change = last[name] - first[name]
+                if abs(change) > _STANDARD_ERRORS * math.hypot(first[f"{name}_error"], last[f"{name}_error"]):
+                    (gains if change > 0 else losses).append(
+                        f"{title} {'rose' if change > 0 else 'fell'} by {abs(change):.1f} points"
+                    )
+        if gains and not losses:
+            return Verdict("learning", f"Verdict: learning. Since the start, {' and '.join(gains)}.")
+        found = " and ".join(gains + losses) or "no score has moved by more than its sampling error"
+        return Verdict("stalled", f"Verdict: stalled. Since the start, {found}. Train for longer, or on more images.")
+
+    def _match_views(self, view_pair: RandomViews) -> dict[str, float]:
         _, rows = self._passes.collect(self._images, partial(self._view_features, view_pair))
-        features = self._loading.for_scoring(rows).unflatten(1, (2, -1))
-        return percent("view_match", view_matches(features)) if rows.isfinite().all() else {}
+        pooled = self._loading.for_scoring(rows).unflatten(1, (2, -1))
+        return percent("view_match", view_matches(pooled)) if rows.isfinite().all() else {}
 
     def examples(self, count: int) -> ImageBatch | None:
         """The first few images, for pictures; None if none of them can be read."""
         return self._passes.batch(self._images, np.arange(len(self._images))[:count])
 
-    def _identity_hits(self, indices: Tensor, features: Tensor) -> Tensor:
+    def _identity_hits(self, indices: Tensor, pooled: Tensor) -> Tensor:
         labels = torch.from_numpy(self._images.labels)[indices]
-        predicted = knn_predict(features, features, labels, k=1, own=torch.arange(len(labels)))
+        predicted = knn_predict(pooled, pooled, labels, k=1, own=torch.arange(len(labels)))
         return (predicted == labels)[has_company(labels.numpy())]
 
-    def _knn_hits(self, bank: Images, indices: Tensor, features: Tensor) -> Tensor:
+    def _knn_hits(self, bank: Images, indices: Tensor, pooled: Tensor) -> Tensor:
         bank_indices, bank_features = self._passes.collect(bank, self._features)
         own = None
         if self._on_training_images:
             position = {row: at for at, row in enumerate(bank.rows[bank_indices.numpy()].tolist())}
             own = torch.tensor([position.get(row, -1) for row in self._images.rows[indices.numpy()].tolist()])
-        predicted = knn_predict(features, bank_features, torch.from_numpy(bank.labels)[bank_indices], own=own)
+        predicted = knn_predict(pooled, bank_features, torch.from_numpy(bank.labels)[bank_indices], own=own)
         labels = self._labels[indices]
         return (predicted == labels)[labels != UNLABELLED]
 
@@ -105,7 +165,7 @@ class Monitor:
     def _matches(self, view_pair: RandomViews, batch: ImageBatch) -> Tensor:
         (views,), boxes = view_pair.to(self._loading.device)(batch)
         with self._loading.autocast():
-            first, second = self._backbone.forward_features(views).chunk(2)
+            first, second = features(self._backbone, views).map.permute(0, 3, 1, 2).chunk(2)
         return dense_matches(first, second, boxes)
 
 

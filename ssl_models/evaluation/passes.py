@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor, nn
 
 from ssl_models.console import with_progress
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Images, Rows
-from ssl_models.data.loader import load_batches
+from ssl_models.data.loader import Loading, load_batches
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.readers import BatchReader
 from ssl_models.distributed import gather_rows, process_count, process_index
@@ -22,21 +20,6 @@ from ssl_models.errors import UserError
 
 Measure = Callable[[ImageBatch], Tensor]
 """Gives one row for each sample of a batch."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Loading:
-    """How images reach the device, and the precision that they meet there."""
-
-    side: int
-    workers: int
-    device: torch.device
-    autocast: Callable[[], AbstractContextManager[Any]]
-    broken: BrokenFiles
-
-    def for_scoring(self, features: Tensor) -> Tensor:
-        """On the GPU, which would otherwise idle beside a process's one thread. Apple's has no float64."""
-        return features.to(self.device) if self.device.type == "cuda" else features
 
 
 @contextmanager
@@ -61,6 +44,7 @@ class Passes:
     loading: Loading
     batch_size: int
     """Images that one device takes at once."""
+    canvas_size: int
 
     def stream(self, images: Images, measure: Measure, samples: Rows | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """The indices of the readable samples and their rows, on the host: in order, a few batches at a time.
@@ -102,5 +86,5 @@ class Passes:
 
     def _batches(self, images: Images, parts: Sequence[Rows], workers: int) -> Generator[ImageBatch, None, None]:
         requests = [(part, hash_keys(Purpose.VIEWS, part)) for part in parts]
-        reader = BatchReader(images, self.loading.side, replace=False)
+        reader = BatchReader(images, self.canvas_size, replace=False)
         return load_batches(reader, requests, min(workers, len(requests)), self.loading.device)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.errors import UserError
-from ssl_models.evaluation.verdict import percent
+from ssl_models.evaluation.report import percent
 
 Metric = Literal["cosine", "euclidean"]
 

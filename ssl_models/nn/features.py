@@ -1,65 +1,135 @@
-"""What a built backbone gives: its feature map and width, and which of its parameters have a part in them."""
+"""What a backbone gives for a batch of images, the same way for ConvNets, Swins and ViTs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from timm.layers import resample_abs_pos_embed
+from timm.models import SwinTransformer, SwinTransformerV2, VisionTransformer
 from torch import Tensor, nn
 
 from ssl_models.errors import UserError
 
 
-def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int:
-    """Check that the backbone gives a feature map at each size, and return the map's width.
+class Features:
+    """Each part is computed when it is read, so a head that nobody uses never runs."""
 
-    Parameters that come after the map, such as ConvNeXt's last norm, are frozen: they get no gradient.
+    def __init__(self, backbone: Any, output: Tensor, grid: tuple[int, int] | None = None) -> None:
+        self._backbone, self._output, self._grid = backbone, output, grid
+        self._prefixes = getattr(backbone, "num_prefix_tokens", 0) if output.ndim == 3 else 0
+
+    @property
+    def pooled(self) -> Tensor:
+        """(B, D), as the backbone's own `forward` gives it."""
+        return self._backbone.forward_head(self._output)
+
+    @property
+    def map(self) -> Tensor:
+        """(B, h, w, D)."""
+        if self._output.ndim == 4:
+            is_last = getattr(self._backbone, "output_fmt", "NCHW") == "NHWC"
+            return self._output if is_last else self._output.permute(0, 2, 3, 1)
+        tokens = self._output[:, self._prefixes :]
+        rows, columns = self._grid or (round(tokens.shape[1] ** 0.5),) * 2
+        if tokens.ndim != 3 or rows * columns != tokens.shape[1]:
+            raise UserError(f"{_name(self._backbone)} gives no feature map. Choose another backbone.")
+        return tokens.unflatten(1, (rows, columns))
+
+    @property
+    def prefix(self) -> Tensor:
+        """(B, P, D): a ViT's class and register tokens. For other backbones P is 0."""
+        return self._output[:, : self._prefixes] if self._output.ndim == 3 else self.map[:, 0, :0]
+
+
+def features(backbone: Any, images: Tensor, mask: Tensor | None = None) -> Features:
+    """Of (B, 3, H, W) images of any size. The map covers the whole image.
+
+    `mask` is (B, h, w), and true at the cells of the map that the backbone must not see. A ViT gets its `mask_token`
+    there, or zeros if it has none. For other backbones those pixels become zero.
     """
-    name, was_training = backbone.pretrained_cfg["architecture"], backbone.training
-    backbone.eval()
-    for size in image_sizes:
-        try:
-            features = backbone.forward_features(torch.zeros(1, 3, size, size))
-        except (RuntimeError, AssertionError) as error:
-            raise UserError(
-                f"--backbone {name} cannot take crops of {size} pixels ({error}). "
-                "Choose a convolutional backbone, or raise --image-size and --local-crop-size."
-            ) from error
-        if features.ndim != 4 or getattr(backbone, "output_fmt", "NCHW") != "NCHW":
-            raise UserError(f"--backbone {name} gives no convolutional feature map. Try resnet50 or convnext_tiny.")
-    freeze_unused(backbone, features)
-    backbone.train(was_training)
-    return int(features.shape[1])
+    if type(backbone) is VisionTransformer and (mask is not None or not _is_built_for(backbone, images)):
+        return _of_vit(backbone, images, mask)
+    if mask is not None:
+        images = images.masked_fill(F.interpolate(mask[:, None].float(), images.shape[2:], mode="nearest-exact") > 0, 0)
+    if isinstance(backbone, SwinTransformer | SwinTransformerV2) and not _is_built_for(backbone, images):
+        _allow_any_size(backbone)
+        images = _in_whole_cells(images, (32, 32))
+    return Features(backbone, backbone.forward_features(images))
+
+
+def _is_built_for(transformer: Any, images: Tensor) -> bool:
+    return tuple(images.shape[2:]) == tuple(transformer.patch_embed.img_size)
+
+
+def _in_whole_cells(images: Tensor, cell: tuple[int, int]) -> Tensor:
+    """Padding or cropping would move the cells away from the places that a dense loss assumes."""
+    size = tuple(max(1, round(side / step)) * step for side, step in zip(images.shape[2:], cell, strict=True))
+    return images if size == tuple(images.shape[2:]) else F.interpolate(images, size, mode="bilinear")
+
+
+def _allow_any_size(swin: Any) -> None:
+    """As timm's `strict_img_size=False`. The features at its own size stay the same."""
+    if swin.patch_embed.strict_img_size:
+        swin.patch_embed.strict_img_size = False
+        for stage in swin.layers:
+            for block in stage.blocks:
+                block.dynamic_mask = True
+
+
+def _of_vit(vit: Any, images: Tensor, mask: Tensor | None) -> Features:
+    """timm's forward pass, with resized position embeddings and the mask."""
+    stem = vit.patch_embed
+    if not isinstance(getattr(stem, "proj", None), nn.Conv2d) or hasattr(stem, "backbone"):
+        raise UserError(f"{_name(vit)} has a convolutional stem, and takes only whole images of its own size.")
+    patches = stem.norm(stem.proj(_in_whole_cells(images, stem.patch_size)).permute(0, 2, 3, 1))
+    if mask is not None:
+        patches = torch.where(mask[..., None], getattr(vit, "mask_token", 0), patches)
+    grid, x = (patches.shape[1], patches.shape[2]), patches.flatten(1, 2)
+    prefix = [token.expand(len(x), -1, -1) for token in (vit.cls_token, vit.reg_token) if token is not None]
+    positions, placed = vit.pos_embed, 0 if vit.no_embed_class else vit.num_prefix_tokens
+    if positions is not None:
+        positions = F.pad(
+            resample_abs_pos_embed(positions, grid, stem.grid_size, placed), (0, 0, vit.num_prefix_tokens - placed, 0)
+        )
+    x = torch.cat([*prefix, x], 1)
+    x = x if positions is None else vit.pos_drop(x + positions)
+    return Features(vit, vit.norm(vit.blocks(vit.norm_pre(x))), grid)
+
+
+def _name(backbone: Any) -> str:
+    return str(backbone.pretrained_cfg["architecture"])
+
+
+def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int:
+    """Check that the backbone gives a map at each size, freeze what has no part in it, and return its width."""
+    remedy = "Choose a ConvNet, ViT or Swin, or raise --image-size and --local-crop-size"
+    (width,) = {_try(backbone, lambda x: features(backbone, x).map, size, remedy) for size in image_sizes}
+    return width
 
 
 def prepare_for_pooled_training(backbone: Any, image_size: int) -> int:
-    """Check that the backbone takes the size, freeze what has no part in its output, and return that output's width."""
+    """The same for its pooled features."""
+    return _try(backbone, backbone, image_size, "Change --image-size")
+
+
+def _try(backbone: Any, forward: Callable[[Tensor], Tensor], size: int, remedy: str) -> int:
     was_training = backbone.training
+    backbone.eval()
     try:
-        features = backbone.eval()(torch.zeros(1, 3, image_size, image_size))
+        output = forward(torch.zeros(1, 3, size, size))
     except (RuntimeError, AssertionError) as error:
         raise UserError(
-            f"--image-size is {image_size}, which this backbone cannot take ({error}). Change it."
+            f"--backbone {_name(backbone)} cannot take images of {size} pixels ({error}). {remedy}."
         ) from error
-    freeze_unused(backbone, features)
+    freeze_unused(backbone, output)
     backbone.train(was_training)
-    return int(features.shape[1])
+    return int(output.shape[-1])
 
 
-def feature_map(backbone: Any, images: Tensor) -> Tensor:
-    """(B, 3, S, S) -> (B, h, w, D), whether the backbone gives a map or tokens."""
-    features = backbone.forward_features(images)
-    if features.ndim == 4:
-        return features if getattr(backbone, "output_fmt", "NCHW") == "NHWC" else features.permute(0, 2, 3, 1)
-    tokens = features[:, getattr(backbone, "num_prefix_tokens", 0) :]
-    side = round(tokens.shape[1] ** 0.5)
-    if tokens.ndim != 3 or side * side != tokens.shape[1]:
-        raise UserError(f"{backbone.pretrained_cfg['architecture']} gives no feature map. Choose another backbone.")
-    return tokens.unflatten(1, (side, side))
-
-
-def freeze_unused(backbone: nn.Module, features: Tensor) -> None:
-    """DDP stops at a parameter that gets no gradient."""
+def freeze_unused(backbone: nn.Module, output: Tensor) -> None:
+    """DDP stops at a parameter that gets no gradient, such as ConvNeXt's last norm for a feature map."""
     parameters = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
+    gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is not None)

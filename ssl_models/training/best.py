@@ -1,10 +1,13 @@
 """`best/`: the weights with the lowest validation loss or the highest overall score. The main process keeps them."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
+from ssl_models.training.monitor import Best
 from ssl_models.weights.export import export_run
 from ssl_models.weights.files import FILE_NAME, Description, on_cpu, read_metadata
 
@@ -23,24 +26,20 @@ class BestWeights:
     """
 
     def __init__(self, run_folder: Path) -> None:
-        self._run_folder, self._lowest = run_folder, math.inf
-        self._waiting: tuple[dict[str, Tensor], Description] | None = None
+        self._run_folder = run_folder
+        self._leader: Description | None = None
+        self._waiting: dict[str, Tensor] | None = None
 
     def restore(self) -> None:
-        stored = read_best(self._run_folder)
-        self._lowest = math.inf if stored is None else _cost(stored)
+        self._leader = read_best(self._run_folder)
 
-    def offer(self, model: nn.Module, description: Description) -> None:
-        if _cost(description) < self._lowest:
-            self._lowest, self._waiting = _cost(description), (on_cpu(model.state_dict()), description)
+    def offer(self, model: nn.Module, description: Description, by: Best, score: float) -> None:
+        record = self._leader and getattr(self._leader, by.name)
+        if by.sign * score > (-math.inf if record is None else by.sign * record):
+            filled: dict[str, Any] = {by.name: score}
+            self._leader, self._waiting = replace(description, **filled), on_cpu(model.state_dict())
 
     def write(self) -> None:
-        if self._waiting is not None:
-            export_run(self._run_folder / BEST_FOLDER, *self._waiting)
+        if self._waiting is not None and self._leader is not None:
+            export_run(self._run_folder / BEST_FOLDER, self._waiting, self._leader)
             self._waiting = None
-
-
-def _cost(description: Description) -> float:
-    if description.overall is not None:
-        return -description.overall
-    return math.inf if description.val_loss is None else description.val_loss

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
+SUMMARY_FILE = "summary.json"
 _KEEP_MARK = "keep"
 
 

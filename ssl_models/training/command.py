@@ -9,7 +9,8 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from ssl_models.console import is_main_process, printable, show_messages
@@ -30,6 +31,18 @@ _RESOURCE_FAILURES = {
     "shared memory": "Out of shared memory. Lower --num-workers, or enlarge /dev/shm (docker --shm-size).",
     "killed by signal: Killed": "A loader worker was killed, most likely for lack of memory. Lower --num-workers.",
 }
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """How a run ended, as its summary.json says."""
+
+    output_dir: Path
+    """The run's folder, which `ssl_models.load` opens."""
+    verdict: str | None
+    """Such as "learning", "stalled" or "collapsed"."""
+    scores: dict[str, dict[str, float]]
+    """Under "first" those of the starting weights, and under "last" those of the trained ones."""
 
 
 def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bool = True) -> None:

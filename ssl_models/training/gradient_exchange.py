@@ -1,4 +1,4 @@
-"""How processes average their gradients, where DDP's plain way does not do."""
+"""How processes exchange their gradients: DDP's mean, PowerSGD or Adasum."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.distributed import all_stack, all_sum, process_count, process_index
+from ssl_models.weights.files import with_prefix
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _MOST_STORED_RESIDUALS = 8
@@ -42,12 +43,50 @@ def powersgd_rank(config: RunConfig) -> int | None:
     return (config.powersgd_rank or 4) if config.gradient_compression == "powersgd" else None
 
 
-class PowerSgd:
+class Exchange:
+    """DDP averages the gradients during the backward pass, so little is left to do. All processes call each method."""
+
+    by_ddp = True
+
+    def share(self, loss_scale: Tensor) -> None:
+        """After the last backward pass, while the gradients are still multiplied by `loss_scale`."""
+
+    def common_norm(self, norm: Tensor) -> Tensor:
+        """From this process's gradient norm, one that is the same on all."""
+        return norm
+
+    def step(self, optimizer: torch.optim.Optimizer, applied: Tensor) -> None:
+        optimizer.step()
+
+    def state(self, optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What a checkpoint holds, given this process's optimizer state."""
+        return optimizer
+
+    def load_state(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns this process's optimizer state. It may be Adasum's, since one process can continue such a run."""
+        each = {key: _own(rows) for key, rows in with_prefix(stored, "each/optimizer/").items()}
+        return with_prefix(stored, "optimizer/") | each
+
+
+def choose_exchange(model: nn.Module, config: RunConfig) -> Exchange:
+    if rank := powersgd_rank(config):
+        return PowerSgd(model, rank)
+    return Adasum(model, config.gradient_compression) if config.merges_steps and process_count() > 1 else Exchange()
+
+
+def _own(rows: Tensor) -> Tensor:
+    """This process's row or, where another number of processes stored them, their mean."""
+    return rows[process_index()] if len(rows) == process_count() else rows.mean(0)
+
+
+class PowerSgd(Exchange):
     """Low-rank gradient averaging with error feedback (Vogels, Karimireddy and Jaggi 2019).
 
     torch's hook keeps its state by DDP bucket, which cannot be restored; this keeps it by parameter.
     The method is linear, so any number of processes gives the same result.
     """
+
+    by_ddp = False
 
     def __init__(self, model: nn.Module, rank: int) -> None:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -63,8 +102,8 @@ class PowerSgd:
         self._proposed: dict[str, tuple[Tensor, Tensor]] = {}
 
     @torch.no_grad()
-    def average(self, loss_scale: Tensor) -> None:
-        """Replace each local gradient, which is multiplied by `loss_scale`, with the approximate mean."""
+    def share(self, loss_scale: Tensor) -> None:
+        """Replace each local gradient with the approximate mean."""
         gradients = [_gradient(x) for x in self.matrices.values()]
         exact = [_gradient(x) for x in self.others]
         wanted = [g.flatten(1) / loss_scale + r for g, r in zip(gradients, self.residuals.values(), strict=True)]
@@ -80,46 +119,54 @@ class PowerSgd:
             length = right.norm(dim=0)
             self._proposed[name] = torch.where(length > 0, right / length, self.bases[name]), matrix - sent
 
-    def commit(self, applied: Tensor) -> None:
+    def step(self, optimizer: torch.optim.Optimizer, applied: Tensor) -> None:
+        optimizer.step()
         for name, (basis, residual) in self._proposed.items():
             self.bases[name] = torch.where(applied, basis, self.bases[name])
             self.residuals[name] = torch.where(applied, residual, self.residuals[name])
         self._proposed = {}
 
-    def state(self) -> dict[str, Tensor]:
-        """All processes call it. Only the residuals' mean matters, but each one's own makes a resume bit-exact."""
-        count = process_count()
-        state = {f"basis/{name}": basis for name, basis in self.bases.items()}
+    def state(self, optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Only the residuals' mean matters, but each process's own makes a resume bit-exact."""
+        count, state = process_count(), {f"powersgd/basis/{name}": basis for name, basis in self.bases.items()}
         for name, own in self.residuals.items():
             rows = all_stack(own, count) if count <= _MOST_STORED_RESIDUALS else all_sum(own)[None] / count
-            state[f"residual/{name}"] = rows.cpu()
-        return state
+            state[f"powersgd/residual/{name}"] = rows.cpu()
+        return optimizer | state
 
-    def load_state(self, state: Mapping[str, Tensor]) -> None:
+    def load_state(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name in self.matrices:
-            rows = state[f"residual/{name}"]
-            self.residuals[name].copy_(rows[process_index()] if len(rows) == process_count() else rows.mean(0))
-            self.bases[name].copy_(state[f"basis/{name}"])
+            self.residuals[name].copy_(_own(stored[f"powersgd/residual/{name}"]))
+            self.bases[name].copy_(stored[f"powersgd/basis/{name}"])
+        return super().load_state(stored)
 
 
-class Adasum:
+class Adasum(Exchange):
     """Each process takes its own optimizer step, and the changes are merged (Maleki et al. 2021).
 
     Orthogonal changes add up, and equal ones average. The processes' optimizer states differ.
     """
+
+    by_ddp = False
 
     def __init__(self, model: nn.Module, compression: str) -> None:
         self._weights = [x for x in model.parameters() if x.requires_grad]
         self._half = _HALVES.get(compression)
 
     @torch.no_grad()
-    def spread_overflow(self) -> None:
+    def share(self, loss_scale: Tensor) -> None:
         """A gradient that is not finite on one process becomes so on all, which then skip the step together."""
         gradients = [_gradient(x) for x in self._weights]
         gradients[0].add_(0 * all_sum(nn.utils.get_total_norm(gradients, float("inf"))))
 
+    def common_norm(self, norm: Tensor) -> Tensor:
+        return all_sum(norm) / process_count()
+
+    def state(self, optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {f"each/{key}": all_stack(x, process_count()).cpu() for key, x in optimizer.items()}
+
     @torch.no_grad()
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
+    def step(self, optimizer: torch.optim.Optimizer, applied: Tensor) -> None:
         before = [x.clone() for x in self._weights]
         optimizer.step()
         own = torch.cat([(x - start).flatten() for x, start in zip(self._weights, before, strict=True)])

@@ -12,8 +12,8 @@ from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
 from ssl_models.training.best import BestWeights
-from ssl_models.training.checkpoints import FORMAT_VERSION, OPTIMIZER_FILE, Checkpoints
-from ssl_models.training.resume import SUMMARY_FILE
+from ssl_models.training.checkpoints import FORMAT_VERSION, OPTIMIZER_FILE, SUMMARY_FILE, Checkpoints
+from ssl_models.training.monitor import Best
 from ssl_models.training.updater import Updater
 from ssl_models.weights.export import export_run
 from ssl_models.weights.files import FILE_NAME, Description, read_weights, serialize
@@ -44,11 +44,9 @@ class Keeper:
         self._checkpoints.set_aside_after(step)
         self._best.restore()
 
-    def offer_best(self, step: int, val_loss: float | None = None, overall: float | None = None) -> None:
-        """By one of the two."""
+    def offer_best(self, step: int, by: Best, score: float) -> None:
         if process_index() == 0:
-            description = replace(self._description, step=step, val_loss=val_loss, overall=overall)
-            self._best.offer(self._updater.model, description)
+            self._best.offer(self._updater.model, replace(self._description, step=step), by, score)
 
     def write_best(self, step: int) -> None:
         def write() -> None:

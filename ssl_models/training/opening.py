@@ -34,14 +34,14 @@ class Opening:
     """What the run of `checkpoint` trained in, if that is known."""
 
 
-def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str, canvas_size: int) -> Opening:
+def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str) -> Opening:
     """Refuses to continue a run that is no longer the same. All processes call it."""
     earlier = on_main(lambda: find_earlier_work(folder, config.output))
     state, summary = earlier["state"], earlier["summary"]
     records = [record["identity"] for record in (state, earlier["own"], summary) if record]
     accumulation = records[0]["settings"]["gradient_accumulation_steps"] if records else None
-    plan = make_plan(config.run, None if data.stream else data.epoch_samples, process_count(), accumulation, data.unit)
-    resolved = _resolve(config, plan, folder, canvas_size)
+    plan = make_plan(config.run, data.epoch_samples, process_count(), accumulation, data.unit)
+    resolved = _resolve(config, plan, folder)
     identity = {
         "method": method,
         "settings": shaping_settings(resolved),
@@ -67,11 +67,11 @@ def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str, c
     )
 
 
-def _resolve(config: TrainingConfig, plan: Plan, folder: Path, canvas_size: int) -> TrainingConfig:
+def _resolve(config: TrainingConfig, plan: Plan, folder: Path) -> TrainingConfig:
     data, eval_data = (place and absolute(place) for place in (config.data.data, config.data.eval_data))
     return replace(
         config,
-        data=replace(config.data, data=data, eval_data=eval_data, canvas_size=canvas_size),
+        data=replace(config.data, data=data, eval_data=eval_data),
         run=replace(
             config.run,
             epochs=None if config.run.max_steps else config.run.epochs or DEFAULT_EPOCHS,

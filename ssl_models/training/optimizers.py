@@ -1,16 +1,16 @@
 """Optimizers whose multi-tensor updates never read a value back to the host."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from ssl_models.config.pretraining import OptimizerConfig
-
-C = TypeVar("C", bound=OptimizerConfig)
+from ssl_models.config.optimizer import ADAPTIVE, USUAL_MOMENTUM, OptimizerConfig
+from ssl_models.errors import UserError
 
 
 class Lars(torch.optim.Optimizer):
@@ -79,30 +79,42 @@ def _scale_to_trust(directions: list[Tensor], weights: list[Tensor], trust: floa
     torch._foreach_mul_(directions, list(scale.unbind()))
 
 
-def plain_optimizer(model: nn.Module, name: str, weight_decay: float, momentum: float = 0.9) -> torch.optim.Optimizer:
-    """SGD, Adam or AdamW with one group. Only torch's fused forms skip a step with no read from the device."""
-    trained = [x for x in model.parameters() if x.requires_grad]
-    if name == "sgd":
-        return Lars(trained, lr=0.0, momentum=momentum, weight_decay=weight_decay, trust=None)
-    kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
-    return kind(trained, lr=0.0, weight_decay=weight_decay, fused=True)
+def build_optimizer(
+    model: nn.Module, config: OptimizerConfig, in_backbone: Callable[[str], bool] = lambda name: True
+) -> torch.optim.Optimizer:
+    """Each group's "rate" names the value of a `Schedule` that it takes, and "rate_share" its share of that.
+
+    The backbone is `model.backbone`, less the parameters whose names `in_backbone` refuses, such as new adapters.
+    """
+    grouping, backbone = config.grouping(), getattr(model, "backbone", nn.Identity())
+    shares = _layer_shares(backbone, grouping.layer_decay)
+    # timm lists the tokens and position embeddings that it would not decay. The published LARS recipes do.
+    tokens = getattr(backbone, "no_weight_decay", set)() if config.optimizer in ADAPTIVE else ()
+    members = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            own = name.removeprefix("backbone.") if name.startswith("backbone.") and in_backbone(name) else ""
+            is_spared = grouping.spares_biases and (parameter.ndim <= 1 or own in tokens)
+            wanted = ["bias_learning_rate"] * is_spared + ["backbone_learning_rate"] * bool(own)
+            rate = next((x for x in wanted if x in grouping.rates), "learning_rate")
+            members[rate, shares.get(own, 1.0), is_spared].append(parameter)
+    groups = [
+        {"params": found, "rate": rate, "rate_share": share} | ({"weight_decay": 0.0, "trust": None} if spared else {})
+        for (rate, share, spared), found in members.items()
+    ]
+    momentum, decay = USUAL_MOMENTUM if config.momentum is None else config.momentum, grouping.weight_decay
+    if config.optimizer in ADAPTIVE:  # Only torch's fused forms skip a step with no read from the device.
+        kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+        return kind(groups, lr=0.0, betas=(float(momentum), 0.999), weight_decay=decay, fused=True)
+    return Lars(groups, 0.0, momentum, decay, grouping.lars_trust, grouping.lars_eps)
 
 
-def resolve_optimizer(config: C) -> C:
-    """Fill in the defaults that depend on the choice of optimizer."""
-    lars = config.optimizer == "lars"
-    rate = (4.0 if lars else 0.03) if config.base_learning_rate is None else config.base_learning_rate
-    return replace(config, base_learning_rate=rate, lars_trust=(config.lars_trust or 0.001) if lars else None)
-
-
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Lars:
-    """The rate starts at zero; the run sets it before each step."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [{"params": trained}]
-    if config.optimizer == "lars":
-        groups = [
-            {"params": [parameter for parameter in trained if parameter.ndim > 1]},
-            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0, "trust": None},
-        ]
-    trust = resolve_optimizer(config).lars_trust
-    return Lars(groups, lr=0.0, momentum=config.momentum, weight_decay=config.weight_decay, trust=trust)
+def _layer_shares(backbone: Any, decay: float) -> dict[str, float]:
+    """By parameter: 1 for the last of timm's layers, and `decay` times less for each one before (Clark et al. 2020)."""
+    if decay == 1:
+        return {}
+    matcher = backbone.group_matcher(coarse=False) if hasattr(backbone, "group_matcher") else {}
+    layers = group_parameters(backbone, matcher, reverse=True)
+    if not (last := max(layers.values())):
+        raise UserError("--layer-decay needs a backbone whose layers timm can tell apart. Leave it out.")
+    return {name: decay ** (last - layer) for name, layer in layers.items()}

@@ -10,12 +10,11 @@ from typing import Any
 from ssl_models.config.fields import flag, flatten, leaves
 from ssl_models.config.shared import LENGTHS, OutputConfig, TrainingConfig
 from ssl_models.errors import UserError, check_format_version
-from ssl_models.training.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint, read_state
+from ssl_models.training.checkpoints import FORMAT_VERSION, SUMMARY_FILE, Checkpoints, DamagedCheckpoint, read_state
 from ssl_models.weights.files import FILE_NAME
 
 log = logging.getLogger(__name__)
 
-SUMMARY_FILE = "summary.json"
 _ANOTHER_FOLDER = "give another --output-dir to start a new run"
 
 

@@ -14,31 +14,33 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ssl_models.config.fields import flatten
-from ssl_models.config.shared import TrainingConfig
+from ssl_models.config.shared import TrainingConfig, is_demo
 from ssl_models.console import log_to
 from ssl_models.data.batches import Batch, ImageBatch
 from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, hash_keys
+from ssl_models.data.sampler import StepSampler
 from ssl_models.data.training_data import RunData
-from ssl_models.distributed import largest_on_host, on_main
+from ssl_models.distributed import largest_on_host, on_main, process_index
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
-from ssl_models.evaluation.passes import Loading
-from ssl_models.evaluation.verdict import OF_FEATURES, Reading, Scores, Verdict
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training import hardware
+from ssl_models.training.best import BEST_FOLDER, read_best
 from ssl_models.training.cadence import Cadence
+from ssl_models.training.command import TrainingResult
 from ssl_models.training.compiling import is_compiled, showing_compilation
-from ssl_models.training.feed import training_batches
 from ssl_models.training.journal import EVALUATION, Journal
 from ssl_models.training.keeper import Keeper
 from ssl_models.training.memory import all_failed_alike
+from ssl_models.training.monitor import Monitor, Scores, Verdict
 from ssl_models.training.opening import Opening, open_run
-from ssl_models.training.outcome import tell_outcome
 from ssl_models.training.profiling import Profiler
 from ssl_models.training.progress import RunProgress
 from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
 from ssl_models.training.updater import Updater
+from ssl_models.weights.export import where_and_how
 from ssl_models.weights.files import Description
 
 log = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ class Step:
 
 
 class Run:
-    """Resumes or begins a run, and logs, saves and answers signals between the steps that it yields.
+    """Resumes or begins a run, and evaluates, logs, saves and answers signals between the steps that it yields.
 
     It calls only the model's `forward`. All processes call every method.
     """
@@ -68,31 +70,27 @@ class Run:
         optimizer: torch.optim.Optimizer,
         data: RunData,
         description: Description,
-        reading: Reading = OF_FEATURES,
     ) -> None:
         self.accelerator, self.folder = accelerator, choose_folder(config, description.method)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)
-        self.canvas_size = config.data.canvas_for(description.preprocessing.image_size)
         self.broken = BrokenFiles(config.data.max_broken_share, kind=data.kind)
-        self.step, self._reading = 0, reading
+        self.step, self._monitor = 0, Monitor()
         self._data, self._description = data, replace(description, data=data.summary(config.data))
         self._scores: dict[str, Scores] = {}  # The "first" and the "last".
-        self._evaluated_step: int | None = None
         self._noted: dict[str, float] = {}
-        self._validation: Scores | None = None
         self._journal: Journal | None = None
         self._profiler: Profiler | None = None
         self._compiling, self._may_split, self._asked = ExitStack(), False, config
         with ExitStack() as self._resources:
             on_main(self._claim_folder)
-            opening = open_run(config, self.folder, data, description.method, self.canvas_size)
+            opening = open_run(config, self.folder, data, description.method)
             if opening.precision == "float32":
                 hardware.keep_float32(accelerator)
             hardware.announce(accelerator)
             self._config, self.plan, self._finished_before = opening.config, opening.plan, bool(opening.summary)
             self._cadence = Cadence(self._config.output, self.plan)
             if opening.summary:
-                self.step = self._evaluated_step = opening.summary["step"]
+                self.step = opening.summary["step"]
                 self._scores = opening.summary["scores"]
                 log.info(f"The run in {self.folder} has already finished. To train on, lengthen it and add --extend.")
             else:
@@ -130,7 +128,7 @@ class Run:
         log_to(self.folder / "train.log")
         header = {
             "samples": self._data.samples,
-            "train_samples": None if self._data.stream else len(self._data.train),
+            "train_samples": None if self._data.epoch_samples is None else len(self._data.train),
             "parameters": sum(x.numel() for x in model.parameters()),
             "trainable_parameters": sum(x.numel() for x in model.parameters() if x.requires_grad),
         }
@@ -147,20 +145,24 @@ class Run:
     def loading(self) -> Loading:
         """For a `Monitor`."""
         device, autocast = self.accelerator.device, self.accelerator.autocast
-        return Loading(
-            side=self.canvas_size, workers=self.workers, device=device, autocast=autocast, broken=self.broken
-        )
+        return Loading(workers=self.workers, device=device, autocast=autocast, broken=self.broken)
 
-    @property
-    def evaluation_due(self) -> bool:
-        """True before the first step, at each interval and after the last step, until `record_scores` is called."""
-        return self._evaluated_step != self.step and self._cadence.evaluates(self.step)
-
-    def steps(self) -> Iterator[Step]:
+    def steps(self, monitor: Monitor) -> Iterator[Step]:
+        """Those that are left. `monitor` scores the network before the first, at each interval, and after the last."""
+        self._monitor = monitor
         if self._finished_before:
             return
-        seed, device = self._config.run.seed, self.accelerator.device
-        batches = training_batches(self._data, self.plan, seed, self.step, self.canvas_size, self.workers, device)
+        plan, device = self.plan, self.accelerator.device
+        order = StepSampler(
+            samples=self._data.epoch_samples or 0,
+            batch_size=plan.batch_size,
+            seed=self._config.run.seed,
+            steps=range(self.step, plan.total_steps),
+            accumulation_steps=plan.accumulation_steps,
+            rank=process_index(),
+            processes=plan.processes,
+        )
+        batches = self._data.batches(order, self.workers, device)
         self._resources.callback(batches.close)
         self._resources.callback(self._progress.stop)
         self._progress.start()
@@ -169,13 +171,15 @@ class Run:
             profiler = Profiler(self.folder, self.plan, self.step, self.workers, device)
             self._profiler = self._resources.enter_context(closing(profiler))
         while self.step < self.plan.total_steps:
-            if self.evaluation_due:
+            if self._cadence.evaluates(self.step):
                 self._progress.show("evaluating")
+                self._evaluate()
             yield Step(self.step, self._micro_batches(batches))
             self.step += 1
             self._after_step()
         batches.close()
         self._progress.stop()
+        self._evaluate()
 
     def _micro_batches(self, batches: Generator[Batch, None, None]) -> Iterator[Any]:
         if self._profiler is not None:
@@ -216,7 +220,7 @@ class Run:
     def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
         """Returns, as a boolean on the device, whether the step was finite and so was applied.
 
-        A parameter group whose "rate" names one of `logged` takes that as its learning rate.
+        Give it the learning rates of a `Schedule`. Any other values are only logged.
         """
         stop_request.deferred = True
         self._noted = {"learning_rate": learning_rate, **logged}
@@ -226,30 +230,20 @@ class Run:
             self._profiler.end_step(self.step, self._progress.waited_seconds)
         return applied
 
-    def validate(self, measure: Callable[[], Scores], every_epochs: int = 1) -> None:
-        """After the optimizer's step. If that ended an epoch or the run, log the epoch's mean loss and, when due, what
-        `measure` gives. The weights of the lowest "val_loss" are kept."""
-        epochs, rest = divmod(self.step + 1, self.plan.steps_per_epoch)
-        is_last = self.step + 1 == self.plan.total_steps
-        if is_last or not rest:
-            with self._progress.paused():
-                self._validation = measure() if every_epochs and (is_last or epochs % every_epochs == 0) else {}
-
-    def log_epoch_loss(self) -> None:
-        """As `validate`, with nothing to measure."""
-        self.validate(dict)
-
     def _after_step(self) -> None:
-        output = self._config.output
+        output, validation = self._config.output, self._end_epoch()
         is_old = monotonic() - self._saved_at >= 60 * output.save_every_minutes
         stop, overdue, met_broken = largest_on_host(stop_request.received, is_old, bool(self.broken.pending))
-        logs = self._cadence.logs(self.step) or self._validation is not None
+        logs = self._cadence.logs(self.step) or validation is not None
         saves = self._cadence.saves(self.step) or overdue or stop
         if logs or saves:
             self._check_finite()
         self._progress.end_step()
         if logs:
-            means = self._updater.tally.take_means() | self._take_epoch()
+            means = self._updater.tally.take_means()
+            if validation is not None:
+                self._offer_best(validation)
+                means |= {"epoch_loss": self._updater.epoch_tally.take_means().get("loss", math.nan), **validation}
             if "skipped_steps" in means:
                 log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
             epoch = self.step / self.plan.steps_per_epoch
@@ -267,13 +261,17 @@ class Run:
                 log.info(f"Saved {saved}.")
                 raise Stopped(stop)
 
-    def _take_epoch(self) -> dict[str, float]:
-        validation, self._validation = self._validation, None
-        if validation is None:
-            return {}
-        if "val_loss" in validation:
-            self._keeper.offer_best(self.step, validation["val_loss"])
-        return {"epoch_loss": self._updater.epoch_tally.take_means().get("loss", math.nan), **validation}
+    def _end_epoch(self) -> Scores | None:
+        epochs, rest = divmod(self.step, self.plan.steps_per_epoch)
+        is_last = self.step == self.plan.total_steps
+        if rest and not is_last:
+            return None
+        with self._progress.paused():
+            return self._monitor.end_epoch(epochs, is_last)
+
+    def _offer_best(self, scores: Scores) -> None:
+        if (best := self._monitor.best) and best.name in scores:
+            self._keeper.offer_best(self.step, best, scores[best.name])
 
     def _check_finite(self) -> None:
         now, longest = self._updater.tally.streaks()
@@ -286,32 +284,44 @@ class Run:
                 f"{since}. Those steps changed no weights. {self._keeper.remedy_for_divergence}"
             )
 
-    def record_scores(self, scores: Scores, pictures: Mapping[str, Tensor]) -> None:
-        """`pictures` are (3, H, W) in 0..1. If there is an "overall" score, the weights of the highest are kept."""
+    def _evaluate(self) -> None:
+        if not (scores := self._monitor.score()):
+            return
+        pictures = self._monitor.pictures()
         self._scores = {"first": self._scores.get("first", scores), "last": scores}
-        self._evaluated_step = self.step
-        log.info(f"Evaluation at step {self.step:,}: {self._reading.show(scores)}.")
+        log.info(f"Evaluation at step {self.step:,}: {self._monitor.show(scores)}.")
         self._write({EVALUATION + name: value for name, value in scores.items()})
         if self._journal is not None:
             self._journal.write_pictures(self.step, pictures)
-        if self.step and "overall" in scores:
-            self._keeper.offer_best(self.step, overall=scores["overall"])
+        if self.step:
+            self._offer_best(scores)
             self._keeper.write_best(self.step)
-        if self.step < self.plan.total_steps and (verdict := self._verdict()).word == "collapsed":
+        if self.step < self.plan.total_steps and (verdict := self._monitor.judge(**self._scores)).word == "collapsed":
             log.warning(verdict.sentence)
-
-    def _verdict(self) -> Verdict:
-        return self._reading.judge(self._scores["first"], self._scores["last"])
 
     def _write(self, values: Mapping[str, float]) -> None:
         if self._journal is not None:
             self._journal.write(self.step, values)
 
-    def finish(self) -> None:
-        """Export the weights and mark the run as finished. If it recorded scores, say how it went."""
+    def finish(self) -> TrainingResult:
+        """Export the weights and mark the run as finished. If it has scores, say how it went."""
+        verdict = self._monitor.judge(**self._scores) if self._scores else None
+        word = verdict.word if verdict else None
         if not self._finished_before:
             self._keeper.export(self.step, self._scores)
-            verdict = self._verdict().word if self._scores else None
-            self._keeper.mark_finished({"step": self.step, "verdict": verdict, "scores": self._scores})
-        if self._scores:
-            tell_outcome(self.folder, self._config, self._description, self._reading, **self._scores)
+            self._keeper.mark_finished({"step": self.step, "verdict": word, "scores": self._scores})
+        if verdict:
+            self._tell_outcome(verdict)
+        return TrainingResult(self.folder, word, {when: dict(scores) for when, scores in self._scores.items()})
+
+    def _tell_outcome(self, verdict: Verdict) -> None:
+        start = "Untrained" if flatten(self._config).get("weights") is None else "Starting weights"
+        first, last = (self._monitor.show(self._scores[when]) for when in ("first", "last"))
+        log.info(f"\n{start}: {first}.\nTrained: {last}.")
+        log.log(logging.WARNING if verdict.word == "collapsed" else logging.INFO, verdict.sentence)
+        log.info(where_and_how(self.folder, self._description))
+        if (by := self._monitor.best) and (best := read_best(self.folder)):
+            kept = f"{by.title}, {getattr(best, by.name):.4g} at step {best.step:,}"
+            log.info(f"The {kept}, is kept in {self.folder / BEST_FOLDER}.")
+        if is_demo(self._config.data.data):
+            log.info("That was the built-in demo. To train on your own data, add --data FOLDER.")

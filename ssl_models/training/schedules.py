@@ -1,14 +1,18 @@
-"""Schedules are functions of the step, counted from 0, so they have no state to save."""
+"""Learning-rate schedules, each with the formula of its paper's program. They are functions of the step, from 0."""
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ssl_models.config.pretraining import OptimizerConfig
-from ssl_models.training.optimizers import resolve_optimizer
+from ssl_models.config.optimizer import CosineOptimizerConfig, OptimizerConfig
+from ssl_models.errors import UserError
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)
+
+Schedule = Callable[[int], dict[str, float]]
+"""From a step to its learning rates by name, as `Run.optimizer_step` takes them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +22,7 @@ class Cosine:
     peak: float
     end: float
     total_steps: int
-    warmup_steps: int = 0
+    warmup_steps: float = 0
 
     def __call__(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -27,14 +31,73 @@ class Cosine:
         return self.end + (self.peak - self.end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def learning_rate_schedule(config: OptimizerConfig, plan: Plan) -> Cosine:
-    peak = (resolve_optimizer(config).base_learning_rate or 0.0) * plan.batch_size / 256
-    warmup_steps = round(config.warmup_epochs * plan.steps_per_epoch)
-    if warmup_steps >= plan.total_steps:
-        warmup_steps = plan.total_steps // 10
-        log.info(
-            f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so it warms up for {warmup_steps} step(s)."
+def _for_each_rate(config: OptimizerConfig, plan: Plan, formula: Callable[[int, float], float]) -> Schedule:
+    """`formula` takes the step and a peak."""
+    grouping = config.grouping()
+    scale = plan.batch_size / 256 if grouping.scales_with_batch else 1
+    return lambda step: {name: formula(step, peak * scale) for name, peak in grouping.rates.items()}
+
+
+def _fitting(config: OptimizerConfig, warmup: float, length: float, instead: float | None) -> float:
+    """A warm-up that would fill the run gives way to `instead`. With None it stays, as that formula's runs had it."""
+    if warmup < length:
+        return warmup
+    if instead is None:
+        log.warning(f"--warmup-epochs {config.warmup_epochs:g} fills this run, so the rates never reach their peak.")
+        return warmup
+    log.info(f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so at most a tenth of it warms up.")
+    return instead
+
+
+def warmup_cosine(config: CosineOptimizerConfig, plan: Plan) -> Schedule:
+    """CLoVE's: a line from a floor, then half a cosine back to it."""
+    steps = plan.total_steps
+    warmup = _fitting(config, round(config.warmup_epochs * plan.steps_per_epoch), steps, steps // 10)
+
+    def formula(step: int, peak: float) -> float:
+        return Cosine(peak=peak, end=peak / config.warmup_multiplier, total_steps=steps, warmup_steps=warmup)(step)
+
+    return _for_each_rate(config, plan, formula)
+
+
+def cosine_from_zero(config: OptimizerConfig, plan: Plan) -> Schedule:
+    """Barlow Twins': a line from zero, then half a cosine down to a thousandth."""
+    warmup: float = min(10 * plan.steps_per_epoch, plan.total_steps // 10)
+    if config.warmup_epochs is not None:
+        warmup = _fitting(config, round(config.warmup_epochs * plan.steps_per_epoch), plan.total_steps, None)
+    cosine = Cosine(peak=1, end=0.001, total_steps=plan.total_steps, warmup_steps=warmup)
+    return _for_each_rate(config, plan, lambda step, peak: peak * (step / warmup if step < warmup else cosine(step)))
+
+
+def epoch_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
+    """TCA's and the probes': half a cosine down to zero, constant within an epoch, times a linear warm-up."""
+    warmup = max(_fitting(config, config.warmup_epochs or 0, plan.epochs, None) * plan.steps_per_epoch, 1)
+    cosine = Cosine(peak=1, end=0, total_steps=math.ceil(plan.epochs))
+    return _for_each_rate(
+        config, plan, lambda step, peak: peak * cosine(step // plan.steps_per_epoch) * min((step + 1) / warmup, 1)
+    )
+
+
+def late_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
+    """PGT's and TIT's: constant within an epoch, and one epoch late, as in the published runs."""
+    warmup, first, last = _fitting(config, config.warmup_epochs or 0, plan.epochs, plan.epochs // 10), 1.25e-7, 1.25e-6
+
+    def formula(step: int, peak: float) -> float:
+        epoch = max(step // plan.steps_per_epoch - 1, 0)
+        if epoch < warmup:
+            return first + epoch * (peak - first) / warmup
+        return Cosine(peak=peak, end=last, total_steps=math.ceil(plan.epochs), warmup_steps=warmup)(epoch)
+
+    return _for_each_rate(config, plan, formula)
+
+
+def polynomial(config: OptimizerConfig, plan: Plan, decay_steps: int | None) -> Schedule:
+    """Down to zero at `decay_steps`, by default the run's end, with a power of 0.9; times a linear warm-up."""
+    warmup = max(_fitting(config, config.warmup_epochs or 0, plan.epochs, plan.epochs / 10) * plan.steps_per_epoch, 1)
+    if (length := decay_steps or plan.total_steps) < plan.total_steps:
+        raise UserError(
+            f"--decay-steps is {length:,}, so the rate would be 0 before step {plan.total_steps:,}. Raise it."
         )
-    return Cosine(
-        peak=peak, end=peak / config.warmup_multiplier, total_steps=plan.total_steps, warmup_steps=warmup_steps
+    return _for_each_rate(
+        config, plan, lambda step, peak: peak * (1 - step / length) ** 0.9 * min((step + 1) / warmup, 1)
     )

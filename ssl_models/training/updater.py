@@ -11,16 +11,11 @@ from torch import Tensor, nn
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.data.randomness import hash_keys
-from ssl_models.distributed import all_stack, all_sum, process_count, process_index
-from ssl_models.training.gradient_exchange import (
-    Adasum,
-    PowerSgd,
-    powersgd_rank,
-)
+from ssl_models.distributed import all_sum
+from ssl_models.training.gradient_exchange import choose_exchange
 from ssl_models.training.preparing import prepare_for_training
 from ssl_models.training.snapshot import Snapshot
 from ssl_models.training.tally import Tally
-from ssl_models.weights.files import with_prefix
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +40,7 @@ class Updater:
         self.prepared = prepare_for_training(accelerator, model, config, accumulation_steps)
         self.tally, self.epoch_tally = Tally(accelerator.device), Tally(accelerator.device)
         self._buffers, self._max_norm = Snapshot(model), config.max_gradient_norm
-        self._power_sgd = PowerSgd(model, rank) if (rank := powersgd_rank(config)) else None
-        merges = config.merges_steps and accelerator.num_processes > 1
-        self._adasum = Adasum(model, config.gradient_compression) if merges else None
+        self._exchange = choose_exchange(model, config)
         self._outputs: list[dict[str, Tensor]] = []
 
     def backward(self, *inputs: Any) -> None:
@@ -109,14 +102,10 @@ class Updater:
         return self.prepared(*inputs, **options)
 
     def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
-        by_ddp = self._power_sgd is None and self._adasum is None
-        return nullcontext() if is_last and by_ddp else self.accelerator.no_sync(self.prepared)
+        return nullcontext() if is_last and self._exchange.by_ddp else self.accelerator.no_sync(self.prepared)
 
     def step(self, rates: Mapping[str, float]) -> Tensor:
-        """Returns, as a boolean on the device, whether the step was applied.
-
-        A parameter group takes the rate that its "rate" names, by default "learning_rate".
-        """
+        """Returns, as a boolean on the device, whether the step was applied. `rates` come from a `Schedule`."""
         if len(self._outputs) != self.accumulation_steps:
             raise RuntimeError(f"a step takes {self.accumulation_steps} micro-batches, not {len(self._outputs)}")
         names = list(self._outputs[0])
@@ -126,33 +115,24 @@ class Updater:
 
         scaler, one = self.accelerator.scaler, values.new_ones(())
         scale = one if scaler is None else scaler.scale(one)
-        if self._power_sgd is not None:
-            self._power_sgd.average(scale)
-        if self._adasum is not None:
-            self._adasum.spread_overflow()
+        self._exchange.share(scale)
         if scaler is not None:
             scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([x.grad for x in self.model.parameters() if x.grad is not None])
         if self._max_norm is not None:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), self._max_norm, norm)
-        if self._adasum is not None:
-            norm = all_sum(norm) / self.accelerator.num_processes
+        norm = self._exchange.common_norm(norm)
         buffers = self._buffers.flat()
         checked = [values, *(part for part in buffers if part.is_floating_point())]
         sound = torch.stack([part.isfinite().all() for part in checked]).all()
         applied = sound & norm.isfinite()
 
         for group in self.optimizer.param_groups:
-            group["lr"] = rates[group.get("rate", "learning_rate")]
+            group["lr"] = rates[group["rate"]] * group["rate_share"]
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
-        if self._adasum is None:
-            self.optimizer.step()
-        else:
-            self._adasum.step(self.optimizer)
+        self._exchange.step(self.optimizer, applied)
         self.optimizer.zero_grad()
         self._buffers.restore_unless(applied, buffers)
-        if self._power_sgd is not None:
-            self._power_sgd.commit(applied)
         if scaler is not None:
             scaler.update()
         # While the loss scale is still falling, a gradient that overflows is routine.
@@ -168,12 +148,8 @@ class Updater:
             for name, parameter in self.model.named_parameters()
             for kind, tensor in self.optimizer.state.get(parameter, {}).items()
         }
-        if self._adasum is not None:
-            tensors = {f"each/{key}": all_stack(x, process_count()).cpu() for key, x in tensors.items()}
-        if self._power_sgd is not None:
-            tensors |= {f"powersgd/{name}": tensor for name, tensor in self._power_sgd.state().items()}
         scaler = self.accelerator.scaler
-        return tensors, {
+        return self._exchange.state(tensors), {
             "tally": self.tally.state(),
             "epoch_tally": self.epoch_tally.state(),
             "loss_scaler": None if scaler is None else scaler.state_dict(),
@@ -181,18 +157,12 @@ class Updater:
 
     def load_state(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
         parameters = dict(self.model.named_parameters())
-        own = {
-            key: rows[process_index()] if len(rows) == process_count() else rows.mean(0)
-            for key, rows in with_prefix(tensors, "each/optimizer/").items()
-        }
-        for key, tensor in (with_prefix(tensors, "optimizer/") | own).items():
+        for key, tensor in self._exchange.load_state(tensors).items():
             name, _, kind = key.rpartition("/")
             weight = parameters[name]
             # Fused kernels walk raw memory, so a state needs its weight's layout, which may be channels-last.
             fresh = torch.empty_like(weight if tensor.shape == weight.shape else tensor, device=weight.device)
             self.optimizer.state[weight][kind] = fresh.copy_(tensor)
-        if self._power_sgd is not None:
-            self._power_sgd.load_state(with_prefix(tensors, "powersgd/"))
         self.tally.load_state(values["tally"])
         if "epoch_tally" in values:
             self.epoch_tally.load_state(values["epoch_tally"])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -22,16 +22,22 @@ from ssl_models.weights.hub import download, is_hub_id
 
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
+_FOR_NO_IMAGES = Preprocessing.for_size(224)  # Format 1 stores one for every kind.
+
+Kind = Literal["backbone", "multitask", "video"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
+    kind: Kind = "backbone"
+    """What users load: an image backbone, a multi-task network, or a video encoder."""
     method: str
     citation: str = ""
     backbone: BackboneSpec
     prefix: str | None
     """What the backbone's keys start with. None where it does not work without the rest of its network."""
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing = _FOR_NO_IMAGES
+    """A video encoder has none, and its `backbone` only names it."""
     step: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that shaped the weights."""
@@ -46,11 +52,6 @@ class Description:
     scores: dict[str, Mapping[str, float]] = field(default_factory=dict)
     """The monitor's "first" and "last", for the weights that a run ends with."""
 
-    @property
-    def takes_videos(self) -> bool:
-        """Then `backbone` only names the encoder, and `preprocessing` has no part."""
-        return "frame_width" in self.network
-
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Those of a checkpoint that a finished run's file holds."""
         return tensors
@@ -64,10 +65,12 @@ class Description:
         settings = {
             name: Path(x).name if isinstance(x, str) and x[:1] == "/" else x for name, x in self.settings.items()
         }
-        return replace(self, prefix="", settings=settings, network={}, overall=None)
+        return replace(self, kind="backbone", prefix="", settings=settings, network={}, overall=None)
 
     def to_metadata(self) -> dict[str, str]:
-        return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(asdict(self))}
+        stored = asdict(self)
+        kind = stored.pop("kind")  # An entry of its own, which earlier releases pass over.
+        return {"format": "pt", "format_version": str(FORMAT_VERSION), "kind": kind, "ssl_models": json.dumps(stored)}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "Description | None":
@@ -79,7 +82,11 @@ class Description:
             stored = json.loads(metadata["ssl_models"])
             pixels = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()}
             parts = {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**pixels)}  # type: ignore[arg-type]
-            return cls(**{**stored, **parts})
+            network = stored.get("network", {})  # In files without a kind, only this shows it.
+            kind: Any = metadata.get(
+                "kind", "video" if "frame_width" in network else "multitask" if network else "backbone"
+            )
+            return cls(kind=kind, **{**stored, **parts})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The metadata of {file} is damaged ({error!r}). Copy the file again.") from None
 
@@ -161,7 +168,7 @@ def _opened(file: Path) -> Iterator[Any]:
 
 def backbone_tensors(tensors: Mapping[str, Tensor], description: Description, source: object) -> dict[str, Tensor]:
     """Named as in timm's model."""
-    if description.takes_videos:
+    if description.kind == "video":
         raise UserError(f"{source} holds a video encoder, and no image backbone. ssl_models.load opens it.")
     if description.prefix is None:
         raise UserError(
@@ -169,7 +176,7 @@ def backbone_tensors(tensors: Mapping[str, Tensor], description: Description, so
             "or adapters. It has no plain backbone to use or export; ssl_models.load opens the whole network."
         )
     own, name = with_prefix(tensors, description.prefix), description.backbone.name
-    return own | fresh_last_norm(name) if description.network and name in SWINS else own
+    return own | fresh_last_norm(name) if description.kind == "multitask" and name in SWINS else own
 
 
 def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

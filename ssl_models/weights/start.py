@@ -114,8 +114,7 @@ def choose_backbone(
             f"--weights {weights.location} are for {known.name}, and would give wrong features in {spec.name}. "
             f"Use --backbone {known.name}."
         )
-    if not dense:
-        spec = fit_size(spec, image_size)
+    spec = fit_size(spec, image_size)
     if spec.output_stride is not None:
         check_stride(spec)
         return spec

@@ -93,10 +93,8 @@ class Probe:
             import_module("ssl_models.methods.tca.extraction.job").SECONDS_BETWEEN_SAVES = 0
         register_optimizer_step_pre_hook(self.before_optimizer)
         steps, forward, write = Run.steps, Updater.forward, checkpoints.write_durably
-        Run.steps = lambda run: map(self.begin_step, steps(run))
+        Run.steps = lambda run, monitor: map(self.begin_step, steps(run, self.watch_epochs(monitor)))
         Updater.forward = lambda updater, *inputs, **options: forward(updater, *self.before_forward(inputs), **options)
-        validate = Run.validate
-        Run.validate = lambda run, measure, *every: validate(run, partial(self.validation, measure), *every)
         checkpoints.write_durably = lambda path, content: self.write(write, path, content)
 
     def imitate_a_gpu(self):
@@ -147,8 +145,11 @@ class Probe:
             tree_leaves(inputs)[0].data[0] = torch.nan
         return inputs
 
-    def validation(self, measure):
-        return measure() | ({"val_loss": -1.0} if self.step == self.plan.get("best_at") else {})
+    def watch_epochs(self, monitor):
+        end_epoch = monitor.end_epoch
+        lowest = {self.plan.get("best_at"): {"val_loss": -1.0}}
+        monitor.end_epoch = lambda *epoch: lowest.get(self.step) or end_epoch(*epoch)
+        return monitor
 
     def before_optimizer(self, optimizer, *_):
         if "gradients" in self.plan and self.rank == 0:

@@ -34,7 +34,11 @@ RUNS = {
     "barlow_twins": ("pretrain_barlow_twins", "--data images --eval-data images", ""),
     "multitask": ("train_multitask", "--data labelled", ""),
     "tca": ("train_tca", "--data store", ""),
-    "vicreg": ("pretrain_vicreg", "--data images", f"{_SHORT} --backbone swin_micro --image-size 32 --projector-widths 16"),
+    "vicreg": (
+        "pretrain_vicreg",
+        "--data images",
+        f"{_SHORT} --backbone swin_micro --image-size 32 --projector-widths 16",
+    ),
     "pgt": ("train_multitask", "--data labelled", f"{_DENSE} --architecture pgt --optimizer sgd --schedule cosine"),
     "tit": ("train_multitask", "--data labelled", f"{_DENSE} --architecture tit --optimizer sgd"),
     "finetune": (
@@ -60,7 +64,9 @@ def settings(script):
     found = {}
     for field, hint in leaves(config_class(script)):
         choices = [x for kind in (hint, *get_args(hint)) if get_origin(kind) is Literal for x in get_args(kind)]
-        found[field.name] = {"choices": choices} | ({} if field.default is dataclasses.MISSING else {"default": field.default})
+        found[field.name] = {"choices": choices} | (
+            {} if field.default is dataclasses.MISSING else {"default": field.default}
+        )
     folder = getattr(module_of(script), "RECIPES", None)
     recipes = {
         file.stem: flatten(parse(script, ["--config", file.stem, "--data", "x"]))

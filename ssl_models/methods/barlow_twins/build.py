@@ -1,7 +1,6 @@
 """From the settings of Barlow Twins to its network and data."""
 
 import logging
-from dataclasses import replace
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -10,7 +9,6 @@ from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.nn.features import prepare_for_pooled_training
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.pretraining import BackboneStart
 from ssl_models.weights.files import Description
@@ -31,25 +29,17 @@ def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
 
 def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Description, BarlowTwinsConfig]:
     """The network with its first weights, its description, and `config` with the method's unset settings filled in."""
-    size, rates = config.views.image_size, config.optimizer
-    start = BackboneStart(config.backbone, size, False, config.views.preprocessing, config.backbone.drop_path)
-    backbone, spec = start.backbone, start.spec
-    width = prepare_for_pooled_training(backbone, size)
-    if config.model.freeze_batch_norm and not any(isinstance(part, _BatchNorm) for part in backbone.modules()):
-        raise UserError(f"--freeze-batch-norm has no effect on {spec.name}, which has no BatchNorm. Leave it out.")
-    if rates.freezes_backbone:
-        backbone.requires_grad_(False)
-    model = BarlowTwins(backbone, width, config.model)
+    start = BackboneStart(config, config.views.image_size, preprocessing=config.views.preprocessing)
+    if config.model.freeze_batch_norm:
+        if not any(isinstance(part, _BatchNorm) for part in start.backbone.modules()):
+            raise UserError(
+                f"--freeze-batch-norm has no effect on {start.spec.name}, which has no BatchNorm. Leave it out."
+            )
+        if start.weights is None:
+            log.warning("No --weights are given, so BatchNorm's frozen statistics keep their untrained values.")
+    model = BarlowTwins(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    if start.weights is None and (rates.freezes_backbone or config.model.freeze_batch_norm):
-        log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
-
-    resolved = replace(
-        config,
-        backbone=start.resolved(config.backbone),
-        optimizer=replace(rates, base_learning_rate=rates.weight_rate, lars_trust=rates.trust),
-    )
-    return model, describe(spec, start.preprocessing), resolved
+    return model, describe(start.spec, start.preprocessing), start.resolved(config)
 
 
 def open_twin_data(config: BarlowTwinsConfig) -> TrainingData:

@@ -1,13 +1,13 @@
 """The settings of Barlow Twins."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from ssl_models.config.fields import flag, refuse_unused, require_range
+from ssl_models.config.fields import flag, require_range
+from ssl_models.config.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
 from ssl_models.config.pretraining import AugmentationConfig, MonitorConfig, PretrainingConfig
-from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
@@ -42,18 +42,6 @@ class TwinsConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwinBackboneConfig(BackboneConfig):
-    """The network being trained."""
-
-    drop_path: float = 0.0
-    """Stochastic depth: the chance that a sample skips the backbone's last block, and less for earlier ones."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "drop_path", low=0, high=0.9)
-
-
-@dataclass(frozen=True, kw_only=True)
 class BarlowTwinsModelConfig:
     """The projector and the loss."""
 
@@ -73,53 +61,41 @@ class BarlowTwinsModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RatesConfig:
-    """The optimizer. Each rate is the peak for a batch of 256, and is scaled by batch size / 256."""
+class TwinsOptimizerConfig(PretrainingOptimizerConfig):
+    """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
-    optimizer: Literal["lars", "sgd"] = "lars"
-    """SGD leaves out LARS's scaling of the weights' gradients. Neither decays biases and norms."""
+    usual_rates: ClassVar[dict[str, float]] = {"lars": 1.0, "sgd": 0.0048}
+    usual_weight_decay: ClassVar[float] = 1e-6
+
+    optimizer: Literal["lars", "sgd", "adam", "adamw"] = "lars"
+    """None of them decays biases and norms. A change to or from Adam or AdamW drops a recipe's learning rates and
+    weight decay."""
 
     base_learning_rate: float | None = None
-    """The rate of the weights. Unset: 1 for LARS, 0.0048 for SGD."""
+    """The main learning rate. Unset: 1 for LARS, 0.0048 for SGD, 5e-4 for Adam and AdamW."""
 
-    bias_learning_rate: float = 0.0048
-    """The rate of the biases and of the norms' scales."""
+    bias_learning_rate: float | None = None
+    """The learning rate of all biases and norms. Unset: 0.0048 for LARS and SGD, else that of their weights."""
 
-    backbone_learning_rate: float | None = None
-    """The rate of the backbone's weights. 0 freezes all of the backbone, its statistics too. Unset: as the others."""
-
-    momentum: float = 0.9
-    """Share of the optimizer's velocity kept at each step."""
-
-    weight_decay: float = 1e-6
-    """L2 penalty, added to the weights' gradient."""
-
-    lars_trust: float | None = None
-    """LARS scales a layer's gradient to this share of its weights' norm. Unset: 0.001."""
+    weight_decay: float | None = None
+    """AdamW applies it to the weights directly, and the others through the gradient. Unset: 0.04 for AdamW, else
+    1e-6."""
 
     warmup_epochs: float | None = None
     """Length of the linear warm-up from zero. Unset: 10, but at most a tenth of the run."""
 
     def __post_init__(self) -> None:
-        rates = (f"{name}_learning_rate" for name in ("base", "bias", "backbone"))
-        require_range(self, *rates, "weight_decay", "warmup_epochs", low=0)
-        require_range(self, "lars_trust", low=0, above=True)
-        require_range(self, "momentum", low=0, high=1)
-        if self.optimizer != "lars":
-            refuse_unused(self, "lars_trust", "--optimizer lars")
+        super().__post_init__()
+        require_range(self, "bias_learning_rate", low=0)
 
-    @property
-    def weight_rate(self) -> float:
-        default = 1.0 if self.optimizer == "lars" else 0.0048
-        return default if self.base_learning_rate is None else self.base_learning_rate
+    def resolved(self) -> Self:
+        is_given = self.bias_learning_rate is not None or self.optimizer in ADAPTIVE
+        return replace(super().resolved(), bias_learning_rate=self.bias_learning_rate if is_given else 0.0048)
 
-    @property
-    def trust(self) -> float | None:
-        return (self.lars_trust or 0.001) if self.optimizer == "lars" else None
-
-    @property
-    def freezes_backbone(self) -> bool:
-        return self.backbone_learning_rate == 0
+    def grouping(self) -> Grouping:
+        shared, biases = super().grouping(), self.resolved().bias_learning_rate
+        rates = shared.rates | ({} if biases is None else {"bias_learning_rate": biases})
+        return shared._replace(rates=rates, spares_biases=True, lars_eps=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,21 +112,20 @@ class ValidationConfig(MonitorConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class BarlowTwinsConfig(PretrainingConfig):
-    backbone: TwinBackboneConfig = field(default_factory=TwinBackboneConfig)
     views: TwinsConfig = field(default_factory=TwinsConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
-    optimizer: RatesConfig = field(default_factory=RatesConfig)
+    optimizer: TwinsOptimizerConfig = field(default_factory=TwinsOptimizerConfig)
     monitor: ValidationConfig = field(default_factory=ValidationConfig)
 
     def check_together(self) -> None:
+        super().check_together()
         for setting in fields(AugmentationConfig):
             if not self.views.augment and getattr(self.views.augmentation, setting.name) != setting.default:
                 raise UserError(f"{flag(setting.name)} has no effect with --no-augment. Leave out one of the two.")
         if self.views.pairs != "views" and self.monitor.knn_bank_size != MonitorConfig.knn_bank_size:
             raise UserError("--knn-bank-size has no effect on identities, which are matched among themselves.")
-        if self.optimizer.freezes_backbone and self.backbone.drop_path:
-            raise UserError("--drop-path has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
-        return {} if flags.get("augment") else {"augment": [setting.name for setting in fields(AugmentationConfig)]}
+        augmentation = [] if flags.get("augment") else [setting.name for setting in fields(AugmentationConfig)]
+        return {**super().followers(flags, recipe), "augment": augmentation}

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.config.pretraining import OptimizerConfig, PretrainingConfig, ViewChangesConfig
+from ssl_models.config.optimizer import CosineOptimizerConfig
+from ssl_models.config.pretraining import PretrainingConfig, ViewChangesConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -95,4 +96,4 @@ class CloveModelConfig:
 class CloveConfig(PretrainingConfig):
     views: MultiCropConfig = field(default_factory=MultiCropConfig)
     model: CloveModelConfig = field(default_factory=CloveModelConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)

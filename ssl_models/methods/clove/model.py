@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ssl_models.methods.clove.attention import CellAttention
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
-from ssl_models.nn.moving_average import move_towards
+from ssl_models.nn.features import features
+from ssl_models.nn.frozen import move_towards
 from ssl_models.nn.precision import unit_length
 
 
@@ -19,7 +20,8 @@ class Clove(nn.Module):
     """A student that predicts, cell by cell, a slowly moving teacher's embedding of the same place.
 
     Args:
-        backbone: A module whose `forward_features` maps (B, 3, H, W) to (B, `width`, h, w).
+        backbone: A module whose `forward_features` maps (B, 3, H, W) to (B, `width`, h, w), or one of timm's
+            ViTs or Swins.
         width: Channels of that map.
         config: The heads and the loss.
     """
@@ -88,5 +90,5 @@ class Clove(nn.Module):
 
 def _project(backbone: Any, projector: nn.Module, images: Tensor) -> Tensor:
     """(B, 3, H, W) -> (B, h, w, D). With channels-last maps the reshapes copy nothing."""
-    cells = backbone.forward_features(images).permute(0, 2, 3, 1)
+    cells = features(backbone, images).map
     return projector(cells.flatten(0, 2)).unflatten(0, cells.shape[:3])

@@ -1,15 +1,20 @@
-"""From the settings of train_multitask to its data and network."""
+"""From the settings of train_multitask to its data, network and schedule."""
 
 import logging
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ssl_models.config.fields import flag, refuse_unused
+from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import (
     DEMO_SHAPES,
     ONLY_WITH,
     ArchitectureConfig,
+    DenseOptimizerConfig,
     EncoderConfig,
     MultiTaskConfig,
 )
@@ -23,9 +28,11 @@ from ssl_models.methods.multitask.spec import NetworkSpec, usual_decoder_heads
 from ssl_models.methods.multitask.start import find_start, load_start
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
 from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.nn.frozen import freeze
 from ssl_models.nn.swins import SHORT_NAMES, SWINS
-from ssl_models.training.plan import usual_batch_size
+from ssl_models.training.plan import Plan, usual_batch_size
 from ssl_models.training.run_folder import choose_folder
+from ssl_models.training.schedules import Schedule, late_cosine, polynomial
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
 
@@ -53,9 +60,11 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     batch_size = config.run.batch_size or max(2, usual_batch_size(len(train), _BATCH_SIZE))
     epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
     filled: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
-    return DenseData(train=train, evaluation=evaluation, samples=samples, cropping=cropping), replace(
+    canvas_size = place.canvas_for(max(sides))
+    data = DenseData(train=train, evaluation=evaluation, samples=samples, canvas_size=canvas_size, cropping=cropping)
+    return data, replace(
         config,
-        data=replace(place, canvas_size=place.canvas_for(max(sides)), **filled),
+        data=replace(place, canvas_size=canvas_size, **filled),
         views=replace(views, image_size=cropping.size),
         run=replace(config.run, batch_size=batch_size),
         output=replace(config.output, eval_every_steps=epochs * (len(train) // batch_size) if epochs else interval),
@@ -79,6 +88,11 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
         load_start(model, name, weights, pixels)
     elif weights is None and config.data.data != DEMO_SHAPES:
         log.info("The encoder starts from random weights. It learns much sooner with --pretrained or --weights.")
+
+    if config.optimizer.freezes_backbone:
+        if not spec.has_plain_encoder:
+            raise UserError("--backbone-learning-rate 0 would freeze the prompts or adapters too. Give a small one.")
+        freeze(model.backbone)
 
     rate = (1e-4 if weights and name in SWINS else 5e-4) * (20 if config.optimizer.optimizer == "sgd" else 1)
     resolved = replace(
@@ -119,7 +133,9 @@ def network_spec(
         image_size=size,
         canvas_size=config.data.canvas_for(max(size)),
         conditional=config.network.architecture != "multi_decoder",
-        drop_path=0.3 * (backbone in SWINS) if drop_path is None else drop_path,
+        drop_path=0.3 * (backbone in SWINS and not config.optimizer.freezes_backbone)
+        if drop_path is None
+        else drop_path,
         **parts,
     )
     return spec, parts
@@ -145,3 +161,12 @@ def _network_settings(config: ArchitectureConfig, backbone: str) -> dict[str, An
             f"stage(s) of --decoder-depths, each of which divides the decoder's width, {width}."
         )
     return settings
+
+
+def learning_rates(config: DenseOptimizerConfig, plan: Plan) -> Schedule:
+    return late_cosine(config, plan) if config.schedule == "cosine" else polynomial(config, plan, config.decay_steps)
+
+
+def task_turns(tasks: int, seed: int, epoch: int, device: torch.device) -> Tensor:
+    """Each task's place in an epoch's order, the same on all processes."""
+    return torch.from_numpy(permutation(tasks, Purpose.TASKS, seed, epoch)).to(device, non_blocking=True)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import tyro
 
 from ssl_models.config.fields import FREE, UNUSED, flag, refuse_unused, require_range
+from ssl_models.config.optimizer import BackboneOptimizerConfig, Grouping
 from ssl_models.config.shared import BackboneConfig, DataConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.sections import flatten_sections
@@ -204,18 +205,15 @@ class ArchitectureConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseOptimizerConfig:
+class DenseOptimizerConfig(BackboneOptimizerConfig):
     """The optimizer and its schedule."""
 
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
-    """SGD has a momentum of 0.9."""
+    """AdamW, Adam, or SGD with momentum."""
 
     learning_rate: float | None = None
     """The peak rate; it is not scaled by the batch size. Unset: 1e-4 for a Swin with trained weights, else 5e-4; for
     SGD 20 times that."""
-
-    weight_decay: float = 1e-4
-    """Of every parameter. AdamW applies it to the weights directly, and the others through the gradient."""
 
     schedule: Literal["poly", "cosine"] = "poly"
     """Poly falls at each step, with a power of 0.9. Cosine changes once an epoch, as in the published recipes."""
@@ -227,8 +225,11 @@ class DenseOptimizerConfig:
     """The step at which the poly schedule would reach 0. Unset: the run's last."""
 
     def __post_init__(self) -> None:
-        require_range(self, "weight_decay", "warmup_epochs", low=0)
+        super().__post_init__()
         require_range(self, "learning_rate", "decay_steps", low=0, above=True)
+
+    def grouping(self) -> Grouping:
+        return Grouping(self.rates_with(self.learning_rate), self.weight_decay or 0.0, layer_decay=self.layer_decay)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,12 +285,14 @@ class MultiTaskConfig(TrainingConfig):
             "pretrained": ("weights",) if flags.get("pretrained") else (),
             "image_size": ("canvas_size",),
             "schedule": ("decay_steps",),
+            "backbone_learning_rate": ("drop_path",) if flags.get("backbone_learning_rate") == 0 else (),
             "eval_every_steps": ("eval_every_epochs",),
             "eval_every_epochs": ("eval_every_steps",),
         }
 
     def check_together(self) -> None:
         self.network.check_parts()
+        self.optimizer.check_frozen(self.encoder.drop_path)
         if self.data.dataset is not None and self.data.data == DEMO_SHAPES:
             raise UserError(f"This recipe is for {self.data.dataset}. Add --data, the folder that its archive is in.")
         if self.encoder.pretrained:

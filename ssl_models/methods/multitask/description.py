@@ -33,6 +33,7 @@ def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, pixel
     """The preprocessing's size is the one that the exported encoder is built for."""
     size = _SWIN_SIZE if backbone.name in SWINS else min(spec.image_size)
     return _NetworkDescription(
+        kind="multitask",
         method=METHODS[architecture],
         citation=_CITATIONS.get(architecture, ""),
         backbone=replace(backbone, image_size=size) if backbone.name in SWINS else backbone,

@@ -46,7 +46,7 @@ def build_network(file: Path, tensors: Mapping[str, Tensor], description: Descri
 
 def open_network(location: str, flag: str = "--weights") -> tuple[MultiTaskNetwork, Description, Path]:
     file, tensors, description = read_own_weights(location)
-    if not description.network or description.takes_videos:
+    if description.kind != "multitask":
         raise UserError(f"{flag} is {location}, an encoder that predicts nothing. Give a run of train_multitask.py.")
     if bad := next((name for name, x in tensors.items() if not x.isfinite().all()), None):
         raise UserError(f"{file} holds values that are not finite, in {bad}. Use other weights.")

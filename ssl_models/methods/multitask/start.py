@@ -1,12 +1,10 @@
 """The weights that a multi-task run starts from."""
 
 import logging
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import timm
-from torch import Tensor
 
 from ssl_models.config.shared import OutputConfig
 from ssl_models.errors import UserError
@@ -54,7 +52,7 @@ def _imagenet_name(backbone: str) -> str:
 
 def load_start(network: MultiTaskNetwork, backbone: str, weights: StartingWeights, pixels: Preprocessing) -> None:
     own = network.state_dict()
-    if weights.description and "tasks" in weights.description.network:
+    if is_whole := weights.description and weights.description.kind == "multitask":
         offered = weights.tensors
     elif backbone in SWINS:
         tensors = merged_at_start(unwrapped(weights.tensors))
@@ -63,7 +61,7 @@ def load_start(network: MultiTaskNetwork, backbone: str, weights: StartingWeight
     else:
         return load_matching(network.backbone, weights, pixels)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
-    needed, given = _shared_encoder(own), _shared_encoder(offered)
+    needed, given = filter(is_shared_encoder, own), filter(is_shared_encoder, offered)
     deeper = [name for name in given if name not in own and name.startswith("backbone.layer")]
     if wrong := [name for name in needed if name not in matched] + deeper:
         raise UserError(
@@ -74,12 +72,13 @@ def load_start(network: MultiTaskNetwork, backbone: str, weights: StartingWeight
         raise UserError(f"--weights {weights.location} holds values that are not finite, in {bad}. Use other weights.")
     network.load_state_dict(matched, strict=False)
     log.info(f"Starting from {weights.location}: {len(matched)} of the network's {len(own)} tensors matched.")
-    if weights.description and weights.description.network and (unused := sorted(set(offered) - set(matched))):
+    if is_whole and (unused := sorted(set(offered) - set(matched))):
         log.warning(
             f"{len(unused)} of its tensors are for other tasks or parts, and are left out, such as {unused[0]}."
         )
 
 
-def _shared_encoder(tensors: Mapping[str, Tensor]) -> list[str]:
+def is_shared_encoder(name: str) -> bool:
+    """Whether a tensor belongs to the backbone proper, and not to the prompts or adapters in it."""
     others = (".adapters_", ".all_prompt_embeddings.", ".attn_mask", ".relative_position_index")
-    return [name for name in tensors if name.startswith("backbone.") and not any(part in name for part in others)]
+    return name.startswith("backbone.") and not any(part in name for part in others)

@@ -1,13 +1,12 @@
-"""From the settings of train_tca to its network and its schedule."""
+"""From the settings of train_tca to its network."""
 
 import logging
-import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from ssl_models.config.fields import flag
+from ssl_models.config.optimizer import USUAL_MOMENTUM
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.config import EncoderConfig, TcaConfig, TcaOptimizerConfig
+from ssl_models.methods.tca.config import EncoderConfig, TcaConfig
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.loading import describe, open_encoder
@@ -15,7 +14,6 @@ from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.pairs.training_data import PairData
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
-from ssl_models.training.plan import Plan
 from ssl_models.weights.files import Description
 from ssl_models.weights.hub import absolute_or_hub_id
 
@@ -26,23 +24,22 @@ _EPOCHS, _LARGEST_BANK, _RATE_AT_WIDTH_1 = 20, 65_536, 0.128
 
 def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaConfig]:
     """The network with its first weights, its description, and `config` with the unset settings filled in."""
-    encoder, contrast, run = _encoder(config.network, data.batches.videos), config.contrast, config.run
+    encoder, contrast, run = _encoder(config.network, data.reader.videos), config.contrast, config.run
     spec, is_circle = encoder.spec, contrast.loss != "infonce"
     contrast = replace(
         contrast,
         temperature=contrast.temperature or (1.0 if is_circle else 0.07),
         margin=ContrastiveLoss.margin if is_circle and contrast.margin is None else contrast.margin,
         gamma=contrast.gamma or (ContrastiveLoss.gamma if is_circle else None),
-        bank_size=contrast.bank_size or min(2 * data.batches.negatives * (run.batch_size or 0), _LARGEST_BANK),
+        bank_size=contrast.bank_size or min(2 * data.reader.negatives * (run.batch_size or 0), _LARGEST_BANK),
     )
     settings = {name: x for name in ("temperature", "margin", "gamma") if (x := getattr(contrast, name)) is not None}
     model = Tca(
         encoder, ContrastiveLoss(name=contrast.loss, **settings), contrast.bank_size or 0, contrast.key_momentum
     )
     sizes = {name: getattr(spec, name) for name in ("encoder", *USUAL[spec.encoder])}
-    momentum = (
-        0.9 if config.optimizer.optimizer == "sgd" and config.optimizer.momentum is None else config.optimizer.momentum
-    )
+    momentum = config.optimizer.momentum
+    momentum = USUAL_MOMENTUM if config.optimizer.optimizer == "sgd" and momentum is None else momentum
     rate = config.optimizer.learning_rate or _RATE_AT_WIDTH_1 / spec.frame_width
     resolved = replace(
         config,
@@ -69,13 +66,3 @@ def _encoder(config: EncoderConfig, videos: Videos) -> VideoEncoder:
     encoder.load_state_dict(start.state_dict())
     log.info(f"Starting from {config.weights}.")
     return encoder
-
-
-def rate_schedule(config: TcaOptimizerConfig, plan: Plan) -> Callable[[int], float]:
-    epochs, warmup = math.ceil(plan.epochs), max(config.warmup_epochs * plan.steps_per_epoch, 1)
-
-    def rate(step: int) -> float:
-        falling = (1 + math.cos(math.pi * (step // plan.steps_per_epoch) / epochs)) / 2
-        return (config.learning_rate or 0) * falling * min((step + 1) / warmup, 1)
-
-    return rate

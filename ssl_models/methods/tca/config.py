@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from tyro.conf import Suppress
-
-from ssl_models.config.fields import FREE, UNUSED, refuse_unused, require_range
-from ssl_models.config.shared import DataConfig, RunConfig, TrainingConfig
+from ssl_models.config.fields import FREE, refuse_unused, require_range
+from ssl_models.config.optimizer import Grouping, OptimizerConfig
+from ssl_models.config.shared import RunConfig, SourceConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.spec import USUAL, LossName
 
@@ -17,7 +16,7 @@ RECIPES = Path(__file__).with_name("recipes")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairDataConfig(DataConfig):
+class PairDataConfig(SourceConfig):
     """The features, and which videos are related."""
 
     data: str | None = field(default=None, metadata=FREE)
@@ -45,14 +44,6 @@ class PairDataConfig(DataConfig):
 
     max_broken_share: float = field(default=0.01, metadata=FREE)
     """Stop once more than this share of the videos has proved unusable. Ten are always tolerated."""
-
-    split: Suppress[str | None] = field(default=None, metadata=UNUSED)
-    eval_split: Suppress[str | None] = field(default=None, metadata=UNUSED)
-    image_column: Suppress[str | None] = field(default=None, metadata=UNUSED)
-    label_column: Suppress[str | None] = field(default=None, metadata=UNUSED)
-    streaming: Suppress[bool] = field(default=False, metadata=UNUSED)
-    canvas_size: Suppress[int | None] = field(default=None, metadata=UNUSED)
-    cache_in_memory: Suppress[bool] = field(default=False, metadata=UNUSED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,29 +153,22 @@ class ContrastConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TcaOptimizerConfig:
+class TcaOptimizerConfig(OptimizerConfig):
     """The optimizer. Its rate falls along a cosine, once an epoch."""
 
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     """The authors use Adam."""
 
     learning_rate: float | None = None
     """The peak rate; it is scaled by neither the batch size nor the number of processes. Unset: 0.128 divided by the
     features' width, which is 1.25e-4 for 1,024."""
 
-    momentum: float | None = None
-    """Of SGD. Unset: 0.9."""
-
-    weight_decay: float = 1e-4
-    """L2 penalty, added to every parameter's gradient."""
-
-    warmup_epochs: float = 0
-    """The rate also rises linearly for this long."""
-
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_range(self, "learning_rate", low=0, above=True)
-        require_range(self, "weight_decay", "warmup_epochs", low=0)
-        require_range(self, "momentum", low=0, high=1)
+
+    def grouping(self) -> Grouping:
+        return Grouping({"learning_rate": self.learning_rate or 0.0}, self.weight_decay or 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,8 +229,6 @@ class TcaConfig(TrainingConfig):
                 f"--temperature is {contrast.temperature}. With --loss circle_paper it must be 1: at 0.07, a positive "
                 "with a cosine above 0.09 gets no gradient."
             )
-        if self.optimizer.optimizer != "sgd":
-            refuse_unused(self.optimizer, "momentum", "--optimizer sgd")
         is_given = self.data.eval_data is not None or self.data.eval_pairs is not None
         usual = PairDataConfig.holdout_share, RetrievalMonitorConfig.eval_samples
         if is_given and (self.data.holdout_share or usual[0], self.monitor.eval_samples) != usual:

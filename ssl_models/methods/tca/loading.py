@@ -11,7 +11,6 @@ from ssl_models.errors import UserError
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import FILE_NAME, Description, with_prefix
 from ssl_models.weights.loading import read_own_weights
 
@@ -35,11 +34,11 @@ class _EncoderDescription(Description):
 
 def describe(spec: EncoderSpec) -> Description:
     return _EncoderDescription(
+        kind="video",
         method=METHOD,
         citation=_CITATION,
         backbone=BackboneSpec(name=spec.encoder),
         prefix=None,
-        preprocessing=Preprocessing.for_size(224),
         network=asdict(spec),
     )
 
@@ -57,7 +56,7 @@ def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: Descri
 def open_encoder(location: str, frame_width: int, features: str | None) -> VideoEncoder:
     """For features of that width and identity."""
     file, tensors, description = read_own_weights(location)
-    if not description.takes_videos:
+    if description.kind != "video":
         raise UserError(f"--weights is {location}, a network for images. Give a run of train_tca.py, or leave it out.")
     encoder = build_encoder(file, tensors, description)
     if bad := next((name for name, x in encoder.state_dict().items() if not x.isfinite().all()), None):

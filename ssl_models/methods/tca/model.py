@@ -9,7 +9,7 @@ from ssl_models.distributed import all_stack, process_count
 from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.packing import Packed
-from ssl_models.nn.moving_average import move_towards
+from ssl_models.nn.frozen import move_towards
 from ssl_models.nn.precision import unit_length
 
 NOBODY = -1

@@ -1,11 +1,7 @@
 """From VICReg's settings to its network."""
 
-from dataclasses import replace
-
 from ssl_models.methods.vicreg.config import VicregConfig
 from ssl_models.methods.vicreg.model import Vicreg
-from ssl_models.nn.features import prepare_for_pooled_training
-from ssl_models.training.optimizers import resolve_optimizer
 from ssl_models.training.pretraining import BackboneStart
 from ssl_models.weights.files import Description
 
@@ -16,11 +12,10 @@ _CITATION = (
 
 def build_vicreg(config: VicregConfig) -> tuple[Vicreg, Description, VicregConfig]:
     """The network with its first weights, its description, and `config` with the unset settings filled in."""
-    start = BackboneStart(config.backbone, config.views.image_size)
-    model = Vicreg(start.backbone, prepare_for_pooled_training(start.backbone, config.views.image_size), config.model)
+    start = BackboneStart(config, config.views.image_size)
+    model = Vicreg(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
     description = Description(
         method="VICReg", citation=_CITATION, backbone=start.spec, prefix="backbone.", preprocessing=start.preprocessing
     )
-    resolved = replace(config, backbone=start.resolved(config.backbone), optimizer=resolve_optimizer(config.optimizer))
-    return model, description, resolved
+    return model, description, start.resolved(config)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ssl_models.config.fields import require_range
-from ssl_models.config.pretraining import AugmentationConfig, OptimizerConfig, PretrainingConfig
+from ssl_models.config.optimizer import CosineOptimizerConfig
+from ssl_models.config.pretraining import AugmentationConfig, PretrainingConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).with_name("recipes")
@@ -48,4 +49,4 @@ class VicregModelConfig:
 class VicregConfig(PretrainingConfig):
     views: VicregViewsConfig = field(default_factory=VicregViewsConfig)
     model: VicregModelConfig = field(default_factory=VicregModelConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)

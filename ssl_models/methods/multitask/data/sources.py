@@ -1,14 +1,17 @@
 """What `--data` may name for dense tasks, and the images that a run takes from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+import torch
 
 from ssl_models.config.shared import DataConfig
 from ssl_models.data.holdout import hold_out
 from ssl_models.data.listing import Listing
-from ssl_models.data.readers import BatchReader
+from ssl_models.data.loader import load_batches
+from ssl_models.data.sampler import StepSampler
 from ssl_models.data.sources import Source, absolute, locate
 from ssl_models.data.training_data import TrainingData, cached_if_wanted, choose_splits, tell_data
 from ssl_models.errors import UserError
@@ -43,8 +46,8 @@ class DenseData(TrainingData):
     evaluation: DenseImages | None
     cropping: Cropping
 
-    def reader(self, side: int, seed: int) -> BatchReader:
-        return DenseReader(self.train, side, self.cropping)
+    def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
+        return load_batches(DenseReader(self.train, self.canvas_size, self.cropping), order, workers, device)
 
 
 def open_dense_source(location: str, flag: str, dataset: str | None, image_column: str | None) -> DenseSource:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,24 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.views import Standardize
 from ssl_models.distributed import process_index
-from ssl_models.evaluation.passes import Loading
-from ssl_models.evaluation.verdict import Reading, Scores, Verdict
 from ssl_models.methods.multitask.config import DenseMonitorConfig
 from ssl_models.methods.multitask.data.sources import DenseData
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.maps import as_colours, as_map
 from ssl_models.methods.multitask.scores.metrics import direction, main_names, overall
 from ssl_models.methods.multitask.scores.passes import Sums, predictions
-from ssl_models.methods.multitask.tasks import Task
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict
 
 _SHOWN, _TILE_WIDTH = 4, 256
 
 
-class DenseMonitor:
+class DenseMonitor(Monitor):
+    best = HIGHEST_OVERALL_SCORE
+
     def __init__(
         self,
         network: MultiTaskNetwork,
@@ -38,11 +38,17 @@ class DenseMonitor:
     ) -> None:
         images = data.evaluation or data.train
         self._images = images.take(np.sort(permutation(len(images), Purpose.SUBSET)[: config.eval_samples]))
-        self._predict = partial(predictions, network, pixels=pixels, loading=loading, batch_size=config.eval_batch_size)
+        self._predict = partial(
+            predictions,
+            network,
+            pixels=pixels,
+            loading=loading,
+            batch_size=config.eval_batch_size,
+            canvas_size=data.canvas_size,
+        )
         self._tasks, self._loading, self._standardize = network.spec.tasks, loading, Standardize(pixels)
 
     def score(self) -> Scores:
-        """All processes call it."""
         sums = Sums(self._tasks, self._loading.device)
         for predicted in self._predict(images=self._images):
             sums.add(predicted)
@@ -66,22 +72,18 @@ class DenseMonitor:
                     rows[task.name].append(F.interpolate(row[None], (height, 3 * _TILE_WIDTH), mode="area")[0])
         return {f"input, truth, prediction/{name}": torch.cat(parts, 1) for name, parts in rows.items()}
 
-
-def reading_of(tasks: Sequence[Task]) -> Reading:
-    def show(scores: Scores) -> str:
-        shown = [f"{_spoken(name)} {scores[name]:.4g}" for name in main_names(tasks, scores)]
+    def show(self, scores: Scores) -> str:
+        shown = [f"{_spoken(name)} {scores[name]:.4g}" for name in main_names(self._tasks, scores)]
         return ", ".join([*shown, f"on {scores['images']:,.0f} images"])
 
-    def judge(first: Scores, last: Scores) -> Verdict:
+    def judge(self, first: Scores, last: Scores) -> Verdict:
         if not math.isfinite(last["overall"]):
             return Verdict("collapsed", "Verdict: collapsed. The predictions are not finite. Lower --learning-rate.")
-        names = main_names(tasks, last)
+        names = main_names(self._tasks, last)
         if stuck := [_spoken(name) for name in names if direction(name) * (last[name] - first[name]) <= 0]:
             remedy = "Train for longer, or raise that task's weight."
             return Verdict("stalled", f"Verdict: stalled. No better than at the start: {', '.join(stuck)}. {remedy}")
         return Verdict("learning", "Verdict: learning. Every task scores better than at the start.")
-
-    return Reading(show, judge)
 
 
 def _spoken(name: str) -> str:

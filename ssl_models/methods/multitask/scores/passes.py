@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ssl_models.console import with_progress
-from ssl_models.data.loader import load_batches
+from ssl_models.data.loader import Loading, load_batches
 from ssl_models.distributed import all_sum, process_count, process_index
 from ssl_models.errors import UserError
-from ssl_models.evaluation.passes import Loading, evaluating
+from ssl_models.evaluation.passes import evaluating
 from ssl_models.methods.multitask.data.dense_images import DenseImages
 from ssl_models.methods.multitask.data.reader import DenseReader
 from ssl_models.methods.multitask.data.views import DenseViews, View
@@ -45,6 +45,7 @@ def predictions(
     pixels: Preprocessing,
     loading: Loading,
     batch_size: int,
+    canvas_size: int,
     shared: bool = True,
 ) -> Iterator[Predicted]:
     """Of this process's share or, if not `shared`, of all. An image's padding does not depend on its batch."""
@@ -52,7 +53,7 @@ def predictions(
     requests = [(own[at : at + batch_size],) * 2 for at in range(0, len(own), batch_size)]
     views = DenseViews(images.tasks, pixels, network.spec.image_size).to(loading.device)
     tasks = [name for name in network.tasks if name in {task.name for task in images.tasks}]
-    reader, workers = DenseReader(images, loading.side, cropping=None), min(loading.workers, len(requests[1:]))
+    reader, workers = DenseReader(images, canvas_size, cropping=None), min(loading.workers, len(requests[1:]))
     with closing(load_batches(reader, requests, workers, loading.device)) as batches:
         for batch in with_progress(batches, len(requests), "Batches evaluated") if shared else batches:
             loading.broken.note(batch.broken)

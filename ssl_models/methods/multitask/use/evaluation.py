@@ -10,10 +10,10 @@ import torch
 from accelerate import Accelerator
 
 from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.loader import Loading
 from ssl_models.data.workers import in_parallel
 from ssl_models.distributed import gather_json
 from ssl_models.errors import UserError
-from ssl_models.evaluation.passes import Loading
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.edges import THRESHOLDS, edge_counts, ods_f
@@ -57,7 +57,6 @@ def _score(
 ) -> dict[str, Any]:
     tasks, images = data.open(network.spec.tasks, boundaries=config.odsf)
     loading = Loading(
-        side=config.canvas_size or network.spec.canvas_size,
         workers=count_workers(data.place.num_workers, accelerator),
         device=accelerator.device,
         autocast=accelerator.autocast,
@@ -68,7 +67,14 @@ def _score(
     edges = [task for task in tasks if task.kind == "edges" and config.odsf]
 
     def edge_jobs() -> Iterator[EdgeJob]:
-        for found in predictions(network.to(accelerator.device), images, description.preprocessing, loading, share):
+        for found in predictions(
+            network.to(accelerator.device),
+            images,
+            description.preprocessing,
+            loading,
+            share,
+            config.canvas_size or network.spec.canvas_size,
+        ):
             sums.add(found)
             for member, index in enumerate(found.indices):
                 if folder is not None:

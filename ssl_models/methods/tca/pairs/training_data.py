@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,10 +11,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.shared import SourceConfig
 from ssl_models.data.holdout import FEWEST_HELD_OUT
 from ssl_models.data.images import Rows
+from ssl_models.data.loader import load_batches
 from ssl_models.data.randomness import Purpose, hash_keys
+from ssl_models.data.sampler import StepSampler
 from ssl_models.data.sources import short_name
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
@@ -36,38 +39,36 @@ _SHARE_OF_MEMORY = 0.4
 class PairData:
     kind: ClassVar[str] = "videos"
     unit: ClassVar[str] = "pairs"
-    stream: ClassVar[None] = None
-    pairs: ClassVar[None] = None
 
     train: Rows
     """The videos that a batch may hold."""
     samples: int
     relations: Relations
-    batches: PairReader
+    reader: PairReader
     evaluation: Protocol
 
     @property
     def epoch_samples(self) -> int:
-        return len(self.batches.draws)
+        return len(self.reader.draws)
 
-    def reader(self, side: int, seed: int) -> PairReader:
-        return self.batches
+    def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
+        return load_batches(self.reader, order, workers, device)
 
-    def summary(self, config: DataConfig) -> dict[str, Any]:
+    def summary(self, config: SourceConfig) -> dict[str, Any]:
         return {"name": short_name(config.data or DEMO_CLIPS), "videos": len(self.train), "pairs": self.epoch_samples}
 
     def fingerprints(self) -> dict[str, str | None]:
-        places = [self.train.searchsorted(x) for x in (*map(np.asarray, self.relations.groups), self.batches.pool)]
+        places = [self.train.searchsorted(x) for x in (*map(np.asarray, self.relations.groups), self.reader.pool)]
         pairs = hashlib.sha256(b"|".join(own.tobytes() for own in places)).hexdigest()
         scored = np.union1d(self.evaluation.queries, self.evaluation.database)
         return {
-            "data": self.batches.videos.fingerprint(self.train) + pairs,
+            "data": self.reader.videos.fingerprint(self.train) + pairs,
             "eval_data": self.evaluation.videos.fingerprint(scored),
         }
 
     def on_device(self, wanted: bool | None, device: torch.device) -> Tensor | None:
         """All features that training takes, if they fit. Otherwise the workers read each batch's."""
-        videos = self.batches.videos
+        videos = self.reader.videos
         size = 2 * videos.width * int(videos.lengths[self.train].sum())
         free = (
             torch.cuda.mem_get_info(device)[0]
@@ -78,7 +79,7 @@ class PairData:
         log.info(
             f"The features take {size / 2**20:,.1f} MiB, and are {'kept on the device' if fits else 'prefetched'}."
         )
-        return self.batches.load(self.train, device) if fits else None
+        return self.reader.load(self.train, device) if fits else None
 
 
 def open_pair_data(config: TcaConfig) -> tuple[PairData, TcaConfig]:
@@ -117,9 +118,9 @@ def open_pair_data(config: TcaConfig) -> tuple[PairData, TcaConfig]:
         f"Data: {len(train):,} videos from {location}, in {len(draws):,} pairs by {pairs}; "
         f"{len(evaluation.database):,} {purpose}."
     )
-    batches = PairReader(videos, draws, pool, families, negatives, windows)
+    reader = PairReader(videos, draws, pool, families, negatives, windows)
     batch_size = config.run.batch_size or max(2, usual_batch_size(len(draws)))
-    return PairData(train=train, samples=samples, relations=relations, batches=batches, evaluation=evaluation), replace(
+    return PairData(train=train, samples=samples, relations=relations, reader=reader, evaluation=evaluation), replace(
         config,
         data=replace(place, pairs=pairs, eval_pairs=eval_pairs),
         sampling=replace(config.sampling, negatives=negatives),

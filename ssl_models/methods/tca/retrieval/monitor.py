@@ -2,16 +2,18 @@
 
 from functools import cached_property
 
-from ssl_models.evaluation.passes import Loading
-from ssl_models.evaluation.verdict import Reading, Scores, Verdict
+from ssl_models.data.loader import Loading
 from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.retrieval.embedding import Embedder
 from ssl_models.methods.tca.retrieval.protocols import Protocol
 from ssl_models.methods.tca.retrieval.scoring import score
+from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict
 
 
-class RetrievalMonitor:
+class RetrievalMonitor(Monitor):
     """Ranks by the videos' vectors. Of a benchmark's several figures, the first stands as "mAP"."""
+
+    best = HIGHEST_OVERALL_SCORE
 
     def __init__(self, encoder: VideoEncoder, protocol: Protocol, loading: Loading) -> None:
         self._encoder, self._protocol, self._loading = encoder, protocol, loading
@@ -21,32 +23,32 @@ class RetrievalMonitor:
         return _first_map(score(self._protocol, Embedder(None, self._loading.device), "cosine", self._loading.broken))
 
     def score(self) -> Scores:
-        """All processes call it."""
         embedder = Embedder(self._encoder, self._loading.device, autocast=self._loading.autocast)
         scores = score(self._protocol, embedder, "cosine", self._loading.broken)
         if "queries" not in scores:
             return {**scores, "plain_mAP": self._plain}
         return {"mAP": _first_map(scores), **scores, "plain_mAP": self._plain, "overall": _first_map(scores)}
 
+    def end_epoch(self, epochs: int, is_last: bool) -> Scores:
+        """Only the mean loss is logged."""
+        return {}
+
+    def show(self, scores: Scores) -> str:
+        own = f"{scores['mAP']:.1f}%" if "mAP" in scores else "not finite"
+        return (
+            f"mAP {own}, against {scores['plain_mAP']:.1f}% for the plain features, on {scores['videos']:,.0f} videos"
+        )
+
+    def judge(self, first: Scores, last: Scores) -> Verdict:
+        if "mAP" not in last:
+            return Verdict("collapsed", "Verdict: collapsed. The vectors are not finite. Lower --learning-rate.")
+        if last["mAP"] > max(first.get("mAP", 0), last["plain_mAP"]):
+            return Verdict(
+                "learning", "Verdict: learning. The encoder ranks better than at the start and than the plain features."
+            )
+        rival = "the plain features, so search without it" if last["mAP"] <= last["plain_mAP"] else "at the start"
+        return Verdict("stalled", f"Verdict: stalled. The encoder ranks no better than {rival}. More pairs may help.")
+
 
 def _first_map(scores: Scores) -> float:
     return next(value for name, value in scores.items() if name.endswith("mAP"))
-
-
-def _show(scores: Scores) -> str:
-    own = f"{scores['mAP']:.1f}%" if "mAP" in scores else "not finite"
-    return f"mAP {own}, against {scores['plain_mAP']:.1f}% for the plain features, on {scores['videos']:,.0f} videos"
-
-
-def _judge(first: Scores, last: Scores) -> Verdict:
-    if "mAP" not in last:
-        return Verdict("collapsed", "Verdict: collapsed. The vectors are not finite. Lower --learning-rate.")
-    if last["mAP"] > max(first.get("mAP", 0), last["plain_mAP"]):
-        return Verdict(
-            "learning", "Verdict: learning. The encoder ranks better than at the start and than the plain features."
-        )
-    rival = "the plain features, so search without it" if last["mAP"] <= last["plain_mAP"] else "at the start"
-    return Verdict("stalled", f"Verdict: stalled. The encoder ranks no better than {rival}. More pairs may help.")
-
-
-OF_RETRIEVAL = Reading(_show, _judge)

@@ -15,9 +15,9 @@ from ssl_models.data.splits import scored_split, training_split
 from ssl_models.data.training_data import open_splits, refuse_table_settings
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError
+from ssl_models.evaluation.config import SAME_AS_DATA, EvaluationConfig
+from ssl_models.evaluation.embedder import Embedder, fill
 from ssl_models.evaluation.retrieval import Labelled, check_pair_count, score_retrieval
-from ssl_models.scoring.config import SAME_AS_DATA, EvaluationConfig
-from ssl_models.scoring.embedder import Embedder, fill
 
 log = logging.getLogger(__name__)
 

@@ -3,35 +3,38 @@
 import hashlib
 import json
 import logging
-import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ssl_models.config.optimizer import PretrainingOptimizerConfig
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.images import Images
 from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView, RandomViews, ViewSpec
 from ssl_models.distributed import local_process_count, on_main
 from ssl_models.errors import UserError
-from ssl_models.evaluation.passes import Passes
+from ssl_models.evaluation.classes import open_classes
+from ssl_models.evaluation.config import EvaluationConfig
+from ssl_models.evaluation.embedder import DEFAULT_BATCH
+from ssl_models.evaluation.network import Network
+from ssl_models.evaluation.passes import Measure, Passes
 from ssl_models.evaluation.probe import label_ranks
-from ssl_models.scoring.classes import open_classes
-from ssl_models.scoring.config import EvaluationConfig
-from ssl_models.scoring.embedder import DEFAULT_BATCH
-from ssl_models.scoring.network import Network
+from ssl_models.nn.frozen import freeze
 from ssl_models.training.compiling import prepare_views
 from ssl_models.training.journal import read_lines
-from ssl_models.training.optimizers import Lars
+from ssl_models.training.monitor import Monitor
+from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run import Run
-from ssl_models.training.schedules import Cosine
+from ssl_models.training.schedules import epoch_cosine
 
 log = logging.getLogger(__name__)
 
@@ -50,19 +53,11 @@ _FIRST_SETTINGS = (
 
 
 class Classifier(nn.Module):
-    """A `frozen` backbone gets no gradient and stays in eval mode."""
-
-    def __init__(self, backbone: nn.Module, width: int, classes: int, frozen: bool) -> None:
+    def __init__(self, backbone: nn.Module, width: int, classes: int) -> None:
         super().__init__()
-        self.backbone, self.frozen = backbone.requires_grad_(False) if frozen else backbone, frozen
-        self.classifier = nn.Linear(width, classes)
+        self.backbone, self.classifier = backbone, nn.Linear(width, classes)
         nn.init.normal_(self.classifier.weight, std=0.01)
         nn.init.zeros_(self.classifier.bias)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.backbone.train(mode and not self.frozen)
-        return self
 
     def logits(self, images: Tensor) -> Tensor:
         return self.classifier(self.backbone(images))
@@ -71,23 +66,37 @@ class Classifier(nn.Module):
         return {"loss": F.cross_entropy(self.logits(images).to(images.dtype), labels)}
 
 
+class _Accuracy(Monitor):
+    """`ranks` gives the place of each image's own class among its logits."""
+
+    def __init__(self, passes: Passes, images: Images, ranks: Measure) -> None:
+        self._collect = partial(passes.collect, images, ranks)
+
+    def end_epoch(self, epochs: int, is_last: bool) -> dict[str, float]:
+        found = self._collect()[1]
+        return {"val_images": len(found), **{f"val_top{k}": 100 * float((found <= k).double().mean()) for k in (1, 5)}}
+
+
 def score_by_training(config: EvaluationConfig, accelerator: Accelerator, network: Network) -> dict[str, Any]:
     train, held = open_classes(config)
     if config.data.cache_in_memory:
         train, held = (images.in_memory(local_process_count()) for images in (train, held))
-    data = TrainingData(train=train, evaluation=held, samples=len(train))
+    canvas_size = config.data.canvas_for(network.description.preprocessing.image_size)
+    data = TrainingData(train=train, evaluation=held, samples=len(train), canvas_size=canvas_size)
     config = _resolve(config, network, data)
+    config = replace(config, data=replace(config.data, canvas_size=canvas_size))
     settings, device = config.classes, accelerator.device
     pixels = replace(network.description.preprocessing, interpolation="bilinear")
     description = replace(network.description, method=_PUBLISHED[config.protocol]["method"], preprocessing=pixels)
 
-    model = Classifier(network.backbone, network.width, len(train.classes), frozen=config.protocol == "linear")
-    groups: list[dict[str, Any]] = [{"params": model.classifier.parameters()}]
-    peaks = {"learning_rate": settings.base_learning_rate or 0.0}
-    if not model.frozen:
-        groups.append({"params": model.backbone.parameters(), "rate": "backbone_learning_rate"})
-        peaks["backbone_learning_rate"] = settings.backbone_learning_rate
-    optimizer = Lars(groups, lr=0.0, weight_decay=settings.weight_decay or 0.0, trust=None)
+    is_linear = config.protocol == "linear"
+    model = Classifier(freeze(network.backbone) if is_linear else network.backbone, network.width, len(train.classes))
+    sgd = PretrainingOptimizerConfig(
+        optimizer="sgd",
+        base_learning_rate=settings.base_learning_rate,
+        backbone_learning_rate=None if is_linear else settings.backbone_learning_rate,
+        weight_decay=settings.weight_decay,
+    )
     spec = ViewSpec(
         size=pixels.image_size, area=settings.crop_area, flip=settings.flip_probability, jitter=0, greyscale=0
     )
@@ -101,23 +110,13 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
         with accelerator.autocast():
             return label_ranks(model.logits(images), labels(held, batch))
 
-    with Run(accelerator, config, model, optimizer, data, description) as run:
-        passes = Passes(model, run.loading, config.network.eval_batch_size or DEFAULT_BATCH)
-        cosine = Cosine(peak=run.plan.batch_size / _BATCH_SIZE, end=0, total_steps=math.ceil(run.plan.epochs))
-
-        def accuracy() -> dict[str, float]:
-            found = passes.collect(held, ranks)[1]
-            return {
-                "val_images": len(found),
-                **{f"val_top{k}": 100 * float((found <= k).double().mean()) for k in (1, 5)},
-            }
-
-        for step in run.steps():
+    with Run(accelerator, config, model, build_optimizer(model, sgd), data, description) as run:
+        passes = Passes(model, run.loading, config.network.eval_batch_size or DEFAULT_BATCH, canvas_size)
+        rates = epoch_cosine(sgd, run.plan)
+        for step in run.steps(_Accuracy(passes, held, ranks)):
             for batch in step.batches:
                 run.backward(views(batch).views[0], labels(train, batch))
-            share = cosine(step.index // run.plan.steps_per_epoch)
-            run.optimizer_step(**{name: peak * share for name, peak in peaks.items()})
-            run.validate(accuracy)
+            run.optimizer_step(**rates(step.index))
         run.finish()
     return {**on_main(lambda: _scores(run.folder, config.protocol)), "train_images": len(train), "run": str(run.folder)}
 

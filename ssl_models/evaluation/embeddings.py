@@ -14,7 +14,7 @@ from torch import Tensor
 from ssl_models.data.images import Images, Rows
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
-from ssl_models.scoring.embedder import Embedder, fill
+from ssl_models.evaluation.embedder import Embedder, fill
 from ssl_models.storage import write_atomically
 from ssl_models.weights.files import read_metadata, read_weights
 

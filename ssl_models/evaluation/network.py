@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ssl_models.errors import UserError
+from ssl_models.evaluation.config import NetworkConfig
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.nn.features import prepare_for_pooled_training
 from ssl_models.nn.projector import create_projector, projector_widths
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.scoring.config import NetworkConfig
 from ssl_models.weights import start
 from ssl_models.weights.files import Description, digest, with_prefix
 from ssl_models.weights.matching import load_matching

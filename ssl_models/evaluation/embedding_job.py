@@ -10,11 +10,11 @@ from ssl_models.data.sources import absolute, every_image, open_source
 from ssl_models.data.splits import training_split
 from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.distributed import on_main
-from ssl_models.scoring.config import EmbeddingConfig
-from ssl_models.scoring.embedder import Embedder
-from ssl_models.scoring.embeddings import INDEX_FILE, EmbeddingFolder
-from ssl_models.scoring.network import open_network
-from ssl_models.scoring.pictures import draw_dense, draw_neighbours
+from ssl_models.evaluation.config import EmbeddingConfig
+from ssl_models.evaluation.embedder import Embedder
+from ssl_models.evaluation.embedding_pictures import draw_dense, draw_neighbours
+from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder
+from ssl_models.evaluation.network import open_network
 from ssl_models.storage import write_atomically
 from ssl_models.training.run_folder import default_folder, lock_folder
 

@@ -12,11 +12,12 @@ from ssl_models.config.shared import DataConfig
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Images, Rows
+from ssl_models.data.loader import Loading
 from ssl_models.data.views import CentreView
 from ssl_models.errors import UserError
-from ssl_models.evaluation.passes import Loading, Measure, Passes
-from ssl_models.nn.features import feature_map
-from ssl_models.scoring.network import Network
+from ssl_models.evaluation.network import Network
+from ssl_models.evaluation.passes import Measure, Passes
+from ssl_models.nn.features import features
 from ssl_models.training import hardware
 from ssl_models.training.compiling import compiled_if_wanted
 
@@ -31,22 +32,23 @@ class Embedder:
             raise UserError("--batch-size and --eval-batch-size both say how many images to embed at once. Keep one.")
         hardware.announce(accelerator)
         self.device, pixels = accelerator.device, network.description.preprocessing
-        self._autocast, self._backbone = accelerator.autocast, network.backbone
+        self._autocast = accelerator.autocast
         whole = nn.Sequential(network.backbone, network.projector)
         whole.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         self._pooled = compiled_if_wanted(whole, accelerator)
-        self._dense = compiled_if_wanted(feature_map, accelerator)
+        self._dense = compiled_if_wanted(lambda images: features(network.backbone, images).map, accelerator)
         self.centre = CentreView(pixels).to(self.device)
         self.uncropped = CentreView(replace(pixels, crop_mode="squash", crop_share=1)).to(self.device)
         loading = Loading(
-            side=data.canvas_for(pixels.image_size),
             workers=hardware.count_workers(data.num_workers, accelerator),
             device=self.device,
             autocast=accelerator.autocast,
             broken=BrokenFiles(data.max_broken_share, "It is left out."),
         )
         share = batch_size and math.ceil(batch_size / accelerator.num_processes)
-        self.passes = Passes(whole, loading, network.config.eval_batch_size or share or DEFAULT_BATCH)
+        self.passes = Passes(
+            whole, loading, network.config.eval_batch_size or share or DEFAULT_BATCH, data.canvas_for(pixels.image_size)
+        )
         self._seen = 0
 
     def features(self, batch: ImageBatch) -> Tensor:
@@ -59,7 +61,7 @@ class Embedder:
         """(B, h, w, D), of the whole of each image."""
         images = self.uncropped(batch)
         with self._autocast():
-            return self._dense(self._backbone, images).to(images.dtype)
+            return self._dense(images).to(images.dtype)
 
     def stream(
         self, images: Images, measure: Measure | None = None, part: Rows | None = None

@@ -7,12 +7,20 @@ from typing import Any
 
 from rich import box
 from rich.table import Table
+from torch import Tensor
 
 from ssl_models.console import console, printable
 from ssl_models.storage import write_atomically
 
 FORMAT_VERSION = 1
 _PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP")
+
+
+def percent(name: str, shares: Tensor) -> dict[str, float]:
+    """The mean of values in 0..1 as a score, with its standard error if there are two or more."""
+    values = 100 * shares.double()
+    error = {f"{name}_error": float(values.std() / len(values) ** 0.5)} if len(values) > 1 else {}
+    return {name: float(values.mean()), **error} if len(values) else {}
 
 
 def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> None:

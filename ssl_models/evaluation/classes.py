@@ -15,11 +15,11 @@ from ssl_models.data.subsets import listed_in, share_of_each_class
 from ssl_models.data.training_data import open_splits
 from ssl_models.distributed import gather_rows, on_main, process_count, process_index
 from ssl_models.errors import UserError
+from ssl_models.evaluation.config import EvaluationConfig
+from ssl_models.evaluation.embedder import Embedder, fill
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.probe import fit_probe, label_ranks
-from ssl_models.evaluation.verdict import percent
-from ssl_models.scoring.config import EvaluationConfig
-from ssl_models.scoring.embedder import Embedder, fill
+from ssl_models.evaluation.report import percent
 
 log = logging.getLogger(__name__)
 

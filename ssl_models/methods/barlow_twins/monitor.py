@@ -1,4 +1,4 @@
-"""The loss on twins that are the same at every epoch."""
+"""Barlow Twins' monitor, which adds the loss on twins that are the same at every epoch."""
 
 import logging
 import math
@@ -10,23 +10,28 @@ from torchvision.utils import make_grid
 
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.identities import IdentityPairs
+from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import TrainingData
 from ssl_models.evaluation.health import view_matches
-from ssl_models.evaluation.passes import Loading, Passes
+from ssl_models.evaluation.monitor import FeatureMonitor
+from ssl_models.evaluation.passes import Passes
 from ssl_models.evaluation.pictures import tiles
-from ssl_models.evaluation.verdict import percent
+from ssl_models.evaluation.report import percent
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.monitor import LOWEST_VALIDATION_LOSS
 
 log = logging.getLogger(__name__)
 
 
-class Validation:
+class TwinMonitor(FeatureMonitor):
     """The network is in eval mode, and the loss standardises each batch of `batch_size` by its own statistics."""
+
+    best = LOWEST_VALIDATION_LOSS
 
     def __init__(
         self,
@@ -37,39 +42,41 @@ class Validation:
         loading: Loading,
         batch_size: int,
     ) -> None:
-        self._model, self._batch_size, self._loading = model, batch_size, loading
-        self._passes = Passes(model, loading, config.monitor.eval_batch_size)
+        super().__init__(model.backbone, data, config.monitor, pixels, loading)
+        self._model, self._batch_size, self._interval = model, batch_size, config.monitor.validate_every_epochs
+        self._twin_passes = Passes(model, loading, config.monitor.eval_batch_size, data.canvas_size)
         self._views = TwinViews(config.views, pixels).to(loading.device)  # Not the compiled ones: the sizes differ.
-        self._images, self._held_out = data.evaluation or data.train, data.evaluation is not None
-        samples = np.arange(len(self._images))
+        self._twin_images, self._held_out = data.evaluation or data.train, data.evaluation is not None
+        samples = np.arange(len(self._twin_images))
         if data.pairs is not None:
-            samples = IdentityPairs(self._images.labels, data.pairs.rule).draw(seed=0, epoch=0)
-        self._samples = samples[permutation(len(samples), Purpose.SUBSET)[: config.monitor.eval_samples]]
+            samples = IdentityPairs(self._twin_images.labels, data.pairs.rule).draw(seed=0, epoch=0)
+        self._twins = samples[permutation(len(samples), Purpose.SUBSET)[: config.monitor.eval_samples]]
         if not self._held_out and config.monitor.validate_every_epochs:
             log.info("For a validation loss at each epoch, and the best weights by it, add --eval-data.")
 
-    def loss(self) -> dict[str, float]:
-        """The loss and its terms as val_NAME; nothing if no images are held out."""
-        return {f"val_{name}": value for name, value in self._terms(self._embed()[1]).items()} if self._held_out else {}
+    def end_epoch(self, epochs: int, is_last: bool) -> dict[str, float]:
+        """When due, the loss and its terms on the images that are held out, as val_NAME."""
+        is_due = self._held_out and self._interval and (is_last or epochs % self._interval == 0)
+        return {f"val_{name}": value for name, value in self._terms(self._embed()[1]).items()} if is_due else {}
 
     def score(self) -> dict[str, float]:
-        """Both terms of the loss and, for views, how often a view's most similar second view is of the same image."""
-        features, embeddings = self._embed()
-        scores = {name: value for name, value in self._terms(embeddings).items() if name != "loss"}
-        if self._samples.ndim == 1 and features.isfinite().all():
-            scores |= percent("view_match", view_matches(self._passes.loading.for_scoring(features)))
+        """Adds the loss's terms and, for views, how often a view's most similar second view is of the same image."""
+        scores, (features, embeddings) = super().score(), self._embed()
+        scores |= {name: value for name, value in self._terms(embeddings).items() if name != "loss"}
+        if self._twins.ndim == 1 and features.isfinite().all():
+            scores |= percent("view_match", view_matches(self._loading.for_scoring(features)))
         return scores
 
     def pictures(self) -> dict[str, Tensor]:
         """Eight pairs of twins, one above the other."""
-        if (batch := self._passes.batch(self._images, self._samples[:8])) is None:
+        if (batch := self._twin_passes.batch(self._twin_images, self._twins[:8])) is None:
             return {}
         shown = tiles(self._views.standardize.undo(self._views.twins(batch)))
         return {"views": make_grid(shown, nrow=len(shown) // 2, pad_value=1)}
 
     def _embed(self) -> tuple[Tensor, Tensor]:
         """(N, 2, D) from the backbone, and from the projector."""
-        found = [rows for _, rows in self._passes.stream(self._images, self._measure, self._samples)]
+        found = [rows for _, rows in self._twin_passes.stream(self._twin_images, self._measure, self._twins)]
         width = self._model.config.projector_widths[-1]
         rows = torch.cat(found).unflatten(1, (2, -1)) if found else torch.zeros(0, 2, width + 1)
         return rows[..., :-width], rows[..., -width:]

@@ -16,10 +16,10 @@ from ssl_models.data.splits import evaluation_split, scored_split, training_spli
 from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.distributed import gather_rows
 from ssl_models.errors import UserError
+from ssl_models.evaluation.config import EvaluationConfig
+from ssl_models.evaluation.embedder import Embedder
 from ssl_models.evaluation.probe import fit_probe
 from ssl_models.evaluation.segmentation import count_overlap, overlap_scores, predict_classes
-from ssl_models.scoring.config import EvaluationConfig
-from ssl_models.scoring.embedder import Embedder
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,31 @@
-"""What TensorBoard shows of CLoVE's views and attention."""
+"""CLoVE's monitor, which matches cells between views, and draws the views and the attention."""
 
 import torch
 from torch import Tensor
 from torchvision.utils import make_grid
 
 from ssl_models.data.batches import ImageBatch
+from ssl_models.data.loader import Loading
+from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import RandomViews
+from ssl_models.evaluation.monitor import FeatureMonitor
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.evaluation.pictures import tiles
+from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
+from ssl_models.methods.clove.views import multi_crop, view_pair
+from ssl_models.preprocessing import Preprocessing
+
+
+class CloveMonitor(FeatureMonitor):
+    def __init__(
+        self, model: Clove, data: TrainingData, config: CloveConfig, pixels: Preprocessing, loading: Loading
+    ) -> None:
+        super().__init__(model.backbone, data, config.monitor, pixels, loading, view_pair(config.views, pixels))
+        self._model, self._views = model, multi_crop(config.views, pixels).to(loading.device)
+
+    def pictures(self) -> dict[str, Tensor]:
+        return draw_pictures(self._model, self._views, self.examples(8))
 
 
 def draw_pictures(model: Clove, views: RandomViews, batch: ImageBatch | None) -> dict[str, Tensor]:
@@ -19,8 +36,7 @@ def draw_pictures(model: Clove, views: RandomViews, batch: ImageBatch | None) ->
     """
     if batch is None:
         return {}
-    # Rendered eagerly: another batch size would compile again.
-    groups = views.render(batch.canvas(), views.draw(batch.keys, batch.sizes))
+    groups = views(batch).views
     shown = [tiles(views.standardize.undo(group)) for group in groups]
     pictures = {"views": make_grid(torch.cat(shown), nrow=len(batch), pad_value=1)}
     for name, group, views_shown in zip(("global", "local"), groups, shown, strict=False):

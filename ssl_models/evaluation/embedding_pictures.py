@@ -8,10 +8,10 @@ from ssl_models.data.batches import ImageBatch
 from ssl_models.data.images import Images
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.errors import UserError
+from ssl_models.evaluation.embedder import Embedder
+from ssl_models.evaluation.embeddings import EmbeddingFolder
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.pictures import feature_colours, png_grid, tiles
-from ssl_models.scoring.embedder import Embedder
-from ssl_models.scoring.embeddings import EmbeddingFolder
 
 _NEIGHBOURS = 8
 _COLUMNS = 8

@@ -1,0 +1,145 @@
+"""The optimizer's settings. A method's subclass adds only its own defaults, and what its schedule needs."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, NamedTuple, Self
+
+from ssl_models.config.fields import require_range
+from ssl_models.errors import UserError
+
+ADAPTIVE = ("adam", "adamw")
+USUAL_MOMENTUM = 0.9
+
+
+class Grouping(NamedTuple):
+    """How an optimizer treats different parameters."""
+
+    rates: dict[str, float]
+    """The peak "learning_rate" and, where they are set, "backbone_learning_rate" and "bias_learning_rate"."""
+    weight_decay: float
+    scales_with_batch: bool = False
+    """Then the rates are those for a batch of 256."""
+    layer_decay: float = 1.0
+    spares_biases: bool = False
+    """Whether biases, norms and position embeddings go without weight decay and LARS's scaling."""
+    lars_trust: float | None = None
+    lars_eps: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """The optimizer and its learning-rate schedule."""
+
+    optimizer: Literal["lars", "sgd", "adam", "adamw"] = "adamw"
+    """LARS, SGD with momentum, Adam or AdamW."""
+
+    momentum: float | None = None
+    """The momentum of SGD and LARS, or Adam's beta1. Unset: 0.9."""
+
+    weight_decay: float | None = 1e-4
+    """Of every parameter. AdamW applies it to the weights directly, and the others through the gradient."""
+
+    warmup_epochs: float | None = 0
+    """Length of the linear warm-up."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "weight_decay", "warmup_epochs", low=0)
+        require_range(self, "momentum", low=0, high=1)
+        if self.momentum == 1 and self.optimizer in ADAPTIVE:
+            raise UserError(f"--momentum is 1; for {self.optimizer} it must be below 1.")
+
+    def grouping(self) -> Grouping:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneOptimizerConfig(OptimizerConfig):
+    """The optimizer and its learning-rate schedule."""
+
+    backbone_learning_rate: float | None = None
+    """The backbone's learning rate, in the unit of the main one. 0 freezes the backbone, and its BatchNorm statistics
+    too. Unset: the main one."""
+
+    layer_decay: float = 1.0
+    """Each layer of the backbone learns at this share of the next layer's learning rate, such as 0.75."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "backbone_learning_rate", low=0)
+        require_range(self, "layer_decay", low=0, high=1, above=True)
+
+    @property
+    def freezes_backbone(self) -> bool:
+        return self.backbone_learning_rate == 0
+
+    def check_frozen(self, drop_path: float | None) -> None:
+        for name, is_used in {"--drop-path": drop_path, "--layer-decay": self.layer_decay < 1}.items():
+            if is_used and self.freezes_backbone:
+                raise UserError(f"{name} has no effect on a backbone that --backbone-learning-rate 0 freezes.")
+
+    def rates_with(self, learning_rate: float | None) -> dict[str, float]:
+        rates = {"learning_rate": learning_rate, "backbone_learning_rate": self.backbone_learning_rate}
+        return {name: rate for name, rate in rates.items() if rate is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainingOptimizerConfig(BackboneOptimizerConfig):
+    """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
+
+    usual_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
+    usual_weight_decay: ClassVar[float] = 1e-5
+
+    optimizer: Literal["lars", "sgd", "adam", "adamw"] = "lars"
+    """SGD decays every parameter; the others spare biases and norms. A change to or from Adam or AdamW drops a recipe's
+    learning rates and weight decay."""
+
+    base_learning_rate: float | None = None
+    """The main learning rate. Unset: 4 for LARS, 0.03 for SGD, 5e-4 for Adam and AdamW."""
+
+    weight_decay: float | None = None
+    """AdamW applies it to the weights directly, and the others through the gradient. Unset: 0.04 for AdamW, else
+    1e-5."""
+
+    lars_trust: float | None = None
+    """LARS scales a layer's gradient to this share of its weights' norm. Unset: 0.001."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "base_learning_rate", low=0)
+        require_range(self, "lars_trust", low=0, above=True)
+
+    def resolved(self) -> Self:
+        """With the defaults that depend on the choice of optimizer."""
+        usual = {
+            "base_learning_rate": self.usual_rates.get(self.optimizer, 5e-4),
+            "momentum": USUAL_MOMENTUM,
+            "weight_decay": 0.04 if self.optimizer == "adamw" else self.usual_weight_decay,
+            "lars_trust": 0.001 if self.optimizer == "lars" else None,
+        }
+        return replace(self, **{name: x for name, x in usual.items() if getattr(self, name) is None})  # type: ignore[arg-type]
+
+    def grouping(self) -> Grouping:
+        own = self.resolved()
+        return Grouping(
+            rates=own.rates_with(own.base_learning_rate),
+            weight_decay=own.weight_decay or 0.0,
+            scales_with_batch=True,
+            layer_decay=own.layer_decay,
+            spares_biases=own.optimizer != "sgd",
+            lars_trust=own.lars_trust,
+            lars_eps=1e-8,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CosineOptimizerConfig(PretrainingOptimizerConfig):
+    """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
+
+    warmup_epochs: float = 5
+    """Length of the linear warm-up. If the run is no longer than this, a tenth of the run."""
+
+    warmup_multiplier: float = 100
+    """The learning rate starts and ends at the peak divided by this."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "warmup_multiplier", low=1)

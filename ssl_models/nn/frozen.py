@@ -1,0 +1,49 @@
+"""Modules that no optimizer trains: frozen backbones, and teachers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def freeze(module: M, stored: bool = True) -> M:
+    """In place. It takes no gradient, and stays in eval mode whatever `train` its parents get.
+
+    Unless it is `stored`, its tensors enter no state dict, and loading one leaves them as they are. That suits a
+    teacher that each start loads from its own file.
+    """
+    module.requires_grad_(False).eval()
+    module.train = partial(_stay_in_eval_mode, module)  # type: ignore[method-assign]
+    if not stored:
+        module.register_state_dict_post_hook(_leave_out)
+        module.register_load_state_dict_pre_hook(_fill_in)
+    return module
+
+
+def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(module, False)
+
+
+def _leave_out(_module: nn.Module, state: dict[str, Tensor], prefix: str, _metadata: Any) -> None:
+    for name in [name for name in state if prefix and name.startswith(prefix)]:  # Its own state dict stays whole.
+        del state[name]
+
+
+def _fill_in(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    if prefix:
+        state.update({prefix + name: tensor for name, tensor in module.state_dict().items()})
+
+
+@torch.no_grad()
+def move_towards(teacher: Sequence[Tensor], student: Sequence[Tensor], share: float | Tensor) -> None:
+    """teacher += share * (student - teacher), as multi-tensor operations.
+
+    `share` may be a scalar on the device, so a skipped step can pass zero without the host knowing.
+    """
+    differences = torch._foreach_sub(list(student), list(teacher))
+    torch._foreach_mul_(differences, share)
+    torch._foreach_add_(list(teacher), differences)
