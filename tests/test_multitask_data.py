@@ -112,7 +112,7 @@ def test_other_forms_of_one_label():
         assert np.array_equal(decode_label(rooms, content, "")[..., 0], label)
     assert np.array_equal(decode_label(edges, encoded(palette), "")[..., 0], 1 - label)
     assert decode_label(normals, as_npy(np.full((3, 6, 5), 0.6)), "").shape == (6, 5, 3)
-    with pytest.raises(UserError, match="JPEG"):
+    with pytest.raises(WrongLabel, match="JPEG"):
         decode_label(rooms, encoded(Image.fromarray(label), "JPEG"), "")
     for content in (
         b"",
@@ -165,7 +165,7 @@ def test_a_table_equals_its_folder(tmp_path, form):
     for index in range(3):
         assert table.sample(index, 99).image.tobytes() == folder.sample(index, 99).image.tobytes()
         np.testing.assert_allclose(table.sample(index, 99).labels, folder.sample(index, 99).labels, atol=1e-6)
-    with pytest.raises(UserError, match=r"no column of maps named room.*Did you mean rooms"):
+    with pytest.raises(UserError, match=r"no column room.*Did you mean rooms"):
         opened(tmp_path / "table.parquet", "--tasks room:classes=3")
 
 
@@ -182,7 +182,11 @@ def test_a_table_equals_its_folder(tmp_path, form):
         ),
         (lambda data: save(data / "rooms/cat/000.npy", box(0, 1, 0, 1)), None, "label one image"),
         (lambda data: save(data / "images/cat/000.png", picture(0)), None, "Several images"),
-        (lambda data: save(data / "rooms/cat/000.png", box(0, 1, 0, 1)), None, r"000.png is 48x40 .*000.jpg is 36x44"),
+        (
+            lambda data: save(data / "rooms/cat/000.png", box(0, 1, 0, 1)),
+            None,
+            r"000.png is 48x40 pixels, which is not the shape of .*000.jpg",
+        ),
         (lambda data: None, "--tasks rooms:classes=2", r"rooms/cat/000.png holds 2"),
     ],
 )

@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from ssl_models.data.csv_files import Row, plain_name, read_under_each_separator
+from ssl_models.data.csv_files import Table, plain_name, read_table
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,15 +17,33 @@ _GROUP_NAMES = ("group", "ethnicity")
 
 def read_groups(file: Path, identities: Sequence[str], column: str | None = None) -> list[str | None]:
     """Each identity's group; None for one that the file lacks. Other identities in the file do not matter."""
-    rows, key, known = _read_rows(file, identities)
-    first = next(at for at, row in enumerate(rows) if _identity(row, key, known) is not None)
-    matched = [(found, row) for row in rows[first:] if (found := _identity(row, key, known)) is not None]
-    value = _group_column(file, rows[:first], [row for _, row in matched], key, column)
+    uses = Counter(map(plain_name, identities))
+    known = {plain_name(name): at for at, name in enumerate(identities) if uses[plain_name(name)] == 1}
+    known |= {name: at for at, name in enumerate(identities)}
+
+    def identity(cell: str) -> int | None:
+        return known.get(cell, known.get(plain_name(cell)))
+
+    names = _GROUP_NAMES if column is None else (column,)
+    table = read_table(file, "--groups", lambda cell: identity(cell) is not None, (*_IDENTITY_NAMES, *names))
+    if table is None:
+        raise UserError(
+            f"--groups {file} names none of the identities, such as {identities[0]}. "
+            "It needs a column of identities and a column of groups, separated by commas, semicolons or tabs."
+        )
+
+    def merit(at: int) -> tuple[bool, int]:
+        """A column of row numbers can look like numbered identities, so a usual heading wins."""
+        return table.heading(at) in _IDENTITY_NAMES, len({identity(row[at]) for row in table.rows} - {None})
+
+    key = max(sorted(table.known), key=merit)
+    matched = [(found, row) for row in table.rows if (found := identity(row[key])) is not None]
+    value = _group_column(file, replace(table, rows=[row for _, row in matched]), key, column)
 
     groups: list[str | None] = [None] * len(identities)
     spellings: dict[str, str] = {}
     for found, row in matched:
-        if value < len(row) and row[value]:
+        if row[value]:
             group = spellings.setdefault(row[value].casefold(), row[value])
             if groups[found] not in (None, group):
                 raise UserError(f"{file} puts {identities[found]} into both {groups[found]} and {group}. Keep one.")
@@ -36,42 +55,13 @@ def read_groups(file: Path, identities: Sequence[str], column: str | None = None
     return groups
 
 
-def _identity(row: Row, key: int, known: Mapping[str, int]) -> int | None:
-    return known.get(row[key], known.get(plain_name(row[key]))) if key < len(row) else None
-
-
-def _read_rows(file: Path, identities: Sequence[str]) -> tuple[list[Row], int, dict[str, int]]:
-    """The rows under the separator that finds most identities, the column that holds those, and their indices."""
-    tables = read_under_each_separator(file, "--groups")
-    uses = Counter(map(plain_name, identities))
-    known = {plain_name(name): at for at, name in enumerate(identities) if uses[plain_name(name)] == 1}
-    known |= {name: at for at, name in enumerate(identities)}
-
-    def merit(choice: tuple[list[Row], int]) -> tuple[bool, int]:
-        rows, key = choice
-        found = len({_identity(row, key, known) for row in rows if len(row) > 1} - {None})
-        # A column of row numbers can look like numbered identities, so a usual heading wins.
-        headed = any(plain_name(row[key]) in _IDENTITY_NAMES for row in rows[:20] if len(row) > max(key, 1))
-        return bool(found) and headed, found
-
-    choices = [(rows, key) for rows in tables for key in range(min(max(map(len, rows), default=0), 100))]
-    if not choices or not merit(best := max(choices, key=merit))[1]:
-        raise UserError(
-            f"--groups {file} names none of the identities, such as {identities[0]}. "
-            "It needs a column of identities and a column of groups, separated by commas, semicolons or tabs."
-        )
-    return *best, known
-
-
-def _group_column(file: Path, above: Sequence[Row], rows: Sequence[Row], key: int, wanted: str | None) -> int:
-    for name in _GROUP_NAMES if wanted is None else [plain_name(wanted)]:
-        for row in above:
-            if found := [at for at, cell in enumerate(row) if plain_name(cell) == name and at != key]:
-                return found[0]
-    others = {at for row in rows for at, cell in enumerate(row) if cell and at != key}
-    if wanted is None and len(others) == 1:
-        return others.pop()
-    header = next((row for row in above if sum(map(bool, row)) > 1), None)
+def _group_column(file: Path, table: Table, key: int, wanted: str | None) -> int:
+    if (named := table.column(_GROUP_NAMES if wanted is None else [wanted], key)) is not None:
+        return named
+    if wanted is None and len(others := table.filled([key])) == 1:
+        return others[0]
     problem = "does not say which column holds the groups" if wanted is None else f"has no column {wanted!r}"
-    remedy = f"Choose one with --group-column: {', '.join(filter(None, header))}" if header else "Add a header"
-    raise UserError(f"--groups {file} {problem}. {remedy}.")
+    choices = ", ".join(filter(None, table.header))
+    raise UserError(
+        f"--groups {file} {problem}. {f'Choose one with --group-column: {choices}' if choices else 'Add a header'}."
+    )

@@ -16,6 +16,8 @@ from ssl_models.errors import UserError
 
 Rows = NDArray[np.int64]
 UNLABELLED = -1
+MISSING = -1
+"""In place of a row, for an image that has no file of labels."""
 LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
 """What tables usually call their column of labels, the likeliest first."""
 _SAMPLED_FILES = 64
@@ -97,6 +99,10 @@ class Images:
             )
         store = MemoryStore(map(self.name, range(len(self))), self.read)
         return replace(self, store=store, rows=np.arange(len(self)))
+
+
+def plain_images(store: Store, rows: Rows) -> Images:
+    return Images(store, rows, np.full(len(rows), UNLABELLED), [])
 
 
 class JoinedStore:

@@ -20,10 +20,7 @@ def share_of_each_class(images: Images, percent: float, seed: int) -> Images:
 
 def listed_in(images: Images, file: Path) -> Images:
     """The images whose paths end as a line of `file` does. SimCLR's subsets list bare file names."""
-    try:
-        wanted = set(listed_paths(file))
-    except OSError as error:
-        raise UserError(f"--subset is {file}, which cannot be read: {error.strerror}.") from None
+    wanted = set(listed_paths(file, "--subset"))
     found: dict[str, int] = {}
     for index in range(len(images)):
         parts = images.name(index).split("/")

@@ -110,7 +110,7 @@ class MasksConfig:
     """For dense."""
 
     masks: str | None = None
-    """A folder with a PNG of classes for each image of --data, of the same name. Unset: the masks folder in --data."""
+    """A folder with a mask for each image of --data, of the same name. Unset: the masks folder in --data."""
 
     eval_masks: str | None = None
     """The same for --eval-data. Unset: as --masks."""

@@ -1,6 +1,5 @@
 """A linear probe on the cells of the feature map, learnt from masks and scored at their full size."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,26 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.masks import MASK_VALUES, MaskedImages, open_masked
 from ssl_models.data.randomness import Purpose, permutation
-from ssl_models.data.sources import open_source
-from ssl_models.data.splits import evaluation_split, scored_split, training_split
-from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.distributed import gather_rows
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
 from ssl_models.evaluation.embedder import Embedder
+from ssl_models.evaluation.masks import MASK_VALUES, MaskedImages, open_masked
 from ssl_models.evaluation.probe import fit_probe
 from ssl_models.evaluation.segmentation import count_overlap, overlap_scores, predict_classes
-
-log = logging.getLogger(__name__)
 
 MOST_CELLS = 1 << 18
 _POINTS_ACROSS_A_CELL = 4
 
 
 def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
-    train, held = _open(config)
+    train, held = open_masked(config)
     ignored, device = config.masks.ignore_value, embedder.device
     cells_each = max(1, MOST_CELLS // len(train.images))
 
@@ -89,25 +83,3 @@ def _cell_classes(mask: Tensor, rows: int, columns: int) -> Tensor:
     across = _POINTS_ACROSS_A_CELL
     points = F.interpolate(mask[None, None].float(), (rows * across, columns * across), mode="nearest-exact")
     return F.pixel_unshuffle(points, across)[0].mode(0).values.view(-1, 1)
-
-
-def _open(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
-    data, settings, location = config.data, config.masks, str(config.data.data)
-    source = open_source(location, data)
-    held_location = data.eval_data or location
-    held_source = source if data.eval_data is None else open_source(held_location, data, "--eval-data")
-    refuse_table_settings(data, source, held_source)
-    held_split = (scored_split if data.eval_data else evaluation_split)(
-        held_source.splits, data.eval_split, held_location
-    )
-    if held_split is None:
-        raise UserError(
-            f"Give images and masks to score on as --eval-data; {location} has no validation or test split."
-        )
-    split = training_split(source.splits, data.split, location)
-    train = open_masked(location, source, split, data, settings.masks, settings.mask_column)
-    held = open_masked(
-        held_location, held_source, held_split, data, settings.eval_masks or settings.masks, settings.mask_column
-    )
-    log.info(f"Data: {len(train.images):,} images with masks to learn from; {len(held.images):,} to score on.")
-    return train, held

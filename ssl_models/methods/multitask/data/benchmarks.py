@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from ssl_models.data.folders import FileStore
+from ssl_models.data.images import MISSING, plain_images
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data import derived_labels as made
-from ssl_models.methods.multitask.data.dense_images import MISSING, DenseImages, LabelFiles, plain_images
+from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles
 from ssl_models.methods.multitask.data.label_cache import Derived, prepared
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
 

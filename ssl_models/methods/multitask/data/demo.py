@@ -7,9 +7,9 @@ from functools import cache, partial
 import numpy as np
 from PIL import Image
 
-from ssl_models.data.images import MemoryStore
+from ssl_models.data.images import MemoryStore, plain_images
 from ssl_models.errors import UserError
-from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles, plain_images
+from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles
 from ssl_models.methods.multitask.tasks import Task
 
 _SIDE = 64

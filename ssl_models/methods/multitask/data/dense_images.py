@@ -10,24 +10,21 @@ import numpy as np
 from PIL import Image
 
 from ssl_models.data.decode import MAX_PIXELS, BrokenImage, decode, prepare
-from ssl_models.data.images import UNLABELLED, Images, Rows, Store
+from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
+from ssl_models.data.labels import WrongLabel, check_shape
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data.labels import decode_label
 from ssl_models.methods.multitask.tasks import Task
 
 log = logging.getLogger(__name__)
 
-MISSING = -1
-
 
 class Sample(NamedTuple):
     image: Image.Image
     labels: np.ndarray
     """(H, W, L) float32: the channels of one task after another."""
-
-
-def plain_images(store: Store, rows: Rows) -> Images:
-    return Images(store, rows, np.full(len(rows), UNLABELLED), [])
+    stretched: bool = False
+    """Whether a label was stored at another size than the image."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +79,17 @@ class DenseImages(Images):
         """With no side above `longest`. Raises `BrokenImage`, or a `UserError` for a label that cannot be right."""
         whole = decode(self.read(index), MAX_PIXELS)[0]
         image = prepare(whole, longest)
-        rows, columns = (_nearest(*sides) for sides in ((whole.height, image.height), (whole.width, image.width)))
         labels = np.full((image.height, image.width, sum(x.label_channels for x in self.maps)), np.nan, np.float32)
-        first = 0
+        first, stretched = 0, False
         for task, files in self.maps.items():
             if files.places[index] != MISSING:
-                label = self._label(task, index, whole.size)
-                labels[..., first : first + task.label_channels] = label if image is whole else label[rows][:, columns]
+                label = self._label(task, index, (whole.height, whole.width))
+                stretched |= label.shape[:2] != (whole.height, whole.width)
+                if label.shape[:2] != labels.shape[:2]:
+                    label = label[_nearest(len(label), image.height)][:, _nearest(label.shape[1], image.width)]
+                labels[..., first : first + task.label_channels] = label
             first += task.label_channels
-        return Sample(image, labels)
+        return Sample(image, labels, stretched)
 
     def _label(self, task: Task, index: int, size: tuple[int, int]) -> np.ndarray:
         files, place = self.maps[task].files, self.maps[task].places[index]
@@ -98,12 +97,11 @@ class DenseImages(Images):
             content = files.read(place)
         except BrokenImage as error:
             raise BrokenImage(f"its label {files.name(place)}: {error}") from None
-        label = decode_label(task, content, files.name(place))
-        if label.shape[1::-1] != size:
-            raise UserError(
-                f"The {task.name} label {files.name(place)} is {label.shape[1]}x{label.shape[0]} pixels, and its image "
-                f"{self.name(index)} is {size[0]}x{size[1]}. Give them one size, and check that neither is turned."
-            )
+        try:
+            label = decode_label(task, content, files.name(place))
+            check_shape(label.shape[:2], size, self.name(index))
+        except WrongLabel as error:
+            raise UserError(f"The {task.name} label {files.name(place)} {error}.") from None
         return label
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,19 +10,18 @@ import torch
 
 from ssl_models.config.shared import DataConfig
 from ssl_models.data.holdout import hold_out
-from ssl_models.data.listing import Listing
+from ssl_models.data.label_sources import LabelSource, open_labelled
 from ssl_models.data.loader import load_batches
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import Source, absolute, locate
+from ssl_models.data.sources import Source, absolute
 from ssl_models.data.training_data import TrainingData, cached_if_wanted, choose_splits, tell_data
-from ssl_models.errors import UserError
+from ssl_models.errors import UserError, did_you_mean
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder, find_benchmark
 from ssl_models.methods.multitask.data.crops import Cropping
 from ssl_models.methods.multitask.data.demo import DemoShapes
-from ssl_models.methods.multitask.data.dense_images import DenseImages
+from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles
 from ssl_models.methods.multitask.data.reader import DenseReader
-from ssl_models.methods.multitask.data.task_folders import TaskFolders
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task, kind_of, parse_tasks
 
 _TO_DECLARE = {
@@ -40,6 +40,29 @@ class DenseSource(Protocol):
     def splits(self, tasks: Sequence[Task]) -> Mapping[str, Callable[[], DenseImages]]: ...
 
 
+@dataclass(frozen=True)
+class _UsersOwn:
+    found: LabelSource
+
+    @property
+    def sources(self) -> Sequence[str]:
+        return self.found.sources
+
+    def splits(self, tasks: Sequence[Task]) -> dict[str, Callable[[], DenseImages]]:
+        for task in tasks:
+            if (source := task.source.casefold()) not in self.sources:
+                raise UserError(
+                    f"{self.found.location} has no {self.found.kind} {task.source} for the task {task.name}."
+                    f"{did_you_mean(source, self.sources)} It has: {', '.join(self.sources[:20]) or 'only images'}."
+                )
+        return {split: partial(self._select, split, tasks) for split in self.found.splits}
+
+    def _select(self, split: str, tasks: Sequence[Task]) -> DenseImages:
+        images, location = self.found.images(split), self.found.location
+        maps = {task: LabelFiles.at(*self.found.labels(split, task.source.casefold(), task.name)) for task in tasks}
+        return DenseImages.of(images, maps, f"{location} ({split})" if split else str(location))
+
+
 @dataclass(frozen=True, kw_only=True)
 class DenseData(TrainingData):
     train: DenseImages
@@ -55,14 +78,7 @@ def open_dense_source(location: str, flag: str, dataset: str | None, image_colum
         if image_column is not None:
             raise UserError(f"--image-column is {image_column}, but the layout of {location} is known. Leave it out.")
         return DemoShapes() if location == DEMO_SHAPES or benchmark is None else benchmark
-    found = locate(location, streaming=False, flag=flag)
-    if isinstance(found, Listing):
-        return TaskFolders(found, image_column)
-    if isinstance(found, Path):
-        raise UserError(f"{flag} is {location}, a list of paths. Give the folder of images and labels, or a table.")
-    from ssl_models.methods.multitask.data.task_columns import TaskColumns
-
-    return TaskColumns(found, image_column)
+    return _UsersOwn(open_labelled(location, flag, image_column))
 
 
 def choose_tasks(texts: Sequence[str], source: DenseSource, location: str) -> tuple[Task, ...]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.images import MISSING
 from ssl_models.errors import UserError
-from ssl_models.methods.multitask.data.dense_images import MISSING, DenseImages, Sample
+from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
 from ssl_models.methods.multitask.spec import round_up
 from ssl_models.methods.multitask.tasks import Task
 
@@ -27,6 +28,8 @@ def survey(images: DenseImages) -> tuple[int, int]:
             raise UserError(f"No image to train on has a label for {task.name}. Add some, or leave out that task.")
         samples = _some(replace(images, maps={task: files}), labelled)
         sizes += [(sample.image.height, sample.image.width) for sample in samples]
+        if any(sample.stretched for sample in samples):
+            log.warning(f"Labels of {task.name} have another size than their images, and are stretched to fit them.")
         values = np.concatenate([sample.labels[..., 0].ravel() for sample in samples])
         _describe(task, len(labelled), len(samples), values)
     height, width = (min(round_up(int(side)), _LARGEST_CROP) for side in np.median(sizes, 0))

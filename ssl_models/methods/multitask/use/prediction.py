@@ -18,7 +18,8 @@ from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.decode import MAX_PIXELS, SUFFIXES, BrokenImage, decode, prepare
 from ssl_models.data.folders import FileStore
-from ssl_models.data.images import Images
+from ssl_models.data.images import Images, plain_images
+from ssl_models.data.label_sources import IMAGE_FOLDERS
 from ssl_models.data.listing import suffix
 from ssl_models.data.sources import Source, absolute, every_image, open_source
 from ssl_models.data.splits import training_split
@@ -29,8 +30,6 @@ from ssl_models.distributed import process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.demo import DemoShapes
-from ssl_models.methods.multitask.data.dense_images import plain_images
-from ssl_models.methods.multitask.data.task_folders import IMAGE_FOLDERS
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.scores.maps import as_map
 from ssl_models.methods.multitask.tasks import Task, parse_tasks

@@ -1,8 +1,8 @@
-"""A table with a column of images and a column for each task. Imported only when one is opened."""
+"""A table with a column of images and columns of labels. Imported only when one is opened."""
 
 import io
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,31 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from ssl_models.data.decode import BrokenImage
-from ssl_models.data.images import Rows, Store
+from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.sources import TableSplits
 from ssl_models.data.tables import IMAGE_NAMES, TableStore, datasets
-from ssl_models.errors import UserError, did_you_mean
-from ssl_models.methods.multitask.data.dense_images import MISSING, DenseImages, LabelFiles, plain_images
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.errors import UserError
 
 _ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)
 
 
-class TaskColumns:
-    def __init__(self, tables: TableSplits, image_column: str | None) -> None:
+class LabelColumns:
+    """A `LabelSource`. The images' column has a usual name, or else is the only one of images beside `masks`."""
+
+    kind = "column"
+
+    def __init__(self, tables: TableSplits, image_column: str | None, masks: Collection[str]) -> None:
         self._tables, self._open = tables, cache(lambda split: tables.splits[split]().with_format(None))
+        self.location: object = tables.location
+        self.splits: Collection[str] = tables.splits.keys()
         features = self._open(min(tables.splits)).features
         self._columns = {name.casefold(): name for name, kind in features.items() if _may_hold_maps(kind)}
-        wanted = (*IMAGE_NAMES, "rgb") if image_column is None else (image_column.casefold(),)
+        typed = [
+            x for x, name in self._columns.items() if isinstance(features[name], datasets.Image) and x not in masks
+        ]
+        wanted = (
+            (*IMAGE_NAMES, "rgb", *typed * (len(typed) == 1)) if image_column is None else (image_column.casefold(),)
+        )
         self._images = next((name for name in wanted if name in self._columns), "")
         if not self._images:
             raise UserError(
@@ -37,25 +46,16 @@ class TaskColumns:
     def sources(self) -> list[str]:
         return [name for name in self._columns if name != self._images]
 
-    def splits(self, tasks: Sequence[Task]) -> dict[str, partial[DenseImages]]:
-        for task in tasks:
-            if task.source.casefold() not in self.sources:
-                raise UserError(
-                    f"{self._tables.location} has no column of maps named {task.source}, for the task {task.name}."
-                    f"{did_you_mean(task.source, self.sources)} It has: {', '.join(self.sources) or 'only images'}."
-                )
-        return {split: partial(self._select, split, tasks) for split in self._tables.splits}
-
-    def _select(self, split: str, tasks: Sequence[Task]) -> DenseImages:
+    def images(self, split: str) -> Images:
         table, title = self._open(split), self._tables.title(split)
         if not len(table):
             raise UserError(f"{title} has no rows.")
-        rows, maps = np.arange(len(table)), {}
-        for task in tasks:
-            column = self._columns[task.source.casefold()]
-            store = self._store(table, column, f"{title}, column {column}")
-            maps[task] = LabelFiles.at(store, np.where(_filled(table, column), rows, MISSING))
-        return DenseImages.of(plain_images(self._store(table, self._columns[self._images], title), rows), maps, title)
+        return plain_images(self._store(table, self._columns[self._images], title), np.arange(len(table)))
+
+    def labels(self, split: str, source: str, task: str) -> tuple[Store, Rows]:
+        table, column = self._open(split), self._columns[source]
+        store = self._store(table, column, f"{self._tables.title(split)}, column {column}")
+        return store, np.where(_filled(table, column), np.arange(len(table)), MISSING)
 
     def _store(self, table: Any, column: str, title: str) -> Store:
         table = table.select_columns([column])

@@ -1,0 +1,123 @@
+"""The images and masks of the dense probe."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ssl_models.config.fields import refuse_unused
+from ssl_models.data.decode import BrokenImage
+from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
+from ssl_models.data.label_sources import (
+    LABEL_SUFFIXES,
+    MASK_NAMES,
+    below_shared_folder,
+    is_mask_name,
+    match_labels,
+    open_labelled,
+)
+from ssl_models.data.labels import WrongLabel, check_shape, read_label
+from ssl_models.data.listing import Listing, split_by_folders, suffix
+from ssl_models.data.sources import Source, every_image, locate, open_source
+from ssl_models.data.splits import evaluation_split, scored_split, training_split
+from ssl_models.data.training_data import refuse_table_settings
+from ssl_models.errors import UserError
+from ssl_models.evaluation.config import EvaluationConfig
+
+log = logging.getLogger(__name__)
+
+MASK_VALUES = 1 << 16
+
+
+@dataclass(frozen=True)
+class MaskedImages:
+    images: Images
+    masks: Images
+    """In the same order."""
+
+    @classmethod
+    def of(cls, images: Images, store: Store, rows: Rows, location: str) -> "MaskedImages":
+        """Those of `images` whose row in the masks' store is not MISSING."""
+        if not len(kept := np.flatnonzero(rows != MISSING)):
+            raise UserError(f"No image has a mask in {location}. The mask of a.jpg is a.png, a_mask.png or a.npy.")
+        if len(kept) < len(images):
+            log.warning(
+                f"{len(images) - len(kept):,} of {len(images):,} images have no mask in {location}, and are left out."
+            )
+        return cls(images.take(kept), plain_images(store, rows[kept]))
+
+    def mask(self, index: int, image_size: tuple[int, int]) -> np.ndarray:
+        """(H, W) classes, at the mask's own size."""
+        name = self.masks.name(index)
+        try:
+            values = read_label(self.masks.read(index), name).classes()
+            check_shape(values.shape, image_size, self.images.name(index))
+            if not (values.min() >= 0 and float(values.max()) < MASK_VALUES and (values == values.round()).all()):
+                raise WrongLabel(f"must hold whole numbers from 0 to {MASK_VALUES - 1:,}")
+        except BrokenImage as error:
+            raise UserError(f"The mask {name} cannot be read: {error}. Fix or remove it.") from None
+        except WrongLabel as error:
+            raise UserError(f"The mask {name} {error}.") from None
+        return values.astype(np.int64)
+
+
+_Splits = tuple[Collection[str], Callable[[str], MaskedImages]]
+"""Their names, and what opens one."""
+
+
+def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
+    data, location = config.data, str(config.data.data)
+
+    @cache
+    def source(place: str, masks: str | None) -> _Splits:
+        flag = "--data" if place == location else "--eval-data"
+        return _beside(config, place, flag) if masks is None else _apart(config, place, flag, masks)
+
+    held_location = data.eval_data or location
+    splits, open_train = source(location, config.masks.masks)
+    held_splits, open_held = source(held_location, config.masks.eval_masks or config.masks.masks)
+    held_split = (scored_split if data.eval_data else evaluation_split)(held_splits, data.eval_split, held_location)
+    if held_split is None:
+        raise UserError(
+            f"Give images and masks to score on as --eval-data; {location} has no validation or test split."
+        )
+    train, held = open_train(training_split(splits, data.split, location)), open_held(held_split)
+    log.info(f"Data: {len(train.images):,} images with masks to learn from; {len(held.images):,} to score on.")
+    return train, held
+
+
+def _beside(config: EvaluationConfig, location: str, flag: str) -> _Splits:
+    """Where the masks lie in a folder or column beside the images'."""
+    found, column = open_labelled(location, flag, config.data.image_column, for_masks=True), config.masks.mask_column
+    if column is not None and found.kind != "column":
+        raise UserError(f"--mask-column is {column!r}, but {location} is no table. Give a folder as --masks.")
+    names = [x for x in found.sources if (is_mask_name(x) if column is None else x == column.casefold())]
+    if not names or (len(names) > 1 and found.kind == "folder"):
+        remedy = "Name it with --mask-column" if found.kind == "column" else "Or give --masks and --eval-masks"
+        raise UserError(f"{location} needs one {found.kind} named {column or 'masks'}. {remedy}.")
+    name = next((x for x in MASK_NAMES if x in names), names[0])
+    return found.splits, lambda split: MaskedImages.of(found.images(split), *found.labels(split, name, name), location)
+
+
+def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _Splits:
+    """Where --masks gives their place."""
+    source = open_source(location, config.data, flag)
+    if source.is_table:
+        raise UserError(f"{location} is a table, so its masks come from --mask-column. Leave out {masks}.")
+    refuse_table_settings(config.data, source)
+    refuse_unused(config.masks, "mask_column", "a table as --data")
+    files = locate(masks, streaming=False, flag="--masks")
+    if isinstance(files, Listing) and (rows := [at for at, x in enumerate(files.paths) if suffix(x) in LABEL_SUFFIXES]):
+        found = Source(split_by_folders(files.store, files.paths, rows=rows))
+    else:
+        found = open_source(masks, config.data, "--masks")
+
+    def open_split(split: str) -> MaskedImages:
+        images, labels = source.splits[split](), found.splits[split]() if split in found.splits else every_image(found)
+        keys = [below_shared_folder([x.name(at).replace(":", "/") for at in range(len(x))]) for x in (images, labels)]
+        places = match_labels(keys[0], keys[1], labels.name)
+        return MaskedImages.of(images, labels.store, np.append(labels.rows, MISSING)[places], masks)
+
+    return source.splits, open_split
