@@ -107,7 +107,7 @@ def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str]
     )
 
 
-def run_ours(settings: dict[str, Any], scratch: Path) -> Callable[[], None]:
+def run_ours(settings: dict[str, Any], scratch: Path) -> Callable[[], Any]:
     """The script's `main`, as the launcher would set it up."""
     os.environ["ACCELERATE_MIXED_PRECISION"] = settings["precision"]
     os.environ["ACCELERATE_DYNAMO_BACKEND"] = settings.get("backend", "INDUCTOR") if settings["compile"] else "NO"

@@ -6,6 +6,7 @@ The same command again resumes a job that was stopped.
 """
 
 import sys
+from pathlib import Path
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
@@ -13,11 +14,11 @@ from ssl_models.evaluation.config import EmbeddingConfig
 from ssl_models.training.command import run_command
 
 
-def main(config: EmbeddingConfig) -> None:
+def main(config: EmbeddingConfig) -> Path:
     from ssl_models.evaluation.embedding_job import embed_images
     from ssl_models.training.hardware import make_accelerator
 
-    embed_images(config, make_accelerator(RunConfig(), exact=True))
+    return embed_images(config, make_accelerator(RunConfig(), exact=True))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,14 @@ The image size and the preprocessing come from the weights.
 """
 
 import sys
+from typing import Any
 
 from ssl_models.config.command_line import parse_config
 from ssl_models.evaluation.config import TRAINED, EvaluationConfig
 from ssl_models.training.command import run_command
 
 
-def main(config: EvaluationConfig) -> None:
+def main(config: EvaluationConfig) -> dict[str, Any]:
     from ssl_models.distributed import on_main
     from ssl_models.evaluation.classes import score_knn, score_quick_probe
     from ssl_models.evaluation.dense import score_dense
@@ -37,7 +38,7 @@ def main(config: EvaluationConfig) -> None:
         scores = on_features[config.protocol](
             config, Embedder(accelerator, network, config.data, config.run.batch_size)
         )
-    on_main(lambda: report({"protocol": config.protocol, **network.summary()}, scores, config.json))
+    return on_main(lambda: report({"protocol": config.protocol, **network.summary()}, scores, config.json))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from ssl_models.data.own_loop import pack_images
     from ssl_models.data.views import RandomViews, ViewSpec
+    from ssl_models.library import embed, evaluate, train
     from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
     from ssl_models.methods.barlow_twins.loss import barlow_twins_loss
     from ssl_models.methods.barlow_twins.model import BarlowTwins
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ssl_models.methods.clove.loss import clove_loss
     from ssl_models.methods.clove.model import Clove
     from ssl_models.nn.batch_norm import share_batch_norm
+    from ssl_models.training.command import TrainingResult
     from ssl_models.training.optimizers import Lars
 
 __version__ = "0.1.0"
@@ -34,14 +36,18 @@ __all__ = [
     "Lars",
     "Preprocessing",
     "RandomViews",
+    "TrainingResult",
     "UserError",
     "ViewSpec",
     "__version__",
     "barlow_twins_loss",
     "clove_loss",
+    "embed",
+    "evaluate",
     "load",
     "pack_images",
     "share_batch_norm",
+    "train",
 ]
 
 # Imported on first use, so that importing the package does not import torch.
@@ -52,11 +58,15 @@ _HOMES = {
     "CloveModelConfig": "methods.clove.config",
     "Lars": "training.optimizers",
     "RandomViews": "data.views",
+    "TrainingResult": "training.command",
     "ViewSpec": "data.views",
     "barlow_twins_loss": "methods.barlow_twins.loss",
     "clove_loss": "methods.clove.loss",
+    "embed": "library",
+    "evaluate": "library",
     "pack_images": "data.own_loop",
     "share_batch_norm": "nn.batch_norm",
+    "train": "library",
 }
 
 

@@ -4,6 +4,8 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -29,6 +31,19 @@ class StopRequest:
             signal.signal(number, self._handle)
         if to_launcher:
             threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """For one call. Only the main thread can answer signals."""
+        is_main = threading.current_thread() is threading.main_thread()
+        self.received, self.deferred = 0, False
+        earlier = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self.received, self.deferred = 0, False
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         # A launcher passes on what the terminal has already sent, so a second signal means nothing new.

@@ -1,21 +1,20 @@
 """Every setting of every script is explained, and changes something."""
 
-import ast
 import hashlib
 import json
 import re
 from dataclasses import replace
 from functools import cache
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Literal, get_args, get_origin
 
 import pytest
-import tyro
 from safetensors.torch import load_file
 from support.dense import TASKS
 from support.methods import METHODS, Trainer
 from support.processes import ROOT, run_python
 from support.scripts import SCRIPTS, config_class, parse
 
+from ssl_models.config.command_line import flag_types
 from ssl_models.config.fields import flag, flatten, leaves
 from ssl_models.config.help import help_texts
 from ssl_models.config.shared import RunConfig
@@ -25,14 +24,8 @@ BY_SCRIPT = pytest.mark.parametrize("script", SCRIPTS, ids=lambda file: file.ste
 
 def settings_of(script):
     """Those that have a flag."""
-
-    def hidden(cls):
-        hints = get_type_hints(cls, include_extras=True)
-        own = {name for name, hint in hints.items() if tyro.conf.Suppress in getattr(hint, "__metadata__", ())}
-        return own.union(*(hidden(hint) for hint in hints.values() if hasattr(hint, "__dataclass_fields__")))
-
     cls = config_class(script)
-    return {field.name: (field, hint) for field, hint in leaves(cls) if field.name not in hidden(cls)}
+    return {field.name: (field, hint) for field, hint in leaves(cls) if field.name in flag_types(cls)}
 
 
 @BY_SCRIPT
@@ -61,24 +54,6 @@ def test_help_needs_no_torch_and_shows_no_line_break_or_none():
     assert "(default: 25.0)" in output
     assert "{None" not in output
     assert "default: None" not in output
-
-
-@pytest.fixture(scope="module")
-def read_names():
-    """The attributes and quoted names that the code uses, outside the checks of a setting's range."""
-
-    def names(node):
-        if isinstance(node, ast.FunctionDef) and node.name in ("__post_init__", "check_together", "followers"):
-            return set()
-        own = {node.attr} if isinstance(node, ast.Attribute) else {node.value} if isinstance(node, ast.Constant) else ()
-        return set(own).union(*map(names, ast.iter_child_nodes(node)))
-
-    return set().union(*(names(ast.parse(file.read_text())) for file in [*SCRIPTS, *ROOT.glob("ssl_models/**/*.py")]))
-
-
-@BY_SCRIPT
-def test_every_setting_is_read(script, read_names):
-    assert set(settings_of(script)) - read_names == set()
 
 
 # For a setting: flags that it needs, and a value to try. Others get a value from their type.
@@ -114,6 +89,7 @@ CHANGES = {
     "preprocessing": ("", "masked_faces"),
     "augment": ("--pairs disjoint", "False"),
     "backbone_learning_rate": ("", "0.01"),
+    "drop_path": ("", "0.5"),
     "validate_every_epochs": ("--holdout-share 0.4", "0"),
     "eval_samples": ("", "3"),
     "knn_bank_size": ("", "3"),

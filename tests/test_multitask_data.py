@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from ssl_models import Preprocessing, UserError
 from ssl_models.config.command_line import parse_config
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.labels import WrongLabel
 from ssl_models.data.randomness import hash_keys
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig

@@ -1,17 +1,18 @@
-"""From a command line to a config: defaults < recipe < flags."""
+"""From a command line, or a call's keywords, to a config: defaults < recipe < flags."""
 
 import argparse
 from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import tyro
 
 from ssl_models.config.fields import build, flag, flatten, leaves
 from ssl_models.config.help import for_help
 from ssl_models.config.shared import TrainingConfig
-from ssl_models.config.yaml_files import read_settings
-from ssl_models.errors import UserError
+from ssl_models.config.yaml_files import convert_value, read_settings
+from ssl_models.errors import UserError, did_you_mean
 
 C = TypeVar("C")
 T = TypeVar("T", bound=TrainingConfig)
@@ -57,21 +58,58 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
     picker = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     picker.add_argument("--config")
     picked, flags = picker.parse_known_args(arguments)
-    shipped = {path.stem: path for path in sorted(recipes.glob("*.yaml"))} if recipes else {}
-    recipe = {} if picked.config is None else read_settings(_find_recipe(picked.config, shipped), cls)
+    shipped, recipe = _read_recipe(cls, picked.config, recipes)
 
     choice = f"NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(shipped)}"
     description = f"{description.strip()}\n\n--config {choice if shipped else 'FILE starts from a YAML file'}."
     description += " None, as a value, unsets a setting that it gives."
     parsed = flatten(parse_flags(cls, flags, description, default=build(cls, recipe)))
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
-    settings = _layer(cls, recipe, {name: value for name, value in parsed.items() if {name, f"no_{name}"} & typed})
+    return _settle(cls, shipped, recipe, {name: x for name, x in parsed.items() if {name, f"no_{name}"} & typed})
+
+
+def config_from_keywords(cls: Any, keywords: Mapping[str, Any], recipes: Path | None) -> Any:
+    """As from flags of the same names and values."""
+    hints, takes_recipe = flag_types(cls), issubclass(cls, TrainingConfig)
+    given = {}
+    for name, value in keywords.items():
+        hint = hints.get(name, str | None if name == "config" and takes_recipe else None)
+        if hint is None:
+            raise UserError(f"{name} is not a setting.{did_you_mean(name, hints)} The script's --help lists them.")
+        try:
+            given[name] = convert_value(value, hint)
+        except ValueError as error:
+            raise UserError(f"{name} must be {error}.") from None
+    if not takes_recipe:
+        return build(cls, given)
+    return _settle(cls, *_read_recipe(cls, given.pop("config", None), recipes), given)
+
+
+def _read_recipe(cls: type[T], name: str | None, recipes: Path | None) -> tuple[dict[str, Path], dict[str, Any]]:
+    """The shipped recipes, and the settings of the one that `name` names."""
+    shipped = {path.stem: path for path in sorted(recipes.glob("*.yaml"))} if recipes else {}
+    return shipped, {} if name is None else read_settings(_find_recipe(name, shipped), cls)
+
+
+def _settle(cls: type[T], shipped: Mapping[str, Path], recipe: Mapping[str, Any], given: Mapping[str, Any]) -> T:
+    settings = _layer(cls, recipe, given)
     if settings.get("data") is None and "demo" in shipped:
         settings.pop("data", None)
         settings = _layer(cls, read_settings(shipped["demo"], cls), settings)
     config = build(cls, settings)
     config.check_together()
     return config
+
+
+def flag_types(cls: Any) -> dict[str, Any]:
+    """Of the settings that have a flag."""
+    plain, marked, found = get_type_hints(cls), get_type_hints(cls, include_extras=True), {}
+    for name in (setting.name for setting in fields(cls)):
+        if is_dataclass(plain[name]):
+            found |= flag_types(plain[name])
+        elif tyro.conf.Suppress not in getattr(marked[name], "__metadata__", ()):
+            found[name] = plain[name]
+    return found
 
 
 def _layer(cls: type[TrainingConfig], below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Recipes and `config.yaml`: flat YAML whose keys are the flags' names."""
 
+import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
@@ -97,6 +98,26 @@ def convert(node: yaml.Node, hint: Any) -> Any:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("one value, not a list")
     return _convert_text(node.value, hint)
+
+
+def convert_value(value: Any, hint: Any) -> Any:
+    """As `convert`, from what a Python caller gave. One value may stand for a list of one, and a text for its words."""
+    options = get_args(hint) if get_origin(hint) in (UnionType, Union) else (hint,)
+    if value is None and NoneType in options:
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value  # From NumPy or torch.
+    is_list = get_origin(options[0]) is tuple
+    items = (
+        list(value)
+        if isinstance(value, list | tuple)
+        else value.split()
+        if is_list and isinstance(value, str)
+        else [value]
+    )
+    if not all(isinstance(item, str | os.PathLike | int | float) for item in items):
+        raise ValueError(f"a number, a text or a path, not {'None' if value is None else type(value).__name__}")
+    nodes = [yaml.ScalarNode("", os.fsdecode(x) if isinstance(x, os.PathLike) else str(x)) for x in items]
+    return convert(yaml.SequenceNode("", nodes) if is_list or isinstance(value, list | tuple) else nodes[0], options[0])
 
 
 def _convert_text(text: str, hint: Any) -> Any:

@@ -40,7 +40,7 @@ def opening(
     location: object, remedy: str = "Check that the files are whole, and all have the same columns."
 ) -> Iterator[None]:
     datasets.logging.set_verbosity(logging.CRITICAL)
-    if process_index() or not sys.stderr.isatty():
+    if hides_bars := (process_index() or not sys.stderr.isatty()) and not datasets.are_progress_bars_disabled():
         datasets.disable_progress_bars()
     try:
         yield
@@ -49,6 +49,9 @@ def opening(
     except Exception as error:  # datasets, pyarrow and the Hub's client share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(f"Could not open {location}: {cause}\n{remedy}") from error
+    finally:
+        if hides_bars:
+            datasets.enable_progress_bars()
 
 
 def shard_tables(builder: str, files: Sequence[Path], streaming: bool) -> Tables:

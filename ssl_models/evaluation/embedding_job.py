@@ -21,7 +21,8 @@ from ssl_models.training.run_folder import default_folder, lock_folder
 log = logging.getLogger(__name__)
 
 
-def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> None:
+def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
+    """Returns the folder."""
     network, source = open_network(config.network), open_source(config.data, config.source)
     refuse_table_settings(config.source, source)
     images = (
@@ -55,3 +56,4 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> None:
         index = stored.write(embedder, {**network.summary(), "data": absolute(config.data)})
         log.info(f"The embeddings of {index['images']:,} images are in {folder}; {INDEX_FILE} lists the files.")
         on_main(draw)
+    return folder

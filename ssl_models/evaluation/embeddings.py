@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ssl_models.data.images import Images, Rows
@@ -98,3 +99,10 @@ class EmbeddingFolder:
         }
         write_atomically(self.folder / INDEX_FILE, json.dumps(index, indent=2).encode())
         return index
+
+
+def read_embeddings(folder: Path) -> tuple[list[str], Tensor]:
+    """The names and rows of a finished folder."""
+    shards = json.loads((folder / INDEX_FILE).read_bytes())["shards"]
+    names = [name for shard in shards for name in json.loads((folder / shard["names"]).read_bytes())["names"]]
+    return names, torch.cat([read_weights(folder / shard["embeddings"])[0]["embeddings"] for shard in shards])

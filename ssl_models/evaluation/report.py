@@ -23,17 +23,18 @@ def percent(name: str, shares: Tensor) -> dict[str, float]:
     return {name: float(values.mean()), **error} if len(values) else {}
 
 
-def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> None:
-    """A value of `scores` may be a table of its own: {row: {column: value}}."""
+def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> dict[str, Any]:
+    """Returns what the file holds. A value of `scores` may be a table of its own: {row: {column: value}}."""
     nested = {name: value for name, value in scores.items() if isinstance(value, dict)}
     for name, rows in nested.items():
         columns = [column for column in next(iter(rows.values()), ()) if not column.endswith("_error")]
         print_table([name, *columns], [[row, *(_shown(values, x) for x in columns)] for row, values in rows.items()])
     names = [name for name in scores if name not in nested and not name.endswith("_error")]
     print_table([subject["protocol"], ""], [[name, _shown(scores, name)] for name in names])
+    document = {"format_version": FORMAT_VERSION, **subject, **scores}
     if file is not None:
-        document = {"format_version": FORMAT_VERSION, **subject, **scores}
         write_atomically(Path(file).expanduser(), json.dumps(document, indent=2).encode() + b"\n")
+    return document
 
 
 def _shown(values: Mapping[str, Any], name: str) -> str:

@@ -10,10 +10,11 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ssl_models.console import is_main_process, printable, show_messages
+from ssl_models.console import is_main_process, printable, showing_messages
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training.launcher import how_launched
@@ -22,6 +23,7 @@ from ssl_models.training.slurm import requeue
 log = logging.getLogger(__name__)
 
 C = TypeVar("C")
+R = TypeVar("R")
 
 _SMALLER = (
     "Add --activation-checkpointing, or lower --max-batch-per-device, which keeps the batch size and accumulates its "
@@ -45,36 +47,46 @@ class TrainingResult:
     """Under "first" those of the starting weights, and under "last" those of the trained ones."""
 
 
-def run_command(main: Callable[[C], None], parse: Callable[[], C], resumable: bool = True) -> None:
+def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: bool = True) -> None:
     """Run `main` on the parsed command line. Only a `resumable` command answers signals and requeues itself."""
-    show_messages()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with showing_messages():
+        try:
+            config = parse()
+            if resumable:
+                stop_request.listen(how_launched().has_launcher)
+            run_job(main, config)
+            stop_request.deferred = True
+        except Stopped as stopped:
+            _exit_stopped(stopped.number)
+        except KeyboardInterrupt:
+            _exit(128 + signal.SIGINT)
+        except UserError as error:
+            _exit_with(str(error))
+    if _is_connected():
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+def run_job(main: Callable[[C], R], config: C) -> R:
+    """`main(config)`, with smaller micro-batches if need be. A lack of memory becomes a `UserError`."""
     try:
-        config = parse()
-        if resumable:
-            stop_request.listen(how_launched().has_launcher)
-        _run_until_it_fits(main, config)
-        stop_request.deferred = True
-    except Stopped as stopped:
-        _exit_stopped(stopped.number)
-    except KeyboardInterrupt:
-        _exit(128 + signal.SIGINT)
-    except UserError as error:
-        _exit_with(str(error))
+        return _run_until_it_fits(main, config)
+    except UserError:
+        raise
     except Exception as error:
         if stop_request.received:  # A library has wrapped `Stopped`, or a peer has left first.
             if stop_request.deferred:
                 log.warning(f"The steps since the last checkpoint could not be saved: {error}")
-            _exit_stopped(stop_request.received)
+            raise Stopped(stop_request.received) from None
         detail = f"({(str(error) or type(error).__name__).splitlines()[0][:200]})"
         if is_out_of_memory(error):
-            _exit_with(f"Out of memory. {_SMALLER}\n{detail}")
+            raise UserError(f"Out of memory. {_SMALLER}\n{detail}") from None
         for symptom, remedy in _RESOURCE_FAILURES.items():
             if isinstance(error, RuntimeError) and symptom in str(error):
-                _exit_with(f"{remedy}\n{detail}")
+                raise UserError(f"{remedy}\n{detail}") from None
         log.exception("The run failed.")
         raise
-    if _is_connected():
-        sys.modules["torch.distributed"].destroy_process_group()
 
 
 def _is_connected() -> bool:
@@ -82,7 +94,7 @@ def _is_connected() -> bool:
     return is_initialized is not None and is_initialized()
 
 
-def _run_until_it_fits(main: Callable[[Any], None], config: Any) -> None:
+def _run_until_it_fits(main: Callable[[Any], R], config: Any) -> R:
     while True:
         try:
             return main(config)

@@ -24,7 +24,8 @@ from ssl_models.training.launcher import how_launched
 
 log = logging.getLogger(__name__)
 
-
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # The numbers of malloc.h.
 _PRECISIONS = {"no": "float32", "bf16": "bf16", "fp16": "fp16"}
 _KINDS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 # The last is about axes of length 1, as in a 1x1 convolution, whose strides mean nothing.
@@ -113,10 +114,17 @@ def set_threads_and_allocator(on_cpu: bool) -> None:
     """Otherwise glibc returns each large tensor to the system, and every step pays page faults for its activations."""
     if not how_launched().chose_threads:
         torch.set_num_threads(min(cores_per_process(), psutil.cpu_count(logical=False) or 1) if on_cpu else 1)
-    if on_cpu and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)  # The numbers of malloc.h.
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+    if on_cpu and _LIBC:
+        _LIBC.mallopt(_MMAP_MAX, 0)
+        _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Undoes that. glibc cannot adapt its thresholds any more, so they get the values at which adapting ends."""
+    if _LIBC:
+        for setting, value in {_MMAP_MAX: 65_536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}.items():
+            _LIBC.mallopt(setting, value)
+        _LIBC.malloc_trim(0)
 
 
 def _choose_kernels(deterministic: bool) -> None:

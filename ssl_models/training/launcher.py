@@ -5,8 +5,9 @@ it was told nothing. Only its own command line and environment tell the two apar
 """
 
 import sys
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from os import environ
 from pathlib import Path
 
@@ -23,8 +24,28 @@ class Launch:
     chose_threads: bool
 
 
-@cache
+_in_python: list[Launch] = []
+
+
 def how_launched() -> Launch:
+    return _in_python[-1] if _in_python else _from_the_process()
+
+
+@contextmanager
+def chosen_in_python(variables: Mapping[str, str]) -> Iterator[None]:
+    """For one call, whose `variables` lie over the launcher's. The caller puts the environment back."""
+    environ.update(variables)
+    launch = _from_the_process()
+    _in_python.append(
+        replace(launch, chose_precision=launch.chose_precision or "ACCELERATE_MIXED_PRECISION" in variables)
+    )
+    try:
+        yield
+    finally:
+        _in_python.pop()
+
+
+def _from_the_process() -> Launch:
     try:
         parent = psutil.Process(psutil.Process().ppid())
         words = parent.cmdline()

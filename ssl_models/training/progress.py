@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines elsewhere."""
+"""A run's speed and the time that it has left, on a progress bar or as plain lines."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from time import perf_counter
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-from ssl_models.console import NOT_BESIDE_A_BAR, console, is_main_process
+from ssl_models.console import NOT_BESIDE_A_BAR, Bar
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -29,24 +27,11 @@ class RunProgress:
         self._window, self._whole, self._estimated = _Timing(), _Timing(), False
         self._began = self.waited_seconds = 0.0
         self._loss, self._unit, self._started = "", unit, perf_counter()
-        columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
-        hidden = not (console.is_terminal and is_main_process())
-        self._bar = Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2)
-        self._task = self._bar.add_task("starting", total=plan.total_steps, completed=first_step)
-
-    def start(self) -> None:
-        self._bar.start()
-
-    def stop(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-
-    def show(self, activity: str) -> None:
-        self._bar.update(self._task, description=activity)
+        self.bar = Bar(plan.total_steps, first_step, "starting")
 
     def tell(self, activity: str) -> None:
-        """As `show`, and also where there is no bar."""
-        self.show(activity)
+        """On the bar, and as a line where there is none."""
+        self.bar.update(activity)
         log.info(f"{activity.capitalize()}.", extra=NOT_BESIDE_A_BAR)
 
     def begin_step(self) -> None:
@@ -77,7 +62,7 @@ class RunProgress:
             self._estimated = True
             if left := self._plan.total_steps - self._step:
                 log.info(f"At this speed the remaining {left:,} steps will take about {_spoken(self._seconds_left())}.")
-        self._bar.update(self._task, completed=self._step, description=self._loss + self._speed(self._whole))
+        self.bar.update(self._loss + self._speed(self._whole), self._step)
 
     def report(self, means: Mapping[str, float]) -> dict[str, float]:
         """Print a line, and return the speed since the last one."""

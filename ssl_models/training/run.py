@@ -164,21 +164,21 @@ class Run:
         )
         batches = self._data.batches(order, self.workers, device)
         self._resources.callback(batches.close)
-        self._resources.callback(self._progress.stop)
-        self._progress.start()
+        self._resources.callback(self._progress.bar.stop)
+        self._progress.bar.start()
         self._saved_at, self._first_step = monotonic(), self.step
         if self._asked.output.profile and self.accelerator.is_main_process:
             profiler = Profiler(self.folder, self.plan, self.step, self.workers, device)
             self._profiler = self._resources.enter_context(closing(profiler))
         while self.step < self.plan.total_steps:
             if self._cadence.evaluates(self.step):
-                self._progress.show("evaluating")
+                self._progress.bar.update("evaluating")
                 self._evaluate()
             yield Step(self.step, self._micro_batches(batches))
             self.step += 1
             self._after_step()
         batches.close()
-        self._progress.stop()
+        self._progress.bar.stop()
         self._evaluate()
 
     def _micro_batches(self, batches: Generator[Batch, None, None]) -> Iterator[Any]:

@@ -178,6 +178,22 @@ def in_processes(processes, function, *arguments):
     assert [process.exitcode for process in started] == [0] * processes
 
 
+def _call(function, arguments, environment, output):
+    redirect(environment, output)
+    function(*arguments)
+
+
+def call_apart(function, *arguments):
+    """In a process of its own, which is set up as a `Forked` script's is."""
+    environment = {**os.environ, **ENVIRONMENT, "ACCELERATE_MIXED_PRECISION": "no", "ACCELERATE_USE_CPU": "true"}
+    with tempfile.NamedTemporaryFile() as output:
+        process = _context.Process(target=_call, args=(function, arguments, environment, output.name))
+        process.start()
+        process.join(TIMEOUT)
+        process.kill()
+        return Result(process.exitcode, Path(output.name).read_text())
+
+
 def run_python(program, folder=None, environment=None):
     """In a fresh interpreter. Returns what it printed."""
     variables = {**os.environ, **ENVIRONMENT, **(environment or {})}
