@@ -25,7 +25,7 @@ from torch.utils.benchmark import Timer
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.errors import UserError
-from ssl_models.nn.stem import fold_stems
+from ssl_models.nn.fusion import fold_stems
 from ssl_models.storage import cache_folder, write_atomically
 from ssl_models.training.command import run_command
 

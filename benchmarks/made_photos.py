@@ -6,8 +6,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from ssl_models.data.folders import walk
-from ssl_models.data.listing import image_rows
+from ssl_models.data.folders import image_rows, walk
 
 
 def write_photos(folder: Path, count: int = 32) -> Path:

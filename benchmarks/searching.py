@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.methods.tca.encoders import create_encoder
-from ssl_models.methods.tca.features.shards import Entry, ShardedVideos, ShardWriter, Stored, shard_files
+from ssl_models.methods.tca.features.store import Entry, ShardedVideos, ShardWriter, Stored, shard_files
 from ssl_models.methods.tca.retrieval.embedding import Embedder
 from ssl_models.methods.tca.retrieval.index import Index
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec

@@ -44,9 +44,8 @@ class CheckConfig:
 
 def main(config: CheckConfig) -> None:
     from ssl_models.data.check import describe, inspect_images, summarize
-    from ssl_models.data.sources import open_source
+    from ssl_models.data.sources import open_source, refuse_table_settings
     from ssl_models.data.splits import WHOLE, training_split
-    from ssl_models.data.training_data import refuse_table_settings
     from ssl_models.training.hardware import cores_per_process
 
     data = DataConfig(

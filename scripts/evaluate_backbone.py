@@ -17,9 +17,8 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
     from ssl_models.distributed import on_main
     from ssl_models.evaluation.classes import score_knn, score_quick_probe
     from ssl_models.evaluation.dense import score_dense
-    from ssl_models.evaluation.embedder import Embedder
+    from ssl_models.evaluation.embedder import Embedder, open_network
     from ssl_models.evaluation.identities import score_identities
-    from ssl_models.evaluation.network import open_network
     from ssl_models.evaluation.report import report
     from ssl_models.evaluation.supervised import score_by_training
     from ssl_models.training.hardware import make_accelerator

@@ -51,9 +51,9 @@ def main(config: RetrievalConfig) -> None:
     from ssl_models.data.broken import BrokenFiles
     from ssl_models.distributed import on_main
     from ssl_models.evaluation.report import report
-    from ssl_models.methods.tca.features.opening import open_videos
+    from ssl_models.methods.tca.features.sources import open_videos
     from ssl_models.methods.tca.loading import open_encoder
-    from ssl_models.methods.tca.pairs.opening import choose_pairs
+    from ssl_models.methods.tca.pairs.sources import choose_pairs
     from ssl_models.methods.tca.retrieval.embedding import Embedder
     from ssl_models.methods.tca.retrieval.protocols import open_protocol
     from ssl_models.methods.tca.retrieval.scoring import score

@@ -26,12 +26,12 @@ def main(config: BarlowTwinsConfig) -> TrainingResult:
 
     accelerator = make_accelerator(config.run)
     model, description, config = build_barlow_twins(config)
-    data, pixels = open_twin_data(config), description.preprocessing
-    views = prepare_views(TwinViews(config.views, pixels), accelerator)
+    data, preprocessing = open_twin_data(config), description.preprocessing
+    views = prepare_views(TwinViews(config.views, preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         rates = cosine_from_zero(config.optimizer, run.plan)
-        monitor = TwinMonitor(model, data, config, pixels, run.loading, run.plan.batch_size)
+        monitor = TwinMonitor(model, data, config, preprocessing, run.loading, run.plan.batch_size)
 
         for step in run.steps(monitor):
             run.backward_whole(step.batches, views.twins)

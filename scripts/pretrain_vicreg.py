@@ -25,14 +25,14 @@ def main(config: VicregConfig) -> TrainingResult:
 
     accelerator = make_accelerator(config.run)
     model, description, config = build_vicreg(config)
-    data, pixels = open_training_data(config.data, config.monitor), description.preprocessing
+    data, preprocessing = open_training_data(config.data, config.monitor), description.preprocessing
     pair = two_views(config.views, config.views.image_size, config.views.crop_area)
-    views = prepare_views(RandomViews([pair], pixels), accelerator)
+    views = prepare_views(RandomViews([pair], preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         rates = warmup_cosine(config.optimizer, run.plan)
-        scored = RandomViews([pair], pixels)  # Not the compiled ones: the batch sizes differ.
-        monitor = FeatureMonitor(model.backbone, data, config.monitor, pixels, run.loading, pooled_views=scored)
+        scored = RandomViews([pair], preprocessing)  # Not the compiled ones: the batch sizes differ.
+        monitor = FeatureMonitor(model.backbone, data, config.monitor, preprocessing, run.loading, pooled_views=scored)
 
         for step in run.steps(monitor):
             run.backward_whole(step.batches, lambda batch: views(batch).views[0])

@@ -53,11 +53,10 @@ def main(config: SearchConfig) -> None:
     import torch
 
     from ssl_models.evaluation.report import print_table
-    from ssl_models.methods.tca.features.opening import open_videos
+    from ssl_models.methods.tca.features.sources import open_videos
     from ssl_models.methods.tca.loading import open_encoder
     from ssl_models.methods.tca.retrieval.embedding import Embedder
-    from ssl_models.methods.tca.retrieval.index import Index
-    from ssl_models.methods.tca.retrieval.query import read_query
+    from ssl_models.methods.tca.retrieval.index import Index, read_query
     from ssl_models.training.installation import has_usable_gpu
 
     videos, device = open_videos(config.data), torch.device("cuda" if has_usable_gpu() else "cpu")

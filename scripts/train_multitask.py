@@ -28,13 +28,15 @@ def main(config: MultiTaskConfig) -> TrainingResult:
     accelerator = make_accelerator(config.run)
     data, config = open_dense_data(config)
     model, description, config = build_multitask(config, data)
-    tasks, pixels = model.spec.tasks, description.preprocessing
-    views = prepare_views(DenseViews(tasks, pixels, data.cropping.size, config.views.colour_probability), accelerator)
+    tasks, preprocessing = model.spec.tasks, description.preprocessing
+    views = prepare_views(
+        DenseViews(tasks, preprocessing, data.cropping.size, config.views.colour_probability), accelerator
+    )
     optimizer = build_optimizer(model, config.optimizer, is_shared_encoder)
 
     with Run(accelerator, config, model, optimizer, data, description) as run:
         rates = learning_rates(config.optimizer, run.plan)
-        monitor = DenseMonitor(model, data, config.monitor, pixels, run.loading)
+        monitor = DenseMonitor(model, data, config.monitor, preprocessing, run.loading)
 
         for step in run.steps(monitor):
             micro_batches = [views(batch) for batch in step.batches]

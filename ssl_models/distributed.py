@@ -130,3 +130,20 @@ def on_main(work: Callable[[], T]) -> T:
     if "error" in outcome:
         raise UserError(outcome["error"])
     return outcome["result"]
+
+
+def all_failed_alike() -> bool:
+    """Whether every process calls this, after the same number of collectives.
+
+    Otherwise one of them still waits inside a collective, and would take a later one's data for its own.
+    """
+    if process_count() == 1:
+        return True
+    group = dist.distributed_c10d._get_default_group()
+    place, store = f"out_of_memory/{group._get_sequence_number_for_group()}", group.get_group_store()  # type: ignore[attr-defined]
+    try:
+        store.set(f"{place}/{process_index()}", "")
+        store.wait([f"{place}/{rank}" for rank in range(process_count())], timedelta(seconds=60))
+    except dist.DistError:
+        return False
+    return True

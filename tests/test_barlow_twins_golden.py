@@ -19,7 +19,7 @@ from ssl_models.data.batches import BatchPacker
 from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.views import CentreView
 from ssl_models.distributed import all_sum
-from ssl_models.evaluation.retrieval import Labelled, score_retrieval
+from ssl_models.evaluation.identities import Labelled, score_retrieval
 from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig, TwinsConfig, TwinsOptimizerConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.methods.barlow_twins.views import TwinViews

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from ssl_models.methods.clove.attention import CellAttention
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
-from ssl_models.methods.clove.model import Clove
+from ssl_models.methods.clove.model import CellAttention, Clove
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
 
 

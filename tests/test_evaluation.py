@@ -4,9 +4,8 @@ import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
-from ssl_models.evaluation.health import dense_matches, effective_rank
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.evaluation.monitor import FeatureMonitor
+from ssl_models.evaluation.monitor import FeatureMonitor, dense_matches, effective_rank
 
 
 def test_knn_agrees_with_scikit_learn():

@@ -14,9 +14,8 @@ from support.methods import METHODS, Trainer
 from support.processes import ROOT, run_python
 from support.scripts import SCRIPTS, config_class, parse
 
-from ssl_models.config.command_line import flag_types
+from ssl_models.config.command_line import flag_types, help_texts
 from ssl_models.config.fields import flag, flatten, leaves
-from ssl_models.config.help import help_texts
 from ssl_models.config.shared import RunConfig
 
 BY_SCRIPT = pytest.mark.parametrize("script", SCRIPTS, ids=lambda file: file.stem)

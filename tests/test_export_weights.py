@@ -22,9 +22,8 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.exports import writing
-from ssl_models.exports.check import relative_error
 from ssl_models.exports.export import open_trained
-from ssl_models.exports.writing import write_export
+from ssl_models.exports.writing import relative_error, write_export
 from ssl_models.nn.backbones import BackboneSpec
 
 

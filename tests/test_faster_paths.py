@@ -27,7 +27,7 @@ from ssl_models.data.loader import load_batches
 from ssl_models.data.readers import BatchReader, StreamReader
 from ssl_models.nn.batch_norm import CrossProcessBatchNorm, share_batch_norm
 from ssl_models.nn.blocks import compile_apart, find_blocks, recompute_in_backward, repeated_blocks
-from ssl_models.nn.stem import FoldedStem, fold_stems
+from ssl_models.nn.fusion import FoldedStem, fold_stems
 from ssl_models.training.compiling import keep_compiled_code
 
 CPU = torch.device("cpu")

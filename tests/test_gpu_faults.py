@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssl_models.config.shared import RunConfig
-from ssl_models.console import show_messages
+from ssl_models.console import showing_messages
 from ssl_models.data.batches import Batch
 from ssl_models.data.device_jpeg import decode_on
 from ssl_models.data.loader import load_batches
@@ -148,8 +148,8 @@ def test_an_rnn_runs_in_fp16_only_when_that_was_asked_for(encoder, asked):
 
 
 def _announce(exact):
-    show_messages()
-    hardware.announce(hardware.make_accelerator(RunConfig(), exact))
+    with showing_messages():
+        hardware.announce(hardware.make_accelerator(RunConfig(), exact))
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, not exact)
 
 

@@ -38,7 +38,7 @@ def test_running_out_of_memory_for_good(train, tmp_path, flags, probe):
 @pytest.mark.parametrize(("batch", "processes", "smaller"), [(256, 1, 128), (75, 1, 25), (7, 1, None), (14, 2, 1)])
 def test_the_next_part_divides_the_step(batch, processes, smaller):
     plan = Plan(batch_size=batch, accumulation_steps=1, processes=processes, steps_per_epoch=1, total_steps=1)
-    assert plan.smaller_part == smaller
+    assert plan.smaller_micro_batch == smaller
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from ssl_models.data.randomness import hash_keys
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
 from ssl_models.methods.multitask.data import colour, derived_labels
-from ssl_models.methods.multitask.data.crops import SLOTS, Cropping
-from ssl_models.methods.multitask.data.labels import decode_label
+from ssl_models.methods.multitask.data.dense_images import decode_label
+from ssl_models.methods.multitask.data.reader import SLOTS, Cropping
 from ssl_models.methods.multitask.data.sources import open_dense_source
 from ssl_models.methods.multitask.data.views import DenseViews
 from ssl_models.methods.multitask.tasks import parse_tasks

@@ -19,10 +19,9 @@ import ssl_models
 from ssl_models.config.command_line import parse_config
 from ssl_models.methods.multitask.build import learning_rates, network_spec
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
-from ssl_models.methods.multitask.data.crops import Crop, Span
 from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
 from ssl_models.methods.multitask.data.derived_labels import laplacian_edges
-from ssl_models.methods.multitask.data.reader import DenseReader
+from ssl_models.methods.multitask.data.reader import Crop, DenseReader, Span
 from ssl_models.methods.multitask.data.views import DenseViews
 from ssl_models.methods.multitask.importing import READERS
 from ssl_models.methods.multitask.loss import count_pixels, task_loss

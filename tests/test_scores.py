@@ -13,10 +13,10 @@ from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 
 from ssl_models.errors import UserError
-from ssl_models.evaluation import retrieval
+from ssl_models.evaluation import identities
+from ssl_models.evaluation.identities import Labelled, check_pair_count, score_retrieval
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.probe import fit_probe, label_ranks
-from ssl_models.evaluation.retrieval import Labelled, check_pair_count, score_retrieval
 from ssl_models.evaluation.segmentation import count_overlap, overlap_scores, predict_classes
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_ties_and_nans_count_against_a_label():
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_retrieval_scores(metric, tied, monkeypatch):
-    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 100)
+    monkeypatch.setattr(identities, "_SCORES_AT_ONCE", 100)
     labels = torch.arange(32) % 5
     features = torch.randn(32, 6, dtype=torch.float64, generator=torch.manual_seed(0)) + torch.eye(6)[labels] * 2
     if tied:

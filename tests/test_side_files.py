@@ -9,9 +9,9 @@ import pytest
 
 from ssl_models.data.groups import read_groups
 from ssl_models.data.images import Images, MemoryStore
-from ssl_models.data.subsets import listed_in, share_of_each_class
 from ssl_models.errors import UserError
-from ssl_models.weights.numpy_pickle import read_numpy_pickle
+from ssl_models.evaluation.classes import listed_in, share_of_each_class
+from ssl_models.weights.pickles import read_numpy_pickle
 
 PEOPLE = ["Ana_Díaz", "Bo_Li", "007", "Nobody"]
 

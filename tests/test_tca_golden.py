@@ -16,15 +16,15 @@ import ssl_models
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.methods.tca.config import TcaOptimizerConfig
 from ssl_models.methods.tca.encoders import create_encoder
-from ssl_models.methods.tca.extraction.decoding import Keeper
-from ssl_models.methods.tca.extraction.pooling import pool
+from ssl_models.methods.tca.extraction.decoding import FrameSampler
+from ssl_models.methods.tca.extraction.extractor import pool
 from ssl_models.methods.tca.extraction.whitening import fit, read_whitening
 from ssl_models.methods.tca.features.videos import VideosInMemory
 from ssl_models.methods.tca.importing import READERS, with_our_names
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.packing import pack_padded
-from ssl_models.methods.tca.retrieval import similarity
+from ssl_models.methods.tca.retrieval import embedding
 from ssl_models.methods.tca.retrieval.embedding import Embedded, Embedder
 from ssl_models.methods.tca.retrieval.protocols import open_protocol
 from ssl_models.methods.tca.retrieval.scoring import score
@@ -132,20 +132,20 @@ def test_whitening(name, tmp_path):
 @pytest.mark.parametrize("block", [2, 3, 2048])
 @pytest.mark.parametrize("kind", ["cosine", "chamfer", "symmetric_chamfer"])
 def test_similarities(kind, block, monkeypatch):
-    monkeypatch.setattr(similarity, "BLOCK", block)
+    monkeypatch.setattr(embedding, "BLOCK", block)
     settings, tensors, tolerance = opened("similarity")
     sides = (
         Embedded(None, tensors[f"{x}_videos"], tensors[f"{x}_frames"], torch.tensor(settings[f"{x}_lengths"]))
         for x in ("query", "database")
     )
-    assert_close(similarity.similarities(*sides, kind), tensors[kind], **tolerance)
+    assert_close(embedding.similarities(*sides, kind), tensors[kind], **tolerance)
 
 
 @pytest.mark.parametrize("case", CASES["frame_indices"]["expected"], ids=lambda case: str(case["fps"]))
 @pytest.mark.parametrize("is_timed", [True, False])
 def test_the_frames_that_are_kept(case, is_timed):
     """Times are in milliseconds, as in many files. The repeat of the last frame is tested with extraction."""
-    keeper, numbers = Keeper(case["fps"]), range(case["decoded_frames"])
+    keeper, numbers = FrameSampler(case["fps"]), range(case["decoded_frames"])
     assert [x for x in numbers if keeper(round(x / case["fps"], 3) if is_timed else None)[1]] == case["kept"][:-1]
 
 

@@ -19,18 +19,16 @@ from ssl_models.data.randomness import hash_keys
 from ssl_models.methods.tca.config import RECIPES, TcaConfig
 from ssl_models.methods.tca.encoders import create_encoder
 from ssl_models.methods.tca.extraction.whitening import fit_to_videos
-from ssl_models.methods.tca.features.names import Names
-from ssl_models.methods.tca.features.videos import VideosInMemory
+from ssl_models.methods.tca.features.videos import Names, VideosInMemory
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.packing import pack_padded
 from ssl_models.methods.tca.pairs.batches import Windows, distinct_draws, unpack
-from ssl_models.methods.tca.pairs.opening import open_relations
+from ssl_models.methods.tca.pairs.sources import open_relations
 from ssl_models.methods.tca.pairs.training_data import open_pair_data
 from ssl_models.methods.tca.retrieval import scoring
-from ssl_models.methods.tca.retrieval.embedding import Embedder
+from ssl_models.methods.tca.retrieval.embedding import Embedder, similarities
 from ssl_models.methods.tca.retrieval.protocols import open_protocol
-from ssl_models.methods.tca.retrieval.similarity import similarities
 from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
 from ssl_models.nn.precision import unit_length

@@ -19,9 +19,8 @@ import numpy as np
 from filelock import FileLock
 
 from ssl_models.data.decode import MAX_FILE_BYTES, SUFFIXES, BrokenImage
-from ssl_models.data.images import Rows
-from ssl_models.data.listing import Listing, is_hidden, suffix
-from ssl_models.data.packed import PackedBytes
+from ssl_models.data.folders import Listing, is_hidden, suffix
+from ssl_models.data.images import PackedBytes, Rows
 from ssl_models.errors import UserError
 from ssl_models.storage import cache_folder, writing_to
 

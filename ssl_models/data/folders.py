@@ -1,21 +1,100 @@
-"""Images that are files on disk."""
+"""The files of a folder, and what the paths of a folder, archive or list say: images, splits and classes."""
 
 import logging
 import os
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from ssl_models.data.decode import MAX_FILE_BYTES, BrokenImage
-from ssl_models.data.images import Rows
-from ssl_models.data.listing import Listing, is_hidden
-from ssl_models.data.packed import PackedBytes
+from ssl_models.data.decode import MAX_FILE_BYTES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
+from ssl_models.data.images import Images, PackedBytes, Rows, Store
+from ssl_models.data.splits import WHOLE, is_split_layout
+from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
+
+Splits = dict[str, Callable[[], Images]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Every visible file of a folder or of archives. Each path's place is its row of the store."""
+
+    store: Store
+    paths: Sequence[str]
+    location: object
+
+    def images(self) -> Splits:
+        return split_by_folders(self.store, self.paths, rows=image_rows(self.paths, self.location))
+
+
+def suffix(path: str) -> str:
+    _, dot, after = path.rpartition(".")
+    return after.lower() if dot and "/" not in after else ""
+
+
+def is_hidden(name: str) -> bool:
+    """For one part of a path. macOS and Synology keep thumbnails under the two names."""
+    return (name.startswith(".") and name not in (".", "..")) or name in ("__MACOSX", "@eaDir")
+
+
+def image_rows(paths: Sequence[str], location: object) -> list[int]:
+    """Which paths are images. Reports the rest, and refuses a source with none."""
+    suffixes = list(map(suffix, paths))
+    rows = [row for row, ending in enumerate(suffixes) if ending in SUFFIXES]
+    others = Counter(ending for ending in suffixes if ending not in SUFFIXES)
+    unreadable = [
+        f"{count:,} .{ending} file(s) in {location} cannot be read and are left out: {UNREADABLE_SUFFIXES[ending]}."
+        for ending, count in others.items()
+        if ending in UNREADABLE_SUFFIXES
+    ]
+    rest = [(ending, count) for ending, count in others.most_common() if ending not in UNREADABLE_SUFFIXES]
+    ignored = ", ".join(f"{count:,} {'.' + ending if ending else 'without a suffix'}" for ending, count in rest[:6])
+    if not rows:
+        remedy = " ".join(unreadable) or f"Images are files that end in {', '.join(sorted(SUFFIXES))}."
+        raise UserError(f"{location} holds no images{f' (other files: {ignored})' if ignored else ''}. {remedy}")
+    for message in unreadable:
+        log.warning(message)
+    if ignored:
+        log.info(f"Not images, and ignored, in {location}: {ignored}.")
+    return rows
+
+
+def split_by_folders(
+    store: Store, paths: Sequence[str], labels: Sequence[str | None] | None = None, rows: Sequence[int] | None = None
+) -> Splits:
+    """Each top folder as a split and, unless they form a train/val layout, everything as `WHOLE`.
+
+    Without `labels`, an image's class is the first folder below those that all images of its split share.
+    """
+    order = sorted(range(len(paths)) if rows is None else rows, key=paths.__getitem__)
+    by_folder: dict[str | None, list[int]] = defaultdict(list)
+    for row, folder in zip(order, _first_folders(paths, order), strict=True):
+        by_folder[folder].append(row)
+
+    def select(rows: list[int]) -> Images:
+        names = list(_first_folders(paths, rows)) if labels is None else [labels[row] for row in rows]
+        return Images.with_class_names(store, np.array(rows, np.int64), names)
+
+    splits: Splits = {folder: partial(select, rows) for folder, rows in by_folder.items() if folder is not None}
+    if not is_split_layout(splits):
+        splits[WHOLE] = partial(select, order)
+    elif None in by_folder:
+        log.warning(f"{len(by_folder[None]):,} image(s) lie beside the splits' folders, and are left out.")
+    return splits
+
+
+def _first_folders(paths: Sequence[str], sorted_rows: Sequence[int]) -> Iterable[str | None]:
+    shared = os.path.commonprefix([paths[sorted_rows[0]], paths[sorted_rows[-1]]]).rfind("/") + 1  # noqa: RUF071
+    for row in sorted_rows:
+        end = paths[row].find("/", shared)
+        yield paths[row][shared:end] if end > shared else None
 
 
 class FileStore:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
@@ -11,7 +12,6 @@ import psutil
 from numpy.typing import NDArray
 
 from ssl_models.data.decode import BrokenImage
-from ssl_models.data.packed import PackedBytes
 from ssl_models.errors import UserError
 
 Rows = NDArray[np.int64]
@@ -21,6 +21,22 @@ MISSING = -1
 LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
 """What tables usually call their column of labels, the likeliest first."""
 _SAMPLED_FILES = 64
+
+
+class PackedBytes:
+    """Reading a Python list changes reference counts, so each forked worker would end up with its own copy of it."""
+
+    def __init__(self, items: Iterable[bytes]) -> None:
+        self._content, self._ends = bytearray(), array("q", [0])
+        for item in items:
+            self._content += item
+            self._ends.append(len(self._content))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return bytes(memoryview(self._content)[self._ends[index] : self._ends[index + 1]])
 
 
 class Store(Protocol):

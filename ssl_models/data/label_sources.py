@@ -11,8 +11,8 @@ from typing import Protocol
 import numpy as np
 
 from ssl_models.data.decode import SUFFIXES
+from ssl_models.data.folders import Listing, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
-from ssl_models.data.listing import Listing, suffix
 from ssl_models.data.path_lists import list_paths
 from ssl_models.data.sources import TableSplits, locate
 from ssl_models.data.splits import WHOLE, is_split_layout

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from ssl_models.data.csv_files import SEPARATORS, Table, find_table, read_text, split_cells
 from ssl_models.data.decode import SUFFIXES, UNREADABLE_SUFFIXES
-from ssl_models.data.folders import FileStore
+from ssl_models.data.folders import FileStore, Listing, Splits, image_rows, split_by_folders, suffix
 from ssl_models.data.images import LABEL_NAMES
-from ssl_models.data.listing import Listing, Splits, image_rows, split_by_folders, suffix
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)

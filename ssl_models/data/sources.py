@@ -1,6 +1,8 @@
-"""What `--data` may name, and which reader opens it."""
+"""What `--data` may name, which reader opens it, and the built-in demo."""
 
 import glob
+import io
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,23 +14,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from ssl_models.config.fields import refuse_unused
 from ssl_models.config.shared import DEMO_DATA, DataConfig, is_demo
 from ssl_models.data import archives
 from ssl_models.data.decode import SUFFIXES
-from ssl_models.data.demo import open_demo
-from ssl_models.data.folders import list_files, walk
-from ssl_models.data.images import UNLABELLED, Images, JoinedStore
-from ssl_models.data.listing import Listing, suffix
+from ssl_models.data.folders import Listing, Splits, list_files, suffix, walk
+from ssl_models.data.images import UNLABELLED, Images, JoinedStore, MemoryStore
 from ssl_models.data.path_lists import open_path_list
-from ssl_models.data.splits import WHOLE
+from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
 from ssl_models.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 _LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
 _KINDS = (
     "a folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set or a Hub id (owner/name)"
 )
+_SIDE = 32
+_TEST_IMAGES = 600
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,40 @@ def absolute(location: str) -> str:
 
 def short_name(location: str) -> str:
     return location if is_demo(location) or _is_hub_id(location) else Path(absolute(location)).name
+
+
+def open_splits(config: DataConfig) -> tuple[str, Any, Any]:
+    """The training split's name, its `Images` or `Stream`, and the evaluation's if there is one."""
+    location = config.data or DEMO_DATA
+    source = open_source(location, config)
+    other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
+    refuse_table_settings(config, source, other)
+    return choose_splits(config, source, other)
+
+
+def choose_splits(config: DataConfig, source: Source, other: Source | None) -> tuple[str, Any, Any]:
+    """As `open_splits`, from the opened --data and --eval-data."""
+    location = config.data or DEMO_DATA
+    split = training_split(source.splits, config.split, location)
+    train = source.splits[split]()
+    if other is not None:
+        return split, train, other.splits[scored_split(other.splits, config.eval_split, str(config.eval_data))]()
+    # Unless it is asked for by name, the training split is no candidate.
+    candidates = set(source.splits) - {split} if split and not config.eval_split else source.splits
+    name = evaluation_split(candidates, config.eval_split, location)
+    if WHOLE not in source.splits and (unused := sorted(set(source.splits) - {split, name})):
+        log.info(f"Splits of {location} that are not used: {', '.join(unused)}.")
+    return split, train, None if name is None else source.splits[name]()
+
+
+def refuse_table_settings(config: DataConfig, source: Source, other: Source | None = None) -> None:
+    if config.streaming and not source.is_table:
+        raise UserError(
+            f"--streaming is for Parquet, WebDataset shards and Hub ids. {config.data} is read in place; leave it out."
+        )
+    if not source.is_table and not (other and other.is_table):
+        for name in ("image_column", "label_column"):
+            refuse_unused(config, name, "a table as --data, such as Parquet or a Hub id")
 
 
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
@@ -157,3 +197,22 @@ def _tables() -> Any:
     from ssl_models.data import tables  # `datasets` takes a second to import, and plain folders do not need it.
 
     return tables
+
+
+def open_demo() -> Splits:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    names = [f"digit {row}" for row in range(len(digits.images))]
+    store = MemoryStore(names, lambda row: _enlarged(digits.images[row]))
+    images = Images.with_class_names(store, np.arange(len(names)), [str(digit) for digit in digits.target])
+    train, test = np.split(images.rows, [-_TEST_IMAGES])
+    return {"train": partial(images.take, train), "test": partial(images.take, test)}
+
+
+def _enlarged(ink: np.ndarray) -> bytes:
+    """(8, 8) values in 0..16 -> a PNG file."""
+    image = Image.fromarray((ink * 255 / 16).astype(np.uint8)).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()

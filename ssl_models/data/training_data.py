@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 import numpy as np
 import torch
 
-from ssl_models.config.fields import refuse_unused
 from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.config.shared import DEMO_DATA, DataConfig, SourceConfig
 from ssl_models.data.device_jpeg import JpegReader
-from ssl_models.data.holdout import hold_out, hold_out_identities
 from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities
 from ssl_models.data.images import Images
 from ssl_models.data.loader import load_batches
 from ssl_models.data.readers import BatchReader, StreamReader
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import Source, open_source, short_name
-from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
+from ssl_models.data.sources import open_splits, short_name
+from ssl_models.data.splits import hold_out, hold_out_identities
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
 
@@ -169,37 +167,3 @@ def cached_if_wanted(config: DataConfig, train: S, evaluation: S | None) -> tupl
     if not config.cache_in_memory:
         return train, evaluation
     return train.in_memory(local_process_count()), evaluation.in_memory(local_process_count()) if evaluation else None
-
-
-def open_splits(config: DataConfig) -> tuple[str, Any, Any]:
-    """The training split's name, its `Images` or `Stream`, and the evaluation's if there is one."""
-    location = config.data or DEMO_DATA
-    source = open_source(location, config)
-    other = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
-    refuse_table_settings(config, source, other)
-    return choose_splits(config, source, other)
-
-
-def choose_splits(config: DataConfig, source: Source, other: Source | None) -> tuple[str, Any, Any]:
-    """As `open_splits`, from the opened --data and --eval-data."""
-    location = config.data or DEMO_DATA
-    split = training_split(source.splits, config.split, location)
-    train = source.splits[split]()
-    if other is not None:
-        return split, train, other.splits[scored_split(other.splits, config.eval_split, str(config.eval_data))]()
-    # Unless it is asked for by name, the training split is no candidate.
-    candidates = set(source.splits) - {split} if split and not config.eval_split else source.splits
-    name = evaluation_split(candidates, config.eval_split, location)
-    if WHOLE not in source.splits and (unused := sorted(set(source.splits) - {split, name})):
-        log.info(f"Splits of {location} that are not used: {', '.join(unused)}.")
-    return split, train, None if name is None else source.splits[name]()
-
-
-def refuse_table_settings(config: DataConfig, source: Source, other: Source | None = None) -> None:
-    if config.streaming and not source.is_table:
-        raise UserError(
-            f"--streaming is for Parquet, WebDataset shards and Hub ids. {config.data} is read in place; leave it out."
-        )
-    if not source.is_table and not (other and other.is_table):
-        for name in ("image_column", "label_column"):
-            refuse_unused(config, name, "a table as --data, such as Parquet or a Hub id")

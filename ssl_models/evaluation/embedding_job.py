@@ -1,24 +1,33 @@
-"""The work of embed_images."""
+"""The work of embed_images, and the pictures that it can draw."""
 
 import logging
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+import torch
 from accelerate import Accelerator
+from torch import Tensor
 
-from ssl_models.data.sources import absolute, every_image, open_source
+from ssl_models.data.batches import ImageBatch
+from ssl_models.data.images import Images
+from ssl_models.data.randomness import Purpose, hash_keys
+from ssl_models.data.sources import absolute, every_image, open_source, refuse_table_settings
 from ssl_models.data.splits import training_split
-from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.distributed import on_main
+from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EmbeddingConfig
-from ssl_models.evaluation.embedder import Embedder
-from ssl_models.evaluation.embedding_pictures import draw_dense, draw_neighbours
+from ssl_models.evaluation.embedder import Embedder, open_network
 from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder
-from ssl_models.evaluation.network import open_network
+from ssl_models.evaluation.knn import Neighbours
+from ssl_models.evaluation.pictures import feature_colours, png_grid, tiles
 from ssl_models.storage import write_atomically
 from ssl_models.training.run_folder import default_folder, lock_folder
 
 log = logging.getLogger(__name__)
+
+_NEIGHBOURS = 8
+_COLUMNS = 8
 
 
 def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
@@ -57,3 +66,45 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
         log.info(f"The embeddings of {index['images']:,} images are in {folder}; {INDEX_FILE} lists the files.")
         on_main(draw)
     return folder
+
+
+def draw_neighbours(embedder: Embedder, images: Images, stored: EmbeddingFolder, count: int) -> bytes:
+    """A PNG with a row for each query: the query, then its nearest neighbours by cosine."""
+    own, queries = _some(stored, count)
+    neighbours = Neighbours(queries, _NEIGHBOURS, own)
+    for indices, embeddings in stored.read():
+        neighbours.add(indices, embeddings)
+    shown = torch.cat([own[:, None], neighbours.indices[:, neighbours.similarities[0].isfinite()]], dim=1)
+    rows = [tiles(embedder.centre.standardize.undo(embedder.centre(_read(embedder, images, row)))) for row in shown]
+    return png_grid(torch.cat(rows), shown.shape[1])
+
+
+def draw_dense(embedder: Embedder, images: Images, stored: EmbeddingFolder, count: int) -> bytes:
+    """A PNG with each image above its feature map. Cells with like features have like colours, across images too."""
+    batches = [_read(embedder, images, part) for part in _some(stored, count)[0].split(_COLUMNS)]
+    with torch.no_grad():
+        colours = tiles(feature_colours(torch.cat([embedder.maps(batch) for batch in batches])))
+    shown = torch.cat(
+        [tiles(embedder.uncropped.standardize.undo(embedder.uncropped(batch))).cpu() for batch in batches]
+    )
+    columns = len(batches[0])
+    blank = torch.ones(-len(shown) % columns, *shown.shape[1:])
+    rows = [torch.cat([x, blank]).unflatten(0, (-1, columns)) for x in (shown, colours)]
+    return png_grid(torch.stack(rows, dim=1).flatten(0, 2), columns)
+
+
+def _some(stored: EmbeddingFolder, count: int) -> tuple[Tensor, Tensor]:
+    """The indices and embeddings of a fixed random choice."""
+    chosen: list[Tensor] = []
+    for shard in stored.read():
+        pool = [torch.cat(pair) for pair in zip(chosen, shard, strict=True)] if chosen else list(shard)
+        order = np.argsort(hash_keys(Purpose.SUBSET, pool[0].numpy()))[:count]
+        chosen = [x[order] for x in pool]
+    return chosen[0], chosen[1]
+
+
+def _read(embedder: Embedder, images: Images, indices: Tensor) -> ImageBatch:
+    batch = embedder.passes.batch(images, indices.numpy())
+    if batch is None or batch.broken:
+        raise UserError("Some images can no longer be read, so there is no picture. check_data says which.")
+    return batch

@@ -9,6 +9,7 @@ import numpy as np
 
 from ssl_models.config.fields import refuse_unused
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.folders import Listing, split_by_folders, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.label_sources import (
     LABEL_SUFFIXES,
@@ -19,10 +20,8 @@ from ssl_models.data.label_sources import (
     open_labelled,
 )
 from ssl_models.data.labels import WrongLabel, check_shape, read_label
-from ssl_models.data.listing import Listing, split_by_folders, suffix
-from ssl_models.data.sources import Source, every_image, locate, open_source
+from ssl_models.data.sources import Source, every_image, locate, open_source, refuse_table_settings
 from ssl_models.data.splits import evaluation_split, scored_split, training_split
-from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
 

@@ -22,16 +22,15 @@ from ssl_models.distributed import local_process_count, on_main
 from ssl_models.errors import UserError
 from ssl_models.evaluation.classes import open_classes
 from ssl_models.evaluation.config import EvaluationConfig
-from ssl_models.evaluation.embedder import DEFAULT_BATCH
-from ssl_models.evaluation.network import Network
+from ssl_models.evaluation.embedder import DEFAULT_BATCH, Network
 from ssl_models.evaluation.passes import Measure, Passes
 from ssl_models.evaluation.probe import label_ranks
 from ssl_models.nn.frozen import freeze
 from ssl_models.training.compiling import prepare_views
-from ssl_models.training.journal import read_lines
 from ssl_models.training.monitor import Monitor
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import usual_batch_size
+from ssl_models.training.reporting import read_lines
 from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run import Run
 from ssl_models.training.schedules import epoch_cosine
@@ -86,8 +85,10 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
     config = _resolve(config, network, data)
     config = replace(config, data=replace(config.data, canvas_size=canvas_size))
     settings, device = config.classes, accelerator.device
-    pixels = replace(network.description.preprocessing, interpolation="bilinear")
-    description = replace(network.description, method=_PUBLISHED[config.protocol]["method"], preprocessing=pixels)
+    preprocessing = replace(network.description.preprocessing, interpolation="bilinear")
+    description = replace(
+        network.description, method=_PUBLISHED[config.protocol]["method"], preprocessing=preprocessing
+    )
 
     is_linear = config.protocol == "linear"
     model = Classifier(freeze(network.backbone) if is_linear else network.backbone, network.width, len(train.classes))
@@ -98,9 +99,12 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
         weight_decay=settings.weight_decay,
     )
     spec = ViewSpec(
-        size=pixels.image_size, area=settings.crop_area, flip=settings.flip_probability, jitter=0, greyscale=0
+        size=preprocessing.image_size, area=settings.crop_area, flip=settings.flip_probability, jitter=0, greyscale=0
     )
-    views, centre = prepare_views(RandomViews([[spec]], pixels), accelerator), CentreView(pixels).to(device)
+    views, centre = (
+        prepare_views(RandomViews([[spec]], preprocessing), accelerator),
+        CentreView(preprocessing).to(device),
+    )
 
     def labels(images: Images, batch: ImageBatch) -> Tensor:
         return torch.from_numpy(images.labels[batch.indices]).to(device, non_blocking=True)

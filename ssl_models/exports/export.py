@@ -24,8 +24,8 @@ class Trained:
         return on_cpu(self.backbone.state_dict())
 
     def mean_and_std(self, scale: float = 1) -> tuple[list[float], list[float]]:
-        pixels = self.description.preprocessing
-        mean, std = ([float(f"{scale * x:.10g}") for x in values] for values in (pixels.mean, pixels.std))
+        preprocessing = self.description.preprocessing
+        mean, std = ([float(f"{scale * x:.10g}") for x in values] for values in (preprocessing.mean, preprocessing.std))
         return mean, std
 
     def refuse(self, consumer: str, reason: str) -> UserError:

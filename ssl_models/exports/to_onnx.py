@@ -35,12 +35,12 @@ class _BothOutputs(nn.Module):
 def to_onnx(trained: Trained, _folder: str) -> Export:
     if not find_spec("onnxscript"):
         raise UserError("--format onnx needs ONNX's own packages: pip install onnxscript onnxruntime")
-    spec, pixels = trained.description.backbone, trained.description.preprocessing
+    spec, preprocessing = trained.description.backbone, trained.description.preprocessing
     if sum(x.nbytes for x in trained.backbone.state_dict().values()) > _MOST_BYTES:
         raise UserError(f"This {spec.name} is larger than the 2 GiB that one ONNX file can hold. Use --format timm.")
     axes = ["batch"] if spec.image_size or spec.name == VGGFACE2 else ["batch", None, "height", "width"]
     # The tracer takes a side of 1 for a constant, so its example is large enough to leave a wider map.
-    side = pixels.image_size if len(axes) == 1 else max(pixels.image_size, 128)
+    side = preprocessing.image_size if len(axes) == 1 else max(preprocessing.image_size, 128)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -56,7 +56,7 @@ def to_onnx(trained: Trained, _folder: str) -> Export:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(f"torch cannot write this {spec.name} as ONNX ({cause}). Use --format timm.") from None
-    program.model.metadata_props["preprocessing"] = json.dumps(asdict(pixels))
+    program.model.metadata_props["preprocessing"] = json.dumps(asdict(preprocessing))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     mean, std = trained.mean_and_std()
@@ -65,5 +65,5 @@ def to_onnx(trained: Trained, _folder: str) -> Export:
         needs=("onnxruntime",),
         imports="import onnxruntime",
         code=_CODE.format(mean=mean, std=std),
-        size=pixels.image_size,
+        size=preprocessing.image_size,
     )

@@ -73,13 +73,13 @@ def to_transformers(trained: Trained, _folder: str) -> Export:
 
 
 def _processor(trained: Trained) -> dict[str, Any]:
-    pixels, (mean, std) = trained.description.preprocessing, trained.mean_and_std()
-    side = int(pixels.image_size / pixels.crop_share)
+    preprocessing, (mean, std) = trained.description.preprocessing, trained.mean_and_std()
+    side = int(preprocessing.image_size / preprocessing.crop_share)
     return {
         "image_processor_type": "BitImageProcessor",  # The plain one that resizes and then crops the centre.
-        "size": {"height": side, "width": side} if pixels.crop_mode == "squash" else {"shortest_edge": side},
-        "resample": Image.Resampling[pixels.interpolation.upper()].value,
-        "crop_size": {"height": pixels.image_size, "width": pixels.image_size},
+        "size": {"height": side, "width": side} if preprocessing.crop_mode == "squash" else {"shortest_edge": side},
+        "resample": Image.Resampling[preprocessing.interpolation.upper()].value,
+        "crop_size": {"height": preprocessing.image_size, "width": preprocessing.image_size},
         "image_mean": mean,
         "image_std": std,
     }

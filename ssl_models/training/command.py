@@ -5,7 +5,9 @@ Neither this nor a script's settings import torch, so --help and a mistyped flag
 
 import logging
 import os
+import re
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +20,6 @@ from ssl_models.console import is_main_process, printable, showing_messages
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training.launcher import how_launched
-from ssl_models.training.slurm import requeue
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def _run_until_it_fits(main: Callable[[Any], R], config: Any) -> R:
         except DoesNotFit as failure:
             log.warning(f"Out of memory. Starting again with --max-batch-per-device {failure.limit}.")
             config = replace(config, run=replace(config.run, max_batch_per_device=failure.limit))
-        from ssl_models.training.memory import release_memory
+        from ssl_models.training.hardware import release_memory
 
         release_memory()
 
@@ -133,3 +134,23 @@ def _exit(status: int) -> NoReturn:
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def requeue() -> None:
+    """Does nothing outside a batch job, or in one that is ending already: `scancel` sends SIGTERM too."""
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:
+        return
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # An array's last task has the number of the whole array.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        if re.search(r"JobState=(?!RUNNING)|BatchFlag=0", _scontrol("show", "job", job)):
+            return
+        log.info(f"Requeueing SLURM job {job}.")
+        _scontrol("requeue", job)
+    except (OSError, subprocess.SubprocessError) as error:
+        reason = getattr(error, "stderr", None) or error
+        log.warning(f"SLURM job {job} could not be requeued ({str(reason).strip()}). Submit it again to continue.")
+
+
+def _scontrol(*arguments: str) -> str:
+    return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=True, timeout=20).stdout

@@ -1,6 +1,7 @@
 """An `Accelerator` for the machine at hand."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -186,3 +187,9 @@ def _configs_folder() -> Path:
     package = Path(__file__).parents[1]
     installed = package / "accelerate_configs"
     return installed if installed.is_dir() else package.with_name("accelerate_configs")
+
+
+def release_memory() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()

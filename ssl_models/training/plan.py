@@ -1,9 +1,9 @@
-"""How long a run is, and how each step's batch is divided."""
+"""How long a run is, how each step's batch is divided, and at which steps it logs, evaluates and saves."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ssl_models.config.shared import RunConfig
+from ssl_models.config.shared import OutputConfig, RunConfig
 from ssl_models.errors import UserError
 
 DEFAULT_EPOCHS = 100
@@ -24,7 +24,7 @@ class Plan:
         return self.batch_size // (self.processes * self.accumulation_steps)
 
     @property
-    def smaller_part(self) -> int | None:
+    def smaller_micro_batch(self) -> int | None:
         """The largest micro-batch of at most half the size that divides a step, if there is one."""
         share, sizes = self.batch_size // self.processes, range(self.micro_batch_size // 2, 0, -1)
         return next((size for size in sizes if share % size == 0 and size * self.processes >= 2), None)
@@ -98,3 +98,36 @@ def _accumulation_steps(config: RunConfig, batch_size: int, processes: int, earl
             f"--max-batch-per-device {config.max_batch_per_device}. Change one of the two."
         )
     return earlier if earlier is not None and earlier in fitting else fitting[0]
+
+
+def resolve_output(config: OutputConfig, plan: Plan) -> OutputConfig:
+    """Fill in the intervals that follow the run's length."""
+    evaluate, keep = config.eval_every_steps, config.keep_every_epochs
+    return replace(
+        config,
+        eval_every_steps=max(200, math.ceil(plan.total_steps / 10)) if evaluate is None else evaluate,
+        keep_every_epochs=max(10, math.ceil(plan.epochs / 10)) if keep is None else keep,
+    )
+
+
+@dataclass(frozen=True)
+class Intervals:
+    config: OutputConfig
+    plan: Plan
+
+    def logs(self, step: int) -> bool:
+        return step == self.plan.total_steps or _falls_on(step, self.config.log_every_steps)
+
+    def evaluates(self, step: int) -> bool:
+        return step in (0, self.plan.total_steps) or _falls_on(step, self.config.eval_every_steps)
+
+    def keeps(self, step: int) -> bool:
+        return _falls_on(step, (self.config.keep_every_epochs or 0) * self.plan.steps_per_epoch)
+
+    def saves(self, step: int) -> bool:
+        """A save comes before each evaluation, so a signal need not wait for the evaluation to end."""
+        return self.evaluates(step) or self.keeps(step) or _falls_on(step, self.config.save_every_steps)
+
+
+def _falls_on(step: int, interval: int | None) -> bool:
+    return bool(interval and step % interval == 0)

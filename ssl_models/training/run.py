@@ -22,22 +22,18 @@ from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.sampler import StepSampler
 from ssl_models.data.training_data import RunData
-from ssl_models.distributed import largest_on_host, on_main, process_index
+from ssl_models.distributed import all_failed_alike, largest_on_host, on_main, process_index
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training import hardware
-from ssl_models.training.best import BEST_FOLDER, read_best
-from ssl_models.training.cadence import Cadence
+from ssl_models.training.checkpoints import BEST_FOLDER, RunStorage, read_best
 from ssl_models.training.command import TrainingResult
 from ssl_models.training.compiling import is_compiled, showing_compilation
-from ssl_models.training.journal import EVALUATION, Journal
-from ssl_models.training.keeper import Keeper
-from ssl_models.training.memory import all_failed_alike
 from ssl_models.training.monitor import Monitor, Scores, Verdict
-from ssl_models.training.opening import Opening, open_run
+from ssl_models.training.plan import Intervals
 from ssl_models.training.profiling import Profiler
-from ssl_models.training.progress import RunProgress
-from ssl_models.training.resume import shaping_settings
+from ssl_models.training.reporting import EVALUATION, MetricsLog, RunProgress
+from ssl_models.training.resume import RunStart, open_run, shaping_settings
 from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
 from ssl_models.training.updater import Updater
 from ssl_models.weights.export import where_and_how
@@ -78,23 +74,23 @@ class Run:
         self._data, self._description = data, replace(description, data=data.summary(config.data))
         self._scores: dict[str, Scores] = {}  # The "first" and the "last".
         self._noted: dict[str, float] = {}
-        self._journal: Journal | None = None
+        self._metrics: MetricsLog | None = None
         self._profiler: Profiler | None = None
         self._compiling, self._may_split, self._asked = ExitStack(), False, config
         with ExitStack() as self._resources:
             on_main(self._claim_folder)
-            opening = open_run(config, self.folder, data, description.method)
-            if opening.precision == "float32":
+            start = open_run(config, self.folder, data, description.method)
+            if start.precision == "float32":
                 hardware.keep_float32(accelerator)
             hardware.announce(accelerator)
-            self._config, self.plan, self._finished_before = opening.config, opening.plan, bool(opening.summary)
-            self._cadence = Cadence(self._config.output, self.plan)
-            if opening.summary:
-                self.step = opening.summary["step"]
-                self._scores = opening.summary["scores"]
+            self._config, self.plan, self._finished_before = start.config, start.plan, bool(start.summary)
+            self._intervals = Intervals(self._config.output, self.plan)
+            if start.summary:
+                self.step = start.summary["step"]
+                self._scores = start.summary["scores"]
                 log.info(f"The run in {self.folder} has already finished. To train on, lengthen it and add --extend.")
             else:
-                self._begin(opening, model, optimizer)
+                self._begin(start, model, optimizer)
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -103,18 +99,23 @@ class Run:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._compiling.close()
         self._resources.close()
-        if self._may_split and is_out_of_memory(error) and (limit := self.plan.smaller_part) and all_failed_alike():
+        if (
+            self._may_split
+            and is_out_of_memory(error)
+            and (limit := self.plan.smaller_micro_batch)
+            and all_failed_alike()
+        ):
             raise DoesNotFit(limit) from error
 
     def _claim_folder(self) -> None:
         self._resources.enter_context(lock_folder(self.folder))
 
-    def _begin(self, opening: Opening, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def _begin(self, start: RunStart, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._updater = Updater(self.accelerator, model, optimizer, self._config.run, self.plan.accumulation_steps)
-        self._keeper = Keeper(self.folder, self._updater, self._description, opening.identity)
-        if opening.checkpoint is not None:
-            checkpoint, state = opening.checkpoint
-            self._keeper.restore(checkpoint, state)
+        self._storage = RunStorage(self.folder, self._updater, self._description, start.identity)
+        if start.checkpoint is not None:
+            checkpoint, state = start.checkpoint
+            self._storage.restore(checkpoint, state)
             self.step, self._scores, self.broken.known = state["step"], state["scores"], set(state["broken_files"])
             log.info(f"Resuming at step {self.step:,} from {checkpoint}.")
         self._progress = RunProgress(self.plan, self.step, self._data.unit)
@@ -132,9 +133,9 @@ class Run:
             "parameters": sum(x.numel() for x in model.parameters()),
             "trainable_parameters": sum(x.numel() for x in model.parameters() if x.requires_grad),
         }
-        self._journal = self._resources.enter_context(closing(Journal(self.folder, self.step, header)))
+        self._metrics = self._resources.enter_context(closing(MetricsLog(self.folder, self.step, header)))
         if (project := self._config.output.wandb_project) is not None:
-            self._journal.send_to_wandb(project, shaping_settings(self._config))
+            self._metrics.send_to_wandb(project, shaping_settings(self._config))
         log.info(
             f"Training {self._description.method} with {self._description.backbone.name} into {self.folder}: "
             f"{plan.total_steps:,} steps ({round(plan.epochs, 1):,g} epochs) of {plan.batch_size} samples, "
@@ -171,7 +172,7 @@ class Run:
             profiler = Profiler(self.folder, self.plan, self.step, self.workers, device)
             self._profiler = self._resources.enter_context(closing(profiler))
         while self.step < self.plan.total_steps:
-            if self._cadence.evaluates(self.step):
+            if self._intervals.evaluates(self.step):
                 self._progress.bar.update("evaluating")
                 self._evaluate()
             yield Step(self.step, self._micro_batches(batches))
@@ -234,16 +235,16 @@ class Run:
         output, validation = self._config.output, self._end_epoch()
         is_old = monotonic() - self._saved_at >= 60 * output.save_every_minutes
         stop, overdue, met_broken = largest_on_host(stop_request.received, is_old, bool(self.broken.pending))
-        logs = self._cadence.logs(self.step) or validation is not None
-        saves = self._cadence.saves(self.step) or overdue or stop
+        logs = self._intervals.logs(self.step) or validation is not None
+        saves = self._intervals.saves(self.step) or overdue or stop
         if logs or saves:
             self._check_finite()
         self._progress.end_step()
         if logs:
-            means = self._updater.tally.take_means()
+            means = self._updater.means.take_means()
             if validation is not None:
                 self._offer_best(validation)
-                means |= {"epoch_loss": self._updater.epoch_tally.take_means().get("loss", math.nan), **validation}
+                means |= {"epoch_loss": self._updater.epoch_means.take_means().get("loss", math.nan), **validation}
             if "skipped_steps" in means:
                 log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
             epoch = self.step / self.plan.steps_per_epoch
@@ -252,9 +253,9 @@ class Run:
             self.broken.report(len(self._data.train))
         if saves:
             state = {"scores": self._scores, "broken_files": sorted(self.broken.known)}
-            saved = self._keeper.save(self.step, state, self._cadence.keeps(self.step), output.keep_last)
+            saved = self._storage.save(self.step, state, self._intervals.keeps(self.step), output.keep_last)
             self._saved_at = monotonic()
-            if self._cadence.evaluates(self.step):
+            if self._intervals.evaluates(self.step):
                 stop_request.deferred = False
                 (stop,) = largest_on_host(stop_request.received)
             if stop:
@@ -271,17 +272,17 @@ class Run:
 
     def _offer_best(self, scores: Scores) -> None:
         if (best := self._monitor.best) and best.name in scores:
-            self._keeper.offer_best(self.step, best, scores[best.name])
+            self._storage.offer_best(self.step, best, scores[best.name])
 
     def _check_finite(self) -> None:
-        now, longest = self._updater.tally.streaks()
+        now, longest = self._updater.means.streaks()
         # A run shorter than the limit must not pass for a success either.
         ends_failing = self.step == self.plan.total_steps and now >= min(2, self.step)
         if longest >= self._config.run.max_nonfinite_steps or ends_failing:
             since = f"since step {self.step - now + 1}" if now == longest else f"before step {self.step}"
             raise UserError(
                 f"Stopped at step {self.step}: the loss or its gradient was not finite for {longest} step(s) in a row, "
-                f"{since}. Those steps changed no weights. {self._keeper.remedy_for_divergence}"
+                f"{since}. Those steps changed no weights. {self._storage.remedy_for_divergence}"
             )
 
     def _evaluate(self) -> None:
@@ -291,25 +292,25 @@ class Run:
         self._scores = {"first": self._scores.get("first", scores), "last": scores}
         log.info(f"Evaluation at step {self.step:,}: {self._monitor.show(scores)}.")
         self._write({EVALUATION + name: value for name, value in scores.items()})
-        if self._journal is not None:
-            self._journal.write_pictures(self.step, pictures)
+        if self._metrics is not None:
+            self._metrics.write_pictures(self.step, pictures)
         if self.step:
             self._offer_best(scores)
-            self._keeper.write_best(self.step)
+            self._storage.write_best(self.step)
         if self.step < self.plan.total_steps and (verdict := self._monitor.judge(**self._scores)).word == "collapsed":
             log.warning(verdict.sentence)
 
     def _write(self, values: Mapping[str, float]) -> None:
-        if self._journal is not None:
-            self._journal.write(self.step, values)
+        if self._metrics is not None:
+            self._metrics.write(self.step, values)
 
     def finish(self) -> TrainingResult:
         """Export the weights and mark the run as finished. If it has scores, say how it went."""
         verdict = self._monitor.judge(**self._scores) if self._scores else None
         word = verdict.word if verdict else None
         if not self._finished_before:
-            self._keeper.export(self.step, self._scores)
-            self._keeper.mark_finished({"step": self.step, "verdict": word, "scores": self._scores})
+            self._storage.export(self.step, self._scores)
+            self._storage.mark_finished({"step": self.step, "verdict": word, "scores": self._scores})
         if verdict:
             self._tell_outcome(verdict)
         return TrainingResult(self.folder, word, {when: dict(scores) for when, scores in self._scores.items()})

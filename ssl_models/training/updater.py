@@ -1,23 +1,125 @@
 """Forward, backward and the optimizer's step, without a read from the device."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ssl_models.config.shared import RunConfig
 from ssl_models.data.randomness import hash_keys
 from ssl_models.distributed import all_sum
-from ssl_models.training.gradient_exchange import choose_exchange
-from ssl_models.training.preparing import prepare_for_training
-from ssl_models.training.snapshot import Snapshot
-from ssl_models.training.tally import Tally
+from ssl_models.errors import UserError
+from ssl_models.nn.batch_norm import share_batch_norm
+from ssl_models.nn.blocks import find_blocks, recompute_in_backward
+from ssl_models.nn.fusion import fold_stems, fuse_norms
+from ssl_models.training.compiling import is_compiled, prepare_model
+from ssl_models.training.gradient_exchange import (
+    choose_exchange,
+    needs_ordered_average,
+    ordered_average,
+)
 
 log = logging.getLogger(__name__)
+
+
+def prepare_for_training(
+    accelerator: Accelerator, model: nn.Module, config: RunConfig, accumulation_steps: int
+) -> nn.Module:
+    processes = accelerator.num_processes
+    model.to(accelerator.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    if processes > 1:
+        share_batch_norm(model, processes)
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+    elif config.gradient_compression in ("fp16", "bf16"):
+        log.info(f"One process exchanges no gradients, so --gradient-compression {config.gradient_compression} rests.")
+    if processes == 1 and config.merges_steps:
+        log.info("One process has no steps to merge, so --adasum rests.")
+    if accelerator.device.type == "cuda" and accelerator.mixed_precision != "no":
+        fold_stems(model)
+    if is_compiled(accelerator):
+        fuse_norms(model)
+    if config.activation_checkpointing:
+        if not (blocks := [x for x in find_blocks(model) if any(weight.requires_grad for weight in x.parameters())]):
+            raise UserError("--activation-checkpointing finds no trained blocks in this network. Leave it out.")
+        for block in blocks:
+            recompute_in_backward(block)
+    prepared = prepare_model(model, accelerator, accumulation_steps, config.activation_checkpointing)
+    if needs_ordered_average(config, accelerator.device.type == "cpu", processes):
+        prepared.register_comm_hook(config.gradient_compression, ordered_average)
+    return prepared
+
+
+class RunningMeans:
+    def __init__(self, device: torch.device) -> None:
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._names: list[str] = []
+        self._sums, self._terms = torch.zeros(2, 1, dtype=dtype, device=device)
+        self._skipped, self._streak, self._longest = torch.zeros(3, dtype=torch.int64, device=device)
+
+    def add(self, names: Sequence[str], values: Tensor, applied: Tensor, failed: Tensor) -> None:
+        """Values that are not finite stay out of the means. A step that `failed` lengthens the streak."""
+        self._names, finite = list(names), values.isfinite()
+        self._sums, self._terms = self._sums + values.where(finite, 0), self._terms + finite
+        self._skipped = self._skipped + ~applied
+        self._streak = torch.where(applied, 0, self._streak + failed)
+        self._longest = torch.maximum(self._longest, self._streak)
+
+    def streaks(self) -> tuple[int, int]:
+        """Failed steps in a row: up to now, and the most since `take_means`."""
+        return int(self._streak), int(self._longest)
+
+    def take_means(self) -> dict[str, float]:
+        """The means since the last call, of the values that have any, and "skipped_steps" if there were some."""
+        columns = zip(self._names, self._sums.tolist(), self._terms.tolist(), strict=True)
+        means, skipped = {name: total / terms for name, total, terms in columns if terms}, int(self._skipped)
+        self._sums, self._terms, self._skipped = map(torch.zeros_like, (self._sums, self._terms, self._skipped))
+        self._longest = self._streak
+        return {**means, "skipped_steps": skipped} if skipped else means
+
+    def state(self) -> dict[str, Any]:
+        counts = [int(count) for count in (self._skipped, self._streak, self._longest)]
+        return {"names": self._names, "sums": self._sums.tolist(), "terms": self._terms.tolist(), "counts": counts}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._names = state["names"]
+        self._sums, self._terms = self._sums.new_tensor([state["sums"], state["terms"]])
+        self._skipped, self._streak, self._longest = self._skipped.new_tensor(state["counts"])
+
+
+class BufferBackup:
+    """A model's buffers as they were before a step, flat so that a few kernels handle all of them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        stored = model.state_dict().keys()  # The other buffers are constants.
+        for name, buffer in model.named_buffers():
+            if name in stored:
+                self._groups[buffer.dtype].append(buffer.as_strided((buffer.numel(),), (1,)))
+        self._before: list[Tensor] = []
+
+    def flat(self) -> list[Tensor]:
+        """Copies of the buffers as they are now, one tensor for each dtype."""
+        return [torch.cat(group) for group in self._groups.values()]
+
+    def take(self) -> None:
+        self._before = self.flat()
+
+    def restore_unless(self, applied: Tensor, now: list[Tensor]) -> None:
+        self._write([torch.where(applied, after, before) for after, before in zip(now, self._before, strict=True)])
+
+    def restore(self) -> None:
+        self._write(self._before)
+
+    def _write(self, flat: list[Tensor]) -> None:
+        for group, values in zip(self._groups.values(), flat, strict=True):
+            torch._foreach_copy_(group, list(values.split([len(buffer) for buffer in group])))
 
 
 class Updater:
@@ -38,8 +140,8 @@ class Updater:
         self.accelerator, self.model, self.optimizer = accelerator, model, optimizer
         self.accumulation_steps = accelerator.gradient_accumulation_steps = accumulation_steps
         self.prepared = prepare_for_training(accelerator, model, config, accumulation_steps)
-        self.tally, self.epoch_tally = Tally(accelerator.device), Tally(accelerator.device)
-        self._buffers, self._max_norm = Snapshot(model), config.max_gradient_norm
+        self.means, self.epoch_means = RunningMeans(accelerator.device), RunningMeans(accelerator.device)
+        self._buffers, self._max_norm = BufferBackup(model), config.max_gradient_norm
         self._exchange = choose_exchange(model, config)
         self._outputs: list[dict[str, Tensor]] = []
 
@@ -137,8 +239,8 @@ class Updater:
             scaler.update()
         # While the loss scale is still falling, a gradient that overflows is routine.
         failed = ~applied & ~(sound & (scale > 1))
-        self.tally.add([*names, "gradient_norm"], torch.cat([values, norm[None]]), applied, failed)
-        self.epoch_tally.add(names, values, applied, failed)
+        self.means.add([*names, "gradient_norm"], torch.cat([values, norm[None]]), applied, failed)
+        self.epoch_means.add(names, values, applied, failed)
         return applied
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -150,8 +252,8 @@ class Updater:
         }
         scaler = self.accelerator.scaler
         return self._exchange.state(tensors), {
-            "tally": self.tally.state(),
-            "epoch_tally": self.epoch_tally.state(),
+            "tally": self.means.state(),
+            "epoch_tally": self.epoch_means.state(),
             "loss_scaler": None if scaler is None else scaler.state_dict(),
         }
 
@@ -163,8 +265,8 @@ class Updater:
             # Fused kernels walk raw memory, so a state needs its weight's layout, which may be channels-last.
             fresh = torch.empty_like(weight if tensor.shape == weight.shape else tensor, device=weight.device)
             self.optimizer.state[weight][kind] = fresh.copy_(tensor)
-        self.tally.load_state(values["tally"])
+        self.means.load_state(values["tally"])
         if "epoch_tally" in values:
-            self.epoch_tally.load_state(values["epoch_tally"])
+            self.epoch_means.load_state(values["epoch_tally"])
         if self.accelerator.scaler is not None and values["loss_scaler"]:
             self.accelerator.scaler.load_state_dict(values["loss_scaler"])

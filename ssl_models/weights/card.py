@@ -59,12 +59,12 @@ def model_card(description: Description, library: str, use: str) -> str:
 
 
 def _preprocessing(description: Description) -> str:
-    pixels, stride = description.preprocessing, description.backbone.output_stride
-    side = "each side of an image" if pixels.crop_mode == "squash" else "each image's shorter side"
-    mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (pixels.mean, pixels.std))
+    own, stride = description.preprocessing, description.backbone.output_stride
+    side = "each side of an image" if own.crop_mode == "squash" else "each image's shorter side"
+    mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (own.mean, own.std))
     text = (
-        f"Take the central {pixels.crop_share:.1%} of {side}, and resize it to {pixels.image_size}x{pixels.image_size} "
-        f"pixels ({pixels.interpolation}, antialiased). From its RGB values in 0..1, subtract the mean ({mean}) and "
+        f"Take the central {own.crop_share:.1%} of {side}, and resize it to {own.image_size}x{own.image_size} "
+        f"pixels ({own.interpolation}, antialiased). From its RGB values in 0..1, subtract the mean ({mean}) and "
         f"divide by the deviation ({std})."
     )
     if stride:

@@ -1,7 +1,8 @@
-"""`model.safetensors`: tensors, and in its metadata how to rebuild the backbone among them."""
+"""`model.safetensors`, on disk or on the Hub: tensors, and in its metadata how to rebuild the network."""
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -18,13 +19,44 @@ from ssl_models.errors import UserError, check_format_version
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SWINS, fresh_last_norm
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.hub import download, is_hub_id
 
+_HUB_ID = re.compile(r"(hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
 _FOR_NO_IMAGES = Preprocessing.for_size(224)  # Format 1 stores one for every kind.
 
 Kind = Literal["backbone", "multitask", "video"]
+
+
+def is_hub_id(location: object) -> bool:
+    """Text such as `owner/name` or `owner/name@revision`, unless a folder `owner` exists here."""
+    if not isinstance(location, str) or not (match := _HUB_ID.fullmatch(location)):
+        return False
+    return bool(match[1]) or not (location.endswith(_FILE_ENDINGS) or Path(match["owner"]).exists())
+
+
+def absolute_or_hub_id(location: str) -> str:
+    return location if is_hub_id(location) else str(Path(location).expanduser().absolute())
+
+
+def download(location: str) -> Path:
+    """The folder in the Hub's cache. Only the weights and their config are fetched."""
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = location.removeprefix("hf-hub:").partition("@")
+    try:
+        return Path(
+            snapshot_download(
+                repository, revision=revision or None, allow_patterns=["model.safetensors", "config.json"]
+            )
+        )
+    except Exception as error:  # The Hub's client and its HTTP library share no base class.
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise UserError(
+            f"{location} does not exist here, so it was taken for a Hub id, and could not be fetched: {cause}\n"
+            "Check the path or the id; a private model needs `hf auth login`."
+        ) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +112,10 @@ class Description:
         check_format_version(metadata.get("format_version"), FORMAT_VERSION, file)
         try:
             stored = json.loads(metadata["ssl_models"])
-            pixels = {name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()}
-            parts = {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**pixels)}  # type: ignore[arg-type]
+            preprocessing = {
+                name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()
+            }
+            parts = {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**preprocessing)}  # type: ignore[arg-type]
             network = stored.get("network", {})  # In files without a kind, only this shows it.
             kind: Any = metadata.get(
                 "kind", "video" if "frame_width" in network else "multitask" if network else "backbone"

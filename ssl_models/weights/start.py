@@ -1,14 +1,19 @@
-"""The backbone that a run starts with: `--backbone`, and the tensors of `--weights`."""
+"""The backbone that a run starts with: its form from `--backbone`, and its tensors from `--weights`."""
 
 import json
-from collections.abc import Mapping
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import timm
-from torch import Tensor
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
 
+from ssl_models.config.pretraining import PretrainingConfig
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.nn.backbones import (
@@ -16,18 +21,33 @@ from ssl_models.nn.backbones import (
     VGGFACE2,
     BackboneSpec,
     check_stride,
+    create_backbone,
     fit_size,
     fit_stride,
+    reverse_colour_order,
 )
+from ssl_models.nn.features import prepare_for_dense_training, prepare_for_pooled_training
+from ssl_models.nn.frozen import freeze
 from ssl_models.preprocessing import Preprocessing, PreprocessingName
-from ssl_models.weights.files import Description, find_weights, read_weights
-from ssl_models.weights.hub import absolute_or_hub_id
-from ssl_models.weights.numpy_pickle import read_numpy_pickle
+from ssl_models.weights.files import (
+    Description,
+    absolute_or_hub_id,
+    backbone_tensors,
+    find_weights,
+    read_weights,
+    unwrapped,
+    with_prefix,
+)
+from ssl_models.weights.pickles import read_numpy_pickle
+
+log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=BackboneConfig)
 
 DEFAULT_BACKBONE = "resnet18"
 _POOLED_CELLS = 2
+_LEAST_MATCH = 0.9
+P = TypeVar("P", bound=PretrainingConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,3 +159,114 @@ def choose_preprocessing(
     if name is None and known is not None and known.face_name is None:
         return replace(Preprocessing.for_size(image_size), mean=known.mean, std=known.std)
     return Preprocessing.named(name or (known and known.face_name) or "imagenet", image_size)
+
+
+def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Preprocessing, whole: bool = False) -> None:
+    """Copy the tensors that fit, under whichever prefix they lie, and say what did not. With `whole`, all must."""
+    own = {name: x for name, x in backbone.state_dict().items() if not name.endswith("num_batches_tracked")}
+    tensors = unwrapped(weights.tensors)
+    offered = (
+        backbone_tensors(tensors, weights.description, weights.location)
+        if weights.description
+        else with_prefix(tensors, best_prefix(own, tensors))
+    )
+    if "pos_embed" in offered and "pos_embed" in own:
+        offered["pos_embed"] = _fit_positions(offered["pos_embed"], backbone)
+    matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
+    # Left-over layers of the backbone's own stages mean a deeper network; a classifier or projector does not.
+    stages = {name.partition(".")[0] for name in own} - {"head"}
+    spare = {name: x for name, x in offered.items() if name not in own and name.partition(".")[0] in stages}
+    share = _numbers(matched) / (_numbers(own) + _numbers(spare))
+    if share < _LEAST_MATCH or (whole and len(matched) < len(own)):
+        raise UserError(
+            f"--weights {weights.location} does not fit --backbone {backbone.pretrained_cfg['architecture']}: "
+            f"{len(matched)} of {len(own)} tensors match, {share:.0%} of the two networks' numbers. "
+            "Name the backbone that the weights came from."
+        )
+    if bad := next((name for name, x in matched.items() if not x.isfinite().all()), None):
+        raise UserError(f"--weights {weights.location} holds values that are not finite, in {bad}. Use other weights.")
+    counters = {name: x for name, x in offered.items() if name.endswith("num_batches_tracked")}
+    backbone.load_state_dict(matched | counters, strict=False)
+    # VGGFace2's BGR order is folded into the first convolution of our own files, and of no others.
+    folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
+    if folded != (preprocessing.face_name == "vggface2"):
+        reverse_colour_order(backbone)
+    if not whole:
+        log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
+    if fresh := [name for name in own if name not in matched]:
+        log.warning(f"These start from random values: {', '.join(fresh[:8])}{', ...' if len(fresh) > 8 else ''}")
+
+
+def _fit_positions(positions: Tensor, vit: Any) -> Tensor:
+    """A ViT's position embeddings, resized for another image size."""
+    if positions.ndim != 3 or positions.shape == vit.pos_embed.shape or not hasattr(vit, "no_embed_class"):
+        return positions
+    prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
+    if math.sqrt(max(positions.shape[1] - prefixes, 0)) % 1:
+        return positions
+    return resample_abs_pos_embed(positions, vit.patch_embed.grid_size, num_prefix_tokens=prefixes)
+
+
+def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> bool:
+    """Load a head from one of our runs, if all of it fits."""
+    offered, own = with_prefix(weights.tensors, prefix), module.state_dict()
+    fits = {name: x.shape for name, x in offered.items()} == {name: x.shape for name, x in own.items()}
+    if fits:
+        module.load_state_dict(offered)
+    return fits
+
+
+def best_prefix(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> str:
+    """The prefix under which most fits. Of a student and its teacher, the student has the shorter."""
+    votes: Counter[str] = Counter({"": 0})
+    for name, tensor in tensors.items():
+        for start in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
+            if name[start:] in own and own[name[start:]].shape == tensor.shape:
+                votes[name[:start]] += tensor.numel()
+    return max(votes, key=lambda prefix: (votes[prefix], -len(prefix)))
+
+
+def _numbers(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors.values())
+
+
+class BackboneStart:
+    """Builds `backbone` as the shared settings ask, for pooled features or, with `dense_sizes`, for feature maps."""
+
+    def __init__(
+        self,
+        config: PretrainingConfig,
+        image_size: int,
+        dense_sizes: Sequence[int] = (),
+        preprocessing: PreprocessingName | None = None,
+    ) -> None:
+        own = config.backbone
+        self.weights = None if own.weights is None else read_starting_weights(own.weights)
+        self.spec = choose_backbone(own, self.weights, image_size, bool(dense_sizes))
+        self.preprocessing = choose_preprocessing(self.weights, image_size, preprocessing)
+        self.backbone = create_backbone(self.spec, own.drop_path)
+        self.width = (
+            prepare_for_dense_training(self.backbone, dense_sizes)
+            if dense_sizes
+            else prepare_for_pooled_training(self.backbone, image_size)
+        )
+        if config.optimizer.freezes_backbone:
+            freeze(self.backbone)
+            if self.weights is None:
+                log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
+
+    def load_weights(self, model: nn.Module, heads: Sequence[str]) -> None:
+        """Any --weights go into the backbone, and into those of the model's `heads` that they fit whole."""
+        if self.weights is not None:
+            load_matching(self.backbone, self.weights, self.preprocessing)
+            if found := [name for name in heads if load_if_whole(getattr(model, name), self.weights, f"{name}.")]:
+                log.info(f"They also gave the {' and '.join(found)}.")
+
+    def resolved(self, config: P) -> P:
+        """With the shared settings that were unset filled in."""
+        return replace(
+            config,
+            data=replace(config.data, canvas_size=config.data.canvas_for(self.preprocessing.image_size)),
+            backbone=resolved(config.backbone, self.spec, self.weights),
+            optimizer=config.optimizer.resolved(),
+        )

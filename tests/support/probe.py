@@ -39,7 +39,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ssl_models.nn.stem import fold_stems
+from ssl_models.nn.fusion import fold_stems
 from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
 from ssl_models.training.updater import Updater

@@ -5,8 +5,7 @@ from fractions import Fraction
 import numpy as np
 import torch
 
-from ssl_models.methods.tca.features.shards import Entry, ShardWriter, Stored
-from ssl_models.methods.tca.features.store import StoreRecord
+from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, StoreRecord
 from support.files import picture
 
 WIDTH = 16

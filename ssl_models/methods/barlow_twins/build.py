@@ -10,8 +10,8 @@ from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.pretraining import BackboneStart
 from ssl_models.weights.files import Description
+from ssl_models.weights.start import BackboneStart
 
 log = logging.getLogger(__name__)
 

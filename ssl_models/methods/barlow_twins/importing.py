@@ -33,12 +33,12 @@ def _read_faces(tensors: Mapping[str, Tensor]) -> Imported:
     return _network(ours, BackboneSpec(name=VGGFACE2), Preprocessing.named("masked_faces", _FACE_SIZES[width]))
 
 
-def _network(tensors: Mapping[str, Tensor], spec: BackboneSpec, pixels: Preprocessing) -> Imported:
+def _network(tensors: Mapping[str, Tensor], spec: BackboneSpec, preprocessing: Preprocessing) -> Imported:
     backbone, (inputs, *widths) = create_backbone(spec), projector_widths(with_prefix(tensors, "projector."))
     width = inputs if spec.name == VGGFACE2 else backbone.num_features
     model = BarlowTwins(backbone, width, BarlowTwinsModelConfig(projector_widths=tuple(widths)))
     load_exactly(model, tensors)
-    return Imported(model, describe(spec, pixels))
+    return Imported(model, describe(spec, preprocessing))
 
 
 def _read_bare(tensors: Mapping[str, Tensor]) -> Imported:

@@ -13,8 +13,7 @@ from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import TrainingData
-from ssl_models.evaluation.health import view_matches
-from ssl_models.evaluation.monitor import FeatureMonitor
+from ssl_models.evaluation.monitor import FeatureMonitor, view_matches
 from ssl_models.evaluation.passes import Passes
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.evaluation.report import percent
@@ -38,14 +37,16 @@ class TwinMonitor(FeatureMonitor):
         model: BarlowTwins,
         data: TrainingData,
         config: BarlowTwinsConfig,
-        pixels: Preprocessing,
+        preprocessing: Preprocessing,
         loading: Loading,
         batch_size: int,
     ) -> None:
-        super().__init__(model.backbone, data, config.monitor, pixels, loading)
+        super().__init__(model.backbone, data, config.monitor, preprocessing, loading)
         self._model, self._batch_size, self._interval = model, batch_size, config.monitor.validate_every_epochs
         self._twin_passes = Passes(model, loading, config.monitor.eval_batch_size, data.canvas_size)
-        self._views = TwinViews(config.views, pixels).to(loading.device)  # Not the compiled ones: the sizes differ.
+        self._views = TwinViews(config.views, preprocessing).to(
+            loading.device
+        )  # Not the compiled ones: the sizes differ.
         self._twin_images, self._held_out = data.evaluation or data.train, data.evaluation is not None
         samples = np.arange(len(self._twin_images))
         if data.pairs is not None:

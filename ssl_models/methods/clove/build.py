@@ -1,15 +1,16 @@
-"""From CLoVE's settings to its network."""
+"""From CLoVE's settings to its network and its multi-crop views."""
 
 from dataclasses import replace
 
 from timm.layers import DropPath
 
-from ssl_models.methods.clove.config import CloveConfig
+from ssl_models.data.views import RandomViews, two_views
+from ssl_models.methods.clove.config import CloveConfig, MultiCropConfig
 from ssl_models.methods.clove.model import Clove
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.pretraining import BackboneStart
 from ssl_models.weights.files import Description
+from ssl_models.weights.start import BackboneStart
 
 METHOD = "CLoVE"
 _CITATION = (
@@ -36,3 +37,17 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
 
     heads = replace(config.model, attention_temperature=config.model.temperature)
     return model, describe(start.spec, start.preprocessing), replace(start.resolved(config), views=views, model=heads)
+
+
+def multi_crop(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:
+    """Two global views as one group and, if there are any, the local views as a second."""
+    large = two_views(config, config.image_size, config.global_crop_area)
+    local = replace(large[0], size=config.local_size, area=config.local_crop_area, blur=config.blur_probabilities[2])
+    groups = [large, [local] * config.local_crops]
+    return RandomViews([group for group in groups if group], preprocessing)
+
+
+def view_pair(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:
+    """Two global views without blur or solarization, between which the monitor matches cells."""
+    plain = replace(two_views(config, config.image_size, config.global_crop_area)[0], blur=0.0)
+    return RandomViews([[plain] * 2], preprocessing)

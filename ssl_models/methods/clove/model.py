@@ -6,14 +6,50 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssl_models.methods.clove.attention import CellAttention
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
 from ssl_models.nn.features import features
 from ssl_models.nn.frozen import move_towards
 from ssl_models.nn.precision import unit_length
+
+
+class CellAttention(nn.Module):
+    """One multi-head self-attention layer over the cells of a view: no residual, position code or norm.
+
+    With a `temperature` it is normalized attention, whose logits are cosine / temperature.
+    """
+
+    def __init__(self, width: int, heads: int, temperature: float | None = None, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.heads, self.temperature, self.dropout = heads, temperature, dropout
+        self.scale = (width // heads) ** -0.5 if temperature is None else 1 / temperature
+        self.qkv = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
+        # As nn.MultiheadAttention starts, which the authors use.
+        nn.init.xavier_uniform_(self.qkv.weight)
+        nn.init.zeros_(self.qkv.bias)
+        nn.init.zeros_(self.output.bias)
+
+    def forward(self, cells: Tensor) -> Tensor:
+        """(B, N, D) -> (B, N, D)."""
+        query, key, value = self._split(cells)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, scale=self.scale)
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+    def weights(self, cells: Tensor) -> Tensor:
+        """(B, N, D) -> (B, N, N): how much each row's cell attends to each column's, averaged over heads."""
+        query, key, _ = self._split(cells)
+        return torch.softmax(query @ key.mT * self.scale, dim=-1).mean(1)
+
+    def _split(self, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = self.qkv(cells).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.temperature is not None:
+            query, key = unit_length(query).to(value.dtype), unit_length(key).to(value.dtype)
+        return query, key, value
 
 
 class Clove(nn.Module):

@@ -11,18 +11,20 @@ from ssl_models.data.views import RandomViews
 from ssl_models.evaluation.monitor import FeatureMonitor
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.evaluation.pictures import tiles
+from ssl_models.methods.clove.build import multi_crop, view_pair
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
-from ssl_models.methods.clove.views import multi_crop, view_pair
 from ssl_models.preprocessing import Preprocessing
 
 
 class CloveMonitor(FeatureMonitor):
     def __init__(
-        self, model: Clove, data: TrainingData, config: CloveConfig, pixels: Preprocessing, loading: Loading
+        self, model: Clove, data: TrainingData, config: CloveConfig, preprocessing: Preprocessing, loading: Loading
     ) -> None:
-        super().__init__(model.backbone, data, config.monitor, pixels, loading, view_pair(config.views, pixels))
-        self._model, self._views = model, multi_crop(config.views, pixels).to(loading.device)
+        super().__init__(
+            model.backbone, data, config.monitor, preprocessing, loading, view_pair(config.views, preprocessing)
+        )
+        self._model, self._views = model, multi_crop(config.views, preprocessing).to(loading.device)
 
     def pictures(self) -> dict[str, Tensor]:
         return draw_pictures(self._model, self._views, self.examples(8))

@@ -19,10 +19,10 @@ from ssl_models.methods.multitask.config import (
     MultiTaskConfig,
 )
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
-from ssl_models.methods.multitask.data.crops import Cropping
+from ssl_models.methods.multitask.data.reader import Cropping
 from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
 from ssl_models.methods.multitask.data.survey import survey
-from ssl_models.methods.multitask.description import METHODS, describe
+from ssl_models.methods.multitask.loading import METHODS, describe
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.spec import NetworkSpec, usual_decoder_heads
 from ssl_models.methods.multitask.start import find_start, load_start
@@ -83,9 +83,9 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
     name = encoder.backbone or (weights.backbone.name if weights and weights.backbone else usual)
     backbone = _choose_backbone(replace(encoder, backbone=name), weights, config.network, size)
     spec, parts = network_spec(config, name, data.train.tasks, size)
-    model, pixels = MultiTask(backbone, spec), start.choose_preprocessing(weights, min(size))
+    model, preprocessing = MultiTask(backbone, spec), start.choose_preprocessing(weights, min(size))
     if weights is not None and weights.tensors:
-        load_start(model, name, weights, pixels)
+        load_start(model, name, weights, preprocessing)
     elif weights is None and config.data.data != DEMO_SHAPES:
         log.info("The encoder starts from random weights. It learns much sooner with --pretrained or --weights.")
 
@@ -101,7 +101,7 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
         network=replace(config.network, **parts),
         optimizer=replace(config.optimizer, learning_rate=config.optimizer.learning_rate or rate),
     )
-    return model, describe(architecture, backbone, spec, pixels), resolved
+    return model, describe(architecture, backbone, spec, preprocessing), resolved
 
 
 def _choose_backbone(

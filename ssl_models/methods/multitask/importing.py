@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ssl_models.methods.multitask.description import describe
+from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.network.swin import WINDOW
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.loss import task_loss
-from ssl_models.methods.multitask.network.decoders import GateDecoder, PromptDecoder
-from ssl_models.methods.multitask.network.fusion import Fusion
-from ssl_models.methods.multitask.network.heads import BaseHead, TransposeHead
+from ssl_models.methods.multitask.network.decoders import BaseHead, Fusion, GateDecoder, PromptDecoder, TransposeHead
 from ssl_models.methods.multitask.network.pyramid import Pyramid
 from ssl_models.methods.multitask.network.swin import SwinEncoder
 from ssl_models.methods.multitask.spec import NetworkSpec, round_up

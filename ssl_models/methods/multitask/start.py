@@ -14,10 +14,8 @@ from ssl_models.nn.backbones import check_name
 from ssl_models.nn.swins import NARROW, SWINS, merged_at_start
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
-from ssl_models.weights.files import FILE_NAME, Description, read_metadata, unwrapped, with_prefix
-from ssl_models.weights.hub import absolute_or_hub_id
-from ssl_models.weights.matching import best_prefix, load_matching
-from ssl_models.weights.start import StartingWeights, read_starting_weights
+from ssl_models.weights.files import FILE_NAME, Description, absolute_or_hub_id, read_metadata, unwrapped, with_prefix
+from ssl_models.weights.start import StartingWeights, best_prefix, load_matching, read_starting_weights
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +48,9 @@ def _imagenet_name(backbone: str) -> str:
     return f"{backbone}.{timm.get_pretrained_cfg(backbone).tag}".removesuffix(".")
 
 
-def load_start(network: MultiTaskNetwork, backbone: str, weights: StartingWeights, pixels: Preprocessing) -> None:
+def load_start(
+    network: MultiTaskNetwork, backbone: str, weights: StartingWeights, preprocessing: Preprocessing
+) -> None:
     own = network.state_dict()
     if is_whole := weights.description and weights.description.kind == "multitask":
         offered = weights.tensors
@@ -59,7 +59,7 @@ def load_start(network: MultiTaskNetwork, backbone: str, weights: StartingWeight
         prefix = best_prefix(with_prefix(own, "backbone."), tensors)
         offered = {f"backbone.{name}": x for name, x in with_prefix(tensors, prefix).items()}
     else:
-        return load_matching(network.backbone, weights, pixels)
+        return load_matching(network.backbone, weights, preprocessing)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
     needed, given = filter(is_shared_encoder, own), filter(is_shared_encoder, offered)
     deeper = [name for name in given if name not in own and name.startswith("backbone.layer")]

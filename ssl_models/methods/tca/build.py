@@ -14,8 +14,7 @@ from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.pairs.training_data import PairData
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
-from ssl_models.weights.files import Description
-from ssl_models.weights.hub import absolute_or_hub_id
+from ssl_models.weights.files import Description, absolute_or_hub_id
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from ssl_models.methods.vicreg.config import VicregConfig
 from ssl_models.methods.vicreg.model import Vicreg
-from ssl_models.training.pretraining import BackboneStart
 from ssl_models.weights.files import Description
+from ssl_models.weights.start import BackboneStart
 
 _CITATION = (
     "Bardes, Ponce and LeCun, VICReg: Variance-Invariance-Covariance Regularization for Self-Supervised Learning, 2022"

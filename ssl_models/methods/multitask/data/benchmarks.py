@@ -11,7 +11,6 @@ from ssl_models.data.images import MISSING, plain_images
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data import derived_labels as made
 from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles
-from ssl_models.methods.multitask.data.label_cache import Derived, prepared
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
 
 BOUNDARIES = "boundaries"
@@ -20,24 +19,24 @@ BOUNDARIES = "boundaries"
 _LISTS = {"nyud": "gt_sets", "pascalcontext": "ImageSets/Context"}
 _IMAGES = {"nyud": "images/{}.png", "pascalcontext": "JPEGImages/{}.jpg"}
 _LABEL_MAP = "pascal-context/trainval/{}.mat"
-_LABELS: dict[str, dict[str, tuple[str, ...] | Derived]] = {
+_LABELS: dict[str, dict[str, tuple[str, ...] | made.Derived]] = {
     "nyud": {
         "semseg": ("segmentation/{}.png",),
         "normals": ("normals/{}.png",),
         "edge": ("edge/{}.png",),
         "depth": ("depth/{}.npy",),
-        BOUNDARIES: Derived(made.nyud_boundaries, ("edge_mat/{}.mat",)),
+        BOUNDARIES: made.Derived(made.nyud_boundaries, ("edge_mat/{}.mat",)),
     },
     "pascalcontext": {
         "semseg": ("semseg/VOC12/{}.png", "semseg/pascal-context/{}.png"),
-        "human_parts": Derived(made.pascal_parts, ("human_parts/{}.mat",)),
-        "normals": Derived(
+        "human_parts": made.Derived(made.pascal_parts, ("human_parts/{}.mat",)),
+        "normals": made.Derived(
             made.pascal_normals,
             ("normals_distill/{}.png", _LABEL_MAP, "json/context_classes.json", "json/nyu_classes.json"),
         ),
-        "edge": Derived(made.pascal_edges, (_LABEL_MAP,)),
+        "edge": made.Derived(made.pascal_edges, (_LABEL_MAP,)),
         "sal": ("sal_distill/{}.png",),
-        BOUNDARIES: Derived(made.pascal_boundaries, (_LABEL_MAP,)),
+        BOUNDARIES: made.Derived(made.pascal_boundaries, (_LABEL_MAP,)),
     },
 }
 """A label is the first that exists of some files, or is derived."""
@@ -82,9 +81,9 @@ class BenchmarkFolder:
         images = FileStore(self._root, [self._existing([_IMAGES[self.name]], each, file) for each in ids])
         for task in tasks:
             how = _LABELS[self.name][task.source]
-            if isinstance(how, Derived):
+            if isinstance(how, made.Derived):
                 inputs = [[self._root / self._existing([one], each, file) for one in how.inputs] for each in ids]
-                store = FileStore(self._root, prepared(how, inputs))
+                store = FileStore(self._root, made.prepared(how, inputs))
                 maps[task] = LabelFiles.at(store, np.where(store.byte_sizes(rows) > 0, rows, MISSING))
             else:
                 store = FileStore(self._root, [self._existing(how, each, file) for each in ids])

@@ -9,19 +9,18 @@ from typing import Any, Protocol
 import torch
 
 from ssl_models.config.shared import DataConfig
-from ssl_models.data.holdout import hold_out
 from ssl_models.data.label_sources import LabelSource, open_labelled
 from ssl_models.data.loader import load_batches
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import Source, absolute
-from ssl_models.data.training_data import TrainingData, cached_if_wanted, choose_splits, tell_data
+from ssl_models.data.sources import Source, absolute, choose_splits
+from ssl_models.data.splits import hold_out
+from ssl_models.data.training_data import TrainingData, cached_if_wanted, tell_data
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder, find_benchmark
-from ssl_models.methods.multitask.data.crops import Cropping
 from ssl_models.methods.multitask.data.demo import DemoShapes
 from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles
-from ssl_models.methods.multitask.data.reader import DenseReader
+from ssl_models.methods.multitask.data.reader import Cropping, DenseReader
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task, kind_of, parse_tasks
 
 _TO_DECLARE = {

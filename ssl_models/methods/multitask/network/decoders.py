@@ -1,7 +1,4 @@
-"""From a pyramid to one map of (T * B, H / 4, W / 4, C), one task after another.
-
-Each is called with the pyramid, the map's size, the tasks and their turns. A pyramid that all tasks share has B rows.
-"""
+"""From a pyramid to one map of (T * B, H / 4, W / 4, C), one task after another, and on to each task's output."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +7,73 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl_models.distributed import process_count
 from ssl_models.methods.multitask.network.attention import WindowAttention
-from ssl_models.methods.multitask.network.fusion import Fusion, resized
 from ssl_models.methods.multitask.network.swin import Block, Prompts, Stage, reset_linear_layers, task_vectors
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec
+from ssl_models.nn.batch_norm import normalize_globally
+
+_MOMENTUM, _EPS = 0.1, 1e-5
+
+
+class TaskBatchNorm(nn.Module):
+    """BatchNorm over all processes, as if each task's maps had passed through it alone.
+
+    Each task is normalised by its own statistics, and all update one running average, in the order of `turns`.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x: Tensor, groups: int, turns: Tensor | None) -> Tensor:
+        """x: (groups * B, H, W, C). turns: (groups,), each one's place in the order."""
+        if not self.training:
+            scale = self.weight * (self.running_var + _EPS).rsqrt()
+            return torch.addcmul(self.bias - self.running_mean * scale, x, scale).to(x.dtype)
+        columns = x.reshape(groups, -1, x.shape[-1]).transpose(0, 1).flatten(1)  # (B * H * W, groups * C)
+        y, *statistics = normalize_globally(
+            columns, self.weight.repeat(groups), self.bias.repeat(groups), _EPS, process_count()
+        )
+        with torch.no_grad():
+            turns = torch.arange(groups, device=x.device) if turns is None else turns
+            shares = _MOMENTUM * (1 - _MOMENTUM) ** (groups - 1 - turns[:, None]).to(self.running_mean.dtype)
+            for running, values in zip((self.running_mean, self.running_var), statistics, strict=True):
+                running.mul_((1 - _MOMENTUM) ** groups).add_((shares * values.view(groups, -1)).sum(0))
+        return y.unflatten(1, (groups, -1)).transpose(0, 1).reshape(x.shape)
+
+
+class Fusion(nn.Module):
+    def __init__(self, widths: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.linears = nn.ModuleList(nn.Linear(inputs, width) for inputs in widths)
+        self.linear_fuse = nn.ModuleList([nn.Conv2d(len(widths) * width, width, 1), TaskBatchNorm(width)])
+
+    def forward(
+        self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None
+    ) -> Tensor:
+        """Everything before the norm is linear. So each level meets one matrix, at its own size, and they are added."""
+        mix, norm = self.linear_fuse
+        parts = mix.get_parameter("weight").flatten(1).chunk(len(maps), 1)
+        levels: list[Tensor] = []
+        for x, linear, part in zip(maps, self.linears, parts, strict=True):
+            with torch.autocast(x.device.type, enabled=False):
+                weight, bias = part @ linear.get_parameter("weight"), part @ linear.get_parameter("bias")
+                bias = bias if levels else bias + mix.get_parameter("bias")
+            levels.append(resized(F.linear(x, weight, bias), size))
+        return F.leaky_relu(norm(sum(levels[1:], levels[0]), len(tasks), turns))
+
+
+def resized(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """(N, h, w, C) -> (N, H, W, C)."""
+    return (
+        x if x.shape[1:3] == size else F.interpolate(x.permute(0, 3, 1, 2), size, mode="bilinear").permute(0, 2, 3, 1)
+    )
 
 
 class _AfterFusion(nn.Module):
@@ -88,3 +148,32 @@ def _gates(convolutions: Sequence[nn.Conv2d], task_maps: Tensor, x: Tensor) -> T
     for_task, for_image = weight.split([task_maps.shape[1], x.shape[1]], 1)
     own = F.conv2d(x, for_image, padding=1).unflatten(0, (len(task_maps), -1))
     return (own + F.conv2d(task_maps, for_task, bias, padding=1)[:, None]).flatten(0, 1)
+
+
+class TransposeHead(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.upsample1 = nn.ConvTranspose2d(width, width // 2, 2, 2)
+        self.upsample2 = nn.ConvTranspose2d(width // 2, width // 4, 2, 2)
+        self.last_conv = nn.Conv2d(width // 4, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The three layers are linear and their windows do not overlap, so one matrix gives a cell's 4x4 pixels."""
+        first, second, last = self.upsample1, self.upsample2, self.last_conv
+        assert first.bias is not None and second.bias is not None and last.bias is not None
+        with torch.autocast(x.device.type, enabled=False):
+            tail = torch.einsum("mnyx,kn->myxk", second.weight, last.weight.flatten(1))
+            weight = torch.einsum("cmij,myxk->iyjxkc", first.weight, tail)
+            bias = torch.einsum("m,myxk->yxk", first.bias, tail) + last.weight.flatten(1) @ second.bias + last.bias
+        count, height, width, _ = x.shape
+        cells = F.linear(x, weight.flatten(0, 4), bias.repeat(2, 2, 1).flatten()).view(count, height, width, 4, 4, -1)
+        return cells.transpose(2, 3).reshape(count, 4 * height, 4 * width, -1).permute(0, 3, 1, 2)
+
+
+class BaseHead(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.last_conv = nn.Conv2d(width, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.interpolate(self.last_conv(x.permute(0, 3, 1, 2)), scale_factor=4, mode="bilinear")

@@ -33,7 +33,7 @@ class DenseMonitor(Monitor):
         network: MultiTaskNetwork,
         data: DenseData,
         config: DenseMonitorConfig,
-        pixels: Preprocessing,
+        preprocessing: Preprocessing,
         loading: Loading,
     ) -> None:
         images = data.evaluation or data.train
@@ -41,12 +41,12 @@ class DenseMonitor(Monitor):
         self._predict = partial(
             predictions,
             network,
-            pixels=pixels,
+            preprocessing=preprocessing,
             loading=loading,
             batch_size=config.eval_batch_size,
             canvas_size=data.canvas_size,
         )
-        self._tasks, self._loading, self._standardize = network.spec.tasks, loading, Standardize(pixels)
+        self._tasks, self._loading, self._standardize = network.spec.tasks, loading, Standardize(preprocessing)
 
     def score(self) -> Scores:
         sums = Sums(self._tasks, self._loading.device)

@@ -42,7 +42,7 @@ class Predicted:
 def predictions(
     network: MultiTaskNetwork,
     images: DenseImages,
-    pixels: Preprocessing,
+    preprocessing: Preprocessing,
     loading: Loading,
     batch_size: int,
     canvas_size: int,
@@ -51,7 +51,7 @@ def predictions(
     """Of this process's share or, if not `shared`, of all. An image's padding does not depend on its batch."""
     own = np.arange(len(images))[process_index() :: process_count()] if shared else np.arange(len(images))
     requests = [(own[at : at + batch_size],) * 2 for at in range(0, len(own), batch_size)]
-    views = DenseViews(images.tasks, pixels, network.spec.image_size).to(loading.device)
+    views = DenseViews(images.tasks, preprocessing, network.spec.image_size).to(loading.device)
     tasks = [name for name in network.tasks if name in {task.name for task in images.tasks}]
     reader, workers = DenseReader(images, canvas_size, cropping=None), min(loading.workers, len(requests[1:]))
     with closing(load_batches(reader, requests, workers, loading.device)) as batches:

@@ -1,35 +1,119 @@
-"""Every score of a trained network."""
+"""The work of evaluate_multitask: the images to score, every score, and delta-m beside single-task networks."""
 
+import json
+import logging
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 
+from ssl_models.config.fields import build
+from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.loader import Loading
+from ssl_models.data.sources import absolute
+from ssl_models.data.splits import scored_split
 from ssl_models.data.workers import in_parallel
 from ssl_models.distributed import gather_json
 from ssl_models.errors import UserError
+from ssl_models.methods.multitask.config import DenseDataConfig, MultiTaskConfig
+from ssl_models.methods.multitask.data.benchmarks import BOUNDARIES, BenchmarkFolder
+from ssl_models.methods.multitask.data.dense_images import DenseImages
+from ssl_models.methods.multitask.data.sources import open_dense_source, open_splits
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.edges import THRESHOLDS, edge_counts, ods_f
 from ssl_models.methods.multitask.scores.maps import as_levels, as_map
-from ssl_models.methods.multitask.scores.metrics import class_ious
+from ssl_models.methods.multitask.scores.metrics import MAIN, class_ious, delta_m
 from ssl_models.methods.multitask.scores.passes import Predicted, Sums, predictions
-from ssl_models.methods.multitask.tasks import Task
-from ssl_models.methods.multitask.use.comparison import compare, read_scores
+from ssl_models.methods.multitask.tasks import ADJUSTABLE, BENCHMARKS, Task
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
 from ssl_models.methods.multitask.use.prediction_folder import PredictionFolder
-from ssl_models.methods.multitask.use.scored_images import TRUTH, ScoredImages
+from ssl_models.training.checkpoints import BEST_FOLDER
 from ssl_models.training.hardware import cores_per_process, count_workers
 from ssl_models.weights.files import Description
 
+log = logging.getLogger(__name__)
+
+TRUTH = "/truth"
+"""Added to an edge task's name for a benchmark's boundaries. No task's own name can hold it."""
 EdgeJob = tuple[str, np.ndarray, np.ndarray, float, bool]
 """A task's name, and the arguments of `edge_counts`."""
+
+
+@dataclass(frozen=True)
+class ScoredImages:
+    place: DenseDataConfig
+    is_the_runs_own: bool
+    """Then they are chosen as the run chose those for its evaluations."""
+
+    @classmethod
+    def choose(cls, config: DenseEvaluationConfig, weights: Path, tasks: Sequence[Task]) -> "ScoredImages":
+        given = {name: getattr(config, name) for name in ("eval_split", "dataset", "image_column")}
+        given = {name: value for name, value in given.items() if value is not None}
+        given |= {"max_broken_share": config.max_broken_share, "num_workers": config.num_workers}
+        saved = _config_of_run(weights)
+        if config.eval_data is None and saved is not None:
+            own = build(DenseDataConfig, read_settings(saved, MultiTaskConfig))
+            if config.data is None or absolute(config.data) == own.data:
+                return cls(replace(own, cache_in_memory=False, **given), True)
+        if (location := config.eval_data or config.data) is None:
+            raise UserError(f"{config.weights} is no run's folder, so it names no images. Give them as --data.")
+        for name, benchmark in BENCHMARKS.items():
+            if Path(absolute(location), benchmark.folder).is_dir() and {*tasks} <= {*benchmark.tasks.values()}:
+                given.setdefault("dataset", name)
+        return cls(DenseDataConfig(data=location, **given), False)
+
+    def open(self, tasks: Sequence[Task], boundaries: bool) -> tuple[list[Task], DenseImages]:
+        """Those of `tasks` that have labels here, and the images. With `boundaries`, a benchmark's are read too."""
+        place, location = self.place, str(self.place.data)
+        source = open_dense_source(location, "--data", place.dataset, place.image_column)
+        scored = [task for task in tasks if task.source.casefold() in source.sources]
+        if missing := ", ".join(task.source for task in tasks if task not in scored):
+            if not scored:
+                raise UserError(f"{location} has labels for none of: {missing}. It has: {', '.join(source.sources)}.")
+            log.warning(f"{location} has no labels named {missing}, so those are not scored.")
+        read = scored
+        if isinstance(source, BenchmarkFolder):
+            scored = [_as_in_benchmark(task, source.name) for task in scored]
+            edges = [task for task in scored if task.kind == "edges" and boundaries]
+            read = scored + [replace(task, name=task.name + TRUTH, source=BOUNDARIES, scale=None) for task in edges]
+        if self.is_the_runs_own:
+            train, evaluation, _ = open_splits(place, source, read)
+            return scored, evaluation or train
+        splits = source.splits(read)
+        images = splits[split := scored_split(splits, place.eval_split, location)]()
+        log.info(f"Scoring {len(images):,} images from {location}{f' ({split})' if split else ''}.")
+        return scored, images
+
+
+def _config_of_run(weights: Path) -> Path | None:
+    """Weights lie in a run's folder, in its best/, or in its checkpoints/step-N/."""
+    folder = weights.absolute().parent
+    run = (
+        folder.parent
+        if folder.name == BEST_FOLDER
+        else folder.parent.parent
+        if folder.parent.name == "checkpoints"
+        else folder
+    )
+    return run / "config.yaml" if (run / "config.yaml").is_file() else None
+
+
+def _as_in_benchmark(task: Task, benchmark: str) -> Task:
+    """A benchmark's files are read in its own way, whatever the network was trained on."""
+    known = BENCHMARKS[benchmark].tasks.get(task.source.casefold())
+    if known is None or (known.kind, known.outputs) != (task.kind, task.outputs):
+        raise UserError(
+            f"This network's {task.name}, with {task.outputs} output(s), is not the task that {benchmark} has."
+        )
+    is_its_own = replace(task, **{name: getattr(known, name) for name in ADJUSTABLE}) == known
+    return task if is_its_own else replace(known, name=task.name)
 
 
 def evaluate(config: DenseEvaluationConfig, accelerator: Accelerator) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -109,3 +193,35 @@ def _count_edges(job: EdgeJob) -> tuple[str, np.ndarray]:
 def _by_class(task: Task, confusion: torch.Tensor) -> dict[str, dict[str, float]]:
     rows = zip(class_ious(confusion).tolist(), confusion.sum(1).tolist(), strict=True)
     return {str(number): {"IoU": iou, "pixels": pixels} for number, (iou, pixels) in enumerate(rows, task.first)}
+
+
+def read_scores(location: str) -> dict[str, Any]:
+    try:
+        stored = json.loads(Path(location).expanduser().read_bytes())
+        return {str(name): value for name, value in stored.items()}
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f'--single-task is {location}, which is no JSON such as {{"semseg_mIoU": 41.2}}: {error}'
+        ) from None
+
+
+def compare(tasks: Sequence[Task], scores: Mapping[str, Any], alone: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    baselines: dict[str, float] = {}
+    for name in (f"{task.name}_{MAIN[task.kind]}" for task in tasks):
+        found = [(where, x) for where, own in alone.items() for key, x in own.items() if key.lower() == name.lower()]
+        if len(found) > 1:
+            raise UserError(f"--single-task {found[0][0]} and {found[1][0]} both give {name}. Keep one.")
+        if not found or name not in scores:
+            log.warning(f"delta-m leaves out {name}, as {'this run' if found else '--single-task'} has no such score.")
+        elif (
+            isinstance(found[0][1], bool) or not isinstance(found[0][1], int | float) or not 0 < found[0][1] < math.inf
+        ):
+            raise UserError(f"--single-task {found[0][0]} gives {found[0][1]!r} for {name}, and no number above 0.")
+        else:
+            baselines[name] = found[0][1]
+    if not baselines:
+        raise UserError("--single-task has no score for any of this network's tasks. Their names must be the same.")
+    table = {
+        name: {"this": scores[name], "alone": x, "delta_m": delta_m(scores, {name: x})} for name, x in baselines.items()
+    }
+    return {"single_task": table, "delta_m": delta_m(scores, baselines)}

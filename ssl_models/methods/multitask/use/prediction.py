@@ -17,13 +17,11 @@ from ssl_models.config.shared import DataConfig
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.decode import MAX_PIXELS, SUFFIXES, BrokenImage, decode, prepare
-from ssl_models.data.folders import FileStore
+from ssl_models.data.folders import FileStore, suffix
 from ssl_models.data.images import Images, plain_images
 from ssl_models.data.label_sources import IMAGE_FOLDERS
-from ssl_models.data.listing import suffix
-from ssl_models.data.sources import Source, absolute, every_image, open_source
+from ssl_models.data.sources import Source, absolute, every_image, open_source, refuse_table_settings
 from ssl_models.data.splits import training_split
-from ssl_models.data.training_data import refuse_table_settings
 from ssl_models.data.views import Standardize
 from ssl_models.data.workers import in_threads
 from ssl_models.distributed import process_count, process_index

@@ -9,9 +9,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.methods.tca.extraction.suffixes import CONTAINERS
 from ssl_models.methods.tca.features.videos import BrokenVideo
 
+VIDEO_SUFFIXES = (
+    "mp4",
+    "m4v",
+    "mov",
+    "mkv",
+    "webm",
+    "avi",
+    "flv",
+    "wmv",
+    "mpg",
+    "mpeg",
+    "ts",
+    "mts",
+    "m2ts",
+    "3gp",
+    "ogv",
+)
+CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,gif,h264,hevc,m4v"
+"""A file's content decides its format, and only among these: FFmpeg's playlists would open other files and hosts."""
 MOST_SECONDS = 24 * 3600
 _MOST_PIXELS = 8192 * 8192
 _FALLBACK_RATE, _HIGHEST_RATE, _CROP_SHARE = 25, 144, 0.875
@@ -25,7 +43,7 @@ class Frame(NamedTuple):
     """(3, H, W) uint8, upright. Converting costs more than decoding, so it is done on request."""
 
 
-class Keeper:
+class FrameSampler:
     """The authors' rule: with r the rounded rate, keep frame 0 and each frame i with r dividing i + 1.
 
     Where the rate varies, a frame's number comes from its time, so that the kept ones stay a second apart.
@@ -75,7 +93,7 @@ def decode_frames(file: str) -> Iterator[Frame]:
     """Every frame. Raises `BrokenVideo`."""
     with _opened(file) as (container, stream):
         rate, stretch = stream.average_rate or stream.guessed_rate, float(stream.sample_aspect_ratio or 1)
-        keeper, origin, latest = Keeper(float(rate) if rate else None), None, None
+        sampler, origin, latest = FrameSampler(float(rate) if rate else None), None, None
         for frame in container.decode(stream):
             stamp = frame.time
             if stamp is not None:
@@ -83,7 +101,7 @@ def decode_frames(file: str) -> Iterator[Frame]:
                 origin = (
                     stamp if origin is None else stamp - latest if latest and stamp - origin < latest - 1 else origin
                 )
-            latest, is_kept = keeper(None if stamp is None or origin is None else stamp - origin)
+            latest, is_kept = sampler(None if stamp is None or origin is None else stamp - origin)
             if latest > MOST_SECONDS:
                 raise BrokenVideo(f"it is longer than {MOST_SECONDS // 3600} hours; cut it into parts")
             yield Frame(latest, is_kept, lambda frame=frame: _upright(frame, stretch))  # type: ignore[misc]

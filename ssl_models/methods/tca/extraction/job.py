@@ -14,26 +14,27 @@ import torch
 from accelerate import Accelerator
 
 from ssl_models.console import with_progress
-from ssl_models.data.folders import walk
-from ssl_models.data.listing import suffix
+from ssl_models.data.folders import suffix, walk
 from ssl_models.data.loader import load_batches
 from ssl_models.distributed import gather_json, on_main, process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.extraction.config import ExtractionConfig
+from ssl_models.methods.tca.extraction.decoding import VIDEO_SUFFIXES
 from ssl_models.methods.tca.extraction.extractor import Extractor, begin_store
 from ssl_models.methods.tca.extraction.reader import FrameReader, Job
-from ssl_models.methods.tca.extraction.suffixes import VIDEO_SUFFIXES
 from ssl_models.methods.tca.extraction.whitening import fit_to_videos
-from ssl_models.methods.tca.features.shards import (
+from ssl_models.methods.tca.features.store import (
+    RAW_FOLDER,
     Entry,
     ShardedVideos,
     ShardWriter,
     Stored,
+    StoreRecord,
     newest_entries,
     next_number,
+    open_store,
     shard_files,
 )
-from ssl_models.methods.tca.features.store import RAW_FOLDER, StoreRecord, open_store
 from ssl_models.storage import writing_to
 from ssl_models.training.hardware import count_workers
 from ssl_models.training.run_folder import default_folder, lock_folder

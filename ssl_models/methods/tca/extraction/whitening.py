@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.errors import UserError, check_format_version
-from ssl_models.methods.tca.features.shards import FORMAT_VERSION
+from ssl_models.methods.tca.features.store import FORMAT_VERSION
 from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.weights.files import read_metadata, read_weights
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.features.names import Names
-from ssl_models.methods.tca.features.videos import Videos
+from ssl_models.methods.tca.features.videos import Names, Videos
 from ssl_models.methods.tca.pairs.relations import Relations
 
 SUFFIXES = (".pickle", ".pkl")

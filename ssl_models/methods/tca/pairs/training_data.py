@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from ssl_models.config.shared import SourceConfig
-from ssl_models.data.holdout import FEWEST_HELD_OUT
 from ssl_models.data.images import Rows
 from ssl_models.data.loader import load_batches
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.sampler import StepSampler
 from ssl_models.data.sources import short_name
+from ssl_models.data.splits import FEWEST_HELD_OUT
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.config import DEMO_CLIPS, TcaConfig
-from ssl_models.methods.tca.features.opening import open_videos
+from ssl_models.methods.tca.features.sources import open_videos
 from ssl_models.methods.tca.loading import check_features
 from ssl_models.methods.tca.pairs.batches import PairDraws, PairReader, Windows
-from ssl_models.methods.tca.pairs.opening import choose_pairs, open_relations
 from ssl_models.methods.tca.pairs.relations import Relations
+from ssl_models.methods.tca.pairs.sources import choose_pairs, open_relations
 from ssl_models.methods.tca.retrieval.protocols import Protocol, of_relations, open_protocol
 from ssl_models.training.plan import usual_batch_size
 

@@ -1,4 +1,4 @@
-"""Whole videos as vectors and as rows of frames, by a trained encoder or as the plain features."""
+"""Whole videos as vectors and as rows of frames, and how alike two of them are."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,10 +15,12 @@ from ssl_models.evaluation.passes import evaluating
 from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
 from ssl_models.methods.tca.packing import pack
+from ssl_models.methods.tca.spec import Similarity
 from ssl_models.nn.precision import unit_length
 
 FRAMES_AT_ONCE = 4096
 _VIDEOS_AT_ONCE = 512
+BLOCK = 2048
 
 
 class Embedded(NamedTuple):
@@ -83,3 +85,29 @@ class Embedder:
 def joined(parts: Sequence[Embedded]) -> Embedded:
     indices, *tensors = zip(*parts, strict=True)
     return Embedded(np.concatenate(indices), *map(torch.cat, tensors))
+
+
+def similarities(queries: Embedded, database: Embedded, kind: Similarity) -> Tensor:
+    """(queries, database). Chamfer is the mean, over a query's frames, of the best match in the other video."""
+    if kind == "cosine":
+        return unit_length(queries.vectors) @ unit_length(database.vectors).T
+    device, counts = queries.rows.device, (len(queries.lengths), len(database.lengths))
+    asking, stored = (torch.arange(len(x.lengths)).repeat_interleave(x.lengths).to(device) for x in (queries, database))
+    forwards, is_symmetric = queries.rows.new_zeros(counts), kind == "symmetric_chamfer"
+    backwards = queries.rows.new_full((counts[0], len(stored) * is_symmetric), -torch.inf)
+    for own, owners in zip(queries.rows.split(BLOCK), asking.split(BLOCK), strict=True):
+        best = own.new_full((counts[1], len(own)), -torch.inf)
+        for start in range(0, len(stored), BLOCK):
+            products = database.rows[start : start + BLOCK].to(own.dtype) @ own.T
+            _keep_largest(best, stored[start : start + BLOCK], products)
+            if is_symmetric:
+                _keep_largest(backwards[:, start : start + BLOCK], owners, products.T)
+        forwards.index_add_(0, owners, best.T)
+    forwards /= queries.lengths.to(device)[:, None]
+    if not is_symmetric:
+        return forwards
+    return (forwards + torch.zeros_like(forwards).index_add_(1, stored, backwards) / database.lengths.to(device)) / 2
+
+
+def _keep_largest(best: Tensor, owners: Tensor, rows: Tensor) -> None:
+    best.scatter_reduce_(0, owners[:, None].expand_as(rows), rows, "amax")

@@ -1,4 +1,4 @@
-"""A collection's embeddings, computed once for each encoder and kept, and the search among them."""
+"""The search: a collection's embeddings, computed once for each encoder and kept, and the query."""
 
 import hashlib
 import logging
@@ -14,7 +14,8 @@ from torch import Tensor
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.features.shards import (
+from ssl_models.methods.tca.extraction.extractor import Extractor
+from ssl_models.methods.tca.features.store import (
     Entry,
     ShardedVideos,
     ShardWriter,
@@ -23,9 +24,8 @@ from ssl_models.methods.tca.features.shards import (
     next_number,
     shard_files,
 )
-from ssl_models.methods.tca.features.videos import Videos
-from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder
-from ssl_models.methods.tca.retrieval.similarity import similarities
+from ssl_models.methods.tca.features.videos import BrokenVideo, Names, Videos
+from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, similarities
 from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import Similarity
 from ssl_models.nn.precision import unit_length
@@ -141,3 +141,20 @@ def _folder(videos: Videos, embedder: Embedder) -> Path:
         return Path(videos.location, INDEX_FOLDER, digest.hexdigest()[:16])
     digest.update(os.fsencode(videos.location))
     return cache_folder() / INDEX_FOLDER / digest.hexdigest()[:16]
+
+
+def read_query(query: str, videos: Videos, device: torch.device) -> tuple[Tensor, Tensor, int | None]:
+    """Its frames, their times, and its place if it is a stored video."""
+    if (file := Path(query).expanduser()).is_file():
+        if not Path(videos.location).is_dir():
+            raise UserError(f"{videos.location} does not say how its features were made. Give an id as --query.")
+        stored = Extractor.of_store(Path(videos.location)).extract(file, device)
+        return stored.frames, stored.times, None
+    # A path that leads nowhere must not pass for a stored video of the same name.
+    index = Names(videos.ids).find(query)
+    if index is None or query.count("/") > videos.ids[index].count("/"):
+        raise UserError(f"--query is {query}, which is neither a file nor the id of a video, such as {videos.ids[0]}.")
+    try:
+        return videos.checked(index), videos.times(index), index
+    except BrokenVideo as error:
+        raise UserError(f"Cannot use {videos.name(index)}: {error}.") from None

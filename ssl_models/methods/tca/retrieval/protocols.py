@@ -12,8 +12,8 @@ from ssl_models.errors import UserError
 from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.pairs import annotations
 from ssl_models.methods.tca.pairs.annotations import Listed
-from ssl_models.methods.tca.pairs.opening import open_relations, report_absent
 from ssl_models.methods.tca.pairs.relations import Relations
+from ssl_models.methods.tca.pairs.sources import open_relations, report_absent
 
 _FIVR = {"DSVR": ("ND", "DS"), "CSVR": ("ND", "DS", "CS"), "ISVR": ("ND", "DS", "CS", "IS")}
 _CC_WEB_RELEVANT = {"E", "S", "L", "M", "V"}

@@ -13,9 +13,8 @@ from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Rows
 from ssl_models.distributed import gather_json, gather_rows, process_count, process_index
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, joined
+from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, joined, similarities
 from ssl_models.methods.tca.retrieval.protocols import Protocol, Question
-from ssl_models.methods.tca.retrieval.similarity import similarities
 from ssl_models.methods.tca.spec import Similarity
 
 SCORES_AT_ONCE = 1 << 25

@@ -1,15 +1,34 @@
-"""The built-in demo: clips whose frames are scikit-learn's handwritten digits, with the pixels as features.
+"""What `--data` may name for video retrieval."""
 
-Related clips share some shots of the digits 0 to 6. Every clip also has shots of 7, 8 and 9, which mean nothing.
-"""
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from ssl_models.errors import UserError, did_you_mean
 from ssl_models.methods.tca.config import DEMO_CLIPS
-from ssl_models.methods.tca.features.videos import VideosInMemory
+from ssl_models.methods.tca.features.store import open_store
+from ssl_models.methods.tca.features.videos import Videos, VideosInMemory
 
 _GROUPS, _CLIPS, _SHOTS = 400, 4, 3
+
+
+def open_videos(location: str, flag: str = "--data") -> Videos:
+    path = Path(location).expanduser().absolute()
+    if location == DEMO_CLIPS:
+        return demo_clips()
+    if path.is_dir():
+        return open_store(path)
+    if path.is_file():
+        from ssl_models.methods.tca.features.hdf5 import Hdf5Videos
+
+        return Hdf5Videos(path)
+    siblings = [sibling.name for sibling in islice(path.parent.glob("*"), 1000)]
+    raise UserError(
+        f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} "
+        "Give a feature store's folder or an HDF5 file."
+    )
 
 
 def demo_clips() -> VideosInMemory:

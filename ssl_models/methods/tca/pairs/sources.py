@@ -1,4 +1,4 @@
-"""A CSV file of related videos: two videos on each row, or a video and its group."""
+"""What `--pairs` may name: copies, folders, VCDB's annotation, or a CSV file of pairs or of groups."""
 
 import logging
 import re
@@ -11,16 +11,48 @@ from pathlib import Path
 
 from ssl_models.data.csv_files import Row, Table, plain_name, read_table
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.features.names import Names
-from ssl_models.methods.tca.features.videos import Videos
-from ssl_models.methods.tca.pairs.relations import Relations, grouped
+from ssl_models.methods.tca.features.videos import Names, Videos
+from ssl_models.methods.tca.pairs import annotations
+from ssl_models.methods.tca.pairs.relations import Relations, by_copies, by_folders, grouped
 
 log = logging.getLogger(__name__)
 
+_REMEDY = (
+    "Put related videos into a folder for each group, list them in a CSV file, or extract with --copies 2, which needs "
+    "no labels."
+)
 _GROUP_NAMES = ("group", "group id", "cluster", "event", "scene", "label", "class", "category")
 _VERDICT_NAMES = ("label", "related", "relevant", "relevance", "duplicate", "is duplicate", "match", "same")
 _VERDICTS = {**dict.fromkeys(("true", "yes", "y"), True), **dict.fromkeys(("false", "no", "n"), False)}
 _FORM = "Each row names two related videos, or a video and its group."
+
+
+def choose_pairs(location: str | None, videos: Videos) -> str:
+    """The word copies or folders, or a file's absolute path."""
+    if location is None:
+        return "copies" if len(videos.without_copies()) < len(videos) else "folders"
+    is_word = location.lower() in ("copies", "folders")
+    return location.lower() if is_word else str(Path(location).expanduser().absolute())
+
+
+def open_relations(pairs: str, videos: Videos, flag: str = "--pairs") -> Relations:
+    """`pairs` is as `choose_pairs` gives it."""
+    if pairs in ("copies", "folders"):
+        relations = by_copies(videos) if pairs == "copies" else by_folders(videos)
+    elif (file := Path(pairs)).suffix.lower() in annotations.SUFFIXES:
+        with annotations.following_layout(file):
+            relations = annotations.vcdb_relations(annotations.read_annotation(file), annotations.Listed(videos))
+    else:
+        relations = read_relations(file, videos, flag)
+    report_absent(relations.absent, videos)
+    if not relations.groups:
+        raise UserError(f"By {flag} {pairs}, no two videos of {videos.location} are related. {_REMEDY}")
+    return relations
+
+
+def report_absent(names: frozenset[str] | set[str], videos: Videos) -> None:
+    if names:
+        log.warning(f"{len(names):,} listed video(s) have no features in {videos.location}, such as {min(names)}.")
 
 
 def read_relations(file: Path, videos: Videos, flag: str) -> Relations:
