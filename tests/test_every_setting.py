@@ -17,6 +17,7 @@ from support.scripts import SCRIPTS, config_class, parse
 from ssl_models.config.command_line import flag_types, help_texts
 from ssl_models.config.fields import flag, flatten, leaves
 from ssl_models.config.shared import RunConfig
+from ssl_models.config.yaml_files import dump_settings
 
 BY_SCRIPT = pytest.mark.parametrize("script", SCRIPTS, ids=lambda file: file.stem)
 
@@ -32,6 +33,14 @@ def test_every_setting_has_a_name_of_its_own_and_a_help_text(script):
     names, texts = [field.name for field, _ in leaves(config_class(script))], help_texts(config_class(script))
     assert len(names) == len(set(names))
     assert [name for name in settings_of(script) if not texts.get(name, "").endswith(".")] == []
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("ssl_models/methods/*/recipes/*.yaml")), ids=lambda x: x.stem)
+def test_every_recipe_survives_being_saved(recipe, tmp_path):
+    (script,) = ROOT.glob(f"scripts/*train_{recipe.parts[-3]}.py")
+    config = parse(script, f"--config {recipe.stem} --data 2024-05-01 --output-dir None --eval-data 010".split())
+    (tmp_path / "config.yaml").write_text(dump_settings(flatten(config)))
+    assert parse(script, ["--config", str(tmp_path / "config.yaml")]) == config
 
 
 def test_help_needs_no_torch_and_shows_no_line_break_or_none():

@@ -4,8 +4,6 @@ import pytest
 
 from ssl_models import UserError
 from ssl_models.config.command_line import parse_config
-from ssl_models.config.fields import flatten, leaves
-from ssl_models.config.yaml_files import dump_settings
 from ssl_models.methods.multitask.build import learning_rates, network_spec
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
 from ssl_models.methods.multitask.tasks import BENCHMARKS, parse_tasks
@@ -135,17 +133,6 @@ def test_a_benchmark_decides_how_its_labels_are_read():
     assert parse_tasks(map(str, known.values()), known) == tuple(known.values())
     with pytest.raises(UserError, match="files decide classes"):
         parse_tasks(["semseg:classes=13"], known)
-
-
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
-def test_every_recipe_survives_being_saved(recipe, parse_file):
-    config = parse(f"--config {recipe} --data x")
-    assert parse_file(dump_settings(flatten(config))) == config
-
-
-def test_no_two_settings_share_a_name():
-    names = [field.name for field, _ in leaves(MultiTaskConfig)]
-    assert len(names) == len(set(names))
 
 
 def test_a_flag_displaces_what_followed_from_the_recipes_choice(parse_file):

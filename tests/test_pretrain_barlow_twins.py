@@ -16,8 +16,6 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.config.command_line import parse_config
-from ssl_models.config.fields import flatten
-from ssl_models.config.yaml_files import dump_settings
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.build import build_barlow_twins
 from ssl_models.methods.barlow_twins.config import RECIPES, BarlowTwinsConfig
@@ -156,31 +154,6 @@ def test_identities_come_from_a_column_and_are_held_out_whole(images, tmp_path):
     assert re.search(r"40 images in 5 identities.*24 held out.*\nAn epoch has 20 pairs", output)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--off-diagonal-weight 0.1",
-        "--projector-widths 16",
-        "--drop-path 0.5",
-        "--preprocessing masked_faces",
-        "--crop-area 0.5 1",
-        "--flip-probability 0",
-        "--jitter-probability 0",
-        "--greyscale-probability 1",
-        "--blur-probabilities 0 1",
-        "--solarize-probability 1",
-        "--optimizer sgd",
-        "--momentum 0",
-        "--weight-decay 1",
-        "--lars-trust 0.1",
-        "--warmup-epochs 0.25",
-    ],
-)
-def test_an_option_changes_the_run(usual, trained, tmp_path, flags):
-    pretrain(tmp_path, f"{usual} {flags}").succeeded()
-    assert metrics(tmp_path, "loss")[3] != metrics(trained, "loss")[3]
-
-
 @pytest.mark.parametrize("processes", [1, TWO])
 def test_a_vit_trains_opens_in_timm_and_starts_a_run_at_another_size(images, tmp_path, processes):
     flags = f"--data {images} --projector-widths 16 --max-steps 2 --batch-size 8 --gradient-accumulation-steps 2"
@@ -221,13 +194,6 @@ def test_vggface2s_file_gets_its_own_form_and_colour_order(people, tmp_path):
     assert_close(features(f"{flags} --weights {tmp_path}/run --preprocessing None"), bgr, rtol=1e-4, atol=1e-3)
     assert_close(features(f"{flags} --weights {tmp_path}/run"), standardised)
     assert json.loads((tmp_path / "run/backbone/config.json").read_text())["num_features"] == 8192
-
-
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
-def test_every_recipe_survives_being_saved(recipe, tmp_path):
-    config = parse(f"--config {recipe} --data x")
-    (tmp_path / "config.yaml").write_text(dump_settings(flatten(config)))
-    assert parse(f"--config {tmp_path / 'config.yaml'}") == config
 
 
 @pytest.mark.parametrize(

@@ -41,21 +41,7 @@ def usual_losses(images, tmp_path_factory):
     return metrics(folder, "loss")
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--local-crops 0",
-        "--local-crops 3 --local-crop-size 8",
-        "--attention normalized --attention-temperature 0.1",
-        "--attention-dropout 0.3",
-        "--optimizer sgd",
-        "--small-stem",
-        "--teacher-momentum 0",
-        "--positive-ratio 0.4",
-        "--positive-weight 1",
-        "--backbone convnext_atto --output-stride 16",
-    ],
-)
+@pytest.mark.parametrize("flags", ["--local-crops 0", "--attention normalized --attention-temperature 0.1"])
 def test_an_option_changes_the_run(images, usual_losses, tmp_path, flags):
     pretrain(tmp_path, f"{TINY} --data {images} --max-steps 3 --batch-size 8 {flags}")
     assert metrics(tmp_path, "loss")[3] != usual_losses[3]

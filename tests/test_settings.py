@@ -1,9 +1,7 @@
 import pytest
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.config.fields import flatten
 from ssl_models.config.shared import RunConfig
-from ssl_models.config.yaml_files import dump_settings
 from ssl_models.errors import UserError
 from ssl_models.methods.clove.config import RECIPES, CloveConfig
 from ssl_models.training.plan import make_plan
@@ -58,12 +56,6 @@ def test_the_published_recipes(epochs, decay):
     plan = make_plan(config.run, 1_281_167, processes=4)
     assert (plan.micro_batch_size, plan.accumulation_steps, plan.total_steps) == (256, 2, 625 * epochs)
     assert (config.optimizer.base_learning_rate, config.optimizer.weight_decay) == (1, decay)
-
-
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.iterdir() if path.suffix == ".yaml"))
-def test_every_recipe_survives_being_saved(recipe, parse_file):
-    config = parse(f"--config {recipe} --data 2024-05-01 --output-dir None --split 010")
-    assert parse_file(dump_settings(flatten(config))) == config
 
 
 @pytest.mark.parametrize(("image_size", "local_size"), [(224, 96), (128, 56), (64, 24), (32, 16)])

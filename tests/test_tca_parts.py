@@ -11,8 +11,6 @@ from torch.testing import assert_close
 
 from ssl_models import UserError
 from ssl_models.config.command_line import parse_config
-from ssl_models.config.fields import flatten, leaves
-from ssl_models.config.yaml_files import dump_settings
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.loader import load_batches
 from ssl_models.data.randomness import hash_keys
@@ -251,14 +249,6 @@ def test_the_matching_span_at_any_speed(speed):
     found = matching_span(query, video)
     assert np.abs(np.subtract([*found.video, *found.query], [30, shown[-1], 7, 6 + len(shown)])).max() <= 2
     assert matching_span(query[7:8], video).video == (30, 30)
-
-
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
-def test_every_recipe_survives_being_saved(recipe, tmp_path):
-    config = parse(f"--config {recipe} --data x")
-    (tmp_path / "config.yaml").write_text(dump_settings(flatten(config)))
-    assert parse(f"--config {tmp_path / 'config.yaml'}") == config
-    assert len({field.name for field, _ in leaves(TcaConfig)}) == len(list(leaves(TcaConfig)))
 
 
 def test_settings_that_would_do_nothing_or_harm(tmp_path):
