@@ -59,7 +59,8 @@ def test_every_public_name_takes_what_it_took():
 @pytest.mark.parametrize("name", release.RUNS)
 def test_a_run_resumes_to_the_weights_that_the_release_reached(stored, name):
     wanted = np.array(RELEASED["changes"][name])
-    assert np.linalg.norm(release.resumed_change(stored, name) - wanted) < 1e-6 * np.linalg.norm(wanted)
+    error = np.linalg.norm(release.resumed_change(stored, name) - wanted) / np.linalg.norm(wanted)
+    assert error < (1e-3 if name in release.IN_FLOAT32 else 1e-6)
 
 
 def test_stored_folders_are_still_known_by_their_digests(stored):

@@ -138,7 +138,7 @@ def test_hdf5_with_any_workers_and_a_store_on_the_device_give_the_same_batches(t
     for place, workers, on_device in zip(places, (0, 2, 0), (False, False, True), strict=True):
         data, _ = open_pair_data(parse(f"--data {place} --max-frames 4 --negatives 5 {flags}"))
         resident, requests = data.on_device(on_device, CPU), [(x, hash_keys(x)) for x in np.arange(24).reshape(3, 8)]
-        batches = list(load_batches(data.batches, requests, workers, CPU))
+        batches = list(load_batches(data.reader, requests, workers, CPU))
         assert {name.split()[0] for batch in batches for name in batch.broken} == {"g01/v005.mp4"}
         found.append([unpack(batch, resident, 4) for batch in batches])
     assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)

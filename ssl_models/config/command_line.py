@@ -107,7 +107,8 @@ def _settle(cls: type[T], shipped: Mapping[str, Path], recipe: Mapping[str, Any]
 
 def flag_types(cls: Any) -> dict[str, Any]:
     """Of the settings that have a flag."""
-    plain, marked, found = get_type_hints(cls), get_type_hints(cls, include_extras=True), {}
+    plain, marked = get_type_hints(cls), get_type_hints(cls, include_extras=True)
+    found: dict[str, Any] = {}
     for name in (setting.name for setting in fields(cls)):
         if is_dataclass(plain[name]):
             found |= flag_types(plain[name])

@@ -79,7 +79,7 @@ def find_table(lines: Sequence[str], is_known: Callable[[str], bool], headings: 
         counts = {x: count(rows) for x, rows in tables.items()}
     if not any(counts.values()):
         return None
-    separator = max(counts, key=lambda x: counts[x].total())
+    separator = max(counts, key=lambda x: (counts[x].total(), len(tables[x])))
     rows, usual = tables[separator], set(map(plain_name, headings))
     first = next(at for at, row in enumerate(rows) if count([row]))
 

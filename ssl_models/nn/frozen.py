@@ -17,7 +17,7 @@ def freeze(module: M, stored: bool = True) -> M:
     teacher that each start loads from its own file.
     """
     module.requires_grad_(False).eval()
-    module.train = partial(_stay_in_eval_mode, module)  # type: ignore[method-assign]
+    module.train = partial(_stay_in_eval_mode, module)  # type: ignore[assignment,method-assign]
     if not stored:
         module.register_state_dict_post_hook(_leave_out)
         module.register_load_state_dict_pre_hook(_fill_in)

@@ -128,7 +128,7 @@ class BestWeights:
         self._leader = read_best(self._run_folder)
 
     def offer(self, model: nn.Module, description: Description, by: Best, score: float) -> None:
-        record = self._leader and getattr(self._leader, by.name)
+        record = getattr(self._leader, by.name, None)
         if by.sign * score > (-math.inf if record is None else by.sign * record):
             filled: dict[str, Any] = {by.name: score}
             self._leader, self._waiting = replace(description, **filled), on_cpu(model.state_dict())

@@ -1,7 +1,7 @@
 """Optimizers whose multi-tensor updates never read a value back to the host."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ def build_optimizer(
     grouping, backbone = config.grouping(), getattr(model, "backbone", nn.Identity())
     shares = _layer_shares(backbone, grouping.layer_decay)
     # timm lists the tokens and position embeddings that it would not decay. The published LARS recipes do.
-    tokens = getattr(backbone, "no_weight_decay", set)() if config.optimizer in ADAPTIVE else ()
+    tokens: Collection[str] = getattr(backbone, "no_weight_decay", set)() if config.optimizer in ADAPTIVE else ()
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -22,13 +22,13 @@ from safetensors.numpy import load_file
 import ssl_models
 from ssl_models.config.fields import flatten, leaves
 from support.dense import TASKS
-from support.files import put_in_hub_cache
 from support.processes import ROOT, Forked
 from support.scripts import config_class, module_of, parse
 
 STORED = ROOT / "tests" / "version_1"
 _SHORT = "--batch-size 4 --max-steps 4 --save-every-steps 2 --num-workers 0"
 _DENSE = f"{_SHORT} --tasks {TASKS} --backbone swin_micro --image-size 32 --decoder-width 8 --warmup-epochs 2"
+_SAME_ANYWHERE = "/proc/self/cwd/vicreg/checkpoints/step-2"  # A probe's digest covers the path of its weights.
 RUNS = {
     "clove": ("pretrain_clove", "--data images", ""),
     "barlow_twins": ("pretrain_barlow_twins", "--data images --eval-data images", ""),
@@ -44,19 +44,17 @@ RUNS = {
     "finetune": (
         "evaluate_backbone",
         "--data images --eval-data images",
-        f"{_SHORT} --protocol finetune --backbone swin_micro --image-size 32 --weights released/swin",
+        f"{_SHORT} --protocol finetune --backbone swin_micro --image-size 32 --weights {_SAME_ANYWHERE}",
     ),
 }
 """Each run's script, its data, and the flags that made it. The first four are older than this file."""
+IN_FLOAT32 = {"finetune"}
+"""In float64 its starting weights would have another digest."""
 
 
 def run(stored, script, flags, **probe):
-    """In `stored`, where the Hub id released/swin names the VICReg run's weights. An id is the same in any folder."""
-    if not (stored / "hub").exists() and (stored / "vicreg").exists():
-        put_in_hub_cache(stored / "hub", "released/swin", stored / "vicreg/checkpoints/step-2")
-    environment = {"HF_HUB_CACHE": str(stored / "hub"), "HF_HUB_OFFLINE": "1"}
     with chdir(stored):
-        return Forked(script, flags.split(), environment=environment, **probe).wait().succeeded()
+        return Forked(script, flags.split(), **probe).wait().succeeded()
 
 
 def settings(script):
@@ -98,7 +96,9 @@ def signatures():
 def resumed_change(stored, name):
     """Random projections of what steps 3 and 4 add to the weights. In float64, so that any CPU gives the same."""
     script, data, _ = RUNS[name]
-    output = run(stored, script, f"--config {name}/config.yaml {data} --output-dir {name}", float64=True).output
+    output = run(
+        stored, script, f"--config {name}/config.yaml {data} --output-dir {name}", float64=name not in IN_FLOAT32
+    ).output
     assert "Resuming at step 2" in output
     before, after = (load_file(stored / name / f"checkpoints/step-{step}/model.safetensors") for step in (2, 4))
     assert before.keys() == after.keys()

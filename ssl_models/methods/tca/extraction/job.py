@@ -19,7 +19,6 @@ from ssl_models.data.loader import load_batches
 from ssl_models.distributed import gather_json, on_main, process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.extraction.config import ExtractionConfig
-from ssl_models.methods.tca.extraction.decoding import VIDEO_SUFFIXES
 from ssl_models.methods.tca.extraction.extractor import Extractor, begin_store
 from ssl_models.methods.tca.extraction.reader import FrameReader, Job
 from ssl_models.methods.tca.extraction.whitening import fit_to_videos
@@ -35,6 +34,7 @@ from ssl_models.methods.tca.features.store import (
     open_store,
     shard_files,
 )
+from ssl_models.methods.tca.features.videos import VIDEO_SUFFIXES
 from ssl_models.storage import writing_to
 from ssl_models.training.hardware import count_workers
 from ssl_models.training.run_folder import default_folder, lock_folder
@@ -80,7 +80,7 @@ def _find_videos(location: str) -> tuple[Path, list[str]]:
     if others:
         log.info(f"Not videos, and ignored: {', '.join(f'{n:,} .{name}' for name, n in others.most_common(6))}.")
     if others.total() == len(files):
-        raise UserError(f"{location} holds no videos. Those are files that end in {', '.join(VIDEO_SUFFIXES)}.")
+        raise UserError(f"{location} holds no videos. Those are files that end in {', '.join(sorted(VIDEO_SUFFIXES))}.")
     return path, [file for file in files if suffix(file) in VIDEO_SUFFIXES]
 
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ssl_models.data.images import Rows
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.extraction.decoding import VIDEO_SUFFIXES
 
 NOT_FINITE = "its features are not all finite"
 _SAMPLED = 64
+VIDEO_SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "mpg", "mpeg", "ts", "mts", "m2ts"}
+VIDEO_SUFFIXES |= {"3gp", "ogv"}
 _SUFFIX = re.compile(rf"\.({'|'.join(VIDEO_SUFFIXES)})$")
 
 
