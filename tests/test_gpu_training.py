@@ -3,6 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 from support.files import metrics, stored_state
+from support.methods import only_these_without_slow
 from torch.testing import assert_close
 
 COMPILED = pytest.mark.gpu(real="compiled kernels have no values on the stub")
@@ -51,6 +52,15 @@ def test_the_stub_sees_the_syncs_of_a_step_that_logs(train, tmp_path):
 @pytest.mark.stub
 @pytest.mark.compiled
 @pytest.mark.every_variant
+def test_a_traced_step_has_no_host_sync_or_recompile(train, tmp_path):
+    counts = train.counts(tmp_path, train.method.dropout, "--compile trace")
+    assert (counts["syncs"], counts["recompiles_by_step"]) == ({}, [0] * 4)
+
+
+@pytest.mark.stub
+@pytest.mark.compiled
+@pytest.mark.every_variant
+@pytest.mark.parametrize("train", only_these_without_slow("multi_decoder", "transformer"), indirect=True)
 def test_a_step_that_inductor_compiles_has_no_host_sync_or_recompile_and_replays_its_graphs(train, tmp_path):
     counts = train.counts(tmp_path, train.method.dropout, "--compile reduce-overhead --steps 6")
     assert counts["syncs"] == {}

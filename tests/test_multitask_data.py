@@ -21,7 +21,7 @@ from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
 from ssl_models.methods.multitask.data import colour, derived_labels
 from ssl_models.methods.multitask.data.dense_images import decode_label
-from ssl_models.methods.multitask.data.reader import SLOTS, Cropping
+from ssl_models.methods.multitask.data.reader import SLOTS, Cropping, DenseReader
 from ssl_models.methods.multitask.data.sources import open_dense_source
 from ssl_models.methods.multitask.data.views import DenseViews
 from ssl_models.methods.multitask.tasks import parse_tasks
@@ -100,8 +100,8 @@ def test_labels_as_people_store_them(task, values, dtype, wanted):
         ("normals", [0, 255], np.uint8, "x, y and z"),
     ],
 )
-def test_a_label_that_cannot_be_right_is_named(task, values, dtype, message):
-    with pytest.raises(UserError, match=f"x.png .*{message}"):
+def test_a_label_that_cannot_be_right_says_why(task, values, dtype, message):
+    with pytest.raises(WrongLabel, match=message):
         decoded(task, values, dtype)
 
 
@@ -274,7 +274,7 @@ def test_both_benchmarks_under_one_root(tmp_path):
 
 def viewed(data, count=16):
     indices = np.arange(count) % len(data.train)
-    batch = data.reader(999, 0)[indices, hash_keys(np.arange(count))]
+    batch = DenseReader(data.train, 999, data.cropping)[indices, hash_keys(np.arange(count))]
     views = DenseViews(data.train.tasks, Preprocessing(image_size=32), data.cropping.size)
     view = views(batch)
     return batch, view._replace(images=255 * views.standardize.undo(view.images))

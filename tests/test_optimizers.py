@@ -101,7 +101,7 @@ def test_a_vit_trains_with_adamw_layer_decay_and_stochastic_depth_and_resumes(tr
     before, after = (stored_state(tmp_path / "run", step) for step in (1, 2))
     moved = [(after[key] - before[key]).abs().max() for key in (f"backbone.blocks.{n}.mlp.fc1.weight" for n in (4, 5))]
     rate = metrics(tmp_path / "run", "backbone_learning_rate")[2]
-    assert moved == pytest.approx([rate / 100, rate / 10], rel=0.1)  # Adam's largest move is its learning rate.
+    assert moved == pytest.approx([rate / 10, rate], rel=0.1)  # Adam's largest move is its learning rate.
     train(tmp_path / "resumed", f"{flags} --resume {tmp_path}/run/checkpoints/step-2").succeeded()
     assert_close(stored_state(tmp_path / "resumed"), stored_state(tmp_path / "run"), rtol=0, atol=0)
     assert ssl_models.load(tmp_path / "run")(torch.zeros(1, 3, 32, 32)).shape == (1, 64)

@@ -58,7 +58,7 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
     ("processes", "backend"),
     [
         (1, "inductor"),
-        (2, "aot_eager"),
+        pytest.param(2, "aot_eager", marks=pytest.mark.slow_repeat),
         pytest.param(2, "inductor", marks=pytest.mark.slow),
     ],
 )

@@ -144,7 +144,7 @@ def test_a_huge_rate_leaves_only_finite_files(train_dense, tmp_path):
     ("flags", "label", "words"),
     [
         ("", np.full((43, 37), 7, np.uint8), ["holds 7"]),
-        (f"{SWIN} --architecture pgt", np.zeros((37, 43), np.uint8), ["43x37", "001.jpg is 37x43"]),
+        (f"{SWIN} --architecture pgt", np.zeros((37, 43), np.uint8), ["43x37", "not the shape", "001.jpg"]),
         (f"{SWIN} --architecture tit", np.full((43, 37, 3), [0, 1, 2], np.uint8), ["in colour"]),
     ],
     ids=["multi_decoder", "pgt", "tit"],

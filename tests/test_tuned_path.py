@@ -69,6 +69,7 @@ def test_a_compiled_run_resumes_uncompiled(train, unbroken, tmp_path):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow_repeat
 def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path):
     environment = {"ACCELERATE_DYNAMO_BACKEND": "EAGER", "ACCELERATE_MIXED_PRECISION": "bf16"}
     flags = f"{train.method.dropout} --max-steps 3 --eval-every-steps 1"

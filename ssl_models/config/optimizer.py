@@ -7,7 +7,7 @@ from ssl_models.config.fields import require_range
 from ssl_models.errors import UserError
 
 ADAPTIVE = ("adam", "adamw")
-USUAL_MOMENTUM = 0.9
+USUAL_MOMENTUM, USUAL_WEIGHT_DECAY = 0.9, 1e-4
 
 
 class Grouping(NamedTuple):
@@ -35,7 +35,7 @@ class OptimizerConfig:
     momentum: float | None = None
     """The momentum of SGD and LARS, or Adam's beta1. Unset: 0.9."""
 
-    weight_decay: float | None = 1e-4
+    weight_decay: float | None = USUAL_WEIGHT_DECAY
     """Of every parameter. AdamW applies it to the weights directly, and the others through the gradient."""
 
     warmup_epochs: float | None = 0
@@ -46,6 +46,10 @@ class OptimizerConfig:
         require_range(self, "momentum", low=0, high=1)
         if self.momentum == 1 and self.optimizer in ADAPTIVE:
             raise UserError(f"--momentum is 1; for {self.optimizer} it must be below 1.")
+
+    @property
+    def decay(self) -> float:
+        return USUAL_WEIGHT_DECAY if self.weight_decay is None else self.weight_decay
 
     def grouping(self) -> Grouping:
         raise NotImplementedError
@@ -121,7 +125,7 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         own = self.resolved()
         return Grouping(
             rates=own.rates_with(own.base_learning_rate),
-            weight_decay=own.weight_decay or 0.0,
+            weight_decay=own.decay,
             scales_with_batch=True,
             layer_decay=own.layer_decay,
             spares_biases=own.optimizer != "sgd",

@@ -103,24 +103,24 @@ def _name(backbone: Any) -> str:
 
 def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int:
     """Check that the backbone gives a map at each size, freeze what has no part in it, and return its width."""
-    remedy = "Choose a ConvNet, ViT or Swin, or raise --image-size and --local-crop-size"
-    (width,) = {_try(backbone, lambda x: features(backbone, x).map, size, remedy) for size in image_sizes}
+    problem = "--image-size or --local-crop-size is {}"
+    (width,) = {_try(backbone, lambda x: features(backbone, x).map, size, problem) for size in image_sizes}
     return width
 
 
 def prepare_for_pooled_training(backbone: Any, image_size: int) -> int:
     """The same for its pooled features."""
-    return _try(backbone, backbone, image_size, "Change --image-size")
+    return _try(backbone, backbone, image_size, "--image-size is {}")
 
 
-def _try(backbone: Any, forward: Callable[[Tensor], Tensor], size: int, remedy: str) -> int:
+def _try(backbone: Any, forward: Callable[[Tensor], Tensor], size: int, problem: str) -> int:
     was_training = backbone.training
     backbone.eval()
     try:
         output = forward(torch.zeros(1, 3, size, size))
     except (RuntimeError, AssertionError) as error:
         raise UserError(
-            f"--backbone {_name(backbone)} cannot take images of {size} pixels ({error}). {remedy}."
+            f"{problem.format(size)}, which this backbone cannot take ({error}). Change it, or --backbone."
         ) from error
     freeze_unused(backbone, output)
     backbone.train(was_training)

@@ -148,7 +148,8 @@ class Updater:
     def backward(self, *inputs: Any) -> None:
         """One micro-batch through the model, whose `forward` returns a dictionary of scalars that holds "loss"."""
         if not self._outputs:
-            torch.compiler.cudagraph_mark_step_begin()
+            if is_compiled(self.accelerator):  # Otherwise this would only import the compiler, which takes seconds.
+                torch.compiler.cudagraph_mark_step_begin()
             self._buffers.take()
         with self._exchanging(len(self._outputs) == self.accumulation_steps - 1):
             outputs = self.forward(*inputs)

@@ -21,7 +21,9 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--old-driver", action="store_true", help="A driver for CUDA 12.4, which torch cannot use.")
     parser.add_argument("--mode", choices=("values", "counts", "raw"), default="values", help=_MODES)
     parser.add_argument("--precision", choices=("bf16", "fp16", "no"), help="Unset: the script chooses.")
-    parser.add_argument("--compile", choices=("default", "reduce-overhead"), help="Unset: eager.")
+    parser.add_argument(
+        "--compile", choices=("default", "reduce-overhead", "trace"), help="trace writes no kernels. Unset: eager."
+    )
     parser.add_argument("--steps", type=int, help="The step to report and stop at. Unset: 4.")
     parser.add_argument("--json", type=Path, help="Also write the counts to this file.")
     parser.add_argument("command", nargs="*", help="After --, the script and its flags.")
@@ -42,7 +44,8 @@ def set_environment(options: argparse.Namespace, cache: Path) -> None:
     if options.precision:
         os.environ.update(ACCELERATE_MIXED_PRECISION=options.precision)
     if options.compile:
-        os.environ.update(ACCELERATE_DYNAMO_BACKEND="INDUCTOR", ACCELERATE_DYNAMO_MODE=options.compile)
+        backend, mode = ("EAGER", "default") if options.compile == "trace" else ("INDUCTOR", options.compile)
+        os.environ.update(ACCELERATE_DYNAMO_BACKEND=backend, ACCELERATE_DYNAMO_MODE=mode)
         os.environ.update(ACCELERATE_DYNAMO_USE_DYNAMIC="False")
 
 

@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass
 
+import pytest
+
 from support.dense import TASKS, write_dense
 from support.files import write_images
 from support.gpu import on_gpu, on_stub
@@ -121,6 +123,11 @@ METHODS = [
     ),
     _video("nextvlad", "--clusters 3 --groups 2 --output-width 16"),
 ]
+
+
+def only_these_without_slow(*names):
+    """Parameters for `train`, in a test that takes minutes for all methods."""
+    return [pytest.param(x, id=x.name, marks=() if x.name in names else pytest.mark.slow) for x in METHODS]
 
 
 class Trainer:

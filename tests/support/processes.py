@@ -25,7 +25,12 @@ PRELOADED = [
     "timm",
     "tyro",
     "ssl_models.training.run",
-    "ssl_models.training.command",
+    "torch._inductor.compile_fx",
+    "sklearn.datasets",
+    "ssl_models.evaluation.monitor",
+    "ssl_models.evaluation.supervised",
+    "ssl_models.methods.multitask.build",
+    "ssl_models.methods.tca.build",
 ]
 
 _context = multiprocessing.get_context("forkserver")

@@ -168,7 +168,7 @@ class TcaOptimizerConfig(OptimizerConfig):
         require_range(self, "learning_rate", low=0, above=True)
 
     def grouping(self) -> Grouping:
-        return Grouping({"learning_rate": self.learning_rate or 0.0}, self.weight_decay or 0.0)
+        return Grouping({"learning_rate": self.learning_rate or 0.0}, self.decay)
 
 
 @dataclass(frozen=True, kw_only=True)
