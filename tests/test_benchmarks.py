@@ -147,6 +147,7 @@ def test_results_from_other_hardware_are_kept_apart_and_another_file_is_left_alo
     assert file.read_text() == "[1]"
 
 
+@pytest.mark.slow
 def test_the_first_job_covers_every_script_and_gives_a_broken_ones_own_error(tmp_path):
     assert next(iter(gpu_check.list_jobs(gpu_check.Check()))) == "scripts"
     covered = {command.split()[0] for chain in short_runs.CHAINS for command in chain.values()}

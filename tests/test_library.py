@@ -141,12 +141,19 @@ def test_ctrl_c_saves_and_the_same_call_continues(train, unbroken, tmp_path):
         ("pretrain_vicreg", "--projector-widths 8 --canvas-size None", {"projector_widths": 8, "canvas_size": None}),
         ("train_multitask", "--tasks depth:max_depth=9 edges", {"tasks": "depth:max_depth=9 edges"}),
         ("train_multitask", "--adapter none --learning-rate 1e-4", {"adapter": "none", "learning_rate": 1e-4}),
+        (
+            "evaluate_backbone",
+            "--protocol identities --data x --gallery",
+            {"protocol": "identities", "data": "x", "gallery": True},
+        ),
         ("train_tca", "--no-mlp --output-dir /a", {"mlp": False, "output_dir": ROOT / "/a"}),
     ],
 )
 def test_keywords_mean_what_flags_mean(script, flags, settings):
     file = ROOT / "scripts" / f"{script}.py"
-    assert config_from_keywords(config_class(file), settings, module_of(file).RECIPES) == parse(file, flags.split())
+    assert config_from_keywords(config_class(file), settings, getattr(module_of(file), "RECIPES", None)) == parse(
+        file, flags.split()
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,6 +180,7 @@ def test_a_bad_setting_is_a_user_error(method, settings, message):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow
 def test_a_launched_file_of_calls_uses_every_process(images, tmp_path):
     settings = {name: str(x) for name, x in keywords(Trainer(METHODS[0], images), tmp_path / "run").items()}
     (tmp_path / "calls.py").write_text(
@@ -204,5 +212,6 @@ def test_the_example_notebook_runs_and_shows_its_progress(tmp_path, monkeypatch)
     assert any("<progress" in bar and "images/s" in bar for bar in bars)
     assert "Verdict: " in printed
     assert "\x1b[?25" not in printed  # A terminal's bar hides the cursor.
-    assert not [output for output in outputs if output.get("name") == "stderr"]
+    warned = [output["text"] for output in outputs if output.get("name") == "stderr"]
+    assert [text for text in warned if "tqdm" not in text] == []  # On import, tqdm asks for ipywidgets.
     assert outputs[-2]["data"]["text/plain"].startswith("['digit 1197'")

@@ -23,7 +23,7 @@ def running(processes):
 
 @pytest.mark.distributed
 @pytest.mark.slow_repeat
-@pytest.mark.parametrize("config", ["cpu", "multi_cpu"])
+@pytest.mark.parametrize("config", [pytest.param("cpu", marks=pytest.mark.slow), "multi_cpu"])
 @pytest.mark.parametrize(
     ("number", "send"),
     [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg), (signal.SIGUSR1, os.kill)],
@@ -49,7 +49,7 @@ def test_a_signal_saves_and_leaves_no_process(train, tmp_path, config, number, s
 
 @pytest.mark.parametrize(
     ("backend", "saved"),
-    [("no", [1]), pytest.param("inductor", [], marks=pytest.mark.slow_repeat)],
+    [("no", [1]), pytest.param("inductor", [], marks=pytest.mark.slow)],
     ids=["eager", "compiling"],
 )
 def test_a_signal_waits_for_a_step_but_not_for_the_compiler(train, tmp_path, backend, saved):

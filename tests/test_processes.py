@@ -57,16 +57,12 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
 @pytest.mark.parametrize(
     ("processes", "backend"),
     [
-        (1, "inductor"),
+        pytest.param(1, "inductor", marks=pytest.mark.slow),
         pytest.param(2, "aot_eager", marks=pytest.mark.slow_repeat),
         pytest.param(2, "inductor", marks=pytest.mark.slow),
     ],
 )
-def test_compiled_gradients_equal_eager_ones_without_a_graph_break(
-    pytestconfig, train, alone, tmp_path, processes, backend
-):
-    if backend == "inductor" and train.method.takes_images and not pytestconfig.getoption("--slow"):
-        pytest.skip("compiling an image network takes minutes on a CPU: add --slow")
+def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone, tmp_path, processes, backend):
     probe = {"float64": True, "gradients": tmp_path / "gradients", "graphs": tmp_path / "graphs"}
     train(tmp_path, SHORT, processes=processes, environment={"ACCELERATE_DYNAMO_BACKEND": backend}, **probe).succeeded()
     assert_same_gradients(tmp_path, alone)
@@ -93,6 +89,7 @@ def test_compiling_by_regions_gives_the_eager_gradients(train, alone, tmp_path, 
 
 @pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.slow])])
 @pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, backend):
     shared = [
         "--num_processes",
@@ -146,6 +143,7 @@ def test_resuming_is_exact_with_more_processes_and_with_powersgd(train, tmp_path
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow_repeat
 def test_resuming_on_another_number_of_processes(train, alone, tmp_path):
     train(tmp_path, SHORT, processes=2, float64=True, signal=[1, signal.SIGTERM])
     train(tmp_path, "--max-steps 3", float64=True, signal=[2, signal.SIGTERM])
@@ -174,6 +172,7 @@ def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
 
 @pytest.mark.parametrize("count", [21, 1])
 @pytest.mark.on_images
+@pytest.mark.slow_repeat
 def test_every_evaluation_image_counts_once(train, tmp_path, count):
     held = train.method.write_data(tmp_path / "held", count, first_seed=100)
     flags = f"--max-steps 1 --eval-data {held} --eval-samples 99"
@@ -186,6 +185,7 @@ def test_every_evaluation_image_counts_once(train, tmp_path, count):
 
 @pytest.mark.on_images
 @pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
     cats = train.method.image_folder(data) / "cat"

@@ -1,10 +1,11 @@
-"""Every Python block of the manual and of a model card runs as it stands, in a fresh interpreter."""
+"""Every Python block of the manual and of a model card runs as it stands, in a process of its own."""
 
+import os
 import re
 
 import pytest
 from support.files import picture, put_in_hub_cache
-from support.processes import ROOT, Forked, run_python
+from support.processes import ROOT, Forked, call_apart, run_python
 
 
 def blocks(file):
@@ -32,9 +33,17 @@ def workplace(resnet_run, dense_run, tca_run, images, tmp_path_factory):
     return folder
 
 
+def _execute(code, folder):
+    os.chdir(folder)
+    exec(code, {})
+
+
 @pytest.mark.parametrize("name", SNIPPETS)
 def test_the_manual(workplace, name):
-    run_python(SNIPPETS[name], workplace, {"HF_HUB_CACHE": str(workplace)})
+    if "your-name/" in SNIPPETS[name]:  # The Hub's client finds its cache when it is imported.
+        run_python(SNIPPETS[name], workplace, {"HF_HUB_CACHE": str(workplace)})
+    else:
+        call_apart(_execute, SNIPPETS[name], workplace).succeeded()
 
 
 def test_the_model_card(resnet_run, workplace):

@@ -116,6 +116,7 @@ def test_a_plain_swin_encoder_is_the_same_in_torchvision_at_a_size_that_pads(swi
 @pytest.mark.parametrize(
     ("name", "kind"), [("adamw", torch.optim.AdamW), ("adam", torch.optim.Adam), ("sgd", torch.optim.SGD)]
 )
+@pytest.mark.slow
 def test_each_optimizer_with_clipping_is_torchs(train_dense, tmp_path, name, kind):
     flags = f"{SWIN} --optimizer {name} --max-gradient-norm 0.5 --weight-decay 0.1 --max-steps 2 --learning-rate 1e-30"
     train_dense(tmp_path / "start", f"{flags} --max-steps 1", float64=True).succeeded()
@@ -177,3 +178,5 @@ def test_wandb_gets_the_values_and_pictures(train_dense, tmp_path):
     (record,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
     assert all(name in record.read_bytes() for name in (b"train/depth", b"eval/rooms_mIoU", b"multi_decoder"))
     assert len(list(record.parent.rglob("*.png"))) == 8
+    train_dense(tmp_path / "run", "--wandb-project rooms --max-steps 3 --extend", environment=offline).succeeded()
+    assert [file.name for file in (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")] == [record.name] * 2

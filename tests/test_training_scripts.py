@@ -54,6 +54,7 @@ def test_what_gets_shared_names_no_folder(train, unbroken, tmp_path):
 
 
 @pytest.mark.every_variant
+@pytest.mark.slow_repeat
 def test_a_runs_config_repeats_it(train, unbroken, tmp_path):
     Forked(train.method.script, ["--config", unbroken / "config.yaml", "--output-dir", tmp_path]).wait().succeeded()
     assert_same_run(tmp_path, unbroken)

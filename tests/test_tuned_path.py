@@ -19,6 +19,7 @@ from torch.testing import assert_close
         pytest.param("no", 2, marks=pytest.mark.distributed),
     ],
 )
+@pytest.mark.slow_repeat
 def test_nothing_is_read_from_the_device_between_log_steps(train, tmp_path, precision, processes):
     flags = "--max-steps 5 --log-every-steps 5 --gradient-accumulation-steps 2"
     environment = {"ACCELERATE_MIXED_PRECISION": precision}
@@ -61,6 +62,7 @@ def test_a_run_that_began_in_float32_resumes_in_it_unless_bf16_is_asked_for(trai
 
 @pytest.mark.compiled
 @pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_a_compiled_run_resumes_uncompiled(train, unbroken, tmp_path):
     compiled = train(tmp_path, environment={"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"}, signal=[2, signal.SIGTERM])
     assert "float32, compiled" in compiled.output

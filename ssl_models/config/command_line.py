@@ -75,13 +75,13 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
 def config_from_keywords(cls: Any, keywords: Mapping[str, Any], recipes: Path | None) -> Any:
     """As from flags of the same names and values."""
     hints, takes_recipe = flag_types(cls), issubclass(cls, TrainingConfig)
-    given = {}
+    given, alone = {}, {field.name: field.metadata["alone"] for field, _ in leaves(cls) if "alone" in field.metadata}
     for name, value in keywords.items():
         hint = hints.get(name, str | None if name == "config" and takes_recipe else None)
         if hint is None:
             raise UserError(f"{name} is not a setting.{did_you_mean(name, hints)} The script's --help lists them.")
         try:
-            given[name] = convert_value(value, hint)
+            given[name] = convert_value(alone.get(name, value) if value is True else value, hint)
         except ValueError as error:
             raise UserError(f"{name} must be {error}.") from None
     if not takes_recipe:

@@ -142,13 +142,14 @@ class Updater:
         self.prepared = prepare_for_training(accelerator, model, config, accumulation_steps)
         self.means, self.epoch_means = RunningMeans(accelerator.device), RunningMeans(accelerator.device)
         self._buffers, self._max_norm = BufferBackup(model), config.max_gradient_norm
+        self._is_compiled = is_compiled(accelerator)
         self._exchange = choose_exchange(model, config)
         self._outputs: list[dict[str, Tensor]] = []
 
     def backward(self, *inputs: Any) -> None:
         """One micro-batch through the model, whose `forward` returns a dictionary of scalars that holds "loss"."""
         if not self._outputs:
-            if is_compiled(self.accelerator):  # Otherwise this would only import the compiler, which takes seconds.
+            if self._is_compiled:  # Otherwise this would only import the compiler, which takes seconds.
                 torch.compiler.cudagraph_mark_step_begin()
             self._buffers.take()
         with self._exchanging(len(self._outputs) == self.accumulation_steps - 1):
