@@ -14,6 +14,11 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.config.optimizer import CosineOptimizerConfig
+from ssl_models.methods.multitask.build import network_spec
+from ssl_models.methods.multitask.model import MultiTask
+from ssl_models.methods.multitask.start import is_shared_encoder
+from ssl_models.methods.multitask.tasks import parse_tasks
+from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
 from ssl_models.training.schedules import warmup_cosine
@@ -54,10 +59,10 @@ def test_any_run_has_a_schedule_that_reaches_its_peak(steps, steps_per_epoch, wa
     assert min(rates) >= 0.02 - 1e-12
 
 
-def settings_by_parameter(model, config):
+def settings_by_parameter(model, config, *in_backbone):
     """(learning rate at the peak, weight decay) for each name."""
     names, peaks = {x: name for name, x in model.named_parameters()}, config.grouping().rates
-    groups = build_optimizer(model, config).param_groups
+    groups = build_optimizer(model, config, *in_backbone).param_groups
     return {names[x]: (peaks[g["rate"]] * g["rate_share"], g["weight_decay"]) for g in groups for x in g["params"]}
 
 
@@ -119,3 +124,14 @@ def test_a_backbone_learning_rate_of_0_freezes_it_with_its_statistics(train, tmp
     changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert changed & {"projector", "heads"}
     assert not changed & {"backbone", "teacher_backbone", "optimizer/backbone"}
+
+
+def test_layer_decay_in_a_multitask_swin_spares_its_adapters():
+    flags = "--architecture tit --backbone swin_micro --learning-rate 1 --backbone-learning-rate 0.1 --layer-decay 0.5"
+    config = parse(ROOT / "scripts" / "train_multitask.py", flags.split())
+    spec = network_spec(config, "swin_micro", parse_tasks(["depth"]), (32, 32))[0]
+    found = settings_by_parameter(MultiTask(BackboneSpec(name="swin_micro"), spec), config.optimizer, is_shared_encoder)
+    rates = {name: rate for name, (rate, _) in found.items()}
+    assert {rate for name, rate in rates.items() if ".adapters_" in name or name.startswith("heads.")} == {1}
+    assert rates["backbone.layers.3.blocks.0.norm1.weight"] == 0.1
+    assert rates["backbone.patch_embed.proj.weight"] == 0.1 / 2**5  # It has five blocks.

@@ -172,7 +172,7 @@ class SwinEncoder(nn.Module):
     def group_matcher(self, coarse: bool) -> dict[str, Any]:
         """Its layers for --layer-decay, in timm's form."""
         blocks = [(r"^layers\.(\d+)\.downsample", (0,)), (r"^layers\.(\d+)\.blocks\.(\d+)", None)]
-        return {"stem": "^(patch_embed|all_prompt_embeddings)", "blocks": blocks}
+        return {"stem": "^patch_embed|^all_prompt_embeddings", "blocks": blocks}
 
     def forward(self, images: Tensor, tasks: Sequence[str]) -> list[Tensor]:
         """Each stage's (T * B, h, w, D), one task after another. A plain encoder gives (B, h, w, D)."""
