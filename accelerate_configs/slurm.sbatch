@@ -1,15 +1,17 @@
 #!/bin/bash
 # Runs a training script on one or several nodes, and lets it requeue itself before the time limit.
 #
-#   sbatch --nodes 1 --gpus-per-node 4 accelerate_configs/slurm.sbatch scripts/pretrain_clove.py --data ...
-#   sbatch --nodes 8 --gpus-per-node 4 accelerate_configs/slurm.sbatch scripts/pretrain_clove.py --data ...
+#   sbatch --nodes 1 --gpus-per-node 1 accelerate_configs/slurm.sbatch scripts/pretrain_clove.py --data ...
+#   sbatch --nodes 8 --gpus-per-node 4 --cpus-per-task 32 accelerate_configs/slurm.sbatch scripts/pretrain_clove.py --data ...
 #
+# It takes only the GPUs that you ask for. Give it 8 cores for each, and it asks for 4 GB for each core.
 # Submit it with the Python environment active. ACCELERATE_CONFIG names another config than multi_node.yaml, and
 # PROCESSES_PER_NODE another number of processes than one for each GPU.
 
 #SBATCH --job-name=ssl_models
 #SBATCH --ntasks-per-node=1
-#SBATCH --exclusive
+#SBATCH --cpus-per-task=8
+#SBATCH --mem-per-cpu=4G
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -17,6 +17,7 @@ SIZE = 64
 
 
 def main(folder: Path, epochs: int) -> None:
+    torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     files = [file for file in sorted(folder.rglob("*")) if file.suffix.lower() in (".jpg", ".jpeg", ".png")]
     if len(files) < 2:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ssl_models.config.command_line import parse_config
 from ssl_models.evaluation.config import TRAINED, EvaluationConfig
+from ssl_models.outputs import check_report
 from ssl_models.training.command import run_command
 
 
@@ -23,6 +24,7 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
     from ssl_models.evaluation.supervised import score_by_training
     from ssl_models.training.hardware import make_accelerator
 
+    check_report(config.json)
     on_features = {
         "knn": score_knn,
         "quick_probe": score_quick_probe,

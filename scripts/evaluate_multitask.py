@@ -10,6 +10,7 @@ import sys
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
+from ssl_models.outputs import check_report
 from ssl_models.training.command import run_command
 
 
@@ -19,6 +20,7 @@ def main(config: DenseEvaluationConfig) -> None:
     from ssl_models.methods.multitask.use.evaluation import evaluate
     from ssl_models.training.hardware import make_accelerator
 
+    check_report(config.json)
     subject, scores = evaluate(config, make_accelerator(RunConfig(), exact=True))
     on_main(lambda: report(subject, scores, config.json))
 

@@ -12,6 +12,7 @@ from ssl_models.config.fields import require_range
 from ssl_models.config.shared import RunConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.spec import Similarity
+from ssl_models.outputs import check_report
 from ssl_models.training.command import run_command
 
 
@@ -59,6 +60,7 @@ def main(config: RetrievalConfig) -> None:
     from ssl_models.methods.tca.retrieval.scoring import score
     from ssl_models.training.hardware import make_accelerator
 
+    check_report(config.json)
     accelerator, videos = make_accelerator(RunConfig(), exact=True), open_videos(config.data)
     protocol = open_protocol(pairs := choose_pairs(config.pairs, videos), videos, "--pairs", config.dataset)
     encoder = None if config.weights is None else open_encoder(config.weights, videos.width, videos.identity)

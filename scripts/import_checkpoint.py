@@ -16,7 +16,7 @@ import tyro
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.console import is_main_process
-from ssl_models.errors import UserError
+from ssl_models.outputs import check_folder, claim_folder
 from ssl_models.training.command import run_command
 
 log = logging.getLogger("ssl_models.import_checkpoint")
@@ -41,22 +41,22 @@ class ImportConfig:
 def main(config: ImportConfig) -> None:
     from ssl_models.methods.readers import readers
     from ssl_models.nn.backbones import check_stride
-    from ssl_models.weights.export import BACKBONE_FOLDER, export_run, where_and_how
-    from ssl_models.weights.files import FILE_NAME
+    from ssl_models.weights.export import export_run, where_and_how
     from ssl_models.weights.importing import recognise
     from ssl_models.weights.pickles import read_pickled_tensors
 
     file, folder = Path(config.file).expanduser(), Path(config.output_dir).expanduser().absolute()
-    if taken := [name for name in (FILE_NAME, BACKBONE_FOLDER, "checkpoints") if (folder / name).exists()]:
-        raise UserError(f"{folder} already holds {' and '.join(taken)}. Give another --output-dir.")
+    check_folder(folder, "imported weights")
     kind, imported = recognise(read_pickled_tensors(file), readers(), file)
     spec = imported.description.backbone
     if imported.description.kind != "backbone":
         refuse_unused(config, "output_stride", "a ResNet")
     else:
-        check_stride(spec := replace(spec, output_stride=config.output_stride or 32))
+        name = imported.dilated_forms.get(spec.name, spec.name) if config.output_stride == 16 else spec.name
+        check_stride(spec := replace(spec, name=name, output_stride=config.output_stride or 32))
     description = replace(imported.description, backbone=spec, settings={"imported_from": file.name})
-    export_run(folder, imported.model.state_dict(), description)
+    with claim_folder(folder, "imported weights"):
+        export_run(folder, imported.model.state_dict(), description)
     log.info(f"{file} is {kind}, with {spec.name}{f' at stride {spec.output_stride}' if spec.output_stride else ''}.")
     log.info(where_and_how(folder, description))
 

@@ -5,18 +5,16 @@ python scripts/search_videos.py --data STORE --query VIDEO --json hits.json
 The first search embeds the store's videos, and keeps the result. Later ones embed only those that are new.
 """
 
-import json
 import sys
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from pathlib import Path
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import require_range
 from ssl_models.console import is_main_process
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.spec import Similarity
-from ssl_models.storage import write_atomically
+from ssl_models.outputs import check_report, write_report
 from ssl_models.training.command import run_command
 
 
@@ -59,6 +57,7 @@ def main(config: SearchConfig) -> None:
     from ssl_models.methods.tca.retrieval.index import Index, read_query
     from ssl_models.training.installation import has_usable_gpu
 
+    check_report(config.json)
     videos, device = open_videos(config.data), torch.device("cuda" if has_usable_gpu() else "cpu")
     torch.backends.cudnn.allow_tf32 = False  # As in extraction.
     encoder = None if config.weights is None else open_encoder(config.weights, videos.width, videos.identity).to(device)
@@ -70,8 +69,7 @@ def main(config: SearchConfig) -> None:
         for rank, hit in enumerate(hits, 1)
     ]
     print_table(["", f"of {len(index):,} videos", config.similarity, "in it", "in the query"], rows)
-    if config.json is not None:
-        write_atomically(Path(config.json).expanduser(), json.dumps(list(map(asdict, hits)), indent=2).encode() + b"\n")
+    write_report(config.json, list(map(asdict, hits)))
 
 
 def clock(span: tuple[float, float]) -> str:

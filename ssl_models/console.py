@@ -4,7 +4,7 @@ import html
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -80,6 +80,18 @@ def showing_messages() -> Iterator[None]:
         logger.propagate, _handler.file, _handler.waiting = propagate, None, []
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a first look at what is then opened in earnest."""
+    logger = logging.getLogger("ssl_models")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def log_to(file: Path | None) -> None:
     _handler.file = file
 
@@ -130,12 +142,13 @@ class Bar:
         return {"text/plain": text, "text/html": f"{bar} {html.escape(text)}"}
 
 
-def with_progress(items: Iterable[T], total: int, activity: str) -> Iterator[T]:
-    """A bar where there can be one, and elsewhere a line every ten seconds."""
-    bar, spoke = Bar(total, 0, activity), monotonic()
+def with_progress(items: Iterable[T], total: int, activity: str, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+    """A bar where there can be one, and elsewhere a line every ten seconds. The items' sizes add up to `total`."""
+    bar, spoke, done = Bar(total, 0, activity), monotonic(), 0
     bar.start()
     try:
-        for done, item in enumerate(items, 1):
+        for item in items:
+            done += size(item)
             yield item
             bar.update(done=done)
             if monotonic() - spoke > 10 and not shows_bars():

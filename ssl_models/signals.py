@@ -1,9 +1,11 @@
 """Stopping on a signal without losing work."""
 
+import _thread
 import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -25,6 +27,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.received = 0
         self.deferred = False
+        self.has_progress = False
+        """Whether this command has saved work that another would continue from."""
 
     def listen(self, to_launcher: bool) -> None:
         for number in STOP_SIGNALS:
@@ -50,7 +54,22 @@ class StopRequest:
         if not self.received:
             self.received = number
             if not self.deferred:
-                raise Stopped(number)
+                raise self._watched(Stopped(number))
+
+    def _watched(self, stop: Stopped) -> Stopped:
+        """Python drops an exception raised in a `__del__`, and so do some libraries. The signal then repeats."""
+        weakref.finalize(stop, self._repeat_soon).atexit = False
+        return stop
+
+    def _repeat_soon(self) -> None:
+        if self.received and not self.deferred:
+            _thread.start_new_thread(self._repeat, ())  # Unlike `threading`, it takes no lock that may be held here.
+
+    def _repeat(self) -> None:
+        time.sleep(0.05)
+        if (number := self.received) and not self.deferred:
+            self.received = 0
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _stop_when_orphaned(launcher: int) -> None:

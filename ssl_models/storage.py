@@ -1,11 +1,19 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import os
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ssl_models.errors import UserError
+
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
+    **dict.fromkeys((errno.EEXIST, errno.ENOTDIR, errno.EISDIR), "Move the file or folder that is in the way"),
+    errno.ENAMETOOLONG: "Shorten the name",
+}
 
 
 def cache_folder() -> Path:
@@ -18,21 +26,23 @@ def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the disk and the folder's permissions")
         raise UserError(
             f"Could not write {path}: {error.strerror or error}. What was saved earlier is untouched. "
-            "Free some space or check the folder's permissions, then run the same command again."
+            f"{remedy}, then run the same command again."
         ) from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")  # Its own name may be at the limit.
     with writing_to(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_durably(partial, content)
             rename_durably(partial, path)
         finally:
-            partial.unlink(missing_ok=True)
+            with suppress(OSError):
+                partial.unlink()
 
 
 def write_durably(path: Path, content: bytes) -> None:

@@ -7,6 +7,8 @@ from PIL import Image, ImageOps
 from support.files import encoded, picture
 
 from ssl_models.data.decode import SUFFIXES, BrokenImage, decode
+from ssl_models.data.images import MemoryStore, plain_images
+from ssl_models.errors import UserError
 
 TWIN = picture(0)
 
@@ -68,6 +70,7 @@ def test_exif_orientation_is_applied(orientation, kind):
     exif[0x0112] = orientation
     stored = TWIN if orientation == 1 else TWIN.transpose(undone[orientation - 1])
     assert error(encoded(stored, kind, exif=exif), TWIN) < 8
+    assert decode(encoded(stored, kind, exif=exif), 4)[1] == TWIN.size
 
 
 def test_damaged_metadata_does_not_lose_the_image():
@@ -125,3 +128,56 @@ def test_awkward_files_look_as_in_a_viewer(real_data):
     assert np.abs(found["cmyk.jpg"].mean((0, 1)) - found["cmyk_rgb_twin.jpg"].mean((0, 1))).max() < 5
     assert 100 < found["grey16.png"].mean() < 200
     assert (found["grey16.tif"].min(), found["grey16.tif"].max()) == (1, 3)
+
+
+@pytest.mark.parametrize("kind", ["TGA", "PCX", "QOI", "SGI", "DDS"])
+def test_rarer_formats(kind):
+    assert kind.lower() in SUFFIXES
+    assert error(encoded(TWIN, kind), TWIN) == 0
+
+
+def png_with(kind, data, checksum=None):
+    content, chunk = encoded(TWIN), kind + data
+    return (
+        content[:33]
+        + struct.pack(">I", len(data))
+        + chunk
+        + struct.pack(">I", checksum or zlib.crc32(chunk))
+        + content[33:]
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        png_with(b"zTXt", b"XMP\0\0" + zlib.compress(bytes(3 << 20))),
+        png_with(b"iCCP", b"icc\0\0" + zlib.compress(bytes(3 << 20))),
+        png_with(b"tEXt", b"a\0b", checksum=1),
+        encoded(TWIN, "JPEG", quality=95)[:-2],
+        encoded(TWIN, "JPEG", quality=95, progressive=True)[:-2],
+    ],
+    ids=["long text", "large profile", "spoilt text", "no end marker", "progressive without one"],
+)
+def test_whole_pixels_are_read_where_pillow_refuses_the_file(content):
+    assert error(content, TWIN) < 8
+
+
+def test_a_huge_image_is_shrunk_in_bands_to_the_same_picture(monkeypatch):
+    exif, image = Image.Exif(), picture(0, 400, 300).convert("RGBA")
+    exif[0x0112] = 6
+    image.paste((0, 0, 0, 0), (0, 0, 100, 300))
+    content = encoded(image, exif=exif)
+    wanted = pixels(content, 100)
+    monkeypatch.setattr("ssl_models.data.decode._PIXELS_AT_ONCE", 100_000)
+    assert decode(content, 100)[1] == (300, 400)
+    assert np.abs(pixels(content, 100) - wanted).mean() < 2
+
+
+def test_a_lack_of_memory_names_the_file(monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Image.Image, "convert", exhausted)
+    images = plain_images(MemoryStore(["huge.png"], lambda _: encoded(TWIN.quantize())), np.arange(1))
+    with pytest.raises(UserError, match=r"Out of memory while decoding huge\.png"):
+        decode(images.read(0), 512)

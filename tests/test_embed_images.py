@@ -93,12 +93,12 @@ def test_a_job_resumes_and_never_mixes_two(embed, images, tmp_path):
 def test_pictures(embed, tmp_path):
     data = write_images(tmp_path / "data", 10)
     shutil.copytree(data, data / "copies")
-    embed(tmp_path, f"--data {data} --show-neighbours 3 --show-dense 9 --shard-size 7").succeeded()
-    neighbours = Image.open(tmp_path / "neighbours.png")
+    embed(tmp_path / "out", f"--data {data} --show-neighbours 3 --show-dense 9 --shard-size 7").succeeded()
+    neighbours = Image.open(tmp_path / "out/neighbours.png")
     assert neighbours.size == (9 * 130 + 2, 3 * 130 + 2)
     query, nearest, second = (neighbours.crop((130 * at, 0, 130 * at + 130, 392)).tobytes() for at in range(3))
     assert query == nearest != second
-    assert Image.open(tmp_path / "dense.png").size == (8 * 130 + 2, 4 * 130 + 2)
+    assert Image.open(tmp_path / "out/dense.png").size == (8 * 130 + 2, 4 * 130 + 2)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.evaluation.monitor import FeatureMonitor, dense_matches, effective_rank
+from ssl_models.evaluation.monitor import dense_matches, effective_rank
 
 
 def test_knn_agrees_with_scikit_learn():
@@ -28,23 +28,3 @@ def test_dense_matching_follows_the_boxes():
     second = torch.tensor([[0.4, 0, 0, 0.4], [0, 0, 0.4, 0.4], [0.6, 0.6, 1, 1]])  # mirrored, the same, elsewhere
     found = dense_matches(maps, maps.flip(3), torch.stack([first, second]))
     torch.testing.assert_close(found, torch.tensor([1, 0, torch.nan]), equal_nan=True)
-
-
-def scores(knn=30, match=30, rank=20):
-    errors = {"knn_top1_error": 1, "dense_match_error": 1}
-    return {"images": 500, "knn_top1": knn, "dense_match": match, "effective_rank": rank, **errors}
-
-
-@pytest.mark.parametrize(
-    ("last", "word"),
-    [
-        (scores(knn=35), "learning"),
-        (scores(match=35), "learning"),
-        (scores(knn=32, match=31), "stalled"),
-        (scores(knn=20, match=60), "stalled"),
-        (scores(match=60, rank=3), "collapsed"),
-        ({"images": 500}, "collapsed"),
-    ],
-)
-def test_verdicts(last, word):
-    assert FeatureMonitor.judge(scores(), last).word == word

@@ -219,7 +219,7 @@ def test_mmdetections_files_as_its_real_check_found_them_right(resnet_run, tmp_p
 
 def test_only_the_same_export_may_overwrite_a_folder(resnet_run, tmp_path):
     folder = shutil.copytree(resnet_run / "backbone", tmp_path / "backbone")
-    export_weights(folder, "torchvision", folder, "--no-check").refused("model.safetensors", "overwritten")
+    export_weights(folder, "torchvision", folder, "--no-check").refused("already holds")
     for _ in range(2):
         export_weights(folder, "torchvision", tmp_path / "out", "--no-check").succeeded()
-    export_weights(resnet_run, "torchvision", tmp_path / "out", "--network", "teacher").refused("overwritten")
+    export_weights(resnet_run, "torchvision", tmp_path / "out", "--network", "teacher").refused("another export")

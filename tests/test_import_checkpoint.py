@@ -53,9 +53,9 @@ def save(file, parts, **options):
     return model
 
 
-def clove_parts():
+def clove_parts(width=512):
     def head():
-        layers = {"linear1": nn.Conv2d(512, 24, 1, bias=False), "bn1": nn.BatchNorm2d(24), "relu": nn.ReLU()}
+        layers = {"linear1": nn.Conv2d(width, 24, 1, bias=False), "bn1": nn.BatchNorm2d(24), "relu": nn.ReLU()}
         return nn.Sequential(
             OrderedDict(**layers, linear2=nn.Conv2d(24, 16, 1, bias=False), bn2=nn.BatchNorm2d(16, affine=False))
         )
@@ -89,7 +89,7 @@ def test_a_dilated_stage_must_be_named(tmp_path):
     save(tmp_path / "x", clove_parts())
     import_checkpoint(tmp_path / "x", tmp_path / "run", "--output-stride", 16).succeeded()
     assert ssl_models.load(tmp_path / "run").forward_features(torch.zeros(1, 3, 64, 64)).shape[2:] == (4, 4)
-    import_checkpoint(tmp_path / "x", tmp_path / "run").refused("already holds model.safetensors")
+    import_checkpoint(tmp_path / "x", tmp_path / "run").refused("already holds")
 
 
 def test_barlow_twins_and_its_bare_backbone(tmp_path):
@@ -182,3 +182,24 @@ def test_files_that_are_not_whole_or_not_known(tmp_path):
     import_checkpoint(tmp_path / "x", tmp_path / "run").refused("needs no import")
     import_checkpoint(tmp_path / "absent", tmp_path / "run").refused("No such file")
     assert not (tmp_path / "run").exists()
+
+
+def test_cloves_resnet50_16s_dilates_every_block_of_its_last_stage(tmp_path):
+    encoder = resnet(50)
+    for block in encoder.layer4:
+        block.conv2.stride, block.conv2.dilation, block.conv2.padding = (1, 1), (2, 2), (2, 2)
+    encoder.layer4[0].downsample[0].stride = (1, 1)
+    theirs = save(tmp_path / "x", clove_parts(2048) | {"encoder": encoder, "encoder_k": encoder})
+    import_checkpoint(tmp_path / "x", tmp_path / "run", "--output-stride", 16).succeeded()
+    images = torch.randn(1, 3, 64, 64)
+    assert_close(ssl_models.load(tmp_path / "run")(images), theirs.encoder(images))
+
+
+def test_cloves_d_resnets_have_a_nested_stem(tmp_path):
+    encoder = create_backbone(BackboneSpec(name="resnet18d"))
+    encoder.conv1 = nn.Sequential(*(nn.Sequential(*encoder.conv1[at : at + 3]) for at in (0, 3)), encoder.conv1[6])
+    assert {"conv1.0.0.weight", "conv1.0.1.bias", "conv1.1.0.weight", "conv1.2.weight"} < set(encoder.state_dict())
+    theirs = save(tmp_path / "x", clove_parts() | {"encoder": encoder, "encoder_k": encoder})
+    import_checkpoint(tmp_path / "x", tmp_path / "run").succeeded()
+    images = torch.randn(1, 3, 64, 64)
+    assert_close(ssl_models.load(tmp_path / "run")(images), theirs.encoder(images))

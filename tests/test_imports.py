@@ -8,7 +8,8 @@ from support.processes import ROOT
 PACKAGE = ROOT / "ssl_models"
 LAYERS = [
     {"errors", "preprocessing"},
-    {"config", "console", "distributed", "signals", "storage"},
+    {"compatibility", "config", "console", "distributed", "in_hand", "signals", "storage"},
+    {"outputs"},
     {"nn"},
     {"data", "weights"},
     {"training", "exports"},

@@ -6,11 +6,16 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from support.dense import save
+from support.files import encoded
 from support.processes import ROOT
 from support.scripts import parse
 
+from ssl_models.errors import UserError
 from ssl_models.evaluation.masks import open_masked
 from ssl_models.methods.multitask.build import open_dense_data
+from ssl_models.methods.multitask.data.dense_images import decode_label
+from ssl_models.methods.multitask.tasks import parse_tasks
 
 NUMBERS = {"train": range(4), "val": range(4, 6)}
 LONG = {"train": "training", "val": "validation"}
@@ -90,3 +95,87 @@ def test_a_table_of_arrays(tmp_path):
         datasets.Dataset.from_dict(rows, columns).to_parquet(tmp_path / f"{split}.parquet")
     check(by_the_probe(tmp_path))
     check(by_the_trainer(tmp_path, "mask"))
+
+
+def test_lists_of_names_give_the_splits(tmp_path):
+    write(tmp_path, "JPEGImages/2007_{number}.png", "masks/2007_{number}.png")
+    for folder, splits in {"Segmentation": NUMBERS, "Main": {"train": range(1), "val": range(1, 6)}}.items():
+        (tmp_path / "ImageSets" / folder).mkdir(parents=True)
+        for split, numbers in {**splits, "trainval": range(6)}.items():
+            (tmp_path / "ImageSets" / folder / f"{split}.txt").write_text(
+                "".join(f"2007_{x}\r\n" for x in numbers), "utf-8-sig"
+            )
+    check(by_the_probe(tmp_path))
+    check(by_the_trainer(tmp_path, "masks"))
+
+
+def test_masks_that_each_have_their_own_palette_are_refused(tmp_path):
+    write(tmp_path, "{split}/images/{number}.png", "{split}/masks/{number}.png")
+    for file in tmp_path.glob("*/masks/*"):
+        colours = np.uint8(np.asarray(Image.open(file))[..., None] * [30, 20, 10] % 70)
+        colours[:, -1] = 255 * (int(file.stem) % 2)
+        Image.fromarray(colours).convert("P", palette=Image.Palette.ADAPTIVE).save(file)
+    for read in (by_the_probe, lambda data: by_the_trainer(data, "masks")):
+        with pytest.raises(UserError, match="classes would differ between files"):
+            read(tmp_path)
+
+
+OBJECT = np.tile(np.arange(64) < 20, (32, 1))
+
+
+def with_alpha(*colour):
+    return Image.fromarray(
+        np.dstack([*(np.broadcast_to(x, OBJECT.shape) for x in colour), 255 * OBJECT]).astype(np.uint8)
+    )
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        with_alpha(255, 255, 255),
+        with_alpha(0, 0, 0),
+        with_alpha(200, 0, np.arange(64)),
+        with_alpha(255),
+        with_alpha(255, 255, 255).quantize(),
+        Image.fromarray(np.uint8(2 * OBJECT)),
+        Image.fromarray(np.uint8(OBJECT * (1 + np.arange(32)[:, None] // 8))),
+        Image.fromarray(np.uint16(10 * OBJECT)),
+    ],
+    ids=["white", "black", "cut out", "grey", "palette", "second object", "four objects", "16 bits"],
+)
+def test_an_object_as_opacity_or_as_numbered_instances(label):
+    (task,) = parse_tasks(["saliency"])
+    assert np.array_equal(decode_label(task, encoded(label), "a")[..., 0], OBJECT)
+
+
+def test_a_faint_map_of_chances_is_no_object():
+    faint = Image.fromarray(np.tile(np.arange(64, dtype=np.uint8), (32, 1)))
+    assert not decode_label(*parse_tasks(["saliency"]), encoded(faint), "a").any()
+
+
+def test_constant_labels_are_refused_but_one_rare_object_is_enough(tmp_path):
+    for number in range(40):
+        save(tmp_path / f"images/{number}.png", image(number))
+        save(tmp_path / f"masks/{number}.png", np.uint8(255 * OBJECT))
+    config = parse(ROOT / "scripts/train_multitask.py", f"--data {tmp_path} --tasks masks:classes=2".split())
+    with pytest.raises(UserError, match=r"ignored 255.* hold only 0.*kind=saliency"):
+        open_dense_data(config)
+    save(tmp_path / "masks/17.png", np.uint8(OBJECT))
+    assert len(open_dense_data(config)[0].train) == 40
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (["images/a.png", "masks/a.exr"], r"holds \.exr files"),
+        (["images/a.png", "masks/a.mat"], r"holds \.mat files"),
+        (["train2017/a.png", "val2017/b.png", "annotations/instances_train2017.json"], "COCO's JSON"),
+        (["train/a.png", "valid/b.png", "train/_annotations.coco.json"], "COCO's JSON"),
+    ],
+)
+def test_labels_that_cannot_be_read_are_named_as_such(tmp_path, files, cause):
+    for name in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(encoded(image(0)))
+    with pytest.raises(UserError, match=cause):
+        by_the_trainer(tmp_path, "masks")

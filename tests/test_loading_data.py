@@ -11,12 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.files import write_images
 
-from ssl_models.data.folders import FileStore, list_files, walk
+from ssl_models.config.shared import DataConfig
+from ssl_models.data.folders import FileStore
 from ssl_models.data.images import Images
 from ssl_models.data.loader import load_batches
 from ssl_models.data.randomness import hash_keys, permutation, uniform
 from ssl_models.data.readers import BatchReader
 from ssl_models.data.sampler import StepSampler
+from ssl_models.data.sources import open_source
 
 CPU = torch.device("cpu")
 
@@ -45,7 +47,7 @@ def test_the_random_numbers_are_those_that_checkpoints_rely_on():
 
 def test_a_broken_file_is_replaced_alike_by_any_worker_or_left_out(tmp_path):
     (write_images(tmp_path, 8, classes=()) / "003.jpg").write_bytes(b"")
-    images, requests = list_files(tmp_path, walk(tmp_path)).images()[""](), [(np.arange(8), hash_keys(np.arange(8)))]
+    images, requests = open_source(str(tmp_path), DataConfig()).splits[""](), [(np.arange(8), hash_keys(np.arange(8)))]
     own, workers = (next(load_batches(BatchReader(images, 64, True), requests, count, CPU)) for count in (0, 2))
     assert own.indices == workers.indices
     assert torch.equal(own.pixels, workers.pixels)

@@ -197,9 +197,8 @@ def test_mistakes_in_a_folder(tmp_path, change, flags, message):
         opened(data, f"--tasks {TASKS}" if flags is None else flags)
 
 
-def test_labels_that_would_silently_teach_nothing_are_pointed_out(tmp_path, messages):
-    opened(write_dense(tmp_path / "data", 3), "--tasks mask:classes=2,source=edges depth")
-    assert "only 0 and the ignored 255" in messages.text
+def test_depths_in_millimetres_are_pointed_out(tmp_path, messages):
+    opened(write_dense(tmp_path / "data", 3), "--tasks depth")
     assert "depth:scale=0.001" in messages.text
 
 
@@ -280,7 +279,8 @@ def viewed(data, count=16):
     return batch, view._replace(images=255 * views.standardize.undo(view.images))
 
 
-def test_zoom_divides_depth_flips_negate_x_and_a_nan_is_masked(tmp_path):
+def test_zoom_divides_depth_flips_negate_x_and_a_nan_is_masked(tmp_path, monkeypatch):
+    monkeypatch.setattr("ssl_models.methods.multitask.build.check_labels", lambda *_: None)  # These are constant.
     depth = np.full((40, 48), 3, np.float32)
     depth[20, 20] = NAN
     for name in "ab":

@@ -5,6 +5,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from support.files import metrics, stored_state
 from support.processes import ROOT
 from support.scripts import parse
@@ -135,3 +136,12 @@ def test_layer_decay_in_a_multitask_swin_spares_its_adapters():
     assert {rate for name, rate in rates.items() if ".adapters_" in name or name.startswith("heads.")} == {1}
     assert rates["backbone.layers.3.blocks.0.norm1.weight"] == 0.1
     assert rates["backbone.patch_embed.proj.weight"] == 0.1 / 2**5  # It has five blocks.
+
+
+@pytest.mark.pretraining
+@pytest.mark.every_variant
+def test_frozen_statistics_stay_while_the_backbone_learns(train, twins_run, tmp_path):
+    train(tmp_path, f"--weights {twins_run} --freeze-batch-norm --max-steps 3").succeeded()
+    before, after = (load_file(run / "backbone/model.safetensors") for run in (twins_run, tmp_path))
+    moved = {name.rpartition(".")[2] for name in before if not before[name].equal(after[name])}
+    assert moved == {"weight", "bias"}

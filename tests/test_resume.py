@@ -156,7 +156,7 @@ def test_a_requeued_job_does_not_go_back_to_its_chosen_checkpoint(train, stopped
 @pytest.mark.slow_repeat
 def test_other_peoples_weights_are_not_overwritten(train, tmp_path):
     (tmp_path / "model.safetensors").write_text("precious")
-    train(tmp_path).refused("overwrite")
+    train(tmp_path).refused("already holds model.safetensors")
     assert (tmp_path / "model.safetensors").read_text() == "precious"
 
 

@@ -242,7 +242,7 @@ def test_a_streams_processes_share_a_pass_and_skip_what_is_held_out(tmp_path, ex
 def test_a_hub_id_with_a_configuration_and_a_split(expected, monkeypatch):
     import datasets
 
-    def hub(name, configuration, streaming):
+    def hub(name, configuration, revision, streaming):
         assert (name, configuration, streaming) == ("someone/pets", "small", False)
         return datasets.DatasetDict(train=table(expected[:9]), extra=table(expected[9:]))
 

@@ -3,6 +3,7 @@
 Each run had four steps; its folder is as a stop after the second would have left it, but for the later log lines.
 """
 
+from support.videos import scenes, write_video
 import json
 import shutil
 from pathlib import Path
@@ -94,7 +95,9 @@ def test_a_store_and_its_index_answer_a_query_and_take_new_videos(stored):
     assert "Embedding" not in Forked("search_videos", flags).wait().succeeded().output
     found, wanted = (json.loads((stored / name).read_text()) for name in ("found.json", "hits.json"))
     assert {x["video"]: x["score"] for x in found} == pytest.approx({x["video"]: x["score"] for x in wanted}, abs=0.02)
-    added = Forked("extract_video_features", ["--data", stored / "video.mp4", "--output-dir", stored / "store"]).wait()
+    new = write_video(stored / "more" / "new.mp4", scenes(900, 1))
+    shutil.copy(stored / "video.mp4", new.parent)  # The store has this one already.
+    added = Forked("extract_video_features", ["--data", new.parent, "--output-dir", stored / "store"]).wait()
     assert "holds 5 video(s)" in added.succeeded().output
     make_newer(stored / "store" / "shard-000000.safetensors")
     Forked("search_videos", flags).wait().refused("format version 99", "Upgrade ssl_models")

@@ -39,11 +39,11 @@ def test_the_printed_snippet_loads_the_network_without_accelerate(dense_run):
 
 
 def test_the_best_weights_are_kept_across_a_resume(train_dense, tmp_path):
-    flags = "--eval-every-steps 2 --keep-last 9 --max-steps 8 --learning-rate 0.3 --warmup-epochs 0.9"
+    flags = "--eval-every-steps 2 --keep-last 9 --max-steps 8 --learning-rate 0.1 --warmup-epochs 0.9"
     train_dense(tmp_path, flags, signal=[6, signal.SIGTERM])
     train_dense(tmp_path, flags).succeeded()
     scores, best = metrics(tmp_path, "eval/overall"), read_best(tmp_path)
-    assert best.step == max(list(scores)[1:], key=scores.get) < 8
+    assert 0 < best.step == max(scores, key=scores.get) < 8
     assert_close(*(load_file(tmp_path / x / "model.safetensors") for x in ("best", f"checkpoints/step-{best.step}")))
 
 

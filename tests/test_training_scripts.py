@@ -115,7 +115,7 @@ def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path
         ("--config imagenut", ["--config", "recipes"]),
         ("--batch-size 65", ["--batch-size", "64 images"]),
         pytest.param("--weights {tmp}/photos", ["does not exist"], marks=pytest.mark.every_variant),
-        ("--output-dir {tmp}/file", ["Could not write"]),
+        ("--output-dir {tmp}/file", ["which is a file"]),
     ],
 )
 @pytest.mark.on_images

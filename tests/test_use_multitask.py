@@ -104,13 +104,13 @@ def test_predictions_are_the_networks_outputs_at_each_images_size(dense_run, tmp
 
 def test_predictions_never_overwrite_labels(dense_run, twins_run, tmp_path):
     data = write_dense(tmp_path / "data", 2)
-    predict(f"--weights {dense_run} --data {data} --output-dir {data}").refused("already holds rooms")
+    predict(f"--weights {dense_run} --data {data} --output-dir {data}").refused("already holds")
     predict(f"--weights {twins_run} --data {data}").refused("predicts nothing")
     predict(
         f"--weights {dense_run} --data {data} --output-dir {tmp_path / 'out'} --tasks depth --no-pictures"
     ).succeeded()
     written = sorted(str(file.relative_to(tmp_path / "out")) for file in (tmp_path / "out").rglob("*.*"))
-    assert written == ["depth/cat/000.npy", "depth/dog/001.npy", "predictions.json"]
+    assert written == [".lock", "depth/cat/000.npy", "depth/dog/001.npy", "predictions.json"]
 
 
 @pytest.mark.gpu

@@ -30,6 +30,9 @@ class PretrainingBackboneConfig(BackboneConfig):
     drop_path: float = 0.0
     """Stochastic depth: the chance that a sample skips the backbone's last block, and less for earlier ones."""
 
+    freeze_batch_norm: bool = False
+    """The backbone's BatchNorm keeps and uses the statistics of --weights, so accumulation changes nothing."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "drop_path", low=0, high=0.9)

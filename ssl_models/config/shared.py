@@ -60,7 +60,7 @@ class DataConfig(SourceConfig):
     """The column of a table that holds the images. Unset: found by its type or name."""
 
     label_column: str | None = field(default=None, metadata=FREE)
-    """The column of a table that holds the classes or identities. Unset: found by its type or name."""
+    """The column of a table, list or metadata.csv with the classes or identities. Unset: found by type or name."""
 
     streaming: bool = False
     """Read shards or a Hub data set as a stream, without a copy on disk. Needs --max-steps."""
@@ -86,8 +86,8 @@ class BackboneConfig:
     """The network being trained."""
 
     backbone: str | None = None
-    """A timm name, or resnet50x2, resnext152_32x8d, resnet10_narrow or vggface2_resnet50. Unset: that of --weights,
-    else resnet18."""
+    """A timm name, or resnet50x2, resnet50_16s, resnext152_32x8d, resnet10_narrow or vggface2_resnet50. Unset: that
+    of --weights, else resnet18."""
 
     weights: str | None = None
     """The weights to use or start from: a run's folder, its backbone folder, a safetensors file, a timm name, a Hub

@@ -33,7 +33,8 @@ def read_settings(path: Path, cls: type[TrainingConfig]) -> dict[str, Any]:
     hints = {field.name: hint for field, hint in leaves(cls)}
     entries = _entries(path)
     if "format_version" in entries:
-        check_format_version(entries.pop("format_version").value, FORMAT_VERSION, path)
+        version = entries.pop("format_version")
+        check_format_version(version.value if isinstance(version, yaml.ScalarNode) else "?", FORMAT_VERSION, path)
     settings = {}
     for name, node in cls.flatten_file(entries, path).items():
         where = f"{path}, line {node.start_mark.line + 1}"
@@ -62,9 +63,21 @@ def _entries(path: Path) -> dict[str, yaml.Node]:
         ) from None
     if root is None:
         return {}
+    check_aliases(root, path)
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold one 'name: value' on each line, with a space after the colon.")
     return section_entries(root, path)
+
+
+def check_aliases(root: yaml.Node, path: Path, most: int = MAX_BYTES) -> None:
+    """A few aliases of aliases stand for more than any memory holds."""
+    pending, size = [root], 0
+    while pending:
+        node = pending.pop()
+        if (size := size + 1 + len(node.value)) > 2 * most:
+            raise UserError(f"The aliases in {path} stand for more than {most:,} bytes, the limit. Write them out.")
+        if not isinstance(node, yaml.ScalarNode):
+            pending += node.value if isinstance(node, yaml.SequenceNode) else [x for pair in node.value for x in pair]
 
 
 def section_entries(section: yaml.MappingNode, path: Path) -> dict[str, yaml.Node]:

@@ -10,7 +10,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
 from lzma import LZMAError
 from pathlib import Path
 from typing import NamedTuple
@@ -18,16 +18,17 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from ssl_models.data.decode import MAX_FILE_BYTES, SUFFIXES, BrokenImage
+from ssl_models.data.decode import MAX_FILE_BYTES, BrokenImage
 from ssl_models.data.folders import Listing, is_hidden, suffix
 from ssl_models.data.images import PackedBytes, Rows
 from ssl_models.errors import UserError
+from ssl_models.outputs import outputs_among, without_outputs
 from ssl_models.storage import cache_folder, writing_to
 
 log = logging.getLogger(__name__)
 
 ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_DAMAGE = (OSError, EOFError, zlib.error, LZMAError, tarfile.TarError, zipfile.BadZipFile)
+DAMAGE = (OSError, EOFError, zlib.error, LZMAError, tarfile.TarError, zipfile.BadZipFile)
 _IN_TAR = -1
 
 
@@ -56,7 +57,7 @@ class ArchiveStore:
             with self._files[member.archive][1].open("rb") as file:
                 file.seek(member.offset)
                 return file.read(member.size) if member.compression == _IN_TAR else _unzip(file, member)
-        except (*_DAMAGE, struct.error, NotImplementedError) as error:
+        except (*DAMAGE, struct.error, NotImplementedError) as error:
             raise BrokenImage(str(error) or "the archive ends early") from None
 
     def name(self, row: int) -> str:
@@ -75,15 +76,18 @@ def _unzip(file: io.BufferedReader, member: _Member) -> bytes:
     return zipfile.ZipExtFile(file, "r", info).read(member.size + 1)
 
 
-def list_archives(archives: Sequence[Path], location: object) -> Listing:
-    """Several archives count as folders of those names, so ImageNet's one tar for each class gives its labels."""
+def list_archives(archives: Sequence[Path], location: object, splits: Sequence[str | None]) -> Listing:
+    """Several archives count as folders of those names, so ImageNet's one tar for each class gives its labels.
+
+    `splits` has each archive's, where a README gives it.
+    """
     files, paths, names, members = [], [], [], []
     for number, archive in enumerate(archives):
         try:
             is_zip = suffix(archive.name) == "zip"
             file = archive if is_zip else _uncompressed(archive)
             entries = list(_zip_members(file, number) if is_zip else _tar_members(file, number))
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise UserError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
         files.append((archive, file))
         folder = next(str(archive)[: -len(end)] for end in ENDINGS if archive.name.lower().endswith(end))
@@ -92,19 +96,21 @@ def list_archives(archives: Sequence[Path], location: object) -> Listing:
                 paths.append(f"{folder}/{name}")
                 names.append(name)
                 members.append(member)
-    return Listing(ArchiveStore(files, names, members), paths, location)
+    store = ArchiveStore(files, names, members)
+    given = {path: split for path, x in zip(paths, members, strict=True) if (split := splits[x.archive])}
 
+    def read(path: str, _count: int) -> bytes:
+        with suppress(BrokenImage):
+            return store.read(paths.index(path))
+        return b""
 
-def is_webdataset(archive: Path) -> bool:
-    """Whether a tar starts with samples of several files, such as `0001.jpg` and `0001.cls`, at its top level."""
-    try:
-        with tarfile.open(archive) as tar:
-            names = [info.name.removeprefix("./") for info in islice(tar, 12) if info.isfile()]
-    except _DAMAGE:
-        return False
-    stems = {name.rpartition(".")[0] for name in names if suffix(name) in SUFFIXES}
-    beside = [name for name in names if suffix(name) not in SUFFIXES and name.rpartition(".")[0] in stems]
-    return any(suffix(name) == "cls" or "/" not in name for name in beside)
+    if outputs := outputs_among(paths, read):
+        rows = without_outputs(paths, outputs, location)
+        store, paths = (
+            ArchiveStore(files, [names[x] for x in rows], [members[x] for x in rows]),
+            [paths[x] for x in rows],
+        )
+    return Listing(store, paths, location, given)
 
 
 def _zip_members(file: Path, number: int) -> Iterator[tuple[str, _Member]]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ class Batch:
     """Where each sample lies in its data set."""
     broken: dict[str, str] = field(default_factory=dict)
     """The files that were met and could not be read, with the reasons."""
+    is_piped: bool = False
+    """Whether it came by value, for lack of shared memory."""
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
@@ -78,14 +81,13 @@ class Outbox:
 
     def send(self) -> Tensor:
         content, self._used = torch.from_numpy(np.frombuffer(self._content, np.uint8, self._used)), 0
-        if not get_worker_info():
-            return content.clone()
-        if not self._in_turns:
-            return content.share_memory_()  # That copies.
-        self._shared.rotate()
-        if len(self._shared[0]) < len(content):
-            self._shared[0] = torch.empty(len(content) * 9 // 8, dtype=torch.uint8).share_memory_()
-        return self._shared[0][: len(content)].copy_(content)
+        if get_worker_info() and self._in_turns:
+            self._shared.rotate()
+            with suppress(RuntimeError):  # Shared memory is full. The loader has another way.
+                if len(self._shared[0]) < len(content):
+                    self._shared[0] = torch.empty(len(content) * 9 // 8, dtype=torch.uint8).share_memory_()
+                return self._shared[0][: len(content)].copy_(content)
+        return content.clone()
 
 
 class BatchPacker:

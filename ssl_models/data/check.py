@@ -1,92 +1,134 @@
-"""Reading every image of a data set, as training would."""
+"""Reading every file of a data set as training would, and the report on it."""
 
-import multiprocessing
-import signal
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ssl_models.console import with_progress
 from ssl_models.data.decode import BrokenImage, decode
-from ssl_models.data.images import UNLABELLED, Images
+from ssl_models.data.images import UNLABELLED, Images, checksum
+from ssl_models.data.workers import in_parallel
 
 _CANVAS = 512
-_IMAGES_PER_TASK = 32
-_images: Images
-"""A worker's data set, passed once and not with each task."""
+_MOST_NAMED = 20
 
-Finding = tuple[int, int] | str
-"""An image's stored width and height, or why it cannot be read."""
+Report = dict[str, Any]
+"""Of one split, as --json holds it."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    images: int
-    total_bytes: int
-    classes: dict[str, int]
-    unlabelled: int
-    width: list[int]
-    """Smallest, median and largest; empty if nothing can be read."""
-    height: list[int]
-    broken: list[dict[str, str]]
+class Finding(NamedTuple):
+    """What reading one image or video showed."""
+
+    checksum: str = ""
+    size: tuple[int, int] | None = None
+    """Width and height."""
+    problem: str | None = None
+    """Why it cannot be read."""
+    more: Any = None
+    """What its kind of data adds."""
 
 
-def inspect_images(images: Images, workers: int) -> Iterator[Finding]:
-    """One finding for each image, in order."""
-    if workers == 0:
-        yield from (_inspect(images, index) for index in range(len(images)))
-        return
-    with multiprocessing.Pool(workers, _start_worker, (images,)) as pool:
-        yield from pool.imap(_inspect_in_worker, range(len(images)), _IMAGES_PER_TASK)
+def inspect_image(images: Images, index: int) -> Finding:
+    try:
+        content = images.read(index)
+        return Finding(checksum(content), decode(content, _CANVAS)[1])
+    except BrokenImage as error:
+        return Finding(problem=str(error))
 
 
-def summarize(images: Images, findings: Iterable[Finding]) -> Report:
-    sizes, broken = [], []
-    for index, finding in enumerate(findings):
-        if isinstance(finding, str):
-            broken.append({"file": images.name(index), "reason": finding})
-        else:
-            sizes.append(finding)
+def inspect_all(inspect: Callable[[int], Finding], count: int, workers: int, kind: str) -> list[Finding]:
+    at_once = 32 if kind == "images" else 1
+    parts = (range(start, min(start + at_once, count)) for start in range(0, count, at_once))
+    findings = chain.from_iterable(in_parallel(partial(_inspect_part, inspect), parts, workers))
+    return list(with_progress(findings, count, f"{kind.capitalize()} read"))
+
+
+def _inspect_part(inspect: Callable[[int], Finding], indices: range) -> list[Finding]:
+    return list(map(inspect, indices))
+
+
+def with_sole_class(images: Images, splits: Iterable[Images]) -> Images:
+    """A split of only one class, with that class as the other splits name it."""
+    classes = sorted({name for split in splits if split is not images for name in split.classes})
+    labels = images.labels_in(classes)
+    return replace(images, labels=labels, classes=classes) if (labels != UNLABELLED).all() else images
+
+
+def summarize(images: Images, findings: Sequence[Finding], kind: str = "images") -> Report:
+    sizes = [finding.size for finding in findings if finding.size]
     width, height = np.quantile(sizes, [0, 0.5, 1], axis=0, method="lower").T.tolist() if sizes else ([], [])
     counts = Counter(images.labels.tolist())
-    return Report(
-        images=len(images),
-        total_bytes=int(images.store.byte_sizes(images.rows).sum()),
-        classes={name: counts[label] for label, name in enumerate(images.classes) if counts[label]},
-        unlabelled=counts[UNLABELLED],
-        width=width,
-        height=height,
-        broken=broken,
-    )
+    return {
+        kind: len(images),
+        "total_bytes": int(images.store.byte_sizes(images.rows).sum()),
+        "classes": {name: counts[label] for label, name in enumerate(images.classes) if counts[label]},
+        "unlabelled": counts[UNLABELLED],
+        "width": width,
+        "height": height,
+        "broken": [{"file": images.name(at), "reason": x.problem} for at, x in enumerate(findings) if x.problem],
+    }
 
 
-def describe(report: Report) -> Iterator[str]:
-    yield f"  {report.images:,} images, {report.total_bytes / 1e6:,.1f} MB, {len(report.broken):,} unreadable"
-    for name, sizes in (("width", report.width), ("height", report.height)):
-        if sizes:
-            yield f"  {name}: {sizes[0]:,} to {sizes[2]:,} pixels, median {sizes[1]:,}"
-    ranked = [f"{name} ({count:,})" for name, count in Counter(report.classes).most_common()]
-    shown = ranked if len(ranked) <= 20 else [*ranked[:5], "...", *ranked[-5:]]
-    yield f"  {len(ranked):,} classes: {', '.join(shown)}" if ranked else "  no classes"
-    if ranked and report.unlabelled:
-        yield f"  {report.unlabelled:,} images have no class"
-    for entry in report.broken:
-        yield f"  cannot read {entry['file']}: {entry['reason']}"
+def find_copies(splits: Mapping[str, tuple[Images, Sequence[Finding]]]) -> dict[str, Report]:
+    """For each split: how many of its files repeat another of it, and those that other splits hold too."""
+    holders: dict[str, dict[str, int]] = defaultdict(dict)
+    for split, (_, findings) in splits.items():
+        for index, finding in enumerate(findings):
+            holders[finding.checksum].setdefault(split, index)
+    reports: dict[str, Report] = {}
+    for split, (images, findings) in splits.items():
+        shared, repeats = defaultdict(list), 0
+        for index, finding in enumerate(findings):
+            for other, first in holders[finding.checksum].items() if finding.checksum else ():
+                repeats += other == split and first != index
+                if other != split:
+                    shared[other].append({"file": images.name(index), "same_as": splits[other][0].name(first)})
+        reports[split] = {"repeated": repeats, "shared": dict(shared)}
+    return reports
 
 
-def _start_worker(images: Images) -> None:
-    global _images
-    _images = images
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+def describe(report: Report, kind: str) -> Iterator[str]:
+    yield f"  {report[kind]:,} {kind}, {report['total_bytes'] / 1e6:,.1f} MB, {len(report['broken']):,} unreadable"
+    for name, unit in (("width", "pixels"), ("height", "pixels"), ("length", "seconds")):
+        if sizes := report.get(name):
+            yield f"  {name}: {sizes[0]:,} to {sizes[2]:,} {unit}, median {sizes[1]:,}"
+    if ranked := ranking(report["classes"]):
+        yield f"  {len(report['classes']):,} {'classes' if kind == 'images' else 'folders'}: {ranked}"
+        if report["unlabelled"]:
+            yield f"  {report['unlabelled']:,} {kind} have no {'class' if kind == 'images' else 'folder'}"
+    elif "tasks" not in report:
+        yield "  no classes"
+    if report["repeated"]:
+        yield f"  {report['repeated']:,} repeat another file of it, byte for byte"
+    for other, files in report["shared"].items():
+        yield f"  {len(files):,} are also in {other}, such as {files[0]['file']}, which is {files[0]['same_as']}"
+    yield from listing("damaged, and read in part:", report.get("damaged", ()))
+    yield from listing("cannot read", report["broken"])
 
 
-def _inspect_in_worker(index: int) -> Finding:
-    return _inspect(_images, index)
+def ranking(counts: Mapping[str, int]) -> str:
+    ranked = [f"{name} ({count:,})" for name, count in Counter(counts).most_common()]
+    return ", ".join(ranked if len(ranked) <= _MOST_NAMED else [*ranked[:5], "...", *ranked[-5:]])
 
 
-def _inspect(images: Images, index: int) -> Finding:
+def listing(words: str, entries: Sequence[Mapping[str, str]]) -> Iterator[str]:
+    yield from (f"  {words} {entry['file']}: {entry['reason']}" for entry in entries)
+
+
+@contextmanager
+def noting_messages() -> Iterator[list[str]]:
+    """What is said inside, such as which files were ignored and why."""
+    notes, handler, logger = list[str](), logging.Handler(), logging.getLogger("ssl_models")
+    handler.emit = lambda record: notes.append(record.getMessage())  # type: ignore[method-assign]
+    logger.addHandler(handler)
     try:
-        return decode(images.read(index), _CANVAS)[1]
-    except BrokenImage as error:
-        return str(error)
+        yield notes
+    finally:
+        logger.removeHandler(handler)

@@ -42,12 +42,16 @@ class Table:
         return sorted({at for row in self.rows for at, cell in enumerate(row) if cell and at not in besides})
 
 
-def read_text(file: Path, flag: str, most_bytes: int = MAX_BYTES, errors: str = "strict") -> str:
+def decode_text(content: bytes, errors: str = "strict") -> str:
     """UTF-8, or what a byte order mark says."""
+    return str(webencodings.decode(content, "utf-8", errors)[0])
+
+
+def read_text(file: Path, flag: str, most_bytes: int = MAX_BYTES, errors: str = "strict") -> str:
     try:
         if file.stat().st_size > most_bytes:
             raise UserError(f"{flag} {file} is larger than {most_bytes:,} bytes, the limit.")
-        return str(webencodings.decode(file.read_bytes(), "utf-8", errors)[0])
+        return decode_text(file.read_bytes(), errors)
     except OSError as error:
         raise UserError(f"{flag} is {file}, which cannot be read: {error.strerror}.") from None
     except UnicodeError as error:

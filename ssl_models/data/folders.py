@@ -3,19 +3,21 @@
 import logging
 import os
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from ssl_models.data.decode import MAX_FILE_BYTES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
+from ssl_models.compatibility import correction
+from ssl_models.data.decode import LATER_SUFFIXES, MAX_FILE_BYTES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
 from ssl_models.data.images import Images, PackedBytes, Rows, Store
 from ssl_models.data.splits import WHOLE, is_split_layout
 from ssl_models.errors import UserError
+from ssl_models.outputs import users_files
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +31,8 @@ class Listing:
     store: Store
     paths: Sequence[str]
     location: object
-
-    def images(self) -> Splits:
-        return split_by_folders(self.store, self.paths, rows=image_rows(self.paths, self.location))
+    splits: Mapping[str, str] = field(default_factory=dict)
+    """For each path, the split that a README gives it."""
 
 
 def suffix(path: str) -> str:
@@ -44,11 +45,12 @@ def is_hidden(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name in ("__MACOSX", "@eaDir")
 
 
-def image_rows(paths: Sequence[str], location: object) -> list[int]:
-    """Which paths are images. Reports the rest, and refuses a source with none."""
+def image_rows(paths: Sequence[str], location: object, used: Collection[int] = ()) -> list[int]:
+    """Which paths are images. Reports the rest that are not `used`, and refuses a source with none."""
     suffixes = list(map(suffix, paths))
-    rows = [row for row, ending in enumerate(suffixes) if ending in SUFFIXES]
-    others = Counter(ending for ending in suffixes if ending not in SUFFIXES)
+    known = SUFFIXES if correction(LATER_SUFFIXES.intersection(suffixes)) else SUFFIXES - LATER_SUFFIXES
+    rows = [row for row, ending in enumerate(suffixes) if ending in known]
+    others = Counter(ending for row, ending in enumerate(suffixes) if ending not in known and row not in used)
     unreadable = [
         f"{count:,} .{ending} file(s) in {location} cannot be read and are left out: {UNREADABLE_SUFFIXES[ending]}."
         for ending, count in others.items()
@@ -67,31 +69,46 @@ def image_rows(paths: Sequence[str], location: object) -> list[int]:
 
 
 def split_by_folders(
-    store: Store, paths: Sequence[str], labels: Sequence[str | None] | None = None, rows: Sequence[int] | None = None
+    store: Store,
+    paths: Sequence[str],
+    rows: Iterable[int],
+    labels: Mapping[int, str] = {},
+    given: Mapping[int, Collection[str]] = {},
+    location: str = "",
 ) -> Splits:
-    """Each top folder as a split and, unless they form a train/val layout, everything as `WHOLE`.
+    """The `given` splits of the rows. Else each top folder and, unless those form a train/val layout, all as `WHOLE`.
 
-    Without `labels`, an image's class is the first folder below those that all images of its split share.
+    In a split without `labels`, an image's class is the first folder below those that all its images share.
     """
-    order = sorted(range(len(paths)) if rows is None else rows, key=paths.__getitem__)
-    by_folder: dict[str | None, list[int]] = defaultdict(list)
+    order = sorted(rows, key=paths.__getitem__)
+    members: dict[str | None, list[int]] = defaultdict(list)
     for row, folder in zip(order, _first_folders(paths, order), strict=True):
-        by_folder[folder].append(row)
+        for name in given.get(row, [None]) if given else [folder]:
+            members[name].append(row)
 
     def select(rows: list[int]) -> Images:
-        names = list(_first_folders(paths, rows)) if labels is None else [labels[row] for row in rows]
-        return Images.with_class_names(store, np.array(rows, np.int64), names)
+        if any(row in labels for row in rows):
+            return Images.with_class_names(store, np.array(rows, np.int64), list(map(labels.get, rows)))
+        found = Images.with_class_names(store, np.array(rows, np.int64), list(_first_folders(paths, rows)))
+        shared = os.path.join(location, _shared_folder(paths, rows)).removeprefix(os.path.dirname(location))
+        return replace(found, folders=shared.split("/")[::-1])
 
-    splits: Splits = {folder: partial(select, rows) for folder, rows in by_folder.items() if folder is not None}
-    if not is_split_layout(splits):
+    splits: Splits = {name: partial(select, own) for name, own in members.items() if name is not None}
+    if not given and not is_split_layout(splits):
         splits[WHOLE] = partial(select, order)
-    elif None in by_folder:
-        log.warning(f"{len(by_folder[None]):,} image(s) lie beside the splits' folders, and are left out.")
+    elif None in members:
+        log.warning(f"{len(members[None]):,} image(s) belong to none of the splits, and are left out.")
     return splits
 
 
+def _shared_folder(paths: Sequence[str], sorted_rows: Sequence[int]) -> str:
+    """With its last slash."""
+    shared = os.path.commonprefix([paths[sorted_rows[0]], paths[sorted_rows[-1]]])  # noqa: RUF071
+    return shared[: shared.rfind("/") + 1]
+
+
 def _first_folders(paths: Sequence[str], sorted_rows: Sequence[int]) -> Iterable[str | None]:
-    shared = os.path.commonprefix([paths[sorted_rows[0]], paths[sorted_rows[-1]]]).rfind("/") + 1  # noqa: RUF071
+    shared = len(_shared_folder(paths, sorted_rows))
     for row in sorted_rows:
         end = paths[row].find("/", shared)
         yield paths[row][shared:end] if end > shared else None
@@ -143,7 +160,10 @@ def read_file(path: str | bytes) -> bytes:
 
 
 def walk(root: Path) -> list[str]:
-    """The visible files below `root`, relative to it. Links are followed, and each folder is read once."""
+    """The visible files below `root`, relative to it, but for our own output.
+
+    Links are followed, and each folder is read once.
+    """
     paths: list[str] = []
     seen: set[tuple[int, int]] = set()
     pending = deque([""])
@@ -166,8 +186,4 @@ def walk(root: Path) -> list[str]:
                 paths.append(folder + entry.name)
             elif entry.is_dir():
                 pending.append(f"{folder}{entry.name}/")
-    return paths
-
-
-def list_files(root: Path, paths: Sequence[str]) -> Listing:
-    return Listing(FileStore(root, paths), paths, root)
+    return users_files(root, paths)

@@ -1,18 +1,26 @@
 """A set of encoded images with random access, whatever holds their bytes."""
 
 import hashlib
+import logging
 import os
+import re
+import unicodedata
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from ssl_models.compatibility import correction
 from ssl_models.data.decode import BrokenImage
 from ssl_models.errors import UserError
+from ssl_models.in_hand import take_in_hand
+
+log = logging.getLogger(__name__)
 
 Rows = NDArray[np.int64]
 UNLABELLED = -1
@@ -20,7 +28,15 @@ MISSING = -1
 """In place of a row, for an image that has no file of labels."""
 LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
 """What tables usually call their column of labels, the likeliest first."""
+NO_LABEL = ("-1", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None")
+"""Beside an empty cell and the word unlabelled: `datasets`' -1, and what pandas reads as missing."""
 _SAMPLED_FILES = 64
+
+
+def class_name(label: object) -> str | None:
+    """The one rule for every source. None stands for no label, and 3.0 is the class 3."""
+    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", "" if label is None else unicodedata.normalize("NFC", str(label).strip()))
+    return None if text in NO_LABEL or text.lower() in ("", "unlabeled", "unlabelled") else text
 
 
 class PackedBytes:
@@ -59,21 +75,39 @@ class Images:
     labels: Rows
     """Indices into `classes`, or UNLABELLED."""
     classes: Sequence[str]
+    folders: Sequence[str] = field(default=(), kw_only=True)
+    """The names of the folders that hold them all, the innermost first."""
 
     @classmethod
-    def with_class_names(cls, store: Store, rows: Rows, names: Sequence[str | None]) -> "Images":
-        classes = sorted({name for name in names if name is not None})
-        index: dict[str | None, int] = {None: UNLABELLED, **{name: i for i, name in enumerate(classes)}}
+    def with_class_names(
+        cls, store: Store, rows: Rows, names: Sequence[str | None], declared: Collection[str] = ()
+    ) -> "Images":
+        """A `declared` name is a class, whatever it says."""
+        given = {name: name for name in set(names)}
+        meant = {name: name if name in declared else class_name(name) for name in given}
+        meant = meant if correction(meant != given) else given
+        if words := sorted(name for name, own in meant.items() if name and own is None and name[0] != "-"):
+            log.info(f"Images that are labelled {' or '.join(words)} count as having no label.")
+        classes = sorted({name for name in meant.values() if name is not None})
+        place: dict[str | None, int] = {None: UNLABELLED, **{name: i for i, name in enumerate(classes)}}
+        index = {name: place[own] for name, own in meant.items()}
         return cls(store, rows, np.array([index[name] for name in names], np.int64), classes)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, index: int) -> bytes:
+        take_in_hand(self.name(index))
         return self.store.read(int(self.rows[index]))
 
     def name(self, index: int) -> str:
         return self.store.name(int(self.rows[index]))
+
+    def checksum(self, index: int) -> str:
+        """Of a file's bytes; empty if it has none or cannot be read."""
+        with suppress(BrokenImage):
+            return checksum(self.read(index))
+        return ""
 
     def take(self, indices: Rows) -> Self:
         return replace(self, rows=self.rows[indices], labels=self.labels[indices])
@@ -85,8 +119,13 @@ class Images:
         return replace(taken, labels=taken.labels_in(classes), classes=classes)
 
     def labels_in(self, classes: Sequence[str]) -> Rows:
-        """The labels as indices into another set's classes. Those it lacks are UNLABELLED."""
+        """The labels as indices into another set's classes. Those it lacks are UNLABELLED.
+
+        Images of only one class have it in their `folders`.
+        """
         index = {name: i for i, name in enumerate(classes)}
+        if index.keys().isdisjoint(self.classes) and (sole := [index[x] for x in self.folders if x in index]):
+            return np.full(len(self), sole[0])
         return np.array([*(index.get(name, UNLABELLED) for name in self.classes), UNLABELLED])[self.labels]
 
     def fingerprint(self) -> str:
@@ -115,6 +154,17 @@ class Images:
             )
         store = MemoryStore(map(self.name, range(len(self))), self.read)
         return replace(self, store=store, rows=np.arange(len(self)))
+
+
+def count_shared(first: Images, second: Images) -> int:
+    """How many of `second` are also in `first`, byte for byte. Only files of equal sizes are read."""
+    ours, theirs = (x.store.byte_sizes(x.rows) for x in (first, second))
+    known = {first.checksum(index) for index in np.flatnonzero(np.isin(ours, theirs)).tolist()} - {""}
+    return sum(second.checksum(index) in known for index in np.flatnonzero(np.isin(theirs, ours)).tolist())
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha1(content, usedforsecurity=False).hexdigest()[:16] if content else ""
 
 
 def plain_images(store: Store, rows: Rows) -> Images:

@@ -46,6 +46,9 @@ class LabelColumns:
     def sources(self) -> list[str]:
         return [name for name in self._columns if name != self._images]
 
+    def why_absent(self, source: str) -> None:
+        return None
+
     def images(self, split: str) -> Images:
         table, title = self._open(split), self._tables.title(split)
         if not len(table):
@@ -63,7 +66,7 @@ class LabelColumns:
             return _ArrayStore(table, column, title, as_image=column.casefold() == self._images)
         if isinstance(table.features[column], datasets.Image):
             table = table.cast_column(column, datasets.Image(decode=False))
-        return TableStore(table, column, title, self._tables.root)
+        return TableStore(table, [column], title, self._tables.root)
 
 
 def _may_hold_maps(kind: Any) -> bool:

@@ -4,18 +4,21 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from ssl_models.data.decode import SUFFIXES
-from ssl_models.data.folders import Listing, suffix
+from ssl_models.compatibility import correction
+from ssl_models.data.csv_files import decode_text
+from ssl_models.data.decode import SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
+from ssl_models.data.folders import Listing, image_rows, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.path_lists import list_paths
 from ssl_models.data.sources import TableSplits, locate
-from ssl_models.data.splits import WHOLE, is_split_layout
+from ssl_models.data.splits import WHOLE, is_split_layout, is_split_name
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,24 @@ log = logging.getLogger(__name__)
 IMAGE_FOLDERS = ("images", "image", "jpegimages", "imgs", "img", "rgb", "photos")
 MASK_NAMES = ("mask", "segmentation", "annotation", "label", "segmentation_mask", "gt")
 LABEL_SUFFIXES = SUFFIXES | {"npy"}
+_TEXTS = ("json", "xml", "txt")
+_OTHER_LABELS = {
+    "exr",
+    "pfm",
+    "mat",
+    "h5",
+    "hdf5",
+    "npz",
+    "pt",
+    "nii",
+    "gz",
+    "json",
+    "xml",
+    "txt",
+    *UNREADABLE_SUFFIXES,
+}
+_FORMS = "PNG, TIFF or .npy"
+_COCO = re.compile(r"(instances_|panoptic_|stuff_|coco)[^/]*\.json$", re.IGNORECASE)
 
 
 class LabelSource(Protocol):
@@ -36,6 +57,9 @@ class LabelSource(Protocol):
 
     @property
     def splits(self) -> Collection[str]: ...
+
+    def why_absent(self, source: str) -> str | None:
+        """For a folder that is there, and yet not among the `sources`."""
 
     def images(self, split: str) -> Images: ...
 
@@ -67,12 +91,22 @@ class LabelFolders:
         usable = sorted(
             (row for row, path in enumerate(paths) if suffix(path) in LABEL_SUFFIXES), key=paths.__getitem__
         )
+        if not usable:
+            image_rows(paths, self.location)  # It says why there are none.
         parts = dict(zip(usable, below_shared_folder([paths[row] for row in usable]), strict=True))
         folders = {(depth, name) for own in {x[:-1] for x in parts.values()} for depth, name in enumerate(own)}
         wanted = IMAGE_FOLDERS if image_folder is None else (image_folder.casefold(),)
         masks = sorted((depth, name) for depth, name in folders if is_mask_name(name))
         named = [(depth, wanted.index(name)) for depth, name in folders if name in wanted]
         named = [x for x in named if not for_masks or x[0] in dict(masks)]
+        self._others = {
+            path.casefold().split("/")[-1 - up]: suffix(path)
+            for path in paths
+            if suffix(path) in _OTHER_LABELS
+            for up in range(1, min(path.count("/"), 2) + 1)
+        }
+        if not masks and not (named and any(x not in wanted for depth, x in folders if depth == min(named)[0])):
+            self._refuse_other_labels(paths)
         if not named and (image_folder is not None or not masks):
             labels = "a folder named masks" if for_masks else "a folder of labels for each task"
             raise UserError(
@@ -93,22 +127,73 @@ class LabelFolders:
             row: own[:depth] + own[depth + 1 :] if own[depth:-1] and own[depth] in dropped else own
             for row, own in parts.items()
         }
-        self.splits = self._split()
+        self.splits = self._split(listing)
         self._matches: dict[tuple[str, str], Rows] = {}
 
-    def _split(self) -> dict[str, list[int]]:
+    def _refuse_other_labels(self, paths: Sequence[str]) -> None:
+        """Where no folder holds labels that can be read."""
+        if coco := next(filter(_COCO.search, paths), None):
+            raise UserError(
+                f"{self.location} has its labels in COCO's JSON ({os.path.basename(coco)}), which cannot be read. "
+                "Draw them as a folder of masks beside the images', for example with pycocotools."
+            )
+        images = {name for path in paths if suffix(path) in SUFFIXES for name in path.casefold().split("/")[:-1]}
+        folders = sorted(x for x in self._others.keys() - images if is_mask_name(x) or self._others[x] not in _TEXTS)
+        if folders:
+            raise UserError(self.why_absent(folders[0]))
+
+    def _split(self, listing: Listing) -> dict[str, list[int]]:
         members: dict[str, list[int]] = defaultdict(list)
         for index, row in enumerate(self._rows.tolist()):
-            members[self._keys[row][0] if len(self._keys[row]) > 1 else WHOLE].append(index)
+            folder = self._keys[row][0] if len(self._keys[row]) > 1 else WHOLE
+            members[listing.splits.get(listing.paths[row], folder)].append(index)
         if not is_split_layout(members):
+            if correction(listed := self._listed_splits(listing)):
+                return listed
             members[WHOLE] = list(range(len(self._rows)))
         elif loose := members.pop(WHOLE, None):
             log.warning(f"{len(loose):,} image(s) lie beside the splits' folders, and are left out.")
         return dict(members)
 
+    def _listed_splits(self, listing: Listing) -> dict[str, list[int]]:
+        """From a folder of lists such as train.txt and val.txt, with an image's name at the start of each line.
+
+        Pascal VOC has such a folder for each kind of labels.
+        """
+        folders: dict[str, dict[str, int]] = defaultdict(dict)
+        for row, path in enumerate(listing.paths):
+            if suffix(path) == "txt" and is_split_name(name := os.path.basename(path)[:-4]):
+                folders[os.path.dirname(path)][name] = row
+        if not (candidates := [folder for folder, lists in folders.items() if is_split_layout(lists)]):
+            return {}
+        places = defaultdict(list)
+        for index, row in enumerate(self._rows.tolist()):
+            places[self._keys[row][-1]].append(index)
+        splits: dict[str, list[int]] = {}
+        folder = min(candidates, key=lambda x: ("segmentation" not in x.lower(), x.count("/"), x))
+        for name, row in folders[folder].items():
+            with suppress(BrokenImage):
+                lines = decode_text(listing.store.read(row), "surrogateescape").casefold().splitlines()
+                found = [_named_by(line, places) for line in lines if line.strip()]
+                if any(len(own) > 1 for own in found):
+                    raise UserError(f"{listing.store.name(row)} lists a name that several images have. Rename them.")
+                if missing := found.count([]):
+                    log.warning(f"{missing:,} line(s) of {listing.store.name(row)} name no image, and are ignored.")
+                splits |= {name: sorted({own[0] for own in found if own})} if any(found) else {}
+        if is_split_layout(splits):
+            log.info(f"The splits are those that {os.path.dirname(listing.store.name(row))} lists.")
+            return splits
+        log.warning(f"The lists beside {listing.store.name(row)} name too few images, so they give no splits.")
+        return {}
+
     @property
     def sources(self) -> list[str]:
         return sorted(self._label_rows)
+
+    def why_absent(self, source: str) -> str | None:
+        if (ending := self._others.get(source)) is None:
+            return None
+        return f"{source} in {self.location} holds .{ending} files, which cannot be read. Save them as {_FORMS}."
 
     def images(self, split: str) -> Images:
         return plain_images(self._store, self._rows[self.splits[split]])
@@ -120,6 +205,12 @@ class LabelFolders:
             places = match_labels(images, labels, lambda at: self._store.name(rows[at]), (source, task))
             self._matches[source, task] = np.append(rows, MISSING)[places]
         return self._store, self._matches[source, task][self.splits[split]]
+
+
+def _named_by(line: str, places: Mapping[str, list[int]]) -> list[int]:
+    """The line, or its first word, is an image's name or path, with or without its suffix."""
+    names = [re.split(r"[\\/]", text.strip(" \t\"',;"))[-1] for text in (re.split(r"[\s,;]", line.strip())[0], line)]
+    return next((places[x] for name in names for x in (name, name.rpartition(".")[0]) if x in places), [])
 
 
 def below_shared_folder(paths: Sequence[str]) -> list[tuple[str, ...]]:

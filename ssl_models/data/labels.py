@@ -3,15 +3,21 @@
 import io
 import math
 import warnings
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ssl_models.data.decode import FORMATS, MAX_PIXELS, BrokenImage
+from ssl_models.data.decode import BrokenImage, open_image
+from ssl_models.data.images import Images
+from ssl_models.data.repairs import repaired
+from ssl_models.errors import UserError
 
 _NPY = b"\x93NUMPY"
 _ASPECT_TOLERANCE = 0.05
+_PALETTES_COMPARED = 32
+_MOST_PIXELS_KEPT = 1 << 25
 
 
 class WrongLabel(Exception):
@@ -24,11 +30,27 @@ class Label(NamedTuple):
     is_lossy: bool
 
     def grey(self) -> np.ndarray:
-        """(H, W)."""
+        """(H, W). What is transparent is 0, unless the values beneath tell it apart."""
         values = self.values
         if values.shape[2] > 4 or (values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any()):
-            raise WrongLabel("is in colour. Save one value for each pixel, as a grey or palette PNG or a .npy array")
-        return values[..., 0].astype(np.uint8) if values.dtype == bool else values[..., 0]
+            raise WrongLabel("is in colour. Save each pixel's class number or value, as a grey PNG or a .npy array")
+        grey = values[..., 0].astype(np.uint8) if values.dtype == bool else values[..., 0]
+        if (opacity := self._opacity()) is None or (grey != grey.flat[0]).any():
+            return grey
+        return np.where(opacity > 0, grey, 0) if grey.flat[0] else opacity
+
+    def coverage(self) -> np.ndarray:
+        """(H, W), for a mask of one object, which may be drawn in any colour on a transparent ground."""
+        if (opacity := self._opacity()) is None:
+            return self.grey()
+        shown = self.values[opacity > 0][:, :-1]
+        is_black_and_white = shown.size and shown.min() == 0 < shown.max() and (shown == shown[:, :1]).all()
+        return np.where(opacity > 0, self.values[..., 0], 0) if is_black_and_white else opacity
+
+    def _opacity(self) -> np.ndarray | None:
+        """None where nothing is transparent."""
+        last = self.values[..., -1]
+        return last if self.values.shape[2] in (2, 4) and last.dtype.kind == "u" and not last.all() else None
 
     def classes(self) -> np.ndarray:
         """(H, W)."""
@@ -42,7 +64,9 @@ def read_label(content: bytes, name: str, palette: Literal["classes", "levels", 
     try:
         values, is_lossy = (_array(content), False) if content.startswith(_NPY) else _image(content, palette)
     except MemoryError:
-        raise
+        raise UserError(f"Out of memory while decoding {name}. Shrink it, or lower --num-workers.") from None
+    except BrokenImage as error:
+        raise BrokenImage(f"its label {name}: {error}") from None
     except Exception as error:  # Pillow's and NumPy's readers raise many types on damaged input.
         reason = f"is damaged, or neither an image nor a .npy array ({type(error).__name__})" if content else "is empty"
         raise BrokenImage(f"its label {name} {reason}") from None
@@ -62,15 +86,40 @@ def _array(content: bytes) -> np.ndarray:
 
 def _image(content: bytes, palette: str) -> tuple[np.ndarray, bool]:
     with warnings.catch_warnings(action="ignore"):
-        stored = Image.open(io.BytesIO(content), formats=FORMATS)
-        if stored.width * stored.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(stored)
+        stored = open_image(content if content.startswith(b"\xff") else repaired(content))
+        step = math.ceil(math.sqrt(stored.width * stored.height / _MOST_PIXELS_KEPT))
+        size = max(1, stored.width // step), max(1, stored.height // step)
+        image = ImageOps.exif_transpose(stored.resize(size, Image.Resampling.NEAREST) if step > 1 else stored)
     if image.mode == "P" and palette != "classes":  # An optimiser may have made a palette of its levels.
-        colours = np.asarray(image.convert("RGB"))
-        if palette == "colours" or (colours == colours[..., :1]).all():
+        colours = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        if palette == "colours" or (colours[..., :3] == colours[..., :1]).all():
             return colours, False
     return np.asarray(image), stored.format == "JPEG"
+
+
+def check_palettes(*sets: Images) -> None:
+    """A class is read from a pixel's number in its palette. Refuses masks in which that differs for one colour."""
+    numbers: dict[bytes, tuple[int, str]] = {}
+    for masks in sets:
+        for index in np.unique(np.linspace(0, len(masks) - 1, min(len(masks), _PALETTES_COMPARED)).astype(int)):
+            for colour, number in _palette(masks, index).items():
+                first, where = numbers.setdefault(colour, (number, masks.name(index)))
+                if first != number:
+                    raise UserError(
+                        f"The colour {tuple(colour)} is number {first} in the palette of {where}, and {number} in that "
+                        f"of {masks.name(index)}, so the classes would differ between files. Save each pixel's class "
+                        "number in a grey PNG, or give all masks one palette."
+                    )
+
+
+def _palette(masks: Images, index: int) -> dict[bytes, int]:
+    """The colours that only one of its numbers has."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # `read_label` says what is wrong.
+        if (image := open_image(masks.read(index))).mode == "P":
+            palette, used = bytes(image.getpalette() or ()), np.flatnonzero(image.histogram()).tolist()
+            colours = [palette[3 * number : 3 * number + 3] for number in used]
+            return {colour: number for colour, number in zip(colours, used, strict=True) if colours.count(colour) == 1}
+    return {}
 
 
 def check_shape(label: tuple[int, ...], image: tuple[int, ...], image_name: str) -> None:

@@ -1,8 +1,10 @@
 """Worker processes, and the copy of their batches to the device, which overlaps the step before."""
 
+import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -11,18 +13,23 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ssl_models.data.batches import READ_AHEAD, Batch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.errors import UserError
 from ssl_models.signals import STOP_SIGNALS
 
+log = logging.getLogger(__name__)
+
+PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+"""Whatever Python's default is. Forked workers share the lists of files, and are this process's own children."""
 PIECE_BYTES = 16 * 2**20
 """torch keeps and reuses pinned blocks, but rounds each up to a power of two. Pieces of this size waste nothing."""
 
@@ -49,7 +56,7 @@ def load_batches(
     complete: Callable[[Any], Any] | None = None,
 ) -> Generator[Any, None, None]:
     """`reader`'s batches, on `device`, where `complete` may finish each. Closing the generator ends the workers."""
-    closed = multiprocessing.RawValue("b", 0)
+    closed = PROCESSES.RawValue("b", 0)
     # A scheduler signals every process of a job. Workers inherit this mask, and so live until the run has saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -61,7 +68,8 @@ def load_batches(
                 sampler=requests,
                 num_workers=workers,
                 prefetch_factor=READ_AHEAD if workers else None,
-                collate_fn=_unchanged,
+                multiprocessing_context=PROCESSES if workers else None,
+                collate_fn=_ready_to_send,
                 worker_init_fn=partial(end_with_parent, os.getpid(), closed),
                 generator=torch.Generator(),  # Otherwise starting a loader would draw from the model's generator.
             )
@@ -84,10 +92,35 @@ def load_batches(
 def _raise_if_error(batch: Batch | UserError) -> Batch:
     if isinstance(batch, UserError):
         raise batch
+    if batch.is_piped:
+        _warn_of_pipes()
     return batch
 
 
-def _unchanged(batch: Any) -> Any:
+@cache
+def _warn_of_pipes() -> None:
+    log.warning("Shared memory is full, so batches travel more slowly. Enlarge /dev/shm, as with docker --shm-size 8g.")
+
+
+class _Piped:
+    """Arrives as the tensor, by value."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._values = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self._values,)
+
+
+def _ready_to_send(batch: Any) -> Any:
+    """torch would share the tensors in a thread whose failure nobody hears of, and the run would hang."""
+    if not get_worker_info() or not isinstance(batch, Batch):
+        return batch
+    tensors = {name: x for name, x in vars(batch).items() if isinstance(x, Tensor) or _stays_on_host(x)}
+    try:
+        tree_map_only(Tensor, Tensor.share_memory_, tensors)
+    except RuntimeError:
+        return replace(batch, **tree_map_only(Tensor, _Piped, tensors), is_piped=True)
     return batch
 
 

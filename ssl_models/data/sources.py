@@ -5,7 +5,8 @@ import io
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,15 +21,19 @@ from ssl_models.config.fields import refuse_unused
 from ssl_models.config.shared import DEMO_DATA, DataConfig, is_demo
 from ssl_models.data import archives
 from ssl_models.data.decode import SUFFIXES
-from ssl_models.data.folders import Listing, Splits, list_files, suffix, walk
+from ssl_models.data.folders import FileStore, Listing, Splits, suffix, walk
 from ssl_models.data.images import UNLABELLED, Images, JoinedStore, MemoryStore
 from ssl_models.data.path_lists import open_path_list
-from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, training_split
+from ssl_models.data.repositories import declared_splits
+from ssl_models.data.side_tables import open_listing, side_tables
+from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, splits_of_shards, training_split
+from ssl_models.data.webdataset import is_webdataset
 from ssl_models.errors import UserError, did_you_mean
+from ssl_models.outputs import users_files
 
 log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+|@[\w./-]+){0,2}")
 _LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
 _KINDS = (
     "a folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set or a Hub id (owner/name)"
@@ -42,6 +47,8 @@ class Source:
     splits: dict[str, Callable[[], Any]]
     """For each split, a function that opens it: as `Images` or, for a table with `--streaming`, as a `Stream`."""
     is_table: bool = False
+    has_columns: bool = False
+    """Whether a list, or a table among its images, gives the labels."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,7 @@ def choose_splits(config: DataConfig, source: Source, other: Source | None) -> t
     train = source.splits[split]()
     if other is not None:
         return split, train, other.splits[scored_split(other.splits, config.eval_split, str(config.eval_data))]()
-    # Unless it is asked for by name, the training split is no candidate.
-    candidates = set(source.splits) - {split} if split and not config.eval_split else source.splits
-    name = evaluation_split(candidates, config.eval_split, location)
+    name = evaluation_split(source.splits, config.eval_split, location, split)
     if WHOLE not in source.splits and (unused := sorted(set(source.splits) - {split, name})):
         log.info(f"Splits of {location} that are not used: {', '.join(unused)}.")
     return split, train, None if name is None else source.splits[name]()
@@ -97,8 +102,9 @@ def refuse_table_settings(config: DataConfig, source: Source, other: Source | No
             f"--streaming is for Parquet, WebDataset shards and Hub ids. {config.data} is read in place; leave it out."
         )
     if not source.is_table and not (other and other.is_table):
-        for name in ("image_column", "label_column"):
-            refuse_unused(config, name, "a table as --data, such as Parquet or a Hub id")
+        refuse_unused(config, "image_column", "a table as --data, such as Parquet or a Hub id")
+        if not source.has_columns and not (other and other.has_columns):
+            refuse_unused(config, "label_column", "a table or a list as --data, or a folder with a metadata.csv")
 
 
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
@@ -106,10 +112,11 @@ def open_source(location: str, config: DataConfig, flag: str = "--data") -> Sour
         return Source(open_demo())
     found = locate(location, config.streaming, flag)
     if isinstance(found, Listing):
-        return Source(found.images())
+        has_columns = config.label_column is not None and bool(side_tables(found.paths))
+        return Source(open_listing(found, config.label_column if has_columns else None), has_columns=has_columns)
     if isinstance(found, Path):
         with _reading(location, flag):
-            return Source(open_path_list(found))
+            return Source(open_path_list(found, config.label_column), has_columns=True)
 
     def open_split(name: str) -> Any:
         from ssl_models.data.streams import Stream
@@ -127,11 +134,14 @@ def locate(location: str, streaming: bool, flag: str) -> Listing | TableSplits |
         return TableSplits(location, Path.cwd(), _tables().hub_tables(location, streaming))
     path = Path(absolute(location))
     with _reading(location, flag):
+        folder, colon, configuration = str(path).rpartition(":")
+        if colon and not path.exists() and Path(folder, "README.md").is_file():
+            return _in_folder(location, streaming, Path(folder), configuration)
         is_saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
         if is_saved and any(path.glob("**/*.arrow")):
             return TableSplits(location, path, _tables().saved_tables(path, streaming))
         if path.is_dir():
-            return _among(location, streaming, path, walk(path))
+            return _in_folder(location, streaming, path, None)
         if path.is_file():
             if path.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow")):
                 return _among(location, streaming, path.parent, [path.name])
@@ -140,7 +150,8 @@ def locate(location: str, streaming: bool, flag: str) -> Listing | TableSplits |
             raise UserError(f"{flag} is {location}, a kind of file that cannot be read as a data set. Give {_KINDS}.")
     if matches := _expand(str(path)):
         root = Path(os.path.commonpath([match.parent for match in matches]))
-        return _among(location, streaming, root, [match.relative_to(root).as_posix() for match in matches])
+        paths = [match.relative_to(root).as_posix() for match in matches]
+        return _among(location, streaming, root, users_files(root, paths, is_whole=False))
     siblings = [sibling.name for sibling in islice(path.parent.glob("*"), 1000)]
     raise UserError(f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} Give {_KINDS}.")
 
@@ -179,18 +190,55 @@ def _reading(location: str, flag: str) -> Iterator[None]:
         raise UserError(f"{flag} is {location}, which cannot be read: {error.strerror}.") from None
 
 
-def _among(location: str, streaming: bool, root: Path, paths: Sequence[str]) -> Listing | TableSplits:
-    """Image files win, so that a stray archive or table among them changes nothing."""
-    if any(suffix(path) in SUFFIXES for path in paths):
-        return list_files(root, paths)
-    for builder in ("parquet", "arrow"):
-        if shards := [root / path for path in sorted(paths) if suffix(path) == builder]:
-            return TableSplits(location, root, _tables().shard_tables(builder, shards, streaming))
-    if packed := [root / path for path in sorted(paths) if path.lower().endswith(archives.ENDINGS)]:
-        if archives.is_webdataset(packed[0]) or (streaming and suffix(packed[0].name) != "zip"):
-            return TableSplits(location, root, _tables().shard_tables("webdataset", packed, streaming))
-        return archives.list_archives(packed, location)
-    return list_files(root, paths)
+def _in_folder(location: str, streaming: bool, root: Path, configuration: str | None) -> Listing | TableSplits:
+    paths = walk(root)
+    if declared := declared_splits(root, paths, configuration):
+        given = {} if {*declared.values()} == {WHOLE} else declared
+        return _among(location, streaming, root, list(declared), given)
+    found = _among(location, streaming, root, paths)
+    if isinstance(found, TableSplits):
+        _refuse_versions(root, paths)
+    return found
+
+
+def _refuse_versions(root: Path, paths: Sequence[str]) -> None:
+    """Such as 160px/ and 320px/, which hold the same images."""
+    folders = defaultdict(set)
+    for path in paths:
+        top, slash, rest = path.partition("/")
+        if slash and suffix(rest) in ("parquet", "arrow") and "train" in rest.lower() and "=" not in top:
+            folders[rest].add(top)
+    if versions := sorted({top for tops in folders.values() if len(tops) > 1 for top in tops}):
+        raise UserError(
+            f"{', '.join(versions)} in {root} each hold a training split. Give one, such as {root / versions[0]}, or "
+            f"join them with a pattern: '{root}/**/*.parquet'."
+        )
+
+
+def _among(
+    location: str, streaming: bool, root: Path, paths: Sequence[str], given: Mapping[str, str] = {}
+) -> Listing | TableSplits:
+    """Image files win, so that a stray archive or table among them changes nothing. `given` has each path's split."""
+
+    def tables(builder: str, shards: Sequence[str]) -> TableSplits:
+        shared = os.path.commonpath([os.path.dirname(path) for path in shards])
+        splits = [given[x] for x in shards] if given else splits_of_shards([x[len(shared) :] for x in shards])
+        return TableSplits(
+            location, root, _tables().shard_tables(builder, [root / x for x in shards], splits, streaming)
+        )
+
+    if not any(suffix(path) in SUFFIXES for path in paths):
+        packed = sorted(path for path in paths if path.lower().endswith(archives.ENDINGS))
+        # img2dataset writes a table of addresses beside each tar.
+        described = {"metadata", *(path.partition(".tar")[0] for path in packed)} if packed else set()
+        for builder in ("parquet", "arrow"):
+            if shards := sorted(x for x in paths if suffix(x) == builder and x.rpartition(".")[0] not in described):
+                return tables(builder, shards)
+        if packed and (is_webdataset(root / packed[0]) or (streaming and suffix(packed[0]) != "zip")):
+            return tables("webdataset", packed)
+        if packed:
+            return archives.list_archives([root / path for path in packed], location, [given.get(x) for x in packed])
+    return Listing(FileStore(root, paths), paths, root, given)
 
 
 def _tables() -> Any:

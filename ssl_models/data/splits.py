@@ -1,34 +1,60 @@
 """Which part of a source is for training and which for evaluation: named splits, or images that are held out."""
 
+import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from ssl_models.compatibility import correction
 from ssl_models.data.identities import by_identity
-from ssl_models.data.images import Images
+from ssl_models.data.images import Images, count_shared
 from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
+
+log = logging.getLogger(__name__)
 
 WHOLE = ""
 """The name for everything in a source that has no splits."""
 
 _TRAINING = ("train", "training")
-_EVALUATION = ("validation", "val", "valid", "test", "testing")
-_IN_FILE_NAME = re.compile(rf"(?<![a-z])({'|'.join(_TRAINING + _EVALUATION)})(?![a-z])")
+_EVALUATION = ("validation", "val", "valid", "dev", "test", "testing", "eval", "evaluation")
+"""`datasets`' words for these splits, the preferred first."""
+_LATER_WORDS = {"dev", "eval", "evaluation"}
+_WORD = re.compile(rf"(?<![a-z])({'|'.join(_TRAINING + _EVALUATION)})(?![a-z])")
+_SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
 S = TypeVar("S", bound=Images)
 
-
 FEWEST_HELD_OUT = 20
-
-
 _MOST_HELD_OUT = 1000
 
 
-def _first(names: Collection[str], kinds: tuple[str, ...]) -> str | None:
+def _word(name: str) -> str:
     """Letter case and a year, as in `train2017`, do not matter."""
-    return next((name for kind in kinds for name in sorted(names) if re.sub(r"\d{4}$", "", name).lower() == kind), None)
+    return re.sub(r"\d{4}$", "", name).lower()
+
+
+def is_split_name(name: str) -> bool:
+    return _word(name) in _TRAINING + _EVALUATION
+
+
+def _words(names: Collection[str]) -> dict[str, str]:
+    """For each name of a split, its word. `seg_train` and `seg_test` count, as they differ in nothing else."""
+    found = {name: _word(name) for name in names if is_split_name(name)}
+    if set(found.values()).isdisjoint(_TRAINING):
+        parts = {name: _WORD.split(name.lower(), maxsplit=1) for name in names if _WORD.search(name.lower())}
+        rests = [{(a, b) for a, word, b in parts.values() if word in kind} for kind in (_TRAINING, _EVALUATION)]
+        paired = {name: word for name, (a, word, b) in parts.items() if (a, b) in rests[0] & rests[1]}
+        found = paired if correction(paired) else found
+    later = _LATER_WORDS & {*found.values()}
+    return found if correction(later) else {name: word for name, word in found.items() if word not in later}
+
+
+def _first(names: Collection[str], kinds: tuple[str, ...], besides: str | None = None) -> str | None:
+    words = _words(names)
+    return next((name for kind in kinds for name in sorted(words) if words[name] == kind and name != besides), None)
 
 
 def is_split_layout(folders: Collection[str]) -> bool:
@@ -36,10 +62,30 @@ def is_split_layout(folders: Collection[str]) -> bool:
     return _first(folders, _TRAINING) is not None and _first(folders, _EVALUATION) is not None
 
 
-def split_of_shard(path: str) -> str | None:
-    """The split that a table file's path names, as in `data/train-00000-of-00002.parquet`."""
-    found = _IN_FILE_NAME.findall(path.lower())
-    return found[-1] if found else None
+def splits_of_shards(paths: Sequence[str]) -> list[str]:
+    """The split that each table file's path names, as in `data/train-00000-of-00002.parquet`; else all are `WHOLE`."""
+    words = [_WORD.findall(path.lower()) for path in paths]
+    before = [next((x for x in reversed(own) if x not in _LATER_WORDS), "other") for own in words]
+    before = before if len({*before}) > 1 and {*before} & {*_TRAINING} else [WHOLE] * len(paths)
+    named = [found[1] if (found := _SHARD.search(path)) else None for path in paths]
+    by_names = "train" in named  # Then train_extra is a split of its own.
+    now = [
+        name if name and (by_names or not own) else own[-1] if own else "other"
+        for name, own in zip(named, words, strict=True)
+    ]
+    is_split = len({*now}) > 1 and ({*now} & {*_TRAINING} or ("other" not in now and any(map(is_split_name, now))))
+    now = now if is_split else [WHOLE] * len(paths)
+    return now if correction(now != before) else before
+
+
+def warn_of_shared(train: Images, scored: Images) -> int:
+    """How many of the images to score on are also among those to learn from. All processes call it."""
+    if count := on_main(lambda: count_shared(train, scored)):
+        log.warning(
+            f"{count:,} of the {len(scored):,} images to score on are also among those to learn from, byte for byte, "
+            "so the scores are too high for other images."
+        )
+    return count
 
 
 def training_split(names: Collection[str], wanted: str | None, location: str) -> str:
@@ -52,10 +98,11 @@ def training_split(names: Collection[str], wanted: str | None, location: str) ->
     return found
 
 
-def evaluation_split(names: Collection[str], wanted: str | None, location: str) -> str | None:
+def evaluation_split(names: Collection[str], wanted: str | None, location: str, trained: str = WHOLE) -> str | None:
+    """Unless it is `wanted` by name, the split that is `trained` on is no candidate."""
     if wanted is not None:
         return _named(names, wanted, "--eval-split", location)
-    return None if WHOLE in names else _first(names, _EVALUATION)
+    return None if WHOLE in names else _first(names, _EVALUATION, trained)
 
 
 def scored_split(names: Collection[str], wanted: str | None, location: str) -> str:

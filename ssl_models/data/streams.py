@@ -39,7 +39,7 @@ class Stream:
         files = [self._file(row) for row in rows]
         store = MemoryStore((name for name, _ in files), lambda row: files[row][1])
         labels = [self._columns.class_name(row.get(self._columns.label)) for row in rows]
-        return Images.with_class_names(store, np.arange(len(rows)), labels)
+        return Images.with_class_names(store, np.arange(len(rows)), labels, set(self._columns.class_names))
 
     def hold_out(self, images: Images) -> None:
         """Keep these out of `files`."""
@@ -68,7 +68,7 @@ class Stream:
                     yield name, content
 
     def _file(self, row: dict[str, Any]) -> tuple[str, bytes]:
-        cell = row[self._columns.image]
+        cell = self._columns.cell(row)
         try:
             content = cell_bytes(cell, self._root)
         except BrokenImage:

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from ssl_models.compatibility import correction
+from ssl_models.data.folders import suffix
+from ssl_models.data.splits import is_split_name
+from ssl_models.data.webdataset import fields_of
 
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Otherwise even opening a local file sends a request.
 
@@ -23,7 +29,7 @@ from ssl_models.config.shared import DataConfig
 from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.folders import read_file
 from ssl_models.data.images import LABEL_NAMES, Images, Rows
-from ssl_models.data.splits import WHOLE, split_of_shard
+from ssl_models.data.splits import WHOLE
 from ssl_models.distributed import process_index
 from ssl_models.errors import UserError
 
@@ -32,6 +38,8 @@ log = logging.getLogger(__name__)
 Tables = dict[str, Callable[[], Any]]
 """For each split, a function that opens its `Dataset` or `IterableDataset`."""
 
+_KEY = "__key__"
+_TEXT_FIELDS = ("cls", "cls2", "index", "inx", "id", "txt", "text", "transcript")
 IMAGE_NAMES = ("image", "img", "picture", "photo", *sorted(SUFFIXES), "image_path", "path", "file_name", "filename")
 
 
@@ -54,20 +62,34 @@ def opening(
             datasets.enable_progress_bars()
 
 
-def shard_tables(builder: str, files: Sequence[Path], streaming: bool) -> Tables:
-    """The files' paths name their splits, if one of them names a training split."""
-    root = os.path.commonpath([file.parent for file in files])
-    shards = defaultdict(list)
-    for file in files:
-        shards[split_of_shard(str(file.relative_to(root))) or "other"].append(file)
-    groups = shards if len(shards) > 1 and {"train", "training"} & set(shards) else {WHOLE: list(files)}
+def shard_tables(builder: str, files: Sequence[Path], splits: Sequence[str], streaming: bool) -> Tables:
+    """`splits` has each file's."""
+    groups = defaultdict(list)
+    for file, split in zip(files, splits, strict=True):
+        groups[split].append(file)
 
     def load(group: Sequence[Path]) -> Any:
         patterns = [glob.escape(str(file)) for file in group]
-        with opening(group[0] if len(group) == 1 else root):
-            return datasets.load_dataset(builder, data_files=patterns, split="train", streaming=streaming)
+        with opening(group[0] if len(group) == 1 else os.path.commonpath(group)):
+            features = _webdataset_features(fields_of(group, streaming)) if builder == "webdataset" else None
+            return datasets.load_dataset(
+                builder, data_files=patterns, split="train", streaming=streaming, features=features
+            )
 
     return {name: partial(load, group) for name, group in groups.items()}
+
+
+def _webdataset_features(fields: Mapping[str, Sequence[str]]) -> Any:
+    """None where there are arrays, whose shapes only `datasets` can find."""
+    text, features = datasets.Value("string"), {}
+    for name, keys in fields.items():
+        if (ending := suffix(f".{name}")) == "npy":
+            return None
+        if ending in SUFFIXES:
+            features[name] = datasets.Image()
+        elif keys or ending in _TEXT_FIELDS:
+            features[name] = dict.fromkeys(keys, text) if keys else text
+    return datasets.Features({**features, _KEY: text})
 
 
 def saved_tables(folder: Path, streaming: bool) -> Tables:
@@ -83,11 +105,12 @@ def saved_tables(folder: Path, streaming: bool) -> Tables:
 
 
 def hub_tables(location: str, streaming: bool) -> Tables:
-    """`location` is `owner/name`, or `owner/name:configuration`."""
-    name, _, configuration = location.partition(":")
+    """`location` is `owner/name`, and perhaps `:configuration` and `@revision` in any order."""
+    name, *rest = re.split("([:@])", location)
+    options = dict(zip(rest[::2], rest[1::2], strict=True))
     remedy = "It is no file or folder here, so it was taken for a Hub id. Check it; a gated set needs `hf auth login`."
     with opening(location, remedy):
-        loaded = datasets.load_dataset(name, configuration or None, streaming=streaming)
+        loaded = datasets.load_dataset(name, options.get(":"), revision=options.get("@"), streaming=streaming)
     return {str(split): partial(loaded.get, split) for split in loaded}
 
 
@@ -95,13 +118,22 @@ def hub_tables(location: str, streaming: bool) -> Tables:
 class Columns:
     """Where a table keeps its images and labels."""
 
-    image: str
+    images: Sequence[str]
+    """A row's image is in the first that it fills: WebDataset has a column for each suffix."""
     label: str | None
-    class_names: Sequence[str] | None
+    label_key: str | None
+    """Where the label's column holds JSON objects."""
+    class_names: Sequence[str]
 
     @classmethod
     def find(cls, features: Mapping[str, Any], config: DataConfig, location: str) -> "Columns":
-        image = _find_column(features, config.image_column, "--image-column", datasets.Image, IMAGE_NAMES, location)
+        forms = defaultdict(list)
+        for name in sorted(features, key=str.lower):
+            is_field = _KEY in features and isinstance(features[name], datasets.Image)
+            forms[name.rpartition(".")[0] + "." if is_field and config.image_column is None else name].append(name)
+        firsts = {own[0]: own for own in forms.values()}
+        candidates = {name: kind for name, kind in features.items() if name in firsts}
+        image = _find_column(candidates, config.image_column, "--image-column", datasets.Image, IMAGE_NAMES, location)
         if image is None:
             raise UserError(f"{location} has no image column. Name it with --image-column: {', '.join(features)}.")
         kind = features[image]
@@ -118,10 +150,21 @@ class Columns:
         single = {
             name: kind for name, kind in features.items() if isinstance(kind, datasets.Value | datasets.ClassLabel)
         }
+        inner = {f"{name}.{key}": (name, key) for name in features if _KEY in features for key in _keys(features[name])}
+        single |= {name: features[column][key] for name, (column, key) in inner.items()}
         label = _find_column(single, config.label_column, "--label-column", datasets.ClassLabel, LABEL_NAMES, location)
-        return cls(image, label, getattr(features.get(label or ""), "names", None))
+        if label is None and _KEY in features:
+            dotted = [name for usual in LABEL_NAMES for name in single if name.lower().endswith(f".{usual}")]
+            label = dotted[0] if correction(dotted) else None
+        column, key = inner.get(label or "", (label, None))
+        images = firsts[image] if correction(len(firsts[image]) > 1) else [image]
+        return cls(images, column, key, getattr(features.get(label or ""), "names", None) or ())
 
-    def class_name(self, value: object) -> str | None:
+    def cell(self, row: Mapping[str, Any]) -> Any:
+        return next(filter(None, (row[name] for name in self.images)), None)
+
+    def class_name(self, value: Any) -> str | None:
+        value = value if value is None or self.label_key is None else value[self.label_key]
         if value is None or value == -1 or value != value:
             return None
         if self.class_names and isinstance(value, int) and 0 <= value < len(self.class_names):
@@ -130,10 +173,15 @@ class Columns:
 
     def undecoded(self, table: Any) -> Any:
         """The table with only these columns, and with images as files: `decode` alone decides what they show."""
-        table = table.select_columns([self.image] if self.label is None else [self.image, self.label])
-        if isinstance(table.features[self.image], datasets.Image):
-            table = table.cast_column(self.image, datasets.Image(decode=False))
+        table = table.select_columns([*self.images, *filter(None, [self.label])])
+        for name in self.images:
+            if isinstance(table.features[name], datasets.Image):
+                table = table.cast_column(name, datasets.Image(decode=False))
         return table
+
+
+def _keys(feature: Any) -> list[str]:
+    return [key for key, x in feature.items() if isinstance(x, datasets.Value)] if isinstance(feature, dict) else []
 
 
 def _find_column(
@@ -162,11 +210,13 @@ def cell_bytes(cell: Any, root: Path) -> bytes:
 
 
 class TableStore:
-    def __init__(self, table: Any, column: str, location: str, root: Path) -> None:
-        self._table, self._column, self._location, self._root = table.select_columns([column]), column, location, root
+    """A row's file is in the first of `columns` that it fills."""
+
+    def __init__(self, table: Any, columns: Sequence[str], location: str, root: Path) -> None:
+        self._table, self._location, self._root = table.select_columns(list(columns)), location, root
 
     def read(self, row: int) -> bytes:
-        return cell_bytes(self._table[row][self._column], self._root)
+        return cell_bytes(next(filter(None, self._table[row].values()), None), self._root)
 
     def name(self, row: int) -> str:
         return f"{self._location}, row {row}"
@@ -174,18 +224,24 @@ class TableStore:
     def byte_sizes(self, rows: Rows) -> Rows:
         sizes = []
         for part in self._table.with_format("arrow").iter(batch_size=10_000):
-            cells = part.column(0)
-            if pa.types.is_struct(cells.type):
-                cells = pc.struct_field(cells, "bytes" if "bytes" in cells.type.names else "path")
-            sizes.append(pc.binary_length(cells).fill_null(0).to_numpy())
+            sizes.append(pc.coalesce(*map(_lengths, part.columns)).fill_null(0).to_numpy())
         return np.concatenate(sizes).astype(np.int64)[rows]
+
+
+def _lengths(cells: Any) -> Any:
+    if pa.types.is_struct(cells.type):
+        cells = pc.struct_field(cells, "bytes" if "bytes" in cells.type.names else "path")
+    return pc.binary_length(cells)
 
 
 def table_images(table: Any, config: DataConfig, location: str, root: Path) -> Images:
     if not len(table):
         raise UserError(f"{location} has no rows.")
-    columns = Columns.find(table.features, config, location)
-    table = columns.undecoded(table.with_format(None))
+    columns, table = Columns.find(table.features, config, location), table.with_format(None)
+    splits = table.unique("split") if isinstance(table.features.get("split"), datasets.Value) else ()
+    if len(named := sorted(filter(is_split_name, map(str, splits)))) > 1:
+        log.warning(f"The column split of {location} is not used, so {' and '.join(named)} are mixed. Save each apart.")
+    table = columns.undecoded(table)
     values = [None] * len(table) if columns.label is None else table[columns.label][:]
-    store = TableStore(table, columns.image, location, root)
-    return Images.with_class_names(store, np.arange(len(table)), [columns.class_name(value) for value in values])
+    store, names = TableStore(table, columns.images, location, root), list(map(columns.class_name, values))
+    return Images.with_class_names(store, np.arange(len(table)), names, set(columns.class_names))

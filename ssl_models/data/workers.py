@@ -6,13 +6,19 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from ssl_models.data.loader import end_with_parent
+from ssl_models.data.loader import PROCESSES, end_with_parent
+from ssl_models.errors import UserError
+from ssl_models.in_hand import worker_died
 from ssl_models.signals import STOP_SIGNALS
 
 A = TypeVar("A")
 R = TypeVar("R")
+
+_work: list[Callable[[Any], Any]] = []
+"""A worker's function, which is passed once and not with each item."""
 
 
 def usable_cores() -> int:
@@ -21,11 +27,23 @@ def usable_cores() -> int:
 
 def in_parallel(work: Callable[[A], R], items: Iterable[A], workers: int) -> Iterator[R]:
     """The results in order. Only a few items wait at a time, so `items` may be made as they are needed."""
-    if workers < 2:
+    if not workers:
         yield from map(work, items)
         return
-    with ProcessPoolExecutor(workers, None, _begin, (os.getpid(), multiprocessing.RawValue("b", 0))) as pool:
-        yield from _in_order(pool, work, items, 2 * workers)
+    earlier, own = set(multiprocessing.active_children()), list[Any]()
+
+    def noting_workers() -> Iterator[A]:
+        for item in items:
+            yield item
+            if len(own) < workers:
+                own[:] = set(multiprocessing.active_children()) - earlier | {*own}
+
+    try:
+        with ProcessPoolExecutor(workers, PROCESSES, _begin, (work, os.getpid(), PROCESSES.RawValue("b", 0))) as pool:
+            yield from _in_order(pool, _work_in_worker, noting_workers(), 2 * workers)
+    except BrokenProcessPool:  # The pool has ended the others with SIGTERM.
+        dead = min(own, key=lambda worker: worker.exitcode == -signal.SIGTERM, default=None)
+        raise UserError(worker_died(dead and dead.pid)) from None
 
 
 def in_threads(work: Callable[[A], R], items: Iterable[A], workers: int) -> Iterator[R]:
@@ -47,7 +65,12 @@ def _in_order(pool: Executor, work: Callable[[A], R], items: Iterable[A], ahead:
         yield waiting.popleft().result()
 
 
-def _begin(parent: int, closed: Any) -> None:
+def _work_in_worker(item: Any) -> Any:
+    return _work[0](item)
+
+
+def _begin(work: Callable[[Any], Any], parent: int, closed: Any) -> None:
+    _work[:] = [work]
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
     end_with_parent(parent, closed)

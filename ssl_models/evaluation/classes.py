@@ -14,7 +14,7 @@ from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.path_lists import listed_paths
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.sources import open_splits
-from ssl_models.data.splits import hold_out
+from ssl_models.data.splits import hold_out, warn_of_shared
 from ssl_models.distributed import gather_rows, on_main, process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 _BANK_ROWS_AT_ONCE = 8192
 
 
-def open_classes(config: EvaluationConfig) -> tuple[Images, Images]:
-    """The images to learn from and those to score on. All are labelled, by the same classes."""
+def open_classes(config: EvaluationConfig) -> tuple[Images, Images, dict[str, int]]:
+    """The images to learn from and those to score on, labelled by the same classes, and how many both hold."""
     _, train, held = open_splits(config.data)
     if held is None:
         train, held = hold_out(train, config.data.holdout_share)
@@ -37,8 +37,6 @@ def open_classes(config: EvaluationConfig) -> tuple[Images, Images]:
         raise UserError(
             "There is nothing to score on. Give --eval-data, or raise --holdout-share until it makes 20 images."
         )
-    if len(train) == len(held) and train.fingerprint() == held.fingerprint():
-        log.warning("The images to score on are those to learn from, so the scores say nothing about other images.")
     if config.classes.subset is not None:
         train = listed_in(train, Path(config.classes.subset).expanduser())
     train = _labelled(train.only(np.arange(len(train))), "images to learn from have no label")
@@ -55,7 +53,8 @@ def open_classes(config: EvaluationConfig) -> tuple[Images, Images]:
         )
     held = _labelled(Images(held.store, held.rows, labels, train.classes), "images to score on have no class of --data")
     log.info(f"Data: {len(train):,} images in {len(train.classes):,} classes to learn from; {len(held):,} to score on.")
-    return train, held
+    shared = warn_of_shared(train, held)
+    return train, held, {"shared_images": shared} if shared else {}
 
 
 def _labelled(images: Images, lack: str) -> Images:
@@ -67,7 +66,7 @@ def _labelled(images: Images, lack: str) -> Images:
 
 def score_knn(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     """The bank streams past the queries, which the processes share, so its size costs no memory."""
-    train, held = open_classes(config)
+    train, held, shared = open_classes(config)
     indices, queries = embedder.collect(held)
     own_queries = queries.tensor_split(process_count())[process_index()]
     neighbours, bank_size = Neighbours(own_queries.to(embedder.device), config.classes.neighbours), 0
@@ -78,7 +77,7 @@ def score_knn(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
         gather_rows(neighbours.vote(torch.from_numpy(train.labels), config.classes.temperature).cpu())
     )
     hits = predicted == torch.from_numpy(held.labels)[indices]
-    return {**percent("knn_top1", hits), "images": len(hits), "train_images": bank_size}
+    return {**percent("knn_top1", hits), "images": len(hits), "train_images": bank_size, **shared}
 
 
 def _regroup(stream: Iterator[tuple[Tensor, Tensor]], size: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -98,7 +97,7 @@ def _regroup(stream: Iterator[tuple[Tensor, Tensor]], size: int) -> Iterator[tup
 
 def score_quick_probe(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     """Only the main process holds the features."""
-    train, held = open_classes(config)
+    train, held, shared = open_classes(config)
     held_indices, held_features = embedder.collect(held)
     indices, features = fill(embedder.stream(train), len(train), keep=process_index() == 0)
 
@@ -122,6 +121,8 @@ def score_quick_probe(config: EvaluationConfig, embedder: Embedder) -> dict[str,
             "probe_rate": rates[probe.best],
             "images": len(wanted),
             "train_images": len(labels),
+            "classes_learned": len(train.classes),
+            **shared,
             "rates": {
                 f"{rate:g}": {"training_loss": float(loss), "probe_top1": 100 * float((found <= 1).double().mean())}
                 for rate, loss, found in zip(rates, probe.objectives, ranks, strict=True)

@@ -21,8 +21,9 @@ from ssl_models.evaluation.embedder import Embedder, open_network
 from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.pictures import feature_colours, png_grid, tiles
+from ssl_models.outputs import claim_folder
 from ssl_models.storage import write_atomically
-from ssl_models.training.run_folder import default_folder, lock_folder
+from ssl_models.training.run_folder import default_folder
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     with ExitStack() as resources:
 
         def claim() -> None:
-            resources.enter_context(lock_folder(folder))
+            resources.enter_context(claim_folder(folder, "embeddings"))
 
         def draw() -> None:
             for name, (picture, count) in pictures.items():

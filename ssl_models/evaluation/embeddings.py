@@ -2,7 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ssl_models.data.images import Images, Rows
+from ssl_models.compatibility import OtherData, confirm_same_data
+from ssl_models.data.images import Images, Rows, plain_images
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.evaluation.embedder import Embedder, fill
-from ssl_models.storage import write_atomically
+from ssl_models.signals import stop_request
+from ssl_models.storage import write_atomically, writing_to
 from ssl_models.weights.files import read_metadata, read_weights
 
 log = logging.getLogger(__name__)
@@ -28,24 +33,28 @@ INDEX_FILE = "index.json"
 class EmbeddingFolder:
     """Shard n holds the readable ones among `shard_size` images, so a stopped job continues at the first it lacks.
 
-    `identity` is whatever decides the embeddings. All processes call `write`.
+    `identity` holds digests of the "network", the "data" and its "names". All processes call `write`.
     """
 
     def __init__(self, folder: Path, images: Images, shard_size: int, identity: Mapping[str, Any]) -> None:
-        self.folder, self._images = folder, images
+        self.folder, self._images, self._identity, self._shard_size = folder, images, identity, shard_size
         self._parts = np.split(np.arange(len(images)), range(shard_size, len(images), shard_size))
         self._shards = [folder / f"embeddings-{number:05}.safetensors" for number in range(len(self._parts))]
         self._metadata = {"format_version": str(FORMAT_VERSION), "identity": json.dumps([identity, shard_size])}
 
     def write(self, embedder: Embedder, about: Mapping[str, Any]) -> dict[str, Any]:
-        """Embed what is missing, and return the index."""
-        done = on_main(self._finished_shards)
-        if done:
-            log.info(f"{len(done):,} of {len(self._shards):,} shard(s) in {self.folder} are already finished.")
-        for shard, part in zip(self._shards, self._parts, strict=True):
-            if shard.name not in done:
+        """Embed what is missing, also the files that could not be read earlier, and return the index."""
+        if (unread := on_main(self._finished_shards)) is None:
+            raise OtherData(
+                f"{self.folder} holds embeddings of other images, weights or settings. Give another --output-dir."
+            )
+        confirm_same_data()
+        if unread:
+            log.info(f"{len(unread):,} of {len(self._shards):,} shard(s) in {self.folder} are already finished.")
+        for shard, whole in zip(self._shards, self._parts, strict=True):
+            if len(part := np.array(unread.get(shard.name, whole), np.int64)):
                 found = fill(embedder.stream(self._images, part=part), len(part), keep=process_index() == 0)
-                on_main(partial(self._write_shard, shard, part, *found))
+                on_main(partial(self._write_shard, shard, whole, *found, adds=shard.name in unread))
         return on_main(lambda: self._write_index(about))
 
     def read(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -55,33 +64,65 @@ class EmbeddingFolder:
             if len(tensors["indices"]):
                 yield tensors["indices"], tensors["embeddings"]
 
-    def _finished_shards(self) -> list[str]:
-        found = sorted(self.folder.glob("embeddings-*.safetensors"))
-        for shard in found:
+    def _finished_shards(self) -> dict[str, list[int]] | None:
+        """For each, the images that it lacks. None if they belong to another job."""
+        parts, unread = dict(zip(self._shards, self._parts, strict=True)), {}
+        for shard in sorted(self.folder.glob("embeddings-*.safetensors")):
             metadata = read_metadata(shard)
             check_format_version(metadata.get("format_version", FORMAT_VERSION), FORMAT_VERSION, shard)
-            if metadata.get("identity") != self._metadata["identity"]:
-                raise UserError(
-                    f"{self.folder} holds embeddings of other images, weights or settings. Give another --output-dir."
-                )
-        if not found and (self.folder / INDEX_FILE).exists():
-            raise UserError(
-                f"{self.folder} holds an {INDEX_FILE} that would be overwritten. Give another --output-dir."
-            )
-        return [shard.name for shard in found if shard.with_suffix(".json").is_file()]
+            if shard not in parts or not self._is_ours(shard, parts[shard], metadata):
+                return None
+            if shard.with_suffix(".json").is_file():
+                unread[shard.name] = np.setdiff1d(parts[shard], _indices(shard)).tolist()
+        return unread
 
-    def _write_shard(self, shard: Path, part: Rows, indices: Tensor, embeddings: Tensor) -> None:
-        names = {
-            "names": [self._images.name(index) for index in indices.tolist()],
-            "unreadable": [self._images.name(index) for index in np.setdiff1d(part, indices.numpy())],
-        }
-        write_atomically(shard, safetensors.torch.save({"embeddings": embeddings, "indices": indices}, self._metadata))
-        write_atomically(shard.with_suffix(".json"), json.dumps(names, indent=0).encode())
+    def _is_ours(self, shard: Path, part: Rows, metadata: Mapping[str, str]) -> bool:
+        """The data may have moved, and files that could not be read may have changed."""
+        if metadata.get("identity") == self._metadata["identity"]:
+            return True
+        with suppress(KeyError, ValueError, IndexError):
+            identity, shard_size = json.loads(metadata["identity"])
+            if (identity["network"], shard_size) != (self._identity["network"], self._shard_size):
+                return False
+            if (file := shard.with_suffix(".json")).is_file():
+                listed = json.loads(file.read_bytes())
+                if _relative(listed["names"] + listed["unreadable"]) != _relative(self._names(part)):
+                    return False
+            return identity["data"] == self._identity["data"] or metadata["content"] == self._content(_indices(shard))
+        return False
+
+    def _names(self, indices: Rows) -> list[str]:
+        return [self._images.name(index) for index in indices.tolist()]
+
+    def _content(self, indices: Rows) -> str:
+        return plain_images(self._images.store, self._images.rows[indices]).fingerprint()
+
+    def _write_shard(self, shard: Path, part: Rows, indices: Tensor, embeddings: Tensor, adds: bool) -> None:
+        if adds and not len(indices):
+            return
+        if adds and len((earlier := read_weights(shard)[0])["indices"]):
+            indices, order = torch.cat([earlier["indices"], indices]).sort()
+            embeddings = torch.cat([earlier["embeddings"], embeddings])[order]
+        with writing_to(self.folder):
+            (self.folder / INDEX_FILE).unlink(missing_ok=True)
+        metadata = {**self._metadata, "content": self._content(indices.numpy())}
+        write_atomically(shard, safetensors.torch.save({"embeddings": embeddings, "indices": indices}, metadata))
+        self._write_names(shard, part)
+        stop_request.has_progress = True
+
+    def _write_names(self, shard: Path, part: Rows) -> dict[str, list[str]]:
+        """As the images are named now."""
+        indices, file = _indices(shard), shard.with_suffix(".json")
+        listed = {"names": self._names(indices), "unreadable": self._names(np.setdiff1d(part, indices))}
+        content = json.dumps(listed, indent=0).encode()
+        if not file.is_file() or file.read_bytes() != content:
+            write_atomically(file, content)
+        return listed
 
     def _write_index(self, about: Mapping[str, Any]) -> dict[str, Any]:
         shards, unreadable = [], []
-        for shard in self._shards:
-            listed = json.loads(shard.with_suffix(".json").read_bytes())
+        for shard, part in zip(self._shards, self._parts, strict=True):
+            listed = self._write_names(shard, part)
             unreadable += listed["unreadable"]
             if listed["names"]:
                 shards.append(
@@ -99,6 +140,17 @@ class EmbeddingFolder:
         }
         write_atomically(self.folder / INDEX_FILE, json.dumps(index, indent=2).encode())
         return index
+
+
+def _indices(shard: Path) -> Rows:
+    with safetensors.safe_open(shard, "np") as stored:
+        return stored.get_tensor("indices")
+
+
+def _relative(names: Sequence[str]) -> list[str]:
+    """Sorted, and without the folder, archive or table that all share."""
+    place = re.match(r".*(/|:|, row )|", os.path.commonprefix(names))  # noqa: RUF071
+    return sorted(name[place.end() if place else 0 :] for name in names)
 
 
 def read_embeddings(folder: Path) -> tuple[list[str], Tensor]:

@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssl_models.console import with_progress
 from ssl_models.data.groups import read_groups
 from ssl_models.data.identities import has_company, require_identities
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.sources import open_source, open_splits, refuse_table_settings
-from ssl_models.data.splits import scored_split, training_split
+from ssl_models.data.splits import scored_split, training_split, warn_of_shared
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import SAME_AS_DATA, EvaluationConfig
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 Metric = Literal["cosine", "euclidean"]
 
 MOST_MATCHING_PAIRS = 500_000_000
-_SCORES_AT_ONCE = 1 << 23
+_SCORES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -55,44 +56,67 @@ def score_retrieval(
 
     Each query must have a match. `own` is the gallery row that each query is itself, and so is left out.
     """
-    hits, precisions, matching = [], [], []
-    for scores, same, _ in _compare(queries, gallery, metric, own):
-        hits.append(same.gather(1, scores.argmax(1, keepdim=True))[:, 0])
-        precisions.append(_average_precision(scores, same))
-        matching.append(scores[same])
-    in_order, twice_above, others = torch.cat(matching).sort().values, 0, 0
-    for scores, _, other in _compare(queries, gallery, metric, own):
-        values = scores[other]
-        below = sum(int(torch.searchsorted(in_order, values, right=right).sum()) for right in (False, True))
-        twice_above, others = twice_above + 2 * len(in_order) * len(values) - below, others + len(values)
+    # Allocated at once: small results between the large temporaries would fragment the heap.
+    counts = gallery.labels.bincount(minlength=int(queries.labels.max()) + 1)[queries.labels] - int(own is not None)
+    hits, precisions = torch.zeros_like(counts, dtype=torch.bool), queries.features.new_zeros(len(counts))
+    matching, filled = queries.features.new_zeros(int(counts.sum())), 0
+    for part, scores, same in _compare(queries, gallery, metric, own, "Queries ranked"):
+        rows, columns = same.nonzero(as_tuple=True)
+        matching[filled : filled + len(rows)] = found = scores[rows, columns]
+        hits[part] = same.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+        precisions[part], filled = _average_precision(scores, rows, found), filled + len(rows)
+    in_order, twice_above = _sorted(matching), 0
+    for _, scores, same in _compare(queries, gallery, metric, own, "Pairs counted, by query"):
+        ranked = _sorted(scores.masked_fill_(same, -torch.inf).flatten())
+        twice_above += _twice_above(in_order, ranked[int(torch.searchsorted(ranked, -torch.inf, right=True)) :])
+    others = len(queries.labels) * (len(gallery.labels) - (own is not None)) - len(in_order)
     return {
-        **percent("identity_top1", torch.cat(hits).cpu()),
-        "identity_map": 100 * float(torch.cat(precisions).cpu().double().mean()),
+        **percent("identity_top1", hits.cpu()),
+        "identity_map": 100 * float(precisions.cpu().double().mean()),
         "identity_auc": twice_above / (2 * len(in_order) * others),
         "queries": len(queries.labels),
     }
 
 
-def _compare(queries: Labelled, gallery: Labelled, metric: Metric, own: Tensor | None) -> Iterator[tuple[Tensor, ...]]:
-    """For a few queries at a time: scores that rise with likeness, and which pairs match and which do not."""
+def _compare(
+    queries: Labelled, gallery: Labelled, metric: Metric, own: Tensor | None, activity: str
+) -> Iterator[tuple[Tensor, ...]]:
+    """A few queries at a time: their rows, scores that rise with likeness (-inf for itself), and the matches."""
     centre = gallery.features.mean(0)  # Distances from squares lose fewer digits near the origin.
     asked, held = (F.normalize(x.features) if metric == "cosine" else x.features - centre for x in (queries, gallery))
-    squares, columns = held.square().sum(1), torch.arange(len(held), device=held.device)
-    for rows in torch.arange(len(asked), device=held.device).split(max(1, _SCORES_AT_ONCE // len(held))):
+    squares = held.square().sum(1)
+    parts = torch.arange(len(asked), device=held.device).split(max(1, _SCORES_AT_ONCE // len(held)))
+    for rows in with_progress(parts, len(asked), activity, len):
         scores = asked[rows] @ held.T
         if metric == "euclidean":
             scores = 2 * scores - squares - asked[rows].square().sum(1, keepdim=True)
         same = queries.labels[rows, None] == gallery.labels
-        itself = torch.zeros_like(same) if own is None else own[rows, None] == columns
-        yield scores.masked_fill_(itself, -torch.inf), same & ~itself, ~same
+        if own is not None:
+            scores.scatter_(1, own[rows, None], -torch.inf)
+            same.scatter_(1, own[rows, None], False)
+        yield rows, scores, same
 
 
-def _average_precision(scores: Tensor, same: Tensor) -> Tensor:
-    """Tied scores are retrieved together, so their order does not matter."""
-    ranked, order = (-scores).sort()
-    found = same.gather(1, order)
-    retrieved = torch.searchsorted(ranked, ranked, right=True)
-    return (found * found.cumsum(1).gather(1, retrieved - 1).to(scores.dtype) / retrieved).sum(1) / found.sum(1)
+def _sorted(values: Tensor) -> Tensor:
+    """Along the last axis. On a CPU, NumPy's sort is over ten times as fast as torch's."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+
+def _twice_above(upper: Tensor, lower: Tensor) -> int:
+    """Twice the pairs of two sorted lists in which `upper` is larger, and once the ties. The shorter is looked up."""
+    if len(upper) > len(lower):
+        return 2 * len(upper) * len(lower) - _twice_above(lower, upper)
+    return sum(int(torch.searchsorted(lower, upper, right=right).sum()) for right in (False, True))
+
+
+def _average_precision(scores: Tensor, rows: Tensor, matching: Tensor) -> Tensor:
+    """From the `matching` scores and their rising `rows`. Ties are retrieved together, in any order."""
+    counts = rows.bincount(minlength=len(scores))
+    wanted = scores.new_full((len(scores), int(counts.max())), -torch.inf)
+    wanted[rows, torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]] = matching
+    wanted = _sorted(wanted)
+    found, retrieved = (x.shape[1] - torch.searchsorted(x, wanted) for x in (wanted, _sorted(scores)))
+    return (found.to(scores.dtype) / retrieved).where(wanted > -torch.inf, 0).sum(1) / counts
 
 
 def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
@@ -100,6 +124,8 @@ def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, 
     trained, probes, gallery = _open(config)
     known = probes if gallery is None else gallery
     check_pair_count(torch.from_numpy(probes.labels), torch.from_numpy(known.labels))
+    if (learned := trained if gallery is None else gallery) is not None:
+        warn_of_shared(learned, probes)
     groups = None
     if settings.groups is not None:
         groups = read_groups(Path(settings.groups).expanduser(), probes.classes, settings.group_column)

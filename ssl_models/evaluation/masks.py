@@ -19,9 +19,9 @@ from ssl_models.data.label_sources import (
     match_labels,
     open_labelled,
 )
-from ssl_models.data.labels import WrongLabel, check_shape, read_label
+from ssl_models.data.labels import WrongLabel, check_palettes, check_shape, read_label
 from ssl_models.data.sources import Source, every_image, locate, open_source, refuse_table_settings
-from ssl_models.data.splits import evaluation_split, scored_split, training_split
+from ssl_models.data.splits import evaluation_split, scored_split, training_split, warn_of_shared
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
 
@@ -84,6 +84,8 @@ def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
         )
     train, held = open_train(training_split(splits, data.split, location)), open_held(held_split)
     log.info(f"Data: {len(train.images):,} images with masks to learn from; {len(held.images):,} to score on.")
+    check_palettes(train.masks, held.masks)
+    warn_of_shared(train.images, held.images)
     return train, held
 
 
@@ -93,6 +95,8 @@ def _beside(config: EvaluationConfig, location: str, flag: str) -> _Splits:
     if column is not None and found.kind != "column":
         raise UserError(f"--mask-column is {column!r}, but {location} is no table. Give a folder as --masks.")
     names = [x for x in found.sources if (is_mask_name(x) if column is None else x == column.casefold())]
+    if not names and (reason := next(filter(None, map(found.why_absent, ("masks", "annotations", "labels"))), None)):
+        raise UserError(reason)
     if not names or (len(names) > 1 and found.kind == "folder"):
         remedy = "Name it with --mask-column" if found.kind == "column" else "Or give --masks and --eval-masks"
         raise UserError(f"{location} needs one {found.kind} named {column or 'masks'}. {remedy}.")
@@ -109,7 +113,7 @@ def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _S
     refuse_unused(config.masks, "mask_column", "a table as --data")
     files = locate(masks, streaming=False, flag="--masks")
     if isinstance(files, Listing) and (rows := [at for at, x in enumerate(files.paths) if suffix(x) in LABEL_SUFFIXES]):
-        found = Source(split_by_folders(files.store, files.paths, rows=rows))
+        found = Source(split_by_folders(files.store, files.paths, rows))
     else:
         found = open_source(masks, config.data, "--masks")
 

@@ -17,20 +17,26 @@ from ssl_models.data.identities import has_company, sample_identities
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.data.splits import warn_of_shared
 from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView, RandomViews
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.evaluation.passes import Passes
+from ssl_models.evaluation.passes import Passes, evaluating
 from ssl_models.evaluation.report import percent
+from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
 from ssl_models.nn.cells import locate_cells, same_place
 from ssl_models.nn.features import features
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.monitor import Monitor, Scores, Verdict
+from ssl_models.training.monitor import Monitor, Scores, Verdict, changes, verdict_on
 
 log = logging.getLogger(__name__)
 
 _MATCH_RATIO = 0.7
-_STANDARD_ERRORS = 2
+_RANKED_IN_A_BATCH = 16
+_IF_WORSE = (
+    "Use the starting weights, or start again more gently: --optimizer adamw --base-learning-rate 4e-3 "
+    "--backbone-learning-rate 4e-4 --layer-decay 0.5, and for trained weights with BatchNorm --freeze-batch-norm."
+)
 _LOWEST_RANK, _LOWEST_SHARE_OF_RANK = 1.5, 0.2
 
 
@@ -80,7 +86,7 @@ class FeatureMonitor(Monitor):
         "dense_match": "dense matching",
         "view_match": "view matching",
     }
-    """The percentages that are shown and judged. A subclass adds its own."""
+    """The percentages that are shown and judged. So is any other score with a standard error, under its own name."""
 
     def __init__(
         self,
@@ -105,7 +111,9 @@ class FeatureMonitor(Monitor):
             if (self._labels != UNLABELLED).any():
                 labelled = data.train.take(np.flatnonzero(data.train.labels != UNLABELLED))
                 self._bank = fixed_subset(labelled, config.knn_bank_size)
-            elif self._images.classes:
+                if not self._on_training_images:
+                    warn_of_shared(self._bank, self._images)
+            else:
                 log.warning(
                     "The evaluation images have none of the training images' classes, so there is no k-NN score."
                 )
@@ -124,12 +132,22 @@ class FeatureMonitor(Monitor):
                 _, matches = self._passes.collect(self._images, partial(self._matches, self._dense_views))
                 scores |= percent("dense_match", matches[~matches.isnan()])
             scores["effective_rank"] = effective_rank(pooled)
+            if is_settling(self._backbone) and (batch := self.examples(_RANKED_IN_A_BATCH)):
+                with evaluating(self._backbone), by_batch_statistics(self._backbone):
+                    in_a_batch = self._features(batch).nan_to_num().cpu()
+                scores["effective_rank_in_a_batch"] = effective_rank(self._loading.for_scoring(in_a_batch))
         self._loading.broken.report(self._samples)
         return scores if self._pooled_views is None else scores | self._match_views(self._pooled_views)
 
     @classmethod
+    def _titles_of(cls, scores: Scores) -> dict[str, str]:
+        others = {name: name.replace("_", " ") for name in scores if f"{name}_error" in scores}
+        known = {name: title for name, title in cls.titles.items() if name in scores}
+        return known | {name: title for name, title in others.items() if name not in known and name[-5:] != "_loss"}
+
+    @classmethod
     def show(cls, scores: Scores) -> str:
-        shown = [f"{title} {scores[name]:.1f}%" for name, title in cls.titles.items() if name in scores]
+        shown = [f"{title} {scores[name]:.1f}%" for name, title in cls._titles_of(scores).items()]
         if "effective_rank" in scores:
             shown.append(f"effective rank {scores['effective_rank']:.1f}")
         shown += [f"{name.removesuffix('_loss')} loss {x:.4g}" for name, x in scores.items() if name.endswith("_loss")]
@@ -143,24 +161,24 @@ class FeatureMonitor(Monitor):
         if (rank < _LOWEST_RANK and last["images"] >= 8) or rank < _LOWEST_SHARE_OF_RANK * first.get(
             "effective_rank", 0
         ):
+            if last.get("effective_rank_in_a_batch", 0) >= 2 * _LOWEST_RANK:
+                return Verdict(
+                    "stalled",
+                    "Verdict: stalled. BatchNorm's running statistics have not settled after so few steps, so the "
+                    "scores say little. Train for longer.",
+                )
             return Verdict(
                 "collapsed",
                 f"Verdict: collapsed. The images all get nearly the same features (effective rank {rank:.1f}). "
                 "Check that the images differ, or lower --base-learning-rate.",
             )
-        gains: list[str] = []
-        losses: list[str] = []
-        for name, title in cls.titles.items():
-            if f"{name}_error" in first and f"{name}_error" in last:
-                change = last[name] - first[name]
-                if abs(change) > _STANDARD_ERRORS * math.hypot(first[f"{name}_error"], last[f"{name}_error"]):
-                    (gains if change > 0 else losses).append(
-                        f"{title} {'rose' if change > 0 else 'fell'} by {abs(change):.1f} points"
-                    )
-        if gains and not losses:
-            return Verdict("learning", f"Verdict: learning. Since the start, {' and '.join(gains)}.")
-        found = " and ".join(gains + losses) or "no score has moved by more than its sampling error"
-        return Verdict("stalled", f"Verdict: stalled. Since the start, {found}. Train for longer, or on more images.")
+        # A percentage without an error is taken for a share of the images.
+        errors = {
+            f"{name}_error": math.sqrt(abs(last[name] * (100 - last[name])) / last["images"])
+            for name in cls._titles_of(last)
+        }
+        found = changes(first, {**errors, **last}, cls._titles_of(last))
+        return verdict_on(found, "Train for longer, or on more images.", _IF_WORSE, ("knn_top1", "identity_top1"))
 
     def _match_views(self, view_pair: RandomViews) -> dict[str, float]:
         _, rows = self._passes.collect(self._images, partial(self._view_features, view_pair))

@@ -1,8 +1,7 @@
 """Scores as tables and as JSON."""
 
-import json
+import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -10,7 +9,7 @@ from rich.table import Table
 from torch import Tensor
 
 from ssl_models.console import console, printable
-from ssl_models.storage import write_atomically
+from ssl_models.outputs import write_report
 
 FORMAT_VERSION = 1
 _PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP")
@@ -29,11 +28,11 @@ def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | No
     for name, rows in nested.items():
         columns = [column for column in next(iter(rows.values()), ()) if not column.endswith("_error")]
         print_table([name, *columns], [[row, *(_shown(values, x) for x in columns)] for row, values in rows.items()])
-    names = [name for name in scores if name not in nested and not name.endswith("_error")]
+    hidden = ("_error", "top5") if scores.get("classes_learned", math.inf) <= 5 else ("_error",)  # That is always 100%.
+    names = [name for name in scores if name not in nested and not name.endswith(hidden)]
     print_table([subject["protocol"], ""], [[name, _shown(scores, name)] for name in names])
     document = {"format_version": FORMAT_VERSION, **subject, **scores}
-    if file is not None:
-        write_atomically(Path(file).expanduser(), json.dumps(document, indent=2).encode() + b"\n")
+    write_report(file, document)
     return document
 
 

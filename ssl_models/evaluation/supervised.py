@@ -69,15 +69,16 @@ class _Accuracy(Monitor):
     """`ranks` gives the place of each image's own class among its logits."""
 
     def __init__(self, passes: Passes, images: Images, ranks: Measure) -> None:
-        self._collect = partial(passes.collect, images, ranks)
+        self._collect, self._classes = partial(passes.collect, images, ranks), len(images.classes)
 
     def end_epoch(self, epochs: int, is_last: bool) -> dict[str, float]:
         found = self._collect()[1]
-        return {"val_images": len(found), **{f"val_top{k}": 100 * float((found <= k).double().mean()) for k in (1, 5)}}
+        accuracies = {f"val_top{k}": 100 * float((found <= k).double().mean()) for k in (1, 5)}
+        return {"val_images": len(found), "val_classes": self._classes, **accuracies}
 
 
 def score_by_training(config: EvaluationConfig, accelerator: Accelerator, network: Network) -> dict[str, Any]:
-    train, held = open_classes(config)
+    train, held, shared = open_classes(config)
     if config.data.cache_in_memory:
         train, held = (images.in_memory(local_process_count()) for images in (train, held))
     canvas_size = config.data.canvas_for(network.description.preprocessing.image_size)
@@ -122,7 +123,8 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
                 run.backward(views(batch).views[0], labels(train, batch))
             run.optimizer_step(**rates(step.index))
         run.finish()
-    return {**on_main(lambda: _scores(run.folder, config.protocol)), "train_images": len(train), "run": str(run.folder)}
+    counts = {"train_images": len(train), "classes_learned": len(train.classes), **shared}
+    return {**on_main(lambda: _scores(run.folder, config.protocol)), **counts, "run": str(run.folder)}
 
 
 def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> EvaluationConfig:

@@ -1,14 +1,10 @@
 """The ResNets that other libraries can build, and their tensors' names there."""
 
-import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
 
 from ssl_models.errors import UserError
 from ssl_models.exports.export import Trained
-from ssl_models.nn.backbones import VGGFACE2
+from ssl_models.nn.backbones import FULLY_DILATED, VGGFACE2
 
 _BLOCKS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
 
@@ -54,6 +50,10 @@ def resnet_form(trained: Trained, consumer: str, dilates: bool = False) -> ResNe
     spec = trained.description.backbone
     if spec.small_stem:
         raise trained.refuse(consumer, "its 3x3 stem (--small-stem) fits no stock ResNet")
+    if spec.arguments:
+        raise trained.refuse(consumer, f"it was built with timm's model_args {spec.arguments}")
+    if spec.name == FULLY_DILATED:
+        raise trained.refuse(consumer, "it dilates the first block of its last stage too")
     if spec.name == VGGFACE2:
         raise trained.refuse(consumer, "its strides and pools differ, so it would load there and give wrong features")
     if spec.name not in RESNETS:
@@ -65,10 +65,3 @@ def resnet_form(trained: Trained, consumer: str, dilates: bool = False) -> ResNe
             f"the map then keeps one in {32 // spec.output_stride} of its rows and columns."
         )
     return RESNETS[spec.name]
-
-
-def renamed(tensors: Mapping[str, Tensor], rules: Sequence[tuple[str, str]]) -> dict[str, Tensor]:
-    """Apply each (pattern, replacement) in turn to every name."""
-    for pattern, replacement in rules:
-        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-    return dict(tensors)

@@ -8,7 +8,8 @@ import numpy as np
 import yaml
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import renamed, resnet_form
+from ssl_models.exports.resnets import resnet_form
+from ssl_models.weights.exported import DETECTRON2_NAMES, renamed
 
 _IMPORTS = """
 import torch
@@ -28,13 +29,6 @@ image = convert_PIL_to_numpy(Image.fromarray(rgb), cfg.INPUT.FORMAT)
 inputs = model.preprocess_image([{"image": torch.tensor(image.copy()).permute(2, 0, 1)}])
 features = model.backbone.bottom_up(inputs.tensor)["res5"]
 """
-_NAMES = [
-    (r"^(conv1|bn1)\.", r"stem.\1."),
-    *((rf"^layer{n}\.", f"res{n + 1}.") for n in (1, 2, 3, 4)),
-    (r"\.bn(\d)\.", r".conv\1.norm."),
-    (r"downsample\.0", "shortcut"),
-    (r"downsample\.1", "shortcut.norm"),
-]
 
 
 class _Pickler(pickle.Pickler):
@@ -49,7 +43,9 @@ def to_detectron2(trained: Trained, folder: str) -> Export:
     form, (mean, std) = resnet_form(trained, "Detectron2"), trained.mean_and_std(255)
     if form.form_d:
         raise trained.refuse("Detectron2", "its ResNet has neither a deep stem nor pooled shortcuts")
-    arrays = {name: x.numpy() for name, x in renamed(trained.tensors, _NAMES).items() if x.is_floating_point()}
+    arrays = {
+        name: x.numpy() for name, x in renamed(trained.tensors, DETECTRON2_NAMES).items() if x.is_floating_point()
+    }
     weights = io.BytesIO()
     # Without the heuristics the names match nothing, and the network stays random.
     _Pickler(weights, protocol=4).dump({"model": arrays, "__author__": "ssl_models", "matching_heuristics": True})

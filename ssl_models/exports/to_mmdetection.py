@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import renamed, resnet_form
+from ssl_models.exports.resnets import resnet_form
+from ssl_models.weights.exported import MMDETECTION_DEEP_STEM_NAMES, renamed
 
 _IMPORTS = """
 import mmdet
@@ -26,7 +27,6 @@ model.eval()
 bgr = torch.from_numpy(rgb).flip(2).permute(2, 0, 1)  # As MMDetection reads files.
 features = model.backbone(model.data_preprocessor({"inputs": [bgr]})["inputs"])[-1]
 """
-_DEEP_STEM_NAMES = [(r"^conv1\.", "stem."), (r"^bn1\.", "stem.7.")]
 
 
 def to_mmdetection(trained: Trained, folder: str) -> Export:
@@ -53,7 +53,7 @@ def to_mmdetection(trained: Trained, folder: str) -> Export:
         "neck": {"in_channels": form.widths},
     }
     weights = io.BytesIO()
-    torch.save({"state_dict": renamed(trained.tensors, _DEEP_STEM_NAMES if form.form_d else [])}, weights)
+    torch.save({"state_dict": renamed(trained.tensors, MMDETECTION_DEEP_STEM_NAMES if form.form_d else [])}, weights)
     return Export(
         files={
             "model.pth": weights.getvalue(),

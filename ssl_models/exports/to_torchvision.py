@@ -4,8 +4,9 @@ import safetensors.torch
 import torchvision
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import ResNet, renamed, resnet_form
+from ssl_models.exports.resnets import ResNet, resnet_form
 from ssl_models.nn.swins import SWINS
+from ssl_models.weights.exported import TORCHVISION_SWIN_NAMES, renamed
 from ssl_models.weights.files import FILE_NAME, serialize
 
 _IMPORTS = "import torch\nimport torchvision\nfrom safetensors.torch import load_file"
@@ -31,18 +32,10 @@ model.load_state_dict(load_file(f"{{folder}}/model.safetensors"))
 inputs = (torch.from_numpy(rgb) / 255 - torch.tensor({mean})) / torch.tensor({std})
 features = model.norm(model.eval().features(inputs.permute(2, 0, 1)[None]))  # Channels come last.
 """
-_SWIN_NAMES = [
-    (r"^patch_embed\.proj", "features.0.0"),
-    (r"^patch_embed\.norm", "features.0.2"),
-    *((rf"^layers\.{n}\.blocks", f"features.{2 * n + 1}") for n in range(4)),
-    *((rf"^layers\.{n}\.downsample", f"features.{2 * n}") for n in range(4)),
-    (r"mlp\.fc1", "mlp.0"),
-    (r"mlp\.fc2", "mlp.3"),
-]
 
 
 def to_torchvision(trained: Trained, _folder: str) -> Export:
-    if trained.description.backbone.name in SWINS:
+    if trained.description.backbone.name in SWINS and not trained.description.backbone.arguments:
         return _swin(trained)
     spec, form = trained.description.backbone, resnet_form(trained, "torchvision", dilates=True)
     if form.form_d or form.scale != 1:
@@ -67,7 +60,11 @@ def _swin(trained: Trained) -> Export:
     form, buffers = SWINS[spec.name], trained.backbone.named_buffers()
     indices = {name: x.flatten().clone() for name, x in buffers if name.endswith("relative_position_index")}
     return Export(
-        files={FILE_NAME: safetensors.torch.save(renamed(trained.tensors | indices, _SWIN_NAMES), {"format": "pt"})},
+        files={
+            FILE_NAME: safetensors.torch.save(
+                renamed(trained.tensors | indices, TORCHVISION_SWIN_NAMES), {"format": "pt"}
+            )
+        },
         needs=("torchvision", "safetensors"),
         imports=_IMPORTS,
         code=_SWIN_CODE.format(width=form.width, depths=list(form.depths), heads=list(form.heads), mean=mean, std=std),

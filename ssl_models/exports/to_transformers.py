@@ -7,9 +7,10 @@ import safetensors.torch
 from PIL import Image
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import RESNETS, ResNet, renamed
+from ssl_models.exports.resnets import RESNETS, ResNet
 from ssl_models.exports.to_timm import timm_files
 from ssl_models.weights.card import model_card
+from ssl_models.weights.exported import TRANSFORMERS_NAMES, renamed
 from ssl_models.weights.files import FILE_NAME
 
 _IMPORTS = "import torch\nfrom transformers import AutoImageProcessor, AutoModel"
@@ -26,15 +27,6 @@ inputs = (torch.from_numpy(rgb) / 255 - torch.tensor(config["mean"])) / torch.te
 with torch.no_grad():
     features = model(inputs.permute(2, 0, 1)[None]).last_hidden_state
 """
-_NAMES = [
-    (r"^conv1\.", "embedder.embedder.convolution."),
-    (r"^bn1\.", "embedder.embedder.normalization."),
-    *((rf"^layer{n}\.", f"encoder.stages.{n - 1}.layers.") for n in (1, 2, 3, 4)),
-    *((rf"\.conv{n}\.", f".layer.{n - 1}.convolution.") for n in (1, 2, 3)),
-    *((rf"\.bn{n}\.", f".layer.{n - 1}.normalization.") for n in (1, 2, 3)),
-    (r"downsample\.0", "shortcut.convolution"),
-    (r"downsample\.1", "shortcut.normalization"),
-]
 
 
 def to_transformers(trained: Trained, _folder: str) -> Export:
@@ -44,6 +36,7 @@ def to_transformers(trained: Trained, _folder: str) -> Export:
         form is None
         or form != ResNet(form.depth, scale=form.scale)
         or spec.small_stem
+        or spec.arguments
         or spec.output_stride not in (None, 32)
     ):
         return Export(
@@ -64,7 +57,7 @@ def to_transformers(trained: Trained, _folder: str) -> Export:
         "downsample_in_bottleneck": False,
     }
     files = {
-        FILE_NAME: safetensors.torch.save(renamed(trained.tensors, _NAMES), {"format": "pt"}),
+        FILE_NAME: safetensors.torch.save(renamed(trained.tensors, TRANSFORMERS_NAMES), {"format": "pt"}),
         "config.json": json.dumps(config, indent=2).encode(),
         "preprocessor_config.json": json.dumps(_processor(trained), indent=2).encode(),
         "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,13 @@ from ssl_models.exports.to_onnx import to_onnx
 from ssl_models.exports.to_timm import to_timm
 from ssl_models.exports.to_torchvision import to_torchvision
 from ssl_models.exports.to_transformers import to_transformers
+from ssl_models.outputs import check_folder, claim_folder
 from ssl_models.storage import write_atomically, writing_to
+from ssl_models.weights.exported import FORMAT_VERSION, RECORD_FILE
 from ssl_models.weights.files import digest
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-RECORD_FILE = "export.json"
 FORMATS: dict[str, Callable[[Trained, str], Export]] = {
     "timm": to_timm,
     "torchvision": to_torchvision,
@@ -54,14 +55,15 @@ def write_export(trained: Trained, name: str, folder: Path, check: bool, python:
     example = export.snippet("str(Path(__file__).parent)", "from pathlib import Path\n\n")
     files = {**export.files, "example.py": example.encode()}
     record = {"format_version": FORMAT_VERSION, "format": name, "digest": digest(trained.tensors, trained.description)}
-    _refuse_to_overwrite(folder, files, record)
+    _refuse_another_export(folder, record)
 
     error = _check(trained, export, python) if check else None
     record |= {"relative_error": error, "backbone": asdict(trained.description.backbone)}
     record |= {"preprocessing": asdict(trained.description.preprocessing)}
     # The record comes first, so that the same command can finish an export that was cut short.
-    for file, content in {RECORD_FILE: json.dumps(record, indent=2).encode(), **files}.items():
-        write_atomically(folder / file, content)
+    with claim_folder(folder, "an export"):
+        for file, content in {RECORD_FILE: json.dumps(record, indent=2).encode(), **files}.items():
+            write_atomically(folder / file, content)
     log.info(f"Wrote {', '.join(files)} into {folder}. To use it:\n\n{export.snippet(repr(str(folder)))}")
     for note in export.notes:
         log.info(note)
@@ -88,17 +90,12 @@ def _check(trained: Trained, export: Export, python: str | None) -> float | None
     return error
 
 
-def _refuse_to_overwrite(folder: Path, files: Iterable[str], record: dict[str, Any]) -> None:
+def _refuse_another_export(folder: Path, record: dict[str, Any]) -> None:
     """The same export again may replace itself."""
-    try:
-        if json.loads((folder / RECORD_FILE).read_bytes()).items() >= record.items():
-            return
-    except (OSError, ValueError, AttributeError):
-        pass
-    if taken := [file for file in (*files, RECORD_FILE) if (folder / file).exists()]:
-        raise UserError(
-            f"{folder} already holds {', '.join(taken)}, which would be overwritten. Give another --output-dir."
-        )
+    check_folder(folder, "an export")
+    with suppress(OSError, ValueError):
+        if not json.loads((folder / RECORD_FILE).read_bytes()).items() >= record.items():
+            raise UserError(f"{folder} already holds another export. Give another --output-dir.")
 
 
 def feature_error(trained: Trained, export: Export, folder: Path, python: str) -> float | None:

@@ -1,5 +1,6 @@
 """Backbones by name, from timm."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from ssl_models.errors import UserError, did_you_mean
 from ssl_models.nn.swins import NARROW, SHORT_NAMES
 
 VGGFACE2 = "vggface2_resnet50"
+FULLY_DILATED = "resnet50_16s"
+"""CLoVE's authors dilate every block of the last stage. timm leaves out the first."""
 
 # Forms that timm has no name for: its nearest architecture, and the arguments that make the difference.
 _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -22,6 +25,7 @@ _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
     # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
     "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),
     VGGFACE2: ("resnet50", {}),
+    FULLY_DILATED: ("resnet50", {"output_stride": 16}),
     **{
         name: (SHORT_NAMES["swin_t"], {"embed_dim": x.width, "depths": list(x.depths), "num_heads": list(x.heads)})
         for name, x in NARROW.items()
@@ -41,14 +45,17 @@ class BackboneSpec:
     """Pixels for each cell of the last map, the stem included; None leaves the architecture's own."""
     image_size: int | None = None
     """Only for an architecture that is built for one size, as a ViT is."""
+    arguments: str = ""
+    """timm's `model_args` as JSON, such as another activation or pooling."""
 
     @property
     def opens_in_timm(self) -> bool:
-        return not self.small_stem and self.name not in ("resnet50x2", VGGFACE2)
+        return not self.small_stem and self.name not in ("resnet50x2", VGGFACE2, FULLY_DILATED)
 
     def timm_arguments(self) -> tuple[str, dict[str, Any]]:
         """The architecture and `model_args` that timm builds, before any change of stem."""
         architecture, arguments = _EXTRA_FORMS.get(self.name, (self.name, {}))
+        arguments = {**arguments, **json.loads(self.arguments or "{}")}
         if self.output_stride is not None:
             stride = self.output_stride * (_stem_stride(architecture) if self.small_stem else 1)
             arguments = arguments if stride == 32 else {**arguments, "output_stride": stride}
@@ -75,6 +82,8 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
     try:
         backbone = timm.create_model(architecture, num_classes=0, drop_path_rate=drop_path or None, **arguments)
     except (AssertionError, TypeError, KeyError, ValueError, ZeroDivisionError, RuntimeError) as error:
+        if spec.arguments and "output_stride" not in arguments:
+            raise UserError(f"timm cannot build {spec.name} with the model_args {spec.arguments}: {error}") from error
         if "drop_path" in str(error):
             raise UserError(f"--drop-path is {drop_path}, which {spec.name} does not offer. Leave it out.") from error
         if "output_stride" not in arguments:
@@ -85,6 +94,10 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
             f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
             "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
         ) from error
+    backbone.form_name = spec.name
+    if spec.name == FULLY_DILATED:
+        opening = backbone.layer4[0].conv2
+        opening.dilation = opening.padding = backbone.layer4[1].conv2.dilation
     if spec.name == "resnet50x2":
         backbone.conv1 = _convolution(128, kernel_size=7, stride=2, bias=False)
     if spec.name == VGGFACE2:
@@ -95,6 +108,11 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
         if hasattr(backbone, "maxpool"):
             backbone.maxpool = nn.Identity()
     return backbone
+
+
+def name_of(backbone: Any) -> str:
+    """As --backbone has it."""
+    return str(getattr(backbone, "form_name", None) or backbone.pretrained_cfg["architecture"])
 
 
 def _give_vggface2_form(resnet: Any) -> None:

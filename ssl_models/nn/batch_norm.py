@@ -4,6 +4,8 @@ Unlike `nn.SyncBatchNorm` it runs on the CPU, compiles, and never waits for the 
 collective in each direction. Compiled, it can take over the ReLU and the pool that follow it; see `fusion`.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -18,6 +20,8 @@ from ssl_models.nn import pooling
 from ssl_models.nn.precision import at_least_float32
 
 Then = Literal["relu", "relu_and_pool"] | None
+
+_UPDATES_UNTIL_SETTLED = 100
 
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -161,3 +165,29 @@ def share_batch_norm(module: nn.Module, processes: int) -> None:
             )
         else:
             share_batch_norm(child, processes)
+
+
+def _tracking_norms(module: nn.Module) -> list[Any]:
+    return [x for x in module.modules() if getattr(x, "num_batches_tracked", None) is not None]
+
+
+def is_settling(module: nn.Module) -> bool:
+    """Whether its running statistics have begun to move, and still owe much to their first values."""
+    counts = [norm.num_batches_tracked for norm in _tracking_norms(module)]
+    return bool(counts) and 0 < int(counts[0]) < _UPDATES_UNTIL_SETTLED
+
+
+@contextmanager
+def by_batch_statistics(module: nn.Module) -> Iterator[None]:
+    """In eval mode, each norm then takes its input's own statistics, without an exchange. None of its own change."""
+
+    def measure(norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        values = inputs[0].to(norm.running_mean.dtype).transpose(0, 1).flatten(1)
+        norm.running_var, norm.running_mean = torch.var_mean(values, 1, correction=0)
+
+    with ExitStack() as undo:
+        for norm in _tracking_norms(module):
+            undo.callback(norm.register_forward_pre_hook(measure).remove)
+            for name in ("running_mean", "running_var"):
+                undo.callback(setattr, norm, name, getattr(norm, name))
+        yield

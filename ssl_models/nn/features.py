@@ -10,6 +10,7 @@ from timm.models import SwinTransformer, SwinTransformerV2, VisionTransformer
 from torch import Tensor, nn
 
 from ssl_models.errors import UserError
+from ssl_models.nn.backbones import name_of
 
 
 class Features:
@@ -17,7 +18,7 @@ class Features:
 
     def __init__(self, backbone: Any, output: Tensor, grid: tuple[int, int] | None = None) -> None:
         self._backbone, self._output, self._grid = backbone, output, grid
-        self._prefixes = getattr(backbone, "num_prefix_tokens", 0) if output.ndim == 3 else 0
+        self._prefixes = getattr(backbone, "num_prefix_tokens", 0) if getattr(output, "ndim", 0) == 3 else 0
 
     @property
     def pooled(self) -> Tensor:
@@ -27,13 +28,15 @@ class Features:
     @property
     def map(self) -> Tensor:
         """(B, h, w, D)."""
+        if not isinstance(self._output, Tensor) or self._output.ndim < 3:  # CrossViT gives a list of token sets.
+            raise UserError(f"{name_of(self._backbone)} gives no feature map. Choose another backbone.")
         if self._output.ndim == 4:
             is_last = getattr(self._backbone, "output_fmt", "NCHW") == "NHWC"
             return self._output if is_last else self._output.permute(0, 2, 3, 1)
         tokens = self._output[:, self._prefixes :]
         rows, columns = self._grid or (round(tokens.shape[1] ** 0.5),) * 2
         if tokens.ndim != 3 or rows * columns != tokens.shape[1]:
-            raise UserError(f"{_name(self._backbone)} gives no feature map. Choose another backbone.")
+            raise UserError(f"{name_of(self._backbone)} gives no feature map. Choose another backbone.")
         return tokens.unflatten(1, (rows, columns))
 
     @property
@@ -81,7 +84,7 @@ def _of_vit(vit: Any, images: Tensor, mask: Tensor | None) -> Features:
     """timm's forward pass, with resized position embeddings and the mask."""
     stem = vit.patch_embed
     if not isinstance(getattr(stem, "proj", None), nn.Conv2d) or hasattr(stem, "backbone"):
-        raise UserError(f"{_name(vit)} has a convolutional stem, and takes only whole images of its own size.")
+        raise UserError(f"{name_of(vit)} has a convolutional stem, and takes only whole images of its own size.")
     patches = stem.norm(stem.proj(_in_whole_cells(images, stem.patch_size)).permute(0, 2, 3, 1))
     if mask is not None:
         patches = torch.where(mask[..., None], getattr(vit, "mask_token", 0), patches)
@@ -95,10 +98,6 @@ def _of_vit(vit: Any, images: Tensor, mask: Tensor | None) -> Features:
     x = torch.cat([*prefix, x], 1)
     x = x if positions is None else vit.pos_drop(x + positions)
     return Features(vit, vit.norm(vit.blocks(vit.norm_pre(x))), grid)
-
-
-def _name(backbone: Any) -> str:
-    return str(backbone.pretrained_cfg["architecture"])
 
 
 def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -21,6 +22,18 @@ def freeze(module: M, stored: bool = True) -> M:
     if not stored:
         module.register_state_dict_post_hook(_leave_out)
         module.register_load_state_dict_pre_hook(_fill_in)
+    return module
+
+
+def freeze_statistics(module: nn.Module) -> bool:
+    """In place: its BatchNorm layers stay in eval mode, and still learn their scales. Returns whether it has any."""
+    module.train = partial(_train_all_but_norms, module)  # type: ignore[method-assign]
+    return any(isinstance(part, _BatchNorm) for part in module.train(module.training).modules())
+
+
+def _train_all_but_norms(module: nn.Module, mode: bool = True) -> nn.Module:
+    for part in nn.Module.train(module, mode).modules():
+        part.training &= not isinstance(part, _BatchNorm)
     return module
 
 

@@ -1,10 +1,12 @@
 """The Swin transformers (Liu et al. 2021) that multi-task networks build with a block of their own."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -15,6 +17,8 @@ class SwinForm:
     heads: tuple[int, ...]
 
 
+_WHOLE_TABLE = 13
+"""The side of the table for a window of 7."""
 SHORT_NAMES = {f"swin_{size[0]}": f"swin_{size}_patch4_window7_224" for size in ("tiny", "small", "base", "large")}
 NARROW = {
     "swin_narrow": SwinForm(32, (2, 2, 2, 2), (1, 2, 4, 8)),
@@ -38,6 +42,19 @@ def merged_at_start(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         re.sub(r"layers\.(\d)\.downsample", lambda found: f"layers.{int(found[1]) + 1}.downsample", name): tensor
         for name, tensor in tensors.items()
     }
+
+
+def with_fitted_windows(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """timm shrinks a window to a small map, and its table of position biases to the middle of the whole one."""
+    fitted = dict(tensors)
+    for name in (name for name in tensors.keys() & own.keys() if name.endswith("relative_position_bias_table")):
+        side, wanted = (math.isqrt(len(x[name])) for x in (tensors, own))
+        if side != wanted and max(side, wanted) <= _WHOLE_TABLE and side % 2 and side**2 == len(tensors[name]):
+            table = tensors[name].T.unflatten(1, (side, side))
+            margin = abs(wanted - side) // 2
+            table = F.pad(table, [margin] * 4, "replicate") if wanted > side else F.pad(table, [-margin] * 4)
+            fitted[name] = table.flatten(1).T
+    return fitted
 
 
 def fresh_last_norm(name: str) -> dict[str, Tensor]:

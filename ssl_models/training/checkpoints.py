@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ssl_models.compatibility import OtherData
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.storage import rename_durably, write_atomically, write_durably, writing_to
@@ -152,7 +153,10 @@ class RunStorage:
     def restore(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
         if not checkpoint.is_dir():
             raise UserError(f"This machine cannot see {checkpoint}. Put --output-dir on a file system that all share.")
-        self._updater.model.load_state_dict(read_weights(checkpoint / FILE_NAME)[0])
+        tensors, earlier = read_weights(checkpoint / FILE_NAME)
+        if earlier and earlier.backbone.arguments != self._description.backbone.arguments:
+            raise OtherData(f"--weights now have other model_args than {checkpoint}. Give another --output-dir.")
+        self._updater.model.load_state_dict(tensors)
         self._updater.load_state(read_weights(checkpoint / OPTIMIZER_FILE)[0], state["updater"])
         on_main(lambda: self._forget_after(state["step"]))
 

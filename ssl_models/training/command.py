@@ -16,8 +16,10 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from ssl_models.compatibility import with_either_reading
 from ssl_models.console import is_main_process, printable, showing_messages
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
+from ssl_models.in_hand import worker_died
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training.launcher import how_launched
 
@@ -30,10 +32,7 @@ _SMALLER = (
     "Add --activation-checkpointing, or lower --max-batch-per-device, which keeps the batch size and accumulates its "
     "parts. Or else lower --batch-size, --image-size or --eval-batch-size."
 )
-_RESOURCE_FAILURES = {
-    "shared memory": "Out of shared memory. Lower --num-workers, or enlarge /dev/shm (docker --shm-size).",
-    "killed by signal: Killed": "A loader worker was killed, most likely for lack of memory. Lower --num-workers.",
-}
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class TrainingResult:
     output_dir: Path
     """The run's folder, which `ssl_models.load` opens."""
     verdict: str | None
-    """Such as "learning", "stalled" or "collapsed"."""
+    """One of "learning", "stalled", "worse" and "collapsed"."""
     scores: dict[str, dict[str, float]]
     """Under "first" those of the starting weights, and under "last" those of the trained ones."""
 
@@ -72,20 +71,20 @@ def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: 
 def run_job(main: Callable[[C], R], config: C) -> R:
     """`main(config)`, with smaller micro-batches if need be. A lack of memory becomes a `UserError`."""
     try:
-        return _run_until_it_fits(main, config)
+        return with_either_reading(lambda: _run_until_it_fits(main, config))
     except UserError:
         raise
     except Exception as error:
         if stop_request.received:  # A library has wrapped `Stopped`, or a peer has left first.
             if stop_request.deferred:
+                stop_request.has_progress = False  # The failure may repeat itself.
                 log.warning(f"The steps since the last checkpoint could not be saved: {error}")
             raise Stopped(stop_request.received) from None
         detail = f"({(str(error) or type(error).__name__).splitlines()[0][:200]})"
         if is_out_of_memory(error):
             raise UserError(f"Out of memory. {_SMALLER}\n{detail}") from None
-        for symptom, remedy in _RESOURCE_FAILURES.items():
-            if isinstance(error, RuntimeError) and symptom in str(error):
-                raise UserError(f"{remedy}\n{detail}") from None
+        if isinstance(error, RuntimeError) and (dead := _DEAD_WORKER.search(str(error))):
+            raise UserError(f"{worker_died(int(dead[1]))}\n{detail}") from None
         log.exception("The run failed.")
         raise
 
@@ -108,6 +107,7 @@ def _run_until_it_fits(main: Callable[[Any], R], config: Any) -> R:
 
 
 def _exit_stopped(number: int) -> NoReturn:
+    stop_request.deferred = True
     log.info(f"Stopped by {signal.Signals(number).name}. Run the same command again to continue.")
     if number != signal.SIGINT and is_main_process():
         requeue()
@@ -137,13 +137,19 @@ def _exit(status: int) -> NoReturn:
 
 
 def requeue() -> None:
-    """Does nothing outside a batch job, or in one that is ending already: `scancel` sends SIGTERM too."""
+    """Does nothing outside a batch job, or in one that is ending already: `scancel` sends SIGTERM too.
+
+    So does a launcher whose other process has crashed, and without progress that would repeat for ever.
+    """
     if (job := os.environ.get("SLURM_JOB_ID")) is None:
         return
     if "SLURM_ARRAY_TASK_ID" in os.environ:  # An array's last task has the number of the whole array.
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
         if re.search(r"JobState=(?!RUNNING)|BatchFlag=0", _scontrol("show", "job", job)):
+            return
+        if not stop_request.has_progress:
+            log.warning(f"SLURM job {job} has failed or saved nothing new, so it is not requeued. Submit it again.")
             return
         log.info(f"Requeueing SLURM job {job}.")
         _scontrol("requeue", job)

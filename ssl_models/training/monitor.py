@@ -1,17 +1,52 @@
 """What a run asks of the object that scores its network."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 Scores = Mapping[str, float]
-"""A score in percent may have its standard error under NAME_error."""
+"""A score may have its standard error under NAME_error."""
 
 
 class Verdict(NamedTuple):
-    word: Literal["learning", "stalled", "collapsed"]
+    word: Literal["learning", "stalled", "worse", "collapsed"]
     sentence: str
+
+
+_STANDARD_ERRORS = 2
+_NO_CHANGE = "no score has moved by more than its sampling error"
+
+
+class Change(NamedTuple):
+    """A score that has moved by more than its sampling error."""
+
+    is_gain: bool
+    text: str
+
+
+def changes(first: Scores, last: Scores, titles: Mapping[str, str], lower: Iterable[str] = ()) -> dict[str, Change]:
+    """Of the scores in `titles` that have an error. For those in `lower`, a fall is a gain."""
+    found = {}
+    for name, title in titles.items():
+        if name in first and name in last and (error := last.get(f"{name}_error")) is not None:
+            change = last[name] - first[name]
+            if abs(change) > _STANDARD_ERRORS * math.hypot(first.get(f"{name}_error", error), error):
+                text = f"{title} {'rose' if change > 0 else 'fell'} from {first[name]:.3g} to {last[name]:.3g}"
+                found[name] = Change((change > 0) != (name in lower), text)
+    return found
+
+
+def verdict_on(found: Mapping[str, Change], if_stalled: str, if_worse: str, decisive: Iterable[str] = ()) -> Verdict:
+    """A loss in a `decisive` score outweighs any gain."""
+    gains = [change.is_gain for change in found.values()]
+    since = f"Since the start, {' and '.join(x.text for x in found.values()) or _NO_CHANGE}."
+    if gains and all(gains):
+        return Verdict("learning", f"Verdict: learning. {since}")
+    if gains and (not any(gains) or any(not found[name].is_gain for name in decisive if name in found)):
+        return Verdict("worse", f"Verdict: worse. {since} {if_worse}")
+    return Verdict("stalled", f"Verdict: stalled. {since} {if_stalled}")
 
 
 class Best(NamedTuple):
@@ -42,7 +77,10 @@ class Monitor:
         return {}
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores | None:
-        """After each epoch and the last step: values to log beside the epoch's mean loss, or None for no such line."""
+        """After each epoch and the last step: values to log beside the epoch's mean loss, or None for no such line.
+
+        With a `best`, it is also called with 0 before the first step.
+        """
         return None
 
     def show(self, scores: Scores) -> str:

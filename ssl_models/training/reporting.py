@@ -1,10 +1,9 @@
 """What a run reports as it goes: its progress, and its metrics in `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
-import hashlib
 import json
 import logging
 import math
-import os
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -48,15 +47,15 @@ class MetricsLog:
         self._wandb: Any = None
 
     def send_to_wandb(self, project: str, settings: Mapping[str, Any]) -> None:
-        """The run has its folder's name there, and a resume continues it."""
+        """The run has its folder's name there, and only a resume continues it."""
         if not find_spec("wandb"):
             raise UserError("--wandb-project needs wandb: pip install wandb")
         import wandb
 
         folder = self._file.parent
-        key = hashlib.sha256(os.fsencode(folder) + json.dumps(settings).encode()).hexdigest()[:16]
+        key = secrets.token_hex(8)
         if self._resumes and (latest := folder / "wandb" / "latest-run").is_symlink():
-            key = latest.readlink().name.rpartition("-")[2]  # A later release may have more settings.
+            key = latest.readlink().name.rpartition("-")[2]
         tracker = WandBTracker(project, id=key, name=folder.name, dir=folder, config=dict(settings), resume="allow")
         try:
             tracker.start()
@@ -160,7 +159,8 @@ class RunProgress:
         window, self._window = self._window, _Timing()
         self._loss = f"loss {means['loss']:.4f}, " if "loss" in means else ""
         epoch = self._step / self._plan.steps_per_epoch
-        validation = "".join(f"{name} {means[name]:.5g}, " for name in _SHOWN if name in means)
+        shown = _SHOWN if means.get("val_classes", math.inf) > 5 else _SHOWN[:-1]
+        validation = "".join(f"{name} {means[name]:.5g}, " for name in shown if name in means)
         line = f"step {self._step:,}/{self._plan.total_steps:,}, epoch {epoch:.1f}, {self._loss}{validation}"
         log.info(line + self._speed(window), extra=NOT_BESIDE_A_BAR)
         return {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ssl_models.compatibility import OtherData, confirm_same_data
 from ssl_models.config.fields import flag, flatten, leaves
 from ssl_models.config.shared import LENGTHS, OutputConfig, TrainingConfig
 from ssl_models.data.sources import absolute
@@ -99,10 +100,11 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
         )
     for name, fingerprint in now["data"].items():
         if fingerprint != earlier["data"][name]:
-            raise UserError(
+            raise OtherData(
                 f"The data set of {flag(name)} is not the one that the run in {folder} began with: samples were added, "
                 f"removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
             )
+    confirm_same_data()
     was, wanted = earlier["total_steps"], now["total_steps"]
     if wanted < was or (wanted > was and not config.output.extend):
         name = next(name for name in LENGTHS if now["settings"][name] is not None)

@@ -24,6 +24,7 @@ from ssl_models.data.sampler import StepSampler
 from ssl_models.data.training_data import RunData
 from ssl_models.distributed import all_failed_alike, largest_on_host, on_main, process_index
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
+from ssl_models.outputs import claim_folder
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training import hardware
 from ssl_models.training.checkpoints import BEST_FOLDER, RunStorage, read_best
@@ -34,7 +35,7 @@ from ssl_models.training.plan import Intervals
 from ssl_models.training.profiling import Profiler
 from ssl_models.training.reporting import EVALUATION, MetricsLog, RunProgress
 from ssl_models.training.resume import RunStart, open_run, shaping_settings
-from ssl_models.training.run_folder import choose_folder, lock_folder, record_setup
+from ssl_models.training.run_folder import choose_folder, record_setup
 from ssl_models.training.updater import Updater
 from ssl_models.weights.export import where_and_how
 from ssl_models.weights.files import Description
@@ -108,7 +109,7 @@ class Run:
             raise DoesNotFit(limit) from error
 
     def _claim_folder(self) -> None:
-        self._resources.enter_context(lock_folder(self.folder))
+        self._resources.enter_context(claim_folder(self.folder, "a run"))
 
     def _begin(self, start: RunStart, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._updater = Updater(self.accelerator, model, optimizer, self._config.run, self.plan.accumulation_steps)
@@ -243,7 +244,7 @@ class Run:
         if logs:
             means = self._updater.means.take_means()
             if validation is not None:
-                self._offer_best(validation)
+                self._offer_validated(validation)
                 means |= {"epoch_loss": self._updater.epoch_means.take_means().get("loss", math.nan), **validation}
             if "skipped_steps" in means:
                 log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
@@ -254,7 +255,7 @@ class Run:
         if saves:
             state = {"scores": self._scores, "broken_files": sorted(self.broken.known)}
             saved = self._storage.save(self.step, state, self._intervals.keeps(self.step), output.keep_last)
-            self._saved_at = monotonic()
+            self._saved_at, stop_request.has_progress = monotonic(), True
             if self._intervals.evaluates(self.step):
                 stop_request.deferred = False
                 (stop,) = largest_on_host(stop_request.received)
@@ -273,6 +274,18 @@ class Run:
     def _offer_best(self, scores: Scores) -> None:
         if (best := self._monitor.best) and best.name in scores:
             self._storage.offer_best(self.step, best, scores[best.name])
+
+    def _offer_validated(self, validation: Scores) -> None:
+        """A loss can fall while trained features are ruined, so these weights must not score worse than the start."""
+        if (best := self._monitor.best) and best.name in validation and self._starts_trained:
+            with self._progress.paused():
+                if self._monitor.judge(self._scores["first"], self._monitor.score()).word in ("worse", "collapsed"):
+                    return
+        self._offer_best(validation)
+
+    @property
+    def _starts_trained(self) -> bool:
+        return flatten(self._config).get("weights") is not None
 
     def _check_finite(self) -> None:
         now, longest = self._updater.means.streaks()
@@ -294,9 +307,11 @@ class Run:
         self._write({EVALUATION + name: value for name, value in scores.items()})
         if self._metrics is not None:
             self._metrics.write_pictures(self.step, pictures)
+        self._offer_best(scores)
         if self.step:
-            self._offer_best(scores)
             self._storage.write_best(self.step)
+        elif self._monitor.best:
+            self._offer_best(self._monitor.end_epoch(0, False) or {})
         if self.step < self.plan.total_steps and (verdict := self._monitor.judge(**self._scores)).word == "collapsed":
             log.warning(verdict.sentence)
 
@@ -316,13 +331,14 @@ class Run:
         return TrainingResult(self.folder, word, {when: dict(scores) for when, scores in self._scores.items()})
 
     def _tell_outcome(self, verdict: Verdict) -> None:
-        start = "Untrained" if flatten(self._config).get("weights") is None else "Starting weights"
+        start = "Starting weights" if self._starts_trained else "Untrained"
         first, last = (self._monitor.show(self._scores[when]) for when in ("first", "last"))
         log.info(f"\n{start}: {first}.\nTrained: {last}.")
-        log.log(logging.WARNING if verdict.word == "collapsed" else logging.INFO, verdict.sentence)
+        log.log(logging.WARNING if verdict.word in ("worse", "collapsed") else logging.INFO, verdict.sentence)
         log.info(where_and_how(self.folder, self._description))
         if (by := self._monitor.best) and (best := read_best(self.folder)):
             kept = f"{by.title}, {getattr(best, by.name):.4g} at step {best.step:,}"
-            log.info(f"The {kept}, is kept in {self.folder / BEST_FOLDER}.")
+            unbeaten = "" if best.step else " Those are the weights that the run began with."
+            log.info(f"The {kept}, is kept in {self.folder / BEST_FOLDER}.{unbeaten}")
         if is_demo(self._config.data.data):
             log.info("That was the built-in demo. To train on your own data, add --data FOLDER.")

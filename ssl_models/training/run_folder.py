@@ -1,10 +1,7 @@
-"""A run's folder: its place, its lock, and the record of what ran."""
+"""A run's folder: its place, and the record of what ran."""
 
-import errno
-import fcntl
 import io
 import json
-import logging
 import platform
 import re
 import subprocess
@@ -14,17 +11,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ssl_models import __version__
 from ssl_models.config.shared import TrainingConfig, is_demo
 from ssl_models.config.yaml_files import dump_settings
-from ssl_models.errors import UserError
-from ssl_models.storage import write_atomically, writing_to
-
-log = logging.getLogger(__name__)
+from ssl_models.storage import write_atomically
 
 _PACKAGE = Path(__file__).parents[1]
+_LONGEST_NAME = 200
 _LIBRARIES = ("torch", "torchvision", "accelerate", "timm", "pillow", "numpy", "datasets", "safetensors")
 
 
@@ -40,24 +35,7 @@ def choose_folder(config: TrainingConfig, method: str) -> Path:
 
 def default_folder(job: str, data: str | None) -> Path:
     name = "demo" if is_demo(data) else Path(data or "").absolute().name
-    return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{job.lower()}-{name}").strip("-")
-
-
-def lock_folder(folder: Path) -> IO[bytes]:
-    """The lock lasts until the file is closed or the process ends. Unlike `flock`, forked workers do not share it."""
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("ab")
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            file.close()
-            raise UserError(
-                f"{folder} is in use by another run. Stop that one, or give another --output-dir."
-            ) from None
-        log.warning(f"The file system of {folder} has no locks, so a second run into it would not be noticed.")
-    return file
+    return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{job.lower()}-{name}").strip("-")[:_LONGEST_NAME]
 
 
 def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[str, Any]) -> None:
@@ -70,8 +48,8 @@ def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[st
         "hardware": hardware,
         "command": sys.argv,
     }
+    write_atomically(folder / "environment.json", json.dumps(environment, indent=2).encode())  # It marks the folder.
     write_atomically(folder / "config.yaml", dump_settings(settings).encode())
-    write_atomically(folder / "environment.json", json.dumps(environment, indent=2).encode())
     write_atomically(folder / "source.zip", _source())
 
 

@@ -22,6 +22,8 @@ from ssl_models.preprocessing import Preprocessing
 
 _HUB_ID = re.compile(r"(hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
+_NESTED_STEM = re.compile(r"\bconv1\.([01]\.[01]|2)\.(?=\w+$)")
+_STEM_LAYERS = {"0.0": 0, "0.1": 1, "1.0": 3, "1.1": 4, "2": 6}
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
 _FOR_NO_IMAGES = Preprocessing.for_size(224)  # Format 1 stores one for every kind.
@@ -101,6 +103,8 @@ class Description:
 
     def to_metadata(self) -> dict[str, str]:
         stored = asdict(self)
+        if not self.backbone.arguments:
+            del stored["backbone"]["arguments"]
         kind = stored.pop("kind")  # An entry of its own, which earlier releases pass over.
         return {"format": "pt", "format_version": str(FORMAT_VERSION), "kind": kind, "ssl_models": json.dumps(stored)}
 
@@ -214,8 +218,11 @@ def backbone_tensors(tensors: Mapping[str, Tensor], description: Description, so
 
 
 def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Named without what DDP and torch.compile add."""
-    return {".".join(p for p in name.split(".") if p not in ("module", "_orig_mod")): x for name, x in tensors.items()}
+    """Named without what DDP and torch.compile add, and with timm's flat stem for the nested one of CLoVE's authors."""
+    found = {".".join(p for p in name.split(".") if p not in ("module", "_orig_mod")): x for name, x in tensors.items()}
+    if not any(re.search(r"\bconv1\.1\.0\.weight$", name) for name in found):
+        return found
+    return {_NESTED_STEM.sub(lambda x: f"conv1.{_STEM_LAYERS[x[1]]}.", name): x for name, x in found.items()}
 
 
 def with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -28,6 +28,8 @@ class Mismatch(Exception):
 class Imported:
     model: nn.Module
     description: Description
+    dilated_forms: Mapping[str, str] = field(default_factory=dict)
+    """For a backbone, its program's own form at stride 16."""
 
 
 @dataclass(frozen=True)

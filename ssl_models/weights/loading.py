@@ -11,12 +11,12 @@ from torch import Tensor
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import Description, backbone_tensors, find_weights, read_weights
+from ssl_models.weights.exported import read_stored
+from ssl_models.weights.files import Description, backbone_tensors
 
 
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
-    file = find_weights(path)
-    tensors, description = read_weights(file)
+    file, tensors, description = read_stored(path)
     if description is None:
         raise UserError(f"{file} was not written by ssl_models, so it does not say which network it holds.")
     return file, tensors, description

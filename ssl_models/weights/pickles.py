@@ -40,7 +40,7 @@ def read_pickled_tensors(file: Path) -> dict[str, Tensor]:
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
     entries = stored.items() if isinstance(stored, Mapping) else ()
-    return {str(name): value for name, value in entries if isinstance(value, Tensor)}
+    return {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
 
 
 def _load(file: Path) -> Any:
@@ -79,21 +79,35 @@ def _bytes_of(text: str, _encoding: str = "latin-1") -> bytes:
     return text.encode("latin-1")
 
 
+def _copy_of(content: bytes) -> bytes:
+    """Stands in for `bytearray`, which given a number would allocate that much."""
+    return bytes(memoryview(content))
+
+
+_HARMLESS = {
+    ("collections", "OrderedDict"): OrderedDict,
+    ("_codecs", "encode"): _bytes_of,
+    ("builtins", "bytearray"): _copy_of,
+}
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
             return Recorded
-        if allowed := {("collections", "OrderedDict"): OrderedDict, ("_codecs", "encode"): _bytes_of}.get(
-            (module, name)
-        ):
+        if allowed := _HARMLESS.get((module, name)):
             return allowed
         raise pickle.UnpicklingError(f"it asks for {module}.{name}")
 
 
-def read_numpy_pickle(file: Path) -> dict[str, Tensor]:
+def read_numpy_pickle(file: Path, key: str | None = None) -> dict[str, Tensor]:
+    """The arrays at its top, or under `key`."""
     try:
         with file.open("rb") as stream:
-            return {str(name): _tensor(x) for name, x in _Unpickler(stream, encoding="latin-1").load().items()}
+            stored = _Unpickler(stream, encoding="latin-1").load()
+        return {
+            name: _tensor(x) for name, x in (stored if key is None else stored[key]).items() if isinstance(name, str)
+        }
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(
             f"{file} is no PyTorch checkpoint, and no whole pickle of named NumPy arrays ({error}), "
@@ -102,6 +116,9 @@ def read_numpy_pickle(file: Path) -> dict[str, Tensor]:
 
 
 def _tensor(array: Recorded) -> Tensor:
+    if array.state is None and len(array.arguments) == 3:  # As our export to Detectron2 has it.
+        shape, code, content = array.arguments
+        return torch.from_numpy(np.frombuffer(content, np.dtype(code)).reshape(shape).copy())
     if array.state is None:  # Protocol 5.
         content, kind, shape, order = array.arguments
     else:

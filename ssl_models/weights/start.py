@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import timm
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
+from ssl_models.compatibility import correction
 from ssl_models.config.pretraining import PretrainingConfig
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError, did_you_mean
@@ -24,17 +26,20 @@ from ssl_models.nn.backbones import (
     create_backbone,
     fit_size,
     fit_stride,
+    name_of,
     reverse_colour_order,
 )
 from ssl_models.nn.features import prepare_for_dense_training, prepare_for_pooled_training
-from ssl_models.nn.frozen import freeze
+from ssl_models.nn.frozen import freeze, freeze_statistics
+from ssl_models.nn.swins import with_fitted_windows
+from ssl_models.outputs import kinds_in
 from ssl_models.preprocessing import Preprocessing, PreprocessingName
+from ssl_models.weights.exported import read_stored
 from ssl_models.weights.files import (
     Description,
     absolute_or_hub_id,
     backbone_tensors,
     find_weights,
-    read_weights,
     unwrapped,
     with_prefix,
 )
@@ -47,6 +52,10 @@ C = TypeVar("C", bound=BackboneConfig)
 DEFAULT_BACKBONE = "resnet18"
 _POOLED_CELLS = 2
 _LEAST_MATCH = 0.9
+_NOT_OF_THE_FORM = re.compile(
+    r"num_classes|in_chans|img_size|output_stride|features_only|out_indices|\w*drop\w*_rate"  # We choose these.
+    r"|pretrained\w*|checkpoint_path|cache_dir|device|dtype|scriptable|exportable|no_jit"  # These say how to load.
+)
 P = TypeVar("P", bound=PretrainingConfig)
 
 
@@ -65,8 +74,11 @@ def read_starting_weights(location: str) -> StartingWeights:
     path = Path(location).expanduser()
     if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth", ".pkl")):
         return _from_timm(location)
-    file, location = find_weights(location), absolute_or_hub_id(location)
-    tensors, description = (read_numpy_pickle(file), None) if file.suffix.lower() == ".pkl" else read_weights(file)
+    if path.suffix.lower() == ".pkl" and "an export" not in kinds_in(path.parent):
+        file, tensors, description = path, read_numpy_pickle(find_weights(location)), None
+    else:
+        file, tensors, description = read_stored(location)
+    location = absolute_or_hub_id(location)
     weights = StartingWeights(location=location, tensors=tensors, description=description)
     if description:
         return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
@@ -76,12 +88,22 @@ def read_starting_weights(location: str) -> StartingWeights:
         )
     try:
         config = json.loads(file.with_name("config.json").read_bytes())
-        spec = BackboneSpec(
-            name=config["architecture"], output_stride=config.get("model_args", {}).get("output_stride")
-        )
-        return replace(weights, backbone=spec, preprocessing=_timm_preprocessing(config["pretrained_cfg"]))
+        spec = _timm_spec(config["architecture"], config.get("model_args") or {}, location)
+        return replace(weights, backbone=spec, preprocessing=_timm_preprocessing(config.get("pretrained_cfg", config)))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return weights  # Not a timm folder.
+
+
+def _timm_spec(architecture: str, arguments: Mapping[str, Any], location: str) -> BackboneSpec:
+    if arguments.get("in_chans", 3) != 3:
+        raise UserError(f"--weights {location} take {arguments['in_chans']} channel(s), and images are read as RGB.")
+    kept = {name: x for name, x in sorted(arguments.items()) if not _NOT_OF_THE_FORM.fullmatch(name)}
+    kept = {name: x for name, x in kept.items() if (name, x) != ("global_pool", "")}  # That only leaves out the head.
+    return BackboneSpec(
+        name=architecture,
+        output_stride=arguments.get("output_stride"),
+        arguments=json.dumps(kept) if correction(kept) else "",
+    )
 
 
 def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:
@@ -128,7 +150,13 @@ def choose_backbone(
         name=config.backbone or known.name,
         small_stem=known.small_stem if config.small_stem is None else config.small_stem,
         output_stride=config.output_stride,
+        arguments=known.arguments if config.backbone in (None, known.name) else "",
     )
+    if weights and not weights.backbone and config.output_stride is None and not dense:
+        log.warning(
+            f"{weights.location} does not say at which stride it was trained, so {spec.name}'s own is assumed. "
+            "If it was lower, as for small images, add --output-stride 16 or 8."
+        )
     if weights and weights.backbone and (spec.name == VGGFACE2) != (known.name == VGGFACE2):
         raise UserError(
             f"--weights {weights.location} are for {known.name}, and would give wrong features in {spec.name}. "
@@ -172,6 +200,7 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
     )
     if "pos_embed" in offered and "pos_embed" in own:
         offered["pos_embed"] = _fit_positions(offered["pos_embed"], backbone)
+    offered = with_fitted_windows(offered, own)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
     # Left-over layers of the backbone's own stages mean a deeper network; a classifier or projector does not.
     stages = {name.partition(".")[0] for name in own} - {"head"}
@@ -179,7 +208,7 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
     share = _numbers(matched) / (_numbers(own) + _numbers(spare))
     if share < _LEAST_MATCH or (whole and len(matched) < len(own)):
         raise UserError(
-            f"--weights {weights.location} does not fit --backbone {backbone.pretrained_cfg['architecture']}: "
+            f"--weights {weights.location} does not fit --backbone {name_of(backbone)}: "
             f"{len(matched)} of {len(own)} tensors match, {share:.0%} of the two networks' numbers. "
             "Name the backbone that the weights came from."
         )
@@ -250,10 +279,14 @@ class BackboneStart:
             if dense_sizes
             else prepare_for_pooled_training(self.backbone, image_size)
         )
+        if own.freeze_batch_norm and not freeze_statistics(self.backbone):
+            raise UserError(
+                f"--freeze-batch-norm has no effect on {self.spec.name}, which has no BatchNorm. Leave it out."
+            )
         if config.optimizer.freezes_backbone:
             freeze(self.backbone)
-            if self.weights is None:
-                log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
+        if self.weights is None and (own.freeze_batch_norm or config.optimizer.freezes_backbone):
+            log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
 
     def load_weights(self, model: nn.Module, heads: Sequence[str]) -> None:
         """Any --weights go into the backbone, and into those of the model's `heads` that they fit whole."""

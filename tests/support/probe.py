@@ -15,6 +15,9 @@ fail: [step, message] of a RuntimeError on the last rank.
 fits: the most samples that a micro-batch may hold before memory runs out.
 announce: a file that is created at the second step; later steps are slow.
 best_at: the step whose validation loss is made the lowest.
+ruined: every k-NN score after the first is 0.
+signal_in_evaluation: a signal that the process sends itself at its first evaluation.
+deadly: the end of the name of a file that kills the worker that takes it.
 host_reads: a file for the names of the reads that steps 3 and 4 make.
 save_often: an extraction saves after every video.
 graphs: a file for the compiler's counts.
@@ -39,6 +42,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ssl_models.in_hand import take_in_hand
 from ssl_models.nn.fusion import fold_stems
 from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
@@ -91,11 +95,23 @@ class Probe:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         if self.plan.get("save_often"):
             import_module("ssl_models.methods.tca.extraction.job").SECONDS_BETWEEN_SAVES = 0
+        if "deadly" in self.plan:
+            self.kill_workers_at(self.plan["deadly"])
         register_optimizer_step_pre_hook(self.before_optimizer)
         steps, forward, write = Run.steps, Updater.forward, checkpoints.write_durably
         Run.steps = lambda run, monitor: map(self.begin_step, steps(run, self.watch_epochs(monitor)))
         Updater.forward = lambda updater, *inputs, **options: forward(updater, *self.before_forward(inputs), **options)
         checkpoints.write_durably = lambda path, content: self.write(write, path, content)
+
+    def kill_workers_at(self, ending):
+        def take(name):
+            take_in_hand(name)
+            if os.getpid() != main and name.endswith(ending):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        main = os.getpid()
+        for module in ("data.images", "methods.tca.extraction.decoding"):
+            import_module(f"ssl_models.{module}").take_in_hand = take
 
     def imitate_a_gpu(self):
         def widened(kernel, keys, *inputs):
@@ -149,6 +165,11 @@ class Probe:
         end_epoch = monitor.end_epoch
         lowest = {self.plan.get("best_at"): {"val_loss": -1.0}}
         monitor.end_epoch = lambda *epoch: lowest.get(self.step) or end_epoch(*epoch)
+        score = monitor.score
+        if self.plan.get("ruined"):
+            monitor.score = lambda: score() | ({"knn_top1": 0.0} if self.step else {})
+        if "signal_in_evaluation" in self.plan:
+            monitor.score = lambda: signal.raise_signal(self.plan["signal_in_evaluation"])
         return monitor
 
     def before_optimizer(self, optimizer, *_):

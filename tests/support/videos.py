@@ -51,8 +51,8 @@ def write_video(file, images, rate=4, times=None, rotation=0):
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w") as container:
         stream = container.add_stream("mpeg4", Fraction(rate).limit_denominator(1001))
-        stream.width, stream.height = images[0].size
-        stream.bit_rate = 2_000_000
+        stream.codec_context.width, stream.codec_context.height = images[0].size
+        stream.codec_context.bit_rate = 2_000_000
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:

@@ -1,19 +1,12 @@
 """From the settings of Barlow Twins to its network and data."""
 
-import logging
-
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from ssl_models.data.training_data import TrainingData, open_training_data
-from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import Description
 from ssl_models.weights.start import BackboneStart
-
-log = logging.getLogger(__name__)
 
 METHOD = "Barlow Twins"
 _CITATION = (
@@ -30,13 +23,6 @@ def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
 def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Description, BarlowTwinsConfig]:
     """The network with its first weights, its description, and `config` with the method's unset settings filled in."""
     start = BackboneStart(config, config.views.image_size, preprocessing=config.views.preprocessing)
-    if config.model.freeze_batch_norm:
-        if not any(isinstance(part, _BatchNorm) for part in start.backbone.modules()):
-            raise UserError(
-                f"--freeze-batch-norm has no effect on {start.spec.name}, which has no BatchNorm. Leave it out."
-            )
-        if start.weights is None:
-            log.warning("No --weights are given, so BatchNorm's frozen statistics keep their untrained values.")
     model = BarlowTwins(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
     return model, describe(start.spec, start.preprocessing), start.resolved(config)

@@ -5,9 +5,16 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from ssl_models.config.fields import flag, require_range
+import tyro
+
+from ssl_models.config.fields import UNUSED, flag, require_range
 from ssl_models.config.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
-from ssl_models.config.pretraining import AugmentationConfig, MonitorConfig, PretrainingConfig
+from ssl_models.config.pretraining import (
+    AugmentationConfig,
+    MonitorConfig,
+    PretrainingBackboneConfig,
+    PretrainingConfig,
+)
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
@@ -111,7 +118,16 @@ class ValidationConfig(MonitorConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TwinsBackboneConfig(PretrainingBackboneConfig):
+    """The network being trained."""
+
+    # The public `BarlowTwinsModelConfig` declares this flag. The one flat name fills both fields.
+    freeze_batch_norm: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
+
+
+@dataclass(frozen=True, kw_only=True)
 class BarlowTwinsConfig(PretrainingConfig):
+    backbone: TwinsBackboneConfig = field(default_factory=TwinsBackboneConfig)
     views: TwinsConfig = field(default_factory=TwinsConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
     optimizer: TwinsOptimizerConfig = field(default_factory=TwinsOptimizerConfig)

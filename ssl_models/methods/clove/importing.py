@@ -7,7 +7,7 @@ from torch import Tensor
 from ssl_models.methods.clove.build import describe
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.model import Clove
-from ssl_models.nn.backbones import create_backbone
+from ssl_models.nn.backbones import FULLY_DILATED, create_backbone
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import with_prefix
 from ssl_models.weights.importing import Imported, Reader, find_resnet, load_exactly
@@ -32,7 +32,7 @@ def _read(tensors: Mapping[str, Tensor]) -> Imported:
     load_exactly(
         model, {_our_name(name): x.flatten(1) if ".linear" in name and x.ndim > 2 else x for name, x in tensors.items()}
     )
-    return Imported(model, describe(spec, Preprocessing.for_size(224)))
+    return Imported(model, describe(spec, Preprocessing.for_size(224)), {"resnet50": FULLY_DILATED})
 
 
 def _our_name(name: str) -> str:

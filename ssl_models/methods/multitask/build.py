@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssl_models.compatibility import correction
 from ssl_models.config.fields import flag, refuse_unused
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.errors import UserError
@@ -21,7 +22,7 @@ from ssl_models.methods.multitask.config import (
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
 from ssl_models.methods.multitask.data.reader import Cropping
 from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
-from ssl_models.methods.multitask.data.survey import survey
+from ssl_models.methods.multitask.data.survey import check_labels, survey
 from ssl_models.methods.multitask.loading import METHODS, describe
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.spec import NetworkSpec, usual_decoder_heads
@@ -30,6 +31,7 @@ from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.frozen import freeze
 from ssl_models.nn.swins import SHORT_NAMES, SWINS
+from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.training.plan import Plan, usual_batch_size
 from ssl_models.training.run_folder import choose_folder
 from ssl_models.training.schedules import Schedule, late_cosine, polynomial
@@ -50,6 +52,8 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     tasks = choose_tasks(place.tasks, source, location)
     train, evaluation, samples = open_splits(place, source, tasks)
     dataset, usual = source.name if isinstance(source, BenchmarkFolder) else None, survey(train)
+    if not Checkpoints(choose_folder(config, METHODS[config.network.architecture])).newest_first():
+        check_labels(train, evaluation)
     sides = views.image_size or (usual if dataset is None else BENCHMARKS[dataset].image_size)
     cropping = Cropping(
         size=(sides[0], sides[-1]),
@@ -111,6 +115,11 @@ def _choose_backbone(
         refuse_unused(config, "output_stride", "a convolutional --backbone")
         if config.small_stem:
             raise UserError("--small-stem needs a convolutional --backbone. Leave it out.")
+        if weights and weights.backbone and correction(weights.backbone.arguments):
+            raise UserError(
+                f"--weights {weights.location} need timm's model_args {weights.backbone.arguments}, and a multi-task "
+                "Swin has only the standard form."
+            )
         return BackboneSpec(name=config.backbone)
     spec = start.choose_backbone(config, weights, size[0], dense=False)
     if (parts := network.parts())["prompts"] or parts["adapter"] != "none":

@@ -11,7 +11,7 @@ from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import EncoderConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.nn.backbones import check_name
-from ssl_models.nn.swins import NARROW, SWINS, merged_at_start
+from ssl_models.nn.swins import NARROW, SWINS, merged_at_start, with_fitted_windows
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.weights.files import FILE_NAME, Description, absolute_or_hub_id, read_metadata, unwrapped, with_prefix
@@ -57,7 +57,7 @@ def load_start(
     elif backbone in SWINS:
         tensors = merged_at_start(unwrapped(weights.tensors))
         prefix = best_prefix(with_prefix(own, "backbone."), tensors)
-        offered = {f"backbone.{name}": x for name, x in with_prefix(tensors, prefix).items()}
+        offered = with_fitted_windows({f"backbone.{name}": x for name, x in with_prefix(tensors, prefix).items()}, own)
     else:
         return load_matching(network.backbone, weights, preprocessing)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}

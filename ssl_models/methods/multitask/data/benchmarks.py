@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ssl_models.data.csv_files import decode_text
 from ssl_models.data.folders import FileStore
 from ssl_models.data.images import MISSING, plain_images
 from ssl_models.errors import UserError
@@ -72,7 +73,7 @@ class BenchmarkFolder:
 
     def _select(self, file: Path, tasks: Sequence[Task]) -> DenseImages:
         try:
-            ids = file.read_text("utf-8-sig").split()
+            ids = decode_text(file.read_bytes()).split()
         except (OSError, UnicodeError) as error:
             raise UserError(f"{file} cannot be read as UTF-8 text, with one id on each line: {error}") from None
         if not ids:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from ssl_models.data.decode import MAX_PIXELS, BrokenImage, decode, prepare
+from ssl_models.data.decode import BrokenImage, decode
 from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
 from ssl_models.data.labels import WrongLabel, check_shape, read_label
 from ssl_models.errors import UserError
@@ -78,21 +78,21 @@ class DenseImages(Images):
 
     def sample(self, index: int, longest: int) -> Sample:
         """With no side above `longest`. Raises `BrokenImage`, or a `UserError` for a label that cannot be right."""
-        whole = decode(self.read(index), MAX_PIXELS)[0]
-        image = prepare(whole, longest)
+        image, (width, height) = decode(self.read(index), longest, exact=True)
         labels = np.full((image.height, image.width, sum(x.label_channels for x in self.maps)), np.nan, np.float32)
         first, stretched = 0, False
         for task, files in self.maps.items():
             if files.places[index] != MISSING:
-                label = self._label(task, index, (whole.height, whole.width))
-                stretched |= label.shape[:2] != (whole.height, whole.width)
+                label = self.label(task, index, (height, width))
+                stretched |= label.shape[:2] != (height, width)
                 if label.shape[:2] != labels.shape[:2]:
                     label = label[_nearest(len(label), image.height)][:, _nearest(label.shape[1], image.width)]
                 labels[..., first : first + task.label_channels] = label
             first += task.label_channels
         return Sample(image, labels, stretched)
 
-    def _label(self, task: Task, index: int, size: tuple[int, int]) -> np.ndarray:
+    def label(self, task: Task, index: int, size: tuple[int, int]) -> np.ndarray:
+        """At its own size, for an image of that height and width."""
         files, place = self.maps[task].files, self.maps[task].places[index]
         try:
             content = files.read(place)
@@ -116,7 +116,8 @@ def decode_label(task: Task, content: bytes, name: str) -> np.ndarray:
         return _normals(task, read_label(content, name, "colours").values)
     if task.has_classes:
         return _classes(task, read_label(content, name).classes())[..., None]
-    return (_depth if task.kind == "depth" else _shares)(task, read_label(content, name, "levels").grey())[..., None]
+    label = read_label(content, name, "levels")
+    return (_depth(task, label.grey()) if task.kind == "depth" else _shares(task, label.coverage()))[..., None]
 
 
 def _unknown(task: Task, values: np.ndarray) -> np.ndarray:
@@ -143,7 +144,9 @@ def _shares(task: Task, values: np.ndarray) -> np.ndarray:
     """Edges and saliency, from 0 to 1. Without a scale, a file's own values show whether 1 or white means "on"."""
     unknown = _unknown(task, values)
     known, scale = np.where(unknown, 0, values), task.scale
-    if scale is None:
+    if scale is None and task.kind == "saliency" and _numbers_objects(known):
+        known, scale = known > 0, 1
+    elif scale is None:
         white = 1 if known.max() <= 1 else 65535 if values.dtype == np.uint16 and known.max() > 255 else 255
         if white == 255 and (known == 1).any() and not ((known > 1) & (known < 255)).any():
             raise WrongLabel("holds both 1 and 255. If 255 marks unlabelled pixels, add ignore=255 to the task")
@@ -154,6 +157,15 @@ def _shares(task: Task, values: np.ndarray) -> np.ndarray:
     shares = (shares > 0.5).astype(np.float32) if task.kind == "saliency" else shares.clip(max=1)
     shares[unknown] = np.nan
     return shares
+
+
+def _numbers_objects(values: np.ndarray) -> bool:
+    """An instance mask has flat regions of numbers below white, where a faint map of chances has slopes."""
+    top = values.max()
+    if top < 2 or top in (255, 65535) or (values != values.round()).any() or not (top < 128 or (values == 1).any()):
+        return False
+    inside = (values[:, 1:] > 0) & (values[:, :-1] > 0)
+    return bool(5 * (inside & (values[:, 1:] != values[:, :-1])).sum() <= inside.sum())
 
 
 def _normals(task: Task, values: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from ssl_models.data.label_sources import LabelSource, open_labelled
 from ssl_models.data.loader import load_batches
 from ssl_models.data.sampler import StepSampler
 from ssl_models.data.sources import Source, absolute, choose_splits
-from ssl_models.data.splits import hold_out
+from ssl_models.data.splits import hold_out, warn_of_shared
 from ssl_models.data.training_data import TrainingData, cached_if_wanted, tell_data
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.methods.multitask.config import DEMO_SHAPES
@@ -51,7 +51,8 @@ class _UsersOwn:
         for task in tasks:
             if (source := task.source.casefold()) not in self.sources:
                 raise UserError(
-                    f"{self.found.location} has no {self.found.kind} {task.source} for the task {task.name}."
+                    self.found.why_absent(source)
+                    or f"{self.found.location} has no {self.found.kind} {task.source} for the task {task.name}."
                     f"{did_you_mean(source, self.sources)} It has: {', '.join(self.sources[:20]) or 'only images'}."
                 )
         return {split: partial(self._select, split, tasks) for split in self.found.splits}
@@ -108,4 +109,6 @@ def open_splits(
     if holds_out:
         train, evaluation = hold_out(train, config.holdout_share)
     tell_data(f"{len(train):,} images", config.data, split, evaluation, holds_out)
+    if evaluation is not None and not holds_out:
+        warn_of_shared(train, evaluation)
     return *cached_if_wanted(config, train, evaluation), samples

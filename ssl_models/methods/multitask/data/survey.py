@@ -1,6 +1,7 @@
 """A look at a few labels of each task before a run, which shows a wrong declaration at once."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING
+from ssl_models.data.labels import check_palettes
+from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
 from ssl_models.methods.multitask.spec import round_up
@@ -17,6 +20,40 @@ log = logging.getLogger(__name__)
 
 _LOOKED_AT, _LONGEST, _LARGEST_CROP = 16, 1024, 512
 _LARGE_DEPTH = 300
+
+
+def check_labels(train: DenseImages, evaluation: DenseImages | None) -> None:
+    """Refuse labels that nothing can be learned from, or that mean something else in each file."""
+    for task, files in train.maps.items():
+        if task.has_classes:
+            check_palettes(*(x.maps[task].files for x in (train, evaluation) if x))
+        alone, labelled = replace(train, maps={task: files}), np.flatnonzero(files.places != MISSING)
+        seen: set[float] = set()
+        for index in labelled[permutation(len(labelled), Purpose.SUBSET)].tolist():
+            with suppress(BrokenImage):
+                seen |= extremes(alone.sample(index, _LONGEST).labels)
+            if len(seen) > 1:
+                break
+        else:
+            raise UserError(constant_labels(task, seen))
+
+
+def extremes(labels: np.ndarray) -> set[float]:
+    """Of (H, W, channels), in the channel that varies most."""
+    if not len(known := labels[~np.isnan(labels[..., 0])]):
+        return set()
+    return set(max(zip(known.min(0).tolist(), known.max(0).tolist(), strict=True), key=lambda x: x[1] - x[0]))
+
+
+def constant_labels(task: Task, values: Iterable[float]) -> str:
+    held = "".join(f"hold only {value + task.first:g}" for value in values) or "have no known pixel"
+    if task.ignore is None or task.kind == "depth":
+        return f"The labels of {task.name} {held}, so there is nothing to learn. Check the task's kind and source."
+    return (
+        f"Apart from the ignored {task.ignore}, the labels of {task.name} {held}, so there is nothing to learn. If "
+        f"that value marks an object, declare {task.name}:kind={'edges' if task.kind == 'edges' else 'saliency'} with "
+        "no ignore value."
+    )
 
 
 def survey(images: DenseImages) -> tuple[int, int]:
@@ -59,14 +96,7 @@ def _describe(task: Task, labelled: int, files: int, values: np.ndarray) -> None
         f"Task {task.name} ({task.kind}, weight {task.weight:g}): {labelled:,} labels. "
         f"In {files} of them, {len(known) / len(values):.0%} of the pixels are known{span}."
     )
-    if not len(known):
-        log.warning(f"Those labels of {task.name} have no known pixel. Check the task's kind and ignore value.")
-    elif task.ignore is not None and task.kind != "depth" and not known.any() and len(known) < len(values):
-        log.warning(
-            f"Those labels of {task.name} hold only 0 and the ignored {task.ignore}. If that marks an object, "
-            f"declare {task.name}:kind={'edges' if task.kind == 'edges' else 'saliency'} with no ignore value."
-        )
-    elif task.kind == "depth" and np.median(known) > _LARGE_DEPTH:
+    if task.kind == "depth" and len(known) and np.median(known) > _LARGE_DEPTH:
         log.warning(
             f"The depths of {task.name} are about {np.median(known):.0f}, which a network learns slowly. "
             f"Bring them near 1 with the task's scale, as in {task.name}:scale=0.001."

@@ -25,8 +25,10 @@ class Pyramid:
                 self._hooks = FeatureHooks(levels, backbone.named_modules())
             with torch.no_grad():
                 maps = self(backbone.eval(), torch.zeros(1, 3, *image_size))
+            if not maps or any(x.ndim != 4 for x in maps):
+                raise ValueError("it has no maps")
             backbone.train()
-        except (RuntimeError, AssertionError, KeyError, IndexError, TypeError, ValueError) as error:
+        except (RuntimeError, AssertionError, AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
             raise UserError(
                 f"--backbone {spec.name} gives no feature pyramid for images of {image_size[0]}x{image_size[1]} "
                 f"({error}). Try resnet50, convnext_tiny or swin_t, or another --image-size."
@@ -43,7 +45,9 @@ class Pyramid:
         if self._tile is not None and images.shape[2:] != (self._tile, self._tile):
             return self._by_tiles(backbone, images, self._tile)
         if self._hooks is None:
-            maps = backbone.forward_intermediates(images, self._levels, stop_early=True, intermediates_only=True)
+            maps = backbone.forward_intermediates(
+                images, indices=self._levels, stop_early=True, intermediates_only=True
+            )
         else:
             self._hooks.get_output(images.device)  # Drops what recomputed blocks left in the last backward pass.
             backbone.forward_features(images)

@@ -20,9 +20,9 @@ from ssl_models.methods.multitask.scores.maps import as_colours, as_map
 from ssl_models.methods.multitask.scores.metrics import direction, main_names, overall
 from ssl_models.methods.multitask.scores.passes import Sums, predictions
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict
+from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict, changes, verdict_on
 
-_SHOWN, _TILE_WIDTH = 4, 256
+_SHOWN, _TILE_WIDTH, _GROUPS = 4, 256, 16
 
 
 class DenseMonitor(Monitor):
@@ -49,7 +49,7 @@ class DenseMonitor(Monitor):
         self._tasks, self._loading, self._standardize = network.spec.tasks, loading, Standardize(preprocessing)
 
     def score(self) -> Scores:
-        sums = Sums(self._tasks, self._loading.device)
+        sums = Sums(self._tasks, self._loading.device, _GROUPS)
         for predicted in self._predict(images=self._images):
             sums.add(predicted)
         scores = sums.finish(self._loading, len(self._images))
@@ -80,10 +80,12 @@ class DenseMonitor(Monitor):
         if not math.isfinite(last["overall"]):
             return Verdict("collapsed", "Verdict: collapsed. The predictions are not finite. Lower --learning-rate.")
         names = main_names(self._tasks, last)
-        if stuck := [_spoken(name) for name in names if direction(name) * (last[name] - first[name]) <= 0]:
-            remedy = "Train for longer, or raise that task's weight."
-            return Verdict("stalled", f"Verdict: stalled. No better than at the start: {', '.join(stuck)}. {remedy}")
-        return Verdict("learning", "Verdict: learning. Every task scores better than at the start.")
+        found = changes(first, last, {name: _spoken(name) for name in names}, [x for x in names if direction(x) < 0])
+        if_worse = "Use best/, or start again with a much lower --learning-rate."
+        verdict = verdict_on(found, "Train for longer, or raise a lagging task's weight.", if_worse)
+        if verdict.word == "learning" and (stuck := [_spoken(name) for name in names if name not in found]):
+            return Verdict("learning", f"{verdict.sentence} Still within the sampling error: {', '.join(stuck)}.")
+        return verdict
 
 
 def _spoken(name: str) -> str:

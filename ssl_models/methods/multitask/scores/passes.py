@@ -1,5 +1,6 @@
 """A network's outputs for a set of images, each process taking its share, and their scores."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -68,31 +69,46 @@ def predictions(
 
 
 class Sums:
-    def __init__(self, tasks: Sequence[Task], device: torch.device) -> None:
-        self._images, self._device = 0, device
-        self.by_task = {
-            task: task_sums(
-                task,
-                torch.zeros(1, task.outputs, 1, 1, device=device),
-                torch.full((1, task.label_channels, 1, 1), torch.nan, device=device),
-            )
-            for task in tasks
-        }
+    """Kept apart for `groups` of the images, whose differences give each score's standard error."""
+
+    def __init__(self, tasks: Sequence[Task], device: torch.device, groups: int = 1) -> None:
+        self._images, self._device, self._groups = 0, device, groups
+        self._by_group = {task: torch.stack([task_sums(task, *_unlabelled(task, device))] * groups) for task in tasks}
+        self.by_task: dict[Task, Tensor] = {}
+        """Once it has finished."""
 
     def add(self, predicted: Predicted) -> None:
         self._images += len(predicted.indices)
-        for task, sums in self.by_task.items():
-            sums += task_sums(task, predicted.outputs[task.name], predicted.view.labels[task.name])
+        for task, sums in self._by_group.items():
+            outputs, labels = predicted.outputs[task.name].split(1), predicted.view.labels[task.name].split(1)
+            for index, output, label in zip(predicted.indices, outputs, labels, strict=True):
+                sums[index % self._groups] += task_sums(task, output, label)
 
     def finish(self, loading: Loading, offered: int) -> dict[str, float]:
         """Pools the processes' sums. Gives TASK_METRIC for each task that had a label, and the number of "images"."""
         loading.broken.report(offered)
-        self.by_task = {task: all_sum(sums) for task, sums in self.by_task.items()}
+        by_group = {task: all_sum(sums).cpu() for task, sums in self._by_group.items()}
+        self.by_task = {task: sums.sum(0) for task, sums in by_group.items()}
         if not (images := int(all_sum(torch.tensor(self._images, device=self._device)))):
             raise UserError(f"None of the {offered} images to evaluate on can be read.")
         if not (scores := named_scores(self.by_task)):
             raise UserError("The images to evaluate on have no labelled pixel. Check the tasks' ignore values.")
-        return {**scores, "images": images}
+        errors = {name: x for task, sums in by_group.items() for name, x in _standard_errors(task, sums).items()}
+        return {**scores, **errors, "images": images}
+
+
+def _unlabelled(task: Task, device: torch.device) -> tuple[Tensor, Tensor]:
+    output = torch.zeros(1, task.outputs, 1, 1, device=device)
+    return output, torch.full((1, task.label_channels, 1, 1), torch.nan, device=device)
+
+
+def _standard_errors(task: Task, by_group: Tensor) -> dict[str, float]:
+    """By the jackknife, which leaves out one group after another."""
+    total = by_group.sum(0)
+    others = [named_scores({task: total - sums}) for sums in by_group if sums.any()]
+    if len(others) < 2 or not all(others):
+        return {}
+    return {f"{name}_error": math.sqrt((len(others) - 1) * np.var([x[name] for x in others])) for name in others[0]}
 
 
 def named_scores(by_task: Mapping[Task, Tensor]) -> dict[str, float]:

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -124,10 +125,10 @@ def evaluate(config: DenseEvaluationConfig, accelerator: Accelerator) -> tuple[d
     data = ScoredImages.choose(config, file, network.spec.tasks)
     files = {name: read_scores(name) for name in config.single_task if name.lower().endswith(".json")}
     runs = {name: open_network(name, "--single-task")[:2] for name in config.single_task if name not in files}
-    scores = _score(config, accelerator, data, network, description)
+    with ExitStack() as resources:
+        scores = _score(config, accelerator, data, network, description, resources)
     if config.single_task:
-        unsaved = replace(config, output_dir=None)
-        alone = {name: _score(unsaved, accelerator, data, *opened) for name, opened in runs.items()}
+        alone = {name: _score(config, accelerator, data, *opened) for name, opened in runs.items()}
         scores |= compare(network.spec.tasks, scores, files | alone)
     return {"protocol": "multitask", "weights": config.weights, "data": data.place.eval_data or data.place.data}, scores
 
@@ -138,7 +139,9 @@ def _score(
     data: ScoredImages,
     network: MultiTaskNetwork,
     description: Description,
+    saving: ExitStack | None = None,
 ) -> dict[str, Any]:
+    """With `saving`, which holds the folder's lock, the predictions go to any --output-dir."""
     tasks, images = data.open(network.spec.tasks, boundaries=config.odsf)
     loading = Loading(
         workers=count_workers(data.place.num_workers, accelerator),
@@ -146,7 +149,9 @@ def _score(
         autocast=accelerator.autocast,
         broken=BrokenFiles(config.max_broken_share, "It is left out."),
     )
-    folder = None if config.output_dir is None else PredictionFolder(config.output_dir, network, description, images)
+    folder = None
+    if saving is not None and config.output_dir is not None:
+        folder = saving.enter_context(closing(PredictionFolder(config.output_dir, network, description, images)))
     sums, share = Sums(tasks, accelerator.device), math.ceil(config.batch_size / accelerator.num_processes)
     edges = [task for task in tasks if task.kind == "edges" and config.odsf]
 
@@ -170,7 +175,9 @@ def _score(
                         yield task.name, levels, truth.numpy(), tolerance or task.tolerance, config.edge_suppression
 
     counts = {task.name: np.zeros((3, len(THRESHOLDS)), np.int64) for task in edges}
-    for name, one in in_parallel(_count_edges, edge_jobs(), cores_per_process() if edges else 0):
+    for name, one in in_parallel(
+        _count_edges, edge_jobs(), cores_per_process() if edges and cores_per_process() > 1 else 0
+    ):
         counts[name] += one
     scores: dict[str, Any] = sums.finish(loading, len(images))
     for name, own in counts.items():

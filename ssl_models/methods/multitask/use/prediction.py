@@ -1,8 +1,8 @@
 """A network's predictions for a user's images, at each image's own size."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from ssl_models.config.shared import DataConfig
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
-from ssl_models.data.decode import MAX_PIXELS, SUFFIXES, BrokenImage, decode, prepare
+from ssl_models.data.decode import SUFFIXES, BrokenImage, decode
 from ssl_models.data.folders import FileStore, suffix
 from ssl_models.data.images import Images, plain_images
 from ssl_models.data.label_sources import IMAGE_FOLDERS
@@ -56,8 +56,7 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
         )
     tasks = [task for task in network.spec.tasks if task.name in (config.tasks or network.tasks)]
     place = Path(config.output_dir or default_folder("predictions", config.data)).expanduser().absolute()
-    images = _open_images(config, place, network.spec.tasks)
-    folder = PredictionFolder(place, network, description, images)
+    images = _open_images(config, network.spec.tasks)
     broken, side = (
         BrokenFiles(config.max_broken_share, "It is left out."),
         config.canvas_size or network.spec.canvas_size,
@@ -69,11 +68,11 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
 
     def read(index: int) -> _Decoded | None:
         try:
-            whole = decode(images.read(index), MAX_PIXELS)[0]
+            image, (width, height) = decode(images.read(index), side, exact=True)
         except BrokenImage as error:
             broken.note({images.name(index): str(error)})
             return None
-        return _Decoded(index, prepare(whole, side), (whole.height, whole.width))
+        return _Decoded(index, image, (height, width))
 
     def predicted() -> Iterator[tuple[_Decoded, dict[Task, Tensor]]]:
         for one in filter(None, with_progress(in_threads(read, own, threads), len(own), "Images predicted")):
@@ -89,9 +88,10 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
         if config.pictures:
             folder.draw(one.place, one.image, maps)
 
-    for _ in in_threads(write, predicted(), threads):
-        pass
-    broken.report(len(images))
+    with closing(PredictionFolder(place, network, description, images)) as folder:
+        for _ in in_threads(write, predicted(), threads):
+            pass
+        broken.report(len(images))
     if len(broken.known) == len(images):
         raise UserError(f"None of the images in {config.data} can be read.")
     pictures = f", and {PICTURES}/ shows them beside each image in that order" if config.pictures else ""
@@ -99,7 +99,7 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
     log.info(f"Predicted {len(images) - len(broken.known):,} image(s). {place} holds {names}{pictures}.")
 
 
-def _open_images(config: PredictionConfig, output: Path, tasks: Sequence[Task]) -> Images:
+def _open_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images:
     place, file = DataConfig(data=config.data, image_column=config.image_column), Path(absolute(config.data))
     if config.data == DEMO_SHAPES:
         source = Source(dict(DemoShapes().splits(parse_tasks(["depth"]))))
@@ -112,21 +112,18 @@ def _open_images(config: PredictionConfig, output: Path, tasks: Sequence[Task]) 
         images = every_image(source)
     else:
         images = source.splits[training_split(source.splits, config.split, config.data)]()
-    return images if source.is_table else _without_labels(images, str(file), output, tasks)
+    return images if source.is_table else _without_labels(images, str(file), tasks)
 
 
-def _without_labels(images: Images, root: str, output: Path, tasks: Sequence[Task]) -> Images:
-    """A training folder's labels and earlier predictions are image files too."""
+def _without_labels(images: Images, root: str, tasks: Sequence[Task]) -> Images:
+    """A training folder's labels are image files too."""
     names = [images.name(index) for index in range(len(images))]
     folders = [set(name.removeprefix(root).casefold().replace(":", "/").split("/")[:-1]) for name in names]
     is_dense = any(own & {*IMAGE_FOLDERS} for own in folders)
     sources = {task.source.casefold() for task in tasks} if is_dense else set()
-    written = tuple(f"{output / name}{os.sep}" for name in (PICTURES, *(task.name for task in tasks)))
-    kept = np.flatnonzero(
-        [not (own & sources or name.startswith(written)) for name, own in zip(names, folders, strict=True)]
-    )
+    kept = np.flatnonzero([not own & sources for own in folders])
     if not len(kept):
-        raise UserError(f"{root} holds only labels and predictions. Give a folder of images as --data.")
+        raise UserError(f"{root} holds only labels. Give a folder of images as --data.")
     if len(kept) < len(images):
-        log.info(f"{len(images) - len(kept):,} file(s) are labels or predictions, by their folders, and are left out.")
+        log.info(f"{len(images) - len(kept):,} file(s) are labels, by their folders, and are left out.")
     return images.take(kept)

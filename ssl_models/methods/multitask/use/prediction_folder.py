@@ -2,11 +2,15 @@
 
 import io
 import json
+import logging
 import os
 import re
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,43 +18,65 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
+from ssl_models.console import with_progress
 from ssl_models.data.images import Images
+from ssl_models.data.workers import in_threads
 from ssl_models.distributed import on_main
-from ssl_models.errors import UserError
+from ssl_models.errors import UserError, check_format_version
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.maps import as_colours, as_file
 from ssl_models.methods.multitask.tasks import Task
+from ssl_models.outputs import claim_folder
 from ssl_models.storage import write_atomically
 from ssl_models.weights.files import Description, digest
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD_FILE = "predictions.json"
 PICTURES = "side-by-side"
 _PICTURE_SIDE = 640
+_LONGEST_STEM = 251
+"""Bytes. File systems allow 255, with the suffix."""
 
 
 class PredictionFolder:
-    """It never writes among labels, or among another network's predictions. All processes create it together."""
+    """It never replaces another network's or another image's prediction. All processes create and close it."""
 
     def __init__(self, place: str | Path, network: MultiTaskNetwork, description: Description, images: Images) -> None:
         self.folder = Path(place).expanduser().absolute()
         self._names = file_names([images.name(index) for index in range(len(images))])
-        on_main(lambda: self._claim(network, description))
+        with ExitStack() as self._lock:
+            on_main(lambda: self._claim(network, description, images))
+            self._lock = self._lock.pop_all()
 
-    def _claim(self, network: MultiTaskNetwork, description: Description) -> None:
+    def close(self) -> None:
+        self._lock.close()
+
+    def _claim(self, network: MultiTaskNetwork, description: Description, images: Images) -> None:
+        self._lock.enter_context(claim_folder(self.folder, "predictions"))
         identity, file = digest(network.state_dict(), description), self.folder / RECORD_FILE
         try:
-            if json.loads(file.read_bytes())["network"] == identity:
-                return
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
-        if taken := [name for name in (*network.tasks, PICTURES, RECORD_FILE) if (self.folder / name).exists()]:
-            raise UserError(
-                f"{self.folder} already holds {', '.join(taken)}, which this network did not write. "
-                "Give another --output-dir."
-            )
+            earlier: Any = json.loads(file.read_bytes()) if file.exists() else {"network": identity, "images": {}}
+        except (OSError, ValueError) as error:
+            raise UserError(f"{file} is damaged ({error}). Give another --output-dir.") from None
+        check_format_version(earlier.get("format_version", FORMAT_VERSION), FORMAT_VERSION, file)
+        if earlier["network"] != identity:
+            raise UserError(f"{self.folder} already holds another network's predictions. Give another --output-dir.")
+        if "images" not in earlier:
+            log.warning(f"{file} does not say which images were predicted. Files of the same names are replaced.")
+        sources = earlier.get("images", {})
+        checksums = with_progress(in_threads(images.checksum, range(len(images)), 8), len(images), "Images checked")
+        for index, (name, checksum) in enumerate(zip(self._names, checksums, strict=True)):
+            source = [images.name(index), checksum]
+            if all(was != now for was, now in zip(sources.get(name, source), source, strict=True)):
+                raise UserError(
+                    f"{self.folder} already holds the predictions for {sources[name][0]}, which those for {source[0]} "
+                    "would replace. Give another --output-dir."
+                )
+            sources[name] = source
         tasks = {task.name: task.options() for task in network.spec.tasks}
-        record = {"format_version": FORMAT_VERSION, "network": identity, "tasks": tasks}
+        record = {"format_version": FORMAT_VERSION, "network": identity, "tasks": tasks, "images": sources}
         write_atomically(file, json.dumps(record, indent=2).encode())
 
     def write(self, index: int, maps: Mapping[Task, Tensor]) -> None:
@@ -78,9 +104,16 @@ def file_names(names: Sequence[str]) -> list[str]:
     counts, taken = Counter(map(str.casefold, stems)), set()
     found: list[str] = []
     for stem, path in zip(stems, paths, strict=True):
-        name = stem if counts[stem.casefold()] == 1 else path
+        name = _shortened(stem if counts[stem.casefold()] == 1 else path)
         while name.casefold() in taken:
             name += f"-{len(found)}"
         taken.add(name.casefold())
         found.append(name)
     return found
+
+
+def _shortened(path: str) -> str:
+    folder, slash, name = path.rpartition("/")
+    if len(encoded := os.fsencode(name)) <= _LONGEST_STEM:
+        return path
+    return f"{folder}{slash}{encoded[:200].decode(errors='ignore')}-{zlib.crc32(encoded):08x}"

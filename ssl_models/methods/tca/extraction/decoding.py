@@ -1,20 +1,25 @@
 """From a video file to about one upright frame a second. PyAV is imported where it is used."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
+from ssl_models.data.decode import FORMATS
+from ssl_models.in_hand import take_in_hand
 from ssl_models.methods.tca.features.videos import BrokenVideo
 
-CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,gif,h264,hevc,m4v"
+CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,gif,h264,hevc,m4v,mxf,nut,rm,dv,ivf,yuv4mpegpipe"
 """A file's content decides its format, and only among these: FFmpeg's playlists would open other files and hosts."""
 MOST_SECONDS = 24 * 3600
-_MOST_PIXELS = 8192 * 8192
+_LONGEST_SIDE = 8192
 _FALLBACK_RATE, _HIGHEST_RATE, _CROP_SHARE = 25, 144, 0.875
 
 
@@ -51,34 +56,85 @@ class FrameSampler:
 def _opened(file: str) -> Iterator[tuple[Any, Any]]:
     import av
 
+    take_in_hand(file)
+    # Before PyAV 19, which has no such argument, a title that is not UTF-8 would be an error.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(f"file:{file}", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container:
+        with av.open(f"file:{file}", options={"format_whitelist": CONTAINERS}, **lenient) as container:
             covers = av.stream.Disposition.attached_pic
             stream = next((x for x in container.streams.video if not x.disposition & covers), None)
             if stream is None or stream.codec_context is None:
                 raise BrokenVideo("it has no video track that can be decoded")
-            stream.codec_context.options = {"max_pixels": str(_MOST_PIXELS)}
+            width, height = stream.codec_context.width, stream.codec_context.height
+            if width * height > _LONGEST_SIDE**2:
+                raise BrokenVideo(
+                    f"its frames have {width}x{height} pixels, and the limit is "
+                    f"{_LONGEST_SIDE}x{_LONGEST_SIDE}; shrink it"
+                )
+            stream.codec_context.options = {"max_pixels": str(_LONGEST_SIDE**2)}
             stream.codec_context.thread_count = 1  # The workers fill the cores.
             yield container, stream
     except (av.FFmpegError, OSError) as error:
-        raise BrokenVideo(f"it is damaged, or no video ({error.strerror})") from None
+        with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=FORMATS):
+            raise BrokenVideo("it is a still image, and no video") from None
+        reason = error.strerror if isinstance(error, OSError) else f"it is damaged, or no video ({error.strerror})"
+        raise BrokenVideo(reason) from None
+
+
+@dataclass
+class Damage:
+    """What a video lost in decoding."""
+
+    packets: int = 0
+    ends_early: bool = False
+
+    def __str__(self) -> str:
+        parts = [f"{self.packets:,} of its frames cannot be decoded"] * bool(self.packets)
+        return " and ".join(parts + ["its end cannot be read"] * self.ends_early)
+
+
+def _packets(container: Any, stream: Any, damage: Damage) -> Iterator[Any]:
+    import av
+
+    try:
+        yield from container.demux(stream)
+    except av.FFmpegError:
+        damage.ends_early = True
+
+
+def _sound_frames(container: Any, stream: Any, damage: Damage) -> Iterator[tuple[Any, float | None]]:
+    """With their times. An empty packet repeats the frame before it; given to the decoder, it would end the video."""
+    import av
+
+    frame = None
+    for packet in chain(_packets(container, stream, damage), [None]):
+        if packet is not None and not packet.size:
+            if frame is not None and packet.pts is not None:
+                yield frame, float(packet.pts * stream.time_base)
+            continue
+        try:
+            frames = stream.decode(packet)
+        except av.FFmpegError:
+            frames, damage.packets = [], damage.packets + 1
+        for frame in frames:
+            yield frame, None if frame.pts is None else float(frame.pts * stream.time_base)
 
 
 def duration(file: str) -> float:
     """From the packets, as a header may lack it. Nothing is decoded."""
     with _opened(file) as (container, stream):
-        stamps = [x.dts if x.pts is None else x.pts for x in container.demux(stream) if x.size]
+        stamps = [x.dts if x.pts is None else x.pts for x in _packets(container, stream, Damage()) if x.size]
         known = [stamp for stamp in stamps if stamp is not None]
         return float((max(known) - min(known)) * stream.time_base) if known else len(stamps) / _FALLBACK_RATE
 
 
-def decode_frames(file: str) -> Iterator[Frame]:
-    """Every frame. Raises `BrokenVideo`."""
+def decode_frames(file: str, damage: Damage | None = None) -> Iterator[Frame]:
+    """Every frame that can be decoded; the others are noted in `damage`. Raises `BrokenVideo`."""
+    damage = damage or Damage()
     with _opened(file) as (container, stream):
         rate, stretch = stream.average_rate or stream.guessed_rate, float(stream.sample_aspect_ratio or 1)
         sampler, origin, latest = FrameSampler(float(rate) if rate else None), None, None
-        for frame in container.decode(stream):
-            stamp = frame.time
+        for frame, stamp in _sound_frames(container, stream, damage):
             if stamp is not None:
                 # Joined recordings start their clock anew.
                 origin = (
@@ -89,12 +145,20 @@ def decode_frames(file: str) -> Iterator[Frame]:
                 raise BrokenVideo(f"it is longer than {MOST_SECONDS // 3600} hours; cut it into parts")
             yield Frame(latest, is_kept, lambda frame=frame: _upright(frame, stretch))  # type: ignore[misc]
         if latest is None:
-            raise BrokenVideo("it has no frames")
+            raise BrokenVideo("it is damaged, and no frame can be decoded" if str(damage) else "it has no frames")
 
 
 def _upright(frame: Any, stretch: float) -> Tensor:
+    """By the whole display matrix, which may mirror too: the pixel at (x, y) is shown at (a x + c y, b x + d y)."""
+    from av.sidedata.sidedata import SideDataContainer, Type
+
     width = max(1, round(frame.width * min(max(stretch, 0.25), 4)))
-    pixels = np.rot90(frame.to_ndarray(format="rgb24", width=width), round(frame.rotation / 90))
+    pixels = frame.to_ndarray(format="rgb24", width=width)
+    # frame.side_data would form a cycle, and keep each frame until the next garbage collection.
+    if (matrix := SideDataContainer(frame).get(Type.DISPLAYMATRIX)) is not None:  # type: ignore[call-arg]
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        pixels, down, across = (pixels.swapaxes(0, 1), b, c) if abs(b) > abs(a) else (pixels, d, a)
+        pixels = pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
     return torch.from_numpy(np.ascontiguousarray(pixels)).permute(2, 0, 1)
 
 

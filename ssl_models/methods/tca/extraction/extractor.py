@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,14 @@ from ssl_models.errors import UserError
 from ssl_models.methods.tca.extraction.config import DEFAULT_WEIGHTS, ExtractionConfig
 from ssl_models.methods.tca.extraction.reader import FrameBatch, FrameReader, Job
 from ssl_models.methods.tca.extraction.whitening import Whitening, read_whitening
-from ssl_models.methods.tca.features.store import BACKBONE_FILE, RECORD_FILE, WHITENING_FILE, Entry, Stored, StoreRecord
+from ssl_models.methods.tca.features.store import (
+    BACKBONE_FILE,
+    WHITENING_FILE,
+    Entry,
+    Stored,
+    StoreRecord,
+    shard_files,
+)
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.storage import write_atomically
@@ -63,17 +70,20 @@ class FrameFeatures(nn.Module):
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
         return pool(
-            self.backbone.forward_intermediates(self.standardize(pixels), _STAGES, intermediates_only=True),
+            self.backbone.forward_intermediates(self.standardize(pixels), indices=_STAGES, intermediates_only=True),
             self.pooling,
         )
 
-    def of_videos(self, batches: Iterable[FrameBatch], broken: dict[str, str]) -> Iterator[list[Stored]]:
+    def of_videos(
+        self, batches: Iterable[FrameBatch], broken: dict[str, str], damaged: dict[str, str]
+    ) -> Iterator[list[Stored]]:
         """For each file as it ends, its video and copies, which are none if it is added to `broken`."""
         found: dict[str, list[tuple[float, Tensor]]] = defaultdict(list)
         for batch in batches:
             for (name, time), row in zip(batch.owners, self(batch.pixels).cpu() if batch.owners else (), strict=True):
                 found[name].append((time, row.half()))
             broken |= batch.broken
+            damaged |= batch.damaged
             for job in batch.ended:
                 videos = []
                 for entry, own in ((entry, found.pop(entry.id, [])) for entry in job.entries):
@@ -108,20 +118,23 @@ class Extractor:
         )
 
     def write(self, folder: Path) -> None:
-        """The record comes last, as it says which of the others count."""
-        if not (folder / RECORD_FILE).exists():
-            write_atomically(folder / BACKBONE_FILE, serialize(self.features.backbone.state_dict(), self.description))
+        """A first record marks the folder, and the backbone then completes a new store. A later record comes last."""
+        is_new = not (folder / BACKBONE_FILE).exists()
+        if is_new:
+            self.record.write(folder)
         if self.whitening is not None:
             write_atomically(folder / WHITENING_FILE, self.whitening.to_bytes())
-        self.record.write(folder)
+        if is_new:
+            write_atomically(folder / BACKBONE_FILE, serialize(self.features.backbone.state_dict(), self.description))
+        else:
+            self.record.write(folder)
 
     def extract(self, file: Path, device: torch.device) -> Stored:
         """One video, as the store would hold it."""
-        reader, broken = (
-            FrameReader([Job(str(file.absolute()), [Entry(file.name, "")])], self.features.size, 32),
-            dict[str, str](),
-        )
-        (videos,) = self.features.to(device).of_videos((batch.to(device) for batch in reader), broken)
+        reader = FrameReader([Job(str(file.absolute()), [Entry(file.name, "")])], self.features.size, 32)
+        broken, damaged = dict[str, str](), dict[str, str]()
+        (videos,) = self.features.to(device).of_videos((batch.to(device) for batch in reader), broken, damaged)
+        warn_of_damage(damaged)
         if not videos:
             raise UserError(f"Cannot read {file}: {next(iter(broken.values()))}.")
         return (
@@ -129,12 +142,15 @@ class Extractor:
         )
 
 
+def warn_of_damage(damaged: Mapping[str, str]) -> None:
+    for file, loss in sorted(damaged.items()):
+        log.warning(f"{file} is damaged: {loss}. The rest is used.")
+
+
 def begin_store(config: ExtractionConfig, folder: Path) -> None:
     """Choose the extractor of a new store, or check the settings against an earlier one's."""
-    if (folder / RECORD_FILE).exists():
+    if (folder / BACKBONE_FILE).exists() or shard_files(folder):
         return _check_unchanged(config, folder)
-    if taken := [x.name for x in folder.glob("*.safetensors") if x.name not in (BACKBONE_FILE, WHITENING_FILE)]:
-        raise UserError(f"{folder} holds {taken[0]}, and no {RECORD_FILE}. Give another --output-dir.")
     if config.like is None:
         return _new_extractor(config).write(folder)
     other = Extractor.of_store(Path(config.like).expanduser())

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ssl_models.data import colour
 from ssl_models.data.batches import Batch
 from ssl_models.data.randomness import Purpose, hash_keys, uniform
-from ssl_models.methods.tca.extraction.decoding import centre, decode_frames, duration
+from ssl_models.methods.tca.extraction.decoding import Damage, centre, decode_frames, duration
 from ssl_models.methods.tca.features.store import Entry
 from ssl_models.methods.tca.features.videos import BrokenVideo
 
@@ -69,6 +69,8 @@ class FrameBatch(Batch):
     """Each frame's video, by its id, and its time."""
     ended: list[Job] = field(default_factory=list)
     """No later batch has frames of these. Those that failed are in `broken` too."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """The files that lost some frames, with what they lost."""
 
 
 class FrameReader(IterableDataset[FrameBatch]):
@@ -82,12 +84,14 @@ class FrameReader(IterableDataset[FrameBatch]):
         batch = self._empty()
         for job in self._jobs[worker.id :: worker.num_workers] if worker else self._jobs:
             try:
-                for name, time, pixels in self._frames(job):
+                for name, time, pixels in self._frames(job, damage := Damage()):
                     batch.pixels[len(batch.owners)] = pixels
                     batch.owners.append((name, time))
                     if len(batch.owners) == self._batch_size:
                         yield batch
                         batch = self._empty()
+                if str(damage):
+                    batch.damaged[job.file] = str(damage)
             except BrokenVideo as error:
                 batch.broken[job.file] = str(error)
             batch.ended.append(job)
@@ -97,11 +101,11 @@ class FrameReader(IterableDataset[FrameBatch]):
         shape = self._batch_size, self._size, self._size, 3
         return FrameBatch(pixels=torch.empty(shape, dtype=torch.uint8).permute(0, 3, 1, 2))
 
-    def _frames(self, job: Job) -> Iterator[tuple[str, float, Tensor]]:
+    def _frames(self, job: Job, damage: Damage) -> Iterator[tuple[str, float, Tensor]]:
         originals, names = [x.id for x in job.entries if x.original is None], [x.id for x in job.entries if x.original]
         seconds = duration(job.file) if names else 0
         copies = {name: Alteration(name, seconds) for name in names}
-        for frame in decode_frames(job.file):
+        for frame in decode_frames(job.file, damage):
             wanting = [name for name, copy in copies.items() if copy.wants(frame.time)]
             if wanting or (originals and frame.is_kept):
                 pixels = frame.pixels()

@@ -17,8 +17,10 @@ from ssl_models.errors import UserError
 NOT_FINITE = "its features are not all finite"
 _SAMPLED = 64
 VIDEO_SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "wmv", "mpg", "mpeg", "ts", "mts", "m2ts"}
-VIDEO_SUFFIXES |= {"3gp", "ogv"}
+VIDEO_SUFFIXES |= {"3gp", "ogv", "ogm", "3g2", "asf", "divx", "dv", "f4v", "h264", "h265", "hevc", "ivf", "m2t", "m2v"}
+VIDEO_SUFFIXES |= {"mpe", "mxf", "nut", "qt", "rm", "rmvb", "vob", "y4m"}
 _SUFFIX = re.compile(rf"\.({'|'.join(VIDEO_SUFFIXES)})$")
+_Places = dict[tuple[str, ...], list[tuple[int, str]]]
 
 
 class BrokenVideo(Exception):
@@ -104,26 +106,30 @@ class Names:
         if name in self._exact:
             return [self._exact[name]]
         parts, ending = self._split(name)
-        found = []
-        for index, own_parts, own_ending in self._by_stem.get(parts[-1], ()):
-            shared = min(len(parts), len(own_parts))
-            if parts[-shared:] == own_parts[-shared:] and (ending == own_ending or not (ending and own_ending)):
-                found.append((shared, index))
-        return [index for shared, index in found if shared == max(found)[0]]
+        by_end, by_whole = self._by_parts
+        for start in range(len(parts)):  # The most shared folders win.
+            found = (by_whole if start else by_end).get(parts[start:], ())
+            if fitting := [index for index, own in found if ending == own or not (ending and own)]:
+                return fitting
+        return []
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[tuple[int, list[str], str]]]:
-        by_stem = defaultdict(list)
+    def _by_parts(self) -> tuple[_Places, _Places]:
+        """The videos by each end of their paths, and by their whole paths."""
+        by_end: _Places = defaultdict(list)
+        by_whole: _Places = defaultdict(list)
         for index, name in enumerate(self._ids):
             parts, ending = self._split(name)
-            by_stem[parts[-1]].append((index, parts, ending))
-        return by_stem
+            by_whole[parts].append((index, ending))
+            for start in range(len(parts)):
+                by_end[parts[start:]].append((index, ending))
+        return by_end, by_whole
 
-    def _split(self, name: str) -> tuple[list[str], str]:
+    def _split(self, name: str) -> tuple[tuple[str, ...], str]:
         """The folders and stem, and the suffix. Spreadsheets drop a number's leading zeros."""
         name = unicodedata.normalize("NFC", name).strip().replace("\\", "/")
         ending = found[0] if (found := _SUFFIX.search(name.lower())) else ""
         name = name[: len(name) - len(ending)]
         *folders, stem = (name if self._exact_case else name.casefold()).split("/")
         stem = stem.lstrip("0") if stem.isdecimal() else stem
-        return [*(folder for folder in folders if folder not in ("", ".")), stem], ending
+        return (*(folder for folder in folders if folder not in ("", ".")), stem), ending

@@ -14,6 +14,7 @@ from ssl_models.methods.tca.pairs.relations import Relations
 
 SUFFIXES = (".pickle", ".pkl")
 _MOST_BYTES = 256 << 20
+_MOST_COPIES = 8
 
 
 class _Unpickler(pickle.Unpickler):
@@ -40,7 +41,8 @@ def following_layout(file: object) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise UserError(f"{file} does not have the layout of that benchmark's annotation ({error!r}).") from None
+        cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{file} is no annotation of FIVR, CC_WEB_VIDEO, EVVE or VCDB: {cause}.") from None
 
 
 class Listed:
@@ -52,9 +54,14 @@ class Listed:
         self.absent: set[str] = set()
 
     def one(self, name: object) -> int | None:
-        if (found := self._names.find(str(name))) is None:
+        """VCDB holds some videos twice, and either copy will do."""
+        if not isinstance(name, str | int):
+            raise TypeError(f"a video's id is a {type(name).__name__}")
+        if not (found := self._names.candidates(str(name))):
             self.absent.add(str(name))
-        return None if found is None else int(self._originals[found])
+        elif len(found) > _MOST_COPIES:
+            raise UserError(f"The annotation's {name!r} fits {len(found):,} videos. Name each file after its id.")
+        return int(self._originals[found[0]]) if found else None
 
     def many(self, names: Any) -> np.ndarray:
         return np.array(sorted({found for found in map(self.one, names) if found is not None}), np.int64)

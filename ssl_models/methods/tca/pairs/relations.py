@@ -1,5 +1,6 @@
 """Which videos are related."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,10 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
+from ssl_models.compatibility import correction
 from ssl_models.data.images import Rows
 from ssl_models.methods.tca.features.videos import Videos
 
 _UNRELATED_FOLDERS = ("background", "distractors", "negatives")
+_UNRELATED = re.compile(r"(background|distractor|negative)s?([ _-]?(data ?set|set|videos|clips|\d+))*")
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,11 @@ def grouped(labels: Iterable[tuple[int, object]]) -> list[list[int]]:
 
 def by_folders(videos: Videos) -> Relations:
     """Videos at the top, or below a folder such as background/, are related to none."""
-    folders = ((index, videos.ids[index].rpartition("/")[0]) for index in videos.without_copies())
-    return Relations(
-        grouped(x for x in folders if x[1] and not set(x[1].casefold().split("/")) & {*_UNRELATED_FOLDERS})
-    )
+    folders = [(index, videos.ids[index].rpartition("/")[0]) for index in videos.without_copies()]
+    names = {name for _, folder in folders for name in folder.casefold().split("/")}
+    later = set(filter(_UNRELATED.fullmatch, names)).difference(_UNRELATED_FOLDERS)
+    unrelated = {*_UNRELATED_FOLDERS, *(later if correction(later) else ())}
+    return Relations(grouped(x for x in folders if x[1] and unrelated.isdisjoint(x[1].casefold().split("/"))))
 
 
 def by_copies(videos: Videos) -> Relations:

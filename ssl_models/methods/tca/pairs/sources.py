@@ -40,8 +40,13 @@ def open_relations(pairs: str, videos: Videos, flag: str = "--pairs") -> Relatio
     if pairs in ("copies", "folders"):
         relations = by_copies(videos) if pairs == "copies" else by_folders(videos)
     elif (file := Path(pairs)).suffix.lower() in annotations.SUFFIXES:
+        if "video_pairs" not in (annotation := annotations.read_annotation(file)):
+            raise UserError(
+                f"{flag} {file} lists no pairs to train on; of the benchmarks' annotations, only VCDB's does. "
+                "Give the others as --eval-pairs, or to evaluate_retrieval.py."
+            )
         with annotations.following_layout(file):
-            relations = annotations.vcdb_relations(annotations.read_annotation(file), annotations.Listed(videos))
+            relations = annotations.vcdb_relations(annotation, annotations.Listed(videos))
     else:
         relations = read_relations(file, videos, flag)
     report_absent(relations.absent, videos)

@@ -86,8 +86,8 @@ class Index:
             return
         log.info(f"Embedding {len(missing):,} video(s) once, into {folder}.")
         writer, broken = ShardWriter(folder, next_number(folder)), BrokenFiles(1, "It is left out.", "videos")
-        blocks = int(videos.lengths[missing].sum()) // FRAMES_AT_ONCE + 1
-        for part in with_progress(self._embedder.batches(videos, missing, broken), blocks, "Blocks of videos"):
+        parts = self._embedder.batches(videos, missing, broken)
+        for part in with_progress(parts, len(missing), "Videos embedded", lambda part: len(part.indices)):
             rows = part.rows.split(part.lengths.tolist())
             for index, vector, own in zip(part.indices.tolist(), part.vectors.cpu(), rows, strict=True):
                 writer.add(Stored(self._entry(index), own if self._encodes_frames else own[:0], torch.zeros(0), vector))

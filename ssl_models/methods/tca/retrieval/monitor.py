@@ -7,7 +7,7 @@ from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.retrieval.embedding import Embedder
 from ssl_models.methods.tca.retrieval.protocols import Protocol
 from ssl_models.methods.tca.retrieval.scoring import score
-from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict
+from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict, changes, verdict_on
 
 
 class RetrievalMonitor(Monitor):
@@ -20,14 +20,17 @@ class RetrievalMonitor(Monitor):
 
     @cached_property
     def _plain(self) -> float:
-        return _first_map(score(self._protocol, Embedder(None, self._loading.device), "cosine", self._loading.broken))
+        scores = score(self._protocol, Embedder(None, self._loading.device), "cosine", self._loading.broken)
+        return scores[_first_map(scores)]
 
     def score(self) -> Scores:
         embedder = Embedder(self._encoder, self._loading.device, autocast=self._loading.autocast)
         scores = score(self._protocol, embedder, "cosine", self._loading.broken)
         if "queries" not in scores:
             return {**scores, "plain_mAP": self._plain}
-        return {"mAP": _first_map(scores), **scores, "plain_mAP": self._plain, "overall": _first_map(scores)}
+        name = _first_map(scores)
+        own = {f"mAP{end}": scores[name + end] for end in ("", "_error") if name + end in scores}
+        return {**own, **scores, "plain_mAP": self._plain, "overall": scores[name]}
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores:
         """Only the mean loss is logged."""
@@ -42,13 +45,13 @@ class RetrievalMonitor(Monitor):
     def judge(self, first: Scores, last: Scores) -> Verdict:
         if "mAP" not in last:
             return Verdict("collapsed", "Verdict: collapsed. The vectors are not finite. Lower --learning-rate.")
-        if last["mAP"] > max(first.get("mAP", 0), last["plain_mAP"]):
-            return Verdict(
-                "learning", "Verdict: learning. The encoder ranks better than at the start and than the plain features."
-            )
-        rival = "the plain features, so search without it" if last["mAP"] <= last["plain_mAP"] else "at the start"
-        return Verdict("stalled", f"Verdict: stalled. The encoder ranks no better than {rival}. More pairs may help.")
+        if_worse = "Use best/, or start again with a much lower --learning-rate."
+        verdict = verdict_on(changes(first, last, {"mAP": "mAP"}), "More pairs may help.", if_worse)
+        if verdict.word != "worse" and last["mAP"] <= last["plain_mAP"]:
+            rival = "The encoder ranks no better than the plain features, so search without it."
+            return Verdict("stalled", f"Verdict: stalled. {rival} More pairs may help.")
+        return verdict
 
 
-def _first_map(scores: Scores) -> float:
-    return next(value for name, value in scores.items() if name.endswith("mAP"))
+def _first_map(scores: Scores) -> str:
+    return next(name for name in scores if name.endswith("mAP"))

@@ -13,7 +13,7 @@ from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Rows
 from ssl_models.distributed import gather_json, gather_rows, process_count, process_index
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, joined, similarities
+from ssl_models.methods.tca.retrieval.embedding import Embedded, Embedder, joined, similarities
 from ssl_models.methods.tca.retrieval.protocols import Protocol, Question
 from ssl_models.methods.tca.spec import Similarity
 
@@ -65,7 +65,12 @@ class Precisions:
             name: 100 * float(np.mean(np.sort(pooled[name]))) for name in sorted(pooled, key=lambda x: (len(x), x))
         }
         queries, skipped = (sum(part[at] for part in parts) for at in (1, 2))
-        return {**means, "queries": queries, "queries_without_a_match": skipped}
+        errors = {
+            f"{name}_error": 100 * float(np.std(np.sort(own), ddof=1)) / len(own) ** 0.5
+            for name in means
+            if len(own := pooled[name]) > 1
+        }
+        return {**means, **errors, "queries": queries, "queries_without_a_match": skipped}
 
 
 def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles) -> dict[str, float]:
@@ -75,7 +80,7 @@ def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: Brok
 
     def database() -> Iterator[Embedded]:
         parts = embedder.batches(videos, own, broken)
-        return with_progress(parts, int(videos.lengths[own].sum()) // FRAMES_AT_ONCE + 1, "Blocks of videos")
+        return with_progress(parts, len(own), "Videos embedded", lambda part: len(part.indices))
 
     kept = [part.without_rows() for part in database()] if kind == "cosine" else None
     usable = _NOTHING

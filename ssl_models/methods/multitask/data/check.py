@@ -1,0 +1,99 @@
+"""What check_data adds for dense labels: each one is read as its task, and its values are counted."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ssl_models.data.check import Finding, Report, inspect_image, listing, ranking
+from ssl_models.data.decode import BrokenImage
+from ssl_models.data.images import MISSING
+from ssl_models.data.labels import check_palettes
+from ssl_models.errors import UserError
+from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
+from ssl_models.methods.multitask.data.dense_images import DenseImages
+from ssl_models.methods.multitask.data.sources import DenseSource, choose_tasks
+from ssl_models.methods.multitask.data.survey import constant_labels, extremes
+from ssl_models.methods.multitask.tasks import MOST_CLASSES, Task, kind_of, parse_tasks
+
+log = logging.getLogger(__name__)
+
+
+class _Seen(NamedTuple):
+    """One label."""
+
+    extremes: set[float]
+    pixels: dict[int, int]
+    """Of each class."""
+    problem: str | None = None
+
+
+def open_for_check(source: DenseSource, texts: Sequence[str], location: str) -> Mapping[str, Callable[[], DenseImages]]:
+    """Without `texts`, the tasks are those that the labels' folders or columns imply by their names."""
+    if texts or isinstance(source, BenchmarkFolder):
+        return source.splits(choose_tasks(texts, source, location))
+    any_class = f":classes={MOST_CLASSES},ignore=255"
+    kinds = {name: kind_of(name) for name in source.sources}
+    if unknown := [name for name, kind in kinds.items() if kind is None]:
+        log.warning(
+            f"{', '.join(unknown)} in {location} are not checked. If they are labels, declare them with --tasks."
+        )
+    log.info("Without --tasks, the labels' kinds follow from their names, and any class number passes.")
+    return source.splits(
+        parse_tasks(x + any_class * (kind in ("classes", "parts")) for x, kind in kinds.items() if kind)
+    )
+
+
+def inspect_sample(images: DenseImages, index: int) -> Finding:
+    if (finding := inspect_image(images, index)).size is None:
+        return finding
+    seen = {}
+    for task in (task for task, files in images.maps.items() if files.places[index] != MISSING):
+        try:
+            label = images.label(task, index, finding.size[::-1])
+        except BrokenImage as error:
+            return finding._replace(problem=str(error))
+        except UserError as error:
+            seen[task.name] = _Seen(set(), {}, str(error))
+        else:
+            counts = np.bincount(label[~np.isnan(label)].astype(np.intp)).tolist() if task.has_classes else []
+            seen[task.name] = _Seen(extremes(label), {at + task.first: x for at, x in enumerate(counts) if x})
+    return finding._replace(more=seen)
+
+
+def summarize_labels(images: DenseImages, findings: Sequence[Finding], others: Sequence[DenseImages]) -> Report:
+    """`others` are the splits before it, whose palettes must agree with its own."""
+    return {"tasks": {task.name: _of_task(task, images, findings, others) for task in images.tasks}}
+
+
+def _of_task(task: Task, images: DenseImages, findings: Sequence[Finding], others: Sequence[DenseImages]) -> Report:
+    seen = {at: x.more[task.name] for at, x in enumerate(findings) if task.name in (x.more or ())}
+    values, pixels = {value for own in seen.values() for value in own.extremes}, Counter[int]()
+    for own in seen.values():
+        pixels.update(own.pixels)
+    wrong = [{"file": images.name(at), "reason": own.problem} for at, own in seen.items() if own.problem]
+    problems = [constant_labels(task, values)] if len(values) < 2 and len(seen) > len(wrong) else []
+    try:
+        check_palettes(*(x.maps[task].files for x in (*others, images) if task.has_classes))
+    except UserError as error:
+        problems.append(str(error))
+    return {
+        "kind": task.kind,
+        "labels": len(seen),
+        "range": [min(values) + task.first, max(values) + task.first] if values else [],
+        "pixels": {str(number): pixels[number] for number in sorted(pixels)},
+        "wrong": wrong,
+        "problems": problems,
+    }
+
+
+def describe_labels(report: Report) -> Iterator[str]:
+    for name, task in report.get("tasks", {}).items():
+        span = ", from {:.4g} to {:.4g}".format(*task["range"]) if task["range"] else ""
+        yield f"  {name} ({task['kind']}): {task['labels']:,} labels{span}"
+        if task["pixels"]:
+            yield f"    pixels of {len(task['pixels']):,} classes: {ranking(task['pixels'])}"
+        yield from listing("  wrong for", task["wrong"])
+        yield from (f"    {problem}" for problem in task["problems"])

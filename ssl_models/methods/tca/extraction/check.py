@@ -1,0 +1,43 @@
+"""What check_data does for videos: every frame is decoded, as in an extraction."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ssl_models.data.check import Finding, Report
+from ssl_models.data.folders import FileStore, Splits, split_by_folders
+from ssl_models.data.images import Images
+from ssl_models.methods.tca.extraction.collection import find_videos
+from ssl_models.methods.tca.extraction.decoding import Damage, decode_frames
+from ssl_models.methods.tca.features.videos import BrokenVideo
+
+
+def open_video_files(location: str) -> Splits:
+    root, paths = find_videos(location)
+    return split_by_folders(FileStore(root, paths), paths, range(len(paths)), location=str(root))
+
+
+def inspect_video(videos: Images, index: int) -> Finding:
+    file, damage, size, checksum = videos.name(index), Damage(), None, ""
+    try:
+        for frame in decode_frames(file, damage):
+            if size is None:
+                _, height, width = frame.pixels().shape
+                size = width, height
+    except BrokenVideo as error:
+        return Finding(problem=str(error))
+    with suppress(OSError), Path(file).open("rb") as opened:
+        checksum = hashlib.file_digest(opened, "sha1").hexdigest()
+    return Finding(checksum, size, more=(round(frame.time, 1), str(damage)))
+
+
+def summarize_videos(videos: Images, findings: Sequence[Finding]) -> Report:
+    read = {at: finding.more for at, finding in enumerate(findings) if finding.more}
+    lengths = [seconds for seconds, _ in read.values()]
+    return {
+        "length": np.quantile(lengths, [0, 0.5, 1], method="lower").tolist() if lengths else [],
+        "damaged": [{"file": videos.name(at), "reason": loss} for at, (_, loss) in read.items() if loss],
+    }

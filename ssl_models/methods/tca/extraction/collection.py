@@ -1,0 +1,114 @@
+"""A folder's video files, their ids, and which of them a store lacks."""
+
+import filecmp
+import logging
+import os
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ssl_models.data.folders import suffix, walk
+from ssl_models.errors import UserError
+from ssl_models.methods.tca.extraction.reader import Job
+from ssl_models.methods.tca.features.store import RAW_FOLDER, Entry, StoreRecord, newest_entries, shard_files
+from ssl_models.methods.tca.features.videos import VIDEO_SUFFIXES
+
+log = logging.getLogger(__name__)
+
+_STAMPED_BYTES = 1 << 14
+
+
+def find_videos(location: str) -> tuple[Path, list[str]]:
+    path = Path(os.path.abspath(Path(location).expanduser()))
+    if path.is_file():
+        return path.parent, [path.name]
+    if not path.is_dir():
+        raise UserError(f"--data is {location}, which does not exist. Give a folder of videos.")
+    files = sorted(walk(path))
+    others = Counter(suffix(file) or "?" for file in files if suffix(file) not in VIDEO_SUFFIXES)
+    if others:
+        log.info(f"Not videos, and ignored: {', '.join(f'{n:,} .{name}' for name, n in others.most_common(6))}.")
+    if others.total() == len(files):
+        raise UserError(f"{location} holds no videos. Those are files that end in {', '.join(sorted(VIDEO_SUFFIXES))}.")
+    videos = sorted((x for x in files if suffix(x) in VIDEO_SUFFIXES), key=lambda x: os.path.islink(path / x))
+    real = {os.path.realpath(path / file): file for file in reversed(videos)}
+    if len(real) < len(videos):
+        log.info(f"{len(videos) - len(real):,} link(s) lead to videos that are listed already, and are left out.")
+    return path, sorted(real.values())
+
+
+def stamp_of(file: Path) -> str:
+    """Unlike a date, it survives copying."""
+    with suppress(OSError), file.open("rb") as opened:
+        size, start = os.fstat(opened.fileno()).st_size, opened.read(_STAMPED_BYTES)
+        opened.seek(max(size - _STAMPED_BYTES, 0))
+        return f"{size}-{zlib.crc32(start + opened.read(_STAMPED_BYTES)):08x}"
+    return "0-unreadable"
+
+
+def plan_jobs(folder: Path, root: Path, paths: list[str], copies: int) -> list[Job]:
+    """What the store lacks, the largest file first so that the processes end together."""
+    record, stamps = StoreRecord.read(folder), {path: stamp_of(root / path) for path in paths}
+    files = shard_files(folder) + shard_files(folder / RAW_FOLDER)
+    stored = {name: entry for name, (entry, *_) in newest_entries(files).items()}
+    prefix = _prefix(record.folders, root, stamps, stored)
+    folders = {**record.folders, str(root): prefix}
+    replace(record, folders=folders).write(folder)
+    elsewhere, jobs, known = _Elsewhere(folders, prefix, stored), [], {}
+    for path in sorted(paths, key=lambda path: -int(stamps[path].partition("-")[0])):
+        name, stamp = prefix + path, stamps[path]
+        if name not in stored and (twin := elsewhere.find(root / path, stamp)):
+            known[path], name = twin, twin
+        wanted = [Entry(name, stamp), *(Entry(f"{name}#{n}", stamp, name) for n in range(1, copies + 1))]
+        if missing := [entry for entry in wanted if stored.get(entry.id) != entry]:
+            jobs.append(Job(str(root / path), missing))
+            stored |= {entry.id: entry for entry in missing}
+    if known:
+        log.info(f"{len(known):,} video(s) are stored under other ids, such as {min(known)} as {known[min(known)]}.")
+    log.info(f"{root} has {len(paths):,} video(s), of which {len(jobs):,} are to be extracted into {folder}.")
+    return jobs
+
+
+class _Elsewhere:
+    """The stored videos that came from other folders. Equal files within one folder keep their own ids."""
+
+    def __init__(self, folders: Mapping[str, str], prefix: str, stored: Mapping[str, Entry]) -> None:
+        self._by_stamp: dict[str, list[tuple[str, list[Path]]]] = defaultdict(list)
+        roots = defaultdict(list)
+        for root, own in folders.items():
+            roots[own].append(root)
+        for name, entry in stored.items():
+            own = max((x for x in roots if name.startswith(x)), key=len, default="")
+            if entry.original is None and own != prefix:
+                self._by_stamp[entry.stamp].append(
+                    (name, [Path(x, name.removeprefix(own)) for x in roots.get(own, ())])
+                )
+
+    def find(self, file: Path, stamp: str) -> str | None:
+        """A stamp covers only a file's ends, so all of it is compared while the stored one's is still there."""
+        for name, places in sorted(self._by_stamp.get(stamp, ()), key=lambda x: Path(x[0]).name != file.name):
+            with suppress(OSError):
+                there = [place for place in places if place.is_file()]
+                if not there or any(file.samefile(x) or filecmp.cmp(file, x, shallow=False) for x in there):
+                    return name
+        return None
+
+
+def _prefix(folders: Mapping[str, str], root: Path, stamps: Mapping[str, str], stored: Mapping[str, Entry]) -> str:
+    """What the ids of the videos in `root` begin with. They never take another folder's."""
+    if str(root) in folders:
+        return folders[str(root)]
+    for known, prefix in folders.items():
+        for own, other in ((root, Path(known)), (root.resolve(), Path(known).resolve())):
+            if own.is_relative_to(other):
+                return prefix + "".join(f"{part}/" for part in own.relative_to(other).parts)
+    for known, prefix in folders.items():
+        shared = [stored[prefix + path].stamp == stamp for path, stamp in stamps.items() if prefix + path in stored]
+        if shared and all(shared) and not Path(known).exists():  # That folder has moved here.
+            return prefix
+    taken = {name.partition("/")[0] for name in stored} | {prefix.partition("/")[0] for prefix in folders.values()}
+    names = (root.name + (f"-{number}" if number > 1 else "") for number in range(1, len(taken) + 2))
+    return f"{next(name for name in names if name not in taken)}/" if stored else ""
