@@ -93,7 +93,8 @@ def load(path: str | PathLike[str]) -> Any:
 
     Args:
         path: A run's folder, its `backbone/` folder, a checkpoint folder, the `model.safetensors` in any of them,
-            or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision".
+            or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision". Also an export, and a
+            folder or Hub id of transformers' DINOv2, ViT, Swin, ResNet or ConvNeXt.
 
     Raises:
         UserError: The path holds no weights that this release can read.

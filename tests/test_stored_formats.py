@@ -3,7 +3,6 @@
 Each run had four steps; its folder is as a stop after the second would have left it, but for the later log lines.
 """
 
-from support.videos import scenes, write_video
 import json
 import shutil
 from pathlib import Path
@@ -15,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support.files import metrics, read_embeddings
 from support.processes import Forked
+from support.videos import scenes, write_video
 from torch.testing import assert_close
 
 import ssl_models

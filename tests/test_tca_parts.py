@@ -220,7 +220,10 @@ def test_an_annotation_runs_no_code(tmp_path):
             return (tmp_path / "sprung").touch, ()
 
     videos = VideosInMemory("made", clips(4))
-    for content, message in [({"negs": Trap()}, "nothing in it was run"), ({"video_pairs": []}, "lacks the entry 'negs'")]:
+    for content, message in [
+        ({"negs": Trap()}, "nothing in it was run"),
+        ({"video_pairs": []}, "lacks the entry 'negs'"),
+    ]:
         (tmp_path / "vcdb.pickle").write_bytes(pickle.dumps(content))
         with pytest.raises(UserError, match=message):
             open_relations(str(tmp_path / "vcdb.pickle"), videos)

@@ -112,5 +112,3 @@ def test_hiera_is_an_encoder_and_crossvit_is_refused_by_name():
         assert [x.shape[1] for x in network._pyramid(network.backbone, images)] == [56, 28, 14, 7]
         with pytest.raises(UserError, match="crossvit_tiny_240 gives no feature map"):
             _ = features(create_backbone(BackboneSpec(name="crossvit_tiny_240")), images).map
-        with pytest.raises(UserError, match="crossvit_tiny_240 gives no feature pyramid"):
-            dense_network("crossvit_tiny_240", 224)

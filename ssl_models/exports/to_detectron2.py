@@ -9,7 +9,7 @@ import yaml
 
 from ssl_models.exports.export import Export, Trained
 from ssl_models.exports.resnets import resnet_form
-from ssl_models.weights.exported import DETECTRON2_NAMES, renamed
+from ssl_models.weights.names import DETECTRON2_NAMES, renamed
 
 _IMPORTS = """
 import torch

@@ -8,7 +8,7 @@ import torch
 
 from ssl_models.exports.export import Export, Trained
 from ssl_models.exports.resnets import resnet_form
-from ssl_models.weights.exported import MMDETECTION_DEEP_STEM_NAMES, renamed
+from ssl_models.weights.names import MMDETECTION_DEEP_STEM_NAMES, renamed
 
 _IMPORTS = """
 import mmdet

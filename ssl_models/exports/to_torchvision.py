@@ -6,8 +6,8 @@ import torchvision
 from ssl_models.exports.export import Export, Trained
 from ssl_models.exports.resnets import ResNet, resnet_form
 from ssl_models.nn.swins import SWINS
-from ssl_models.weights.exported import TORCHVISION_SWIN_NAMES, renamed
 from ssl_models.weights.files import FILE_NAME, serialize
+from ssl_models.weights.names import TORCHVISION_SWIN_NAMES, renamed
 
 _IMPORTS = "import torch\nimport torchvision\nfrom safetensors.torch import load_file"
 _CODE = """

@@ -10,8 +10,8 @@ from ssl_models.exports.export import Export, Trained
 from ssl_models.exports.resnets import RESNETS, ResNet
 from ssl_models.exports.to_timm import timm_files
 from ssl_models.weights.card import model_card
-from ssl_models.weights.exported import TRANSFORMERS_NAMES, renamed
 from ssl_models.weights.files import FILE_NAME
+from ssl_models.weights.names import TRANSFORMERS_NAMES, renamed
 
 _IMPORTS = "import torch\nfrom transformers import AutoImageProcessor, AutoModel"
 _NATIVE = """

@@ -31,6 +31,8 @@ _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
         for name, x in NARROW.items()
     },
 }
+NORM_EPS = "norm_eps"
+"""Among a spec's arguments, the epsilon of every LayerNorm. timm has no argument for it."""
 DENSE_CELLS = 5
 """A narrower map leaves a dense loss too few cells to tell apart."""
 
@@ -56,6 +58,7 @@ class BackboneSpec:
         """The architecture and `model_args` that timm builds, before any change of stem."""
         architecture, arguments = _EXTRA_FORMS.get(self.name, (self.name, {}))
         arguments = {**arguments, **json.loads(self.arguments or "{}")}
+        arguments.pop(NORM_EPS, None)
         if self.output_stride is not None:
             stride = self.output_stride * (_stem_stride(architecture) if self.small_stem else 1)
             arguments = arguments if stride == 32 else {**arguments, "output_stride": stride}
@@ -95,6 +98,9 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
             "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
         ) from error
     backbone.form_name = spec.name
+    if eps := json.loads(spec.arguments or "{}").get(NORM_EPS):
+        for norm in (part for part in backbone.modules() if isinstance(part, nn.LayerNorm)):
+            norm.eps = eps
     if spec.name == FULLY_DILATED:
         opening = backbone.layer4[0].conv2
         opening.dilation = opening.padding = backbone.layer4[1].conv2.dilation

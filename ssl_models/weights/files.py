@@ -43,14 +43,16 @@ def absolute_or_hub_id(location: str) -> str:
 
 
 def download(location: str) -> Path:
-    """The folder in the Hub's cache. Only the weights and their config are fetched."""
+    """The folder in the Hub's cache. Only the weights and their configs are fetched."""
     from huggingface_hub import snapshot_download
 
     repository, _, revision = location.removeprefix("hf-hub:").partition("@")
     try:
         return Path(
             snapshot_download(
-                repository, revision=revision or None, allow_patterns=["model.safetensors", "config.json"]
+                repository,
+                revision=revision or None,
+                allow_patterns=["model.safetensors", "config.json", "preprocessor_config.json"],
             )
         )
     except Exception as error:  # The Hub's client and its HTTP library share no base class.

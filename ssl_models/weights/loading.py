@@ -1,11 +1,13 @@
 """Trained weights for inference. Imports neither accelerate nor datasets."""
 
+import math
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from ssl_models.errors import UserError
@@ -18,7 +20,9 @@ from ssl_models.weights.files import Description, backbone_tensors
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
     file, tensors, description = read_stored(path)
     if description is None:
-        raise UserError(f"{file} was not written by ssl_models, so it does not say which network it holds.")
+        raise UserError(
+            f"{file} was written by neither ssl_models nor transformers, so it does not say which network it holds."
+        )
     return file, tensors, description
 
 
@@ -26,11 +30,28 @@ def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: Descr
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
         backbone = create_backbone(description.backbone)
     try:
-        backbone.load_state_dict(backbone_tensors(tensors, description, file))
+        backbone.load_state_dict(
+            with_fitted_positions(backbone_tensors(tensors, description, file), backbone, description)
+        )
     except RuntimeError as error:
         raise UserError(f"{file} does not hold the {description.backbone.name} that it describes: {error}") from None
     backbone.pretrained_cfg = backbone.default_cfg = timm_config(backbone, description.preprocessing)
     return backbone.eval()
+
+
+def with_fitted_positions(
+    tensors: Mapping[str, Tensor], vit: Any, description: Description | None
+) -> dict[str, Tensor]:
+    """A ViT's position embeddings, resized for another image size in the way of the library that they came from."""
+    positions, own = tensors.get("pos_embed"), getattr(vit, "pos_embed", None)
+    if positions is None or own is None or positions.shape == own.shape or not hasattr(vit, "no_embed_class"):
+        return dict(tensors)
+    prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
+    if positions.ndim != 3 or math.sqrt(max(positions.shape[1] - prefixes, 0)) % 1:
+        return dict(tensors)
+    antialias = description is None or description.settings.get("model_type") not in ("vit", "dinov2")
+    fitted = resample_abs_pos_embed(positions, vit.patch_embed.grid_size, None, prefixes, antialias=antialias)
+    return {**tensors, "pos_embed": fitted}
 
 
 def timm_config(backbone: Any, preprocessing: Preprocessing) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import timm
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from ssl_models.compatibility import correction
@@ -43,6 +41,7 @@ from ssl_models.weights.files import (
     unwrapped,
     with_prefix,
 )
+from ssl_models.weights.loading import with_fitted_positions
 from ssl_models.weights.pickles import read_numpy_pickle
 
 log = logging.getLogger(__name__)
@@ -198,9 +197,7 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
         if weights.description
         else with_prefix(tensors, best_prefix(own, tensors))
     )
-    if "pos_embed" in offered and "pos_embed" in own:
-        offered["pos_embed"] = _fit_positions(offered["pos_embed"], backbone)
-    offered = with_fitted_windows(offered, own)
+    offered = with_fitted_windows(with_fitted_positions(offered, backbone, weights.description), own)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
     # Left-over layers of the backbone's own stages mean a deeper network; a classifier or projector does not.
     stages = {name.partition(".")[0] for name in own} - {"head"}
@@ -224,16 +221,6 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
         log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
     if fresh := [name for name in own if name not in matched]:
         log.warning(f"These start from random values: {', '.join(fresh[:8])}{', ...' if len(fresh) > 8 else ''}")
-
-
-def _fit_positions(positions: Tensor, vit: Any) -> Tensor:
-    """A ViT's position embeddings, resized for another image size."""
-    if positions.ndim != 3 or positions.shape == vit.pos_embed.shape or not hasattr(vit, "no_embed_class"):
-        return positions
-    prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
-    if math.sqrt(max(positions.shape[1] - prefixes, 0)) % 1:
-        return positions
-    return resample_abs_pos_embed(positions, vit.patch_embed.grid_size, num_prefix_tokens=prefixes)
 
 
 def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> bool:

@@ -1,0 +1,41 @@
+"""The names that other libraries give our tensors in an export."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+Rules = Sequence[tuple[str, str]]
+
+TRANSFORMERS_NAMES = [
+    (r"^conv1\.", "embedder.embedder.convolution."),
+    (r"^bn1\.", "embedder.embedder.normalization."),
+    *((rf"^layer{n}\.", f"encoder.stages.{n - 1}.layers.") for n in (1, 2, 3, 4)),
+    *((rf"\.conv{n}\.", f".layer.{n - 1}.convolution.") for n in (1, 2, 3)),
+    *((rf"\.bn{n}\.", f".layer.{n - 1}.normalization.") for n in (1, 2, 3)),
+    (r"downsample\.0", "shortcut.convolution"),
+    (r"downsample\.1", "shortcut.normalization"),
+]
+TORCHVISION_SWIN_NAMES = [
+    (r"^patch_embed\.proj", "features.0.0"),
+    (r"^patch_embed\.norm", "features.0.2"),
+    *((rf"^layers\.{n}\.blocks", f"features.{2 * n + 1}") for n in range(4)),
+    *((rf"^layers\.{n}\.downsample", f"features.{2 * n}") for n in range(4)),
+    (r"mlp\.fc1", "mlp.0"),
+    (r"mlp\.fc2", "mlp.3"),
+]
+DETECTRON2_NAMES = [
+    (r"^(conv1|bn1)\.", r"stem.\1."),
+    *((rf"^layer{n}\.", f"res{n + 1}.") for n in (1, 2, 3, 4)),
+    (r"\.bn(\d)\.", r".conv\1.norm."),
+    (r"downsample\.0", "shortcut"),
+    (r"downsample\.1", "shortcut.norm"),
+]
+MMDETECTION_DEEP_STEM_NAMES = [(r"^conv1\.", "stem."), (r"^bn1\.", "stem.7.")]
+
+
+def renamed(tensors: Mapping[str, Tensor], rules: Rules) -> dict[str, Tensor]:
+    """Apply each (pattern, replacement) in turn to every name."""
+    for pattern, replacement in rules:
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return dict(tensors)
