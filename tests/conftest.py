@@ -30,6 +30,10 @@ def pytest_collection_modifyitems(items):
     """Only what applies to each method. The longest first, so that parallel workers end together."""
     items[:] = [item for item in items if not item.get_closest_marker("pretraining") or method_of(item).pretrains]
     items[:] = [item for item in items if not item.get_closest_marker("on_images") or method_of(item).takes_images]
+    longest = set(Path(__file__).with_name("longest.txt").read_text().splitlines())
+    for item in items:
+        if f"{item.path.name}::{item.name}" in longest:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: "inductor" not in item.name)
 
 
