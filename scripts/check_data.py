@@ -98,7 +98,7 @@ def main(config: CheckConfig) -> None:
     )
     problems = [f"{broken:,} {unit[:-1]}(s) cannot be read, and would be left out."] * bool(broken)
     if problems := problems + [f"The labels have {wrong:,} problem(s), which would stop a run."] * bool(wrong):
-        raise UserError(f"{' '.join(problems)} Fix or remove those files.")
+        raise UserError(f"{' '.join(problems)} Fix or remove those files{', or adjust --tasks' * bool(wrong)}.")
 
 
 def find_kind(config: CheckConfig) -> str:

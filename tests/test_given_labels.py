@@ -144,6 +144,12 @@ def test_one_class_to_score_on(tmp_path, last):
         assert held.labels_in(train.classes).tolist() == [1]
 
 
+def test_a_data_set_that_is_named_like_a_class_labels_nothing(tmp_path):
+    put(tmp_path / "cat", "train/cat/0.png", "train/dog/1.png", "test/2.png")
+    _, train, held = open_splits(DataConfig(data=str(tmp_path / "cat")))
+    assert held.labels_in(train.classes).tolist() == [-1]
+
+
 @pytest.mark.parametrize(
     ("train", "other"), [("train", "dev"), ("seg_train", "seg_test"), ("training_set", "test_set")]
 )

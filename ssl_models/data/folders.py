@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from time import perf_counter
 
@@ -86,16 +87,18 @@ def split_by_folders(
         for name in given.get(row, [None]) if given else [folder]:
             members[name].append(row)
 
-    def select(rows: list[int]) -> Images:
+    def select(rows: list[int], split: str) -> Images:
         if any(row in labels for row in rows):
             return Images.with_class_names(store, np.array(rows, np.int64), list(map(labels.get, rows)))
         found = Images.with_class_names(store, np.array(rows, np.int64), list(_first_folders(paths, rows)))
-        shared = os.path.join(location, _shared_folder(paths, rows)).removeprefix(os.path.dirname(location))
-        return replace(found, folders=shared.split("/")[::-1])
+        shared = _shared_folder(paths, rows).split("/")[-2::-1]
+        if split == WHOLE:
+            return replace(found, folders=[*shared, os.path.basename(location)][:2])
+        return replace(found, folders=list(takewhile(lambda name: name != split, shared))[:2])
 
-    splits: Splits = {name: partial(select, own) for name, own in members.items() if name is not None}
+    splits: Splits = {name: partial(select, own, name) for name, own in members.items() if name is not None}
     if not given and not is_split_layout(splits):
-        splits[WHOLE] = partial(select, order)
+        splits[WHOLE] = partial(select, order, WHOLE)
     elif None in members:
         log.warning(f"{len(members[None]):,} image(s) belong to none of the splits, and are left out.")
     return splits

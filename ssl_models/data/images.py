@@ -76,7 +76,7 @@ class Images:
     """Indices into `classes`, or UNLABELLED."""
     classes: Sequence[str]
     folders: Sequence[str] = field(default=(), kw_only=True)
-    """The names of the folders that hold them all, the innermost first."""
+    """The names of the innermost folders that hold them all, below that of their split."""
 
     @classmethod
     def with_class_names(

@@ -37,9 +37,7 @@ _OTHER_LABELS = {
     "pt",
     "nii",
     "gz",
-    "json",
-    "xml",
-    "txt",
+    *_TEXTS,
     *UNREADABLE_SUFFIXES,
 }
 _FORMS = "PNG, TIFF or .npy"

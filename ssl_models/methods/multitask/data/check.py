@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.data.check import Finding, Report, inspect_image, listing, ranking
+from ssl_models.data.check import Finding, Report, inspect_image, ranking
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING
 from ssl_models.data.labels import check_palettes
@@ -19,6 +19,8 @@ from ssl_models.methods.multitask.data.survey import constant_labels, extremes
 from ssl_models.methods.multitask.tasks import MOST_CLASSES, Task, kind_of, parse_tasks
 
 log = logging.getLogger(__name__)
+
+_MOST_SHOWN = 5
 
 
 class _Seen(NamedTuple):
@@ -95,5 +97,7 @@ def describe_labels(report: Report) -> Iterator[str]:
         yield f"  {name} ({task['kind']}): {task['labels']:,} labels{span}"
         if task["pixels"]:
             yield f"    pixels of {len(task['pixels']):,} classes: {ranking(task['pixels'])}"
-        yield from listing("  wrong for", task["wrong"])
+        yield from (f"    {entry['reason']}" for entry in task["wrong"][:_MOST_SHOWN])
+        if len(task["wrong"]) > _MOST_SHOWN:
+            yield f"    {len(task['wrong']) - _MOST_SHOWN:,} more labels are wrong. --json lists them all."
         yield from (f"    {problem}" for problem in task["problems"])
