@@ -170,7 +170,8 @@ def users_files(root: Path, paths: Sequence[str], is_whole: bool = True) -> list
 
     above = () if is_whole else {x for folder in set(map(os.path.dirname, paths)) for x in Path(folder, "_").parents}
     records = paths if is_whole else [(folder / name).as_posix() for folder in above for name in _RECORDS]
-    return [paths[row] for row in without_outputs(paths, outputs_among(records, read), root)]
+    outputs = outputs_among(records, read)
+    return [paths[row] for row in without_outputs(paths, outputs, root)] if outputs else list(paths)
 
 
 def without_outputs(paths: Sequence[str], outputs: set[str], location: object) -> list[int]:

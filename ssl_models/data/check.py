@@ -2,19 +2,27 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ssl_models.config.shared import DataConfig
 from ssl_models.console import with_progress
 from ssl_models.data.decode import BrokenImage, decode
 from ssl_models.data.images import UNLABELLED, Images, checksum
+from ssl_models.data.sources import open_source, refuse_table_settings
+from ssl_models.data.splits import WHOLE, training_split
 from ssl_models.data.workers import in_parallel
+from ssl_models.errors import UserError
+from ssl_models.outputs import write_report
+
+log = logging.getLogger(__name__)
 
 _CANVAS = 512
 _MOST_NAMED = 20
@@ -33,6 +41,53 @@ class Finding(NamedTuple):
     """Why it cannot be read."""
     more: Any = None
     """What its kind of data adds."""
+
+
+class Checks(NamedTuple):
+    """What is particular to one kind of data."""
+
+    open: Callable[[], Mapping[str, Callable[[], Any]]]
+    """Gives, for each split, a function that opens it."""
+    inspect: Callable[[Any, int], Finding]
+    unit: str = "images"
+    summarize: Callable[[Any, Sequence[Finding], Sequence[Any]], Report] = lambda *_: {}
+    """Adds to a split's report, given its findings and the splits before it."""
+    describe: Callable[[Report], Iterable[str]] = lambda _: ()
+
+
+def image_checks(data: DataConfig) -> Checks:
+    def open_splits() -> Mapping[str, Callable[[], Any]]:
+        refuse_table_settings(data, source := open_source(str(data.data), data))
+        return source.splits
+
+    return Checks(open_splits, inspect_image)
+
+
+def run_checks(checks: Checks, location: str, split: str | None, workers: int, json: Path | None) -> None:
+    """Report on `split` or on all of them, and then raise a `UserError` if anything is broken or wrong."""
+    with noting_messages() as notes:
+        splits = checks.open()
+        names = [training_split(splits, split, location)] if split is not None or WHOLE in splits else sorted(splits)
+        opened = {name: splits[name]() for name in names}
+    unit, parts = checks.unit, list(opened.values())
+    found = {x: (own, inspect_all(partial(checks.inspect, own), len(own), workers, unit)) for x, own in opened.items()}
+    reports, copies = dict[str, Report](), find_copies(found)
+    for number, (name, (own, findings)) in enumerate(found.items()):
+        report = summarize(with_sole_class(own, parts), findings, unit) | copies[name]
+        reports[name or "all"] = report = report | checks.summarize(own, findings, parts[:number]) | {"notes": notes}
+        title = f"{location} ({name})" if name else location
+        log.info("\n".join([title, *describe(report, unit), *checks.describe(report)]))
+    write_report(json, reports)
+    _refuse_problems(reports.values(), unit)
+
+
+def _refuse_problems(reports: Collection[Report], unit: str) -> None:
+    broken = sum(len(report["broken"]) for report in reports)
+    wrong = sum(len(x["wrong"] + x["problems"]) for report in reports for x in report.get("tasks", {}).values())
+    problems = [f"{broken:,} {unit[:-1]}(s) cannot be read, and would be left out."] * bool(broken)
+    problems += [f"The labels have {wrong:,} problem(s), which would stop a run."] * bool(wrong)
+    if problems:
+        raise UserError(f"{' '.join(problems)} Fix or remove those files{', or adjust --tasks' * bool(wrong)}.")
 
 
 def inspect_image(images: Images, index: int) -> Finding:

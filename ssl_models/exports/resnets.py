@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from ssl_models.errors import UserError
 from ssl_models.exports.export import Trained
-from ssl_models.nn.backbones import FULLY_DILATED, VGGFACE2
-
-_BLOCKS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
+from ssl_models.nn.backbones import FULLY_DILATED, RESNET_BLOCKS, VGGFACE2
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class ResNet:
 
     @property
     def blocks(self) -> list[int]:
-        return _BLOCKS[self.depth]
+        return RESNET_BLOCKS[self.depth]
 
     @property
     def bottleneck(self) -> bool:
@@ -34,8 +32,8 @@ class ResNet:
 
 
 RESNETS = {
-    **{f"resnet{depth}": ResNet(depth) for depth in _BLOCKS},
-    **{f"resnet{depth}d": ResNet(depth, form_d=True) for depth in _BLOCKS},
+    **{f"resnet{depth}": ResNet(depth) for depth in RESNET_BLOCKS},
+    **{f"resnet{depth}d": ResNet(depth, form_d=True) for depth in RESNET_BLOCKS},
     **{f"wide_resnet{depth}_2": ResNet(depth, group_width=128) for depth in (50, 101)},
     **{
         f"resnext{depth}_{groups}x{width}d": ResNet(depth, groups, width)

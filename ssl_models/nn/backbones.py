@@ -33,6 +33,8 @@ _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 NORM_EPS = "norm_eps"
 """Among a spec's arguments, the epsilon of every LayerNorm. timm has no argument for it."""
+RESNET_BLOCKS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
+"""In each stage, by depth."""
 DENSE_CELLS = 5
 """A narrower map leaves a dense loss too few cells to tell apart."""
 

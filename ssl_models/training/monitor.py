@@ -16,6 +16,7 @@ class Verdict(NamedTuple):
 
 
 _STANDARD_ERRORS = 2
+_IF_WORSE = "Use best/, or start again with a much lower --learning-rate."
 _NO_CHANGE = "no score has moved by more than its sampling error"
 
 
@@ -38,7 +39,9 @@ def changes(first: Scores, last: Scores, titles: Mapping[str, str], lower: Itera
     return found
 
 
-def verdict_on(found: Mapping[str, Change], if_stalled: str, if_worse: str, decisive: Iterable[str] = ()) -> Verdict:
+def verdict_on(
+    found: Mapping[str, Change], if_stalled: str, if_worse: str = _IF_WORSE, decisive: Iterable[str] = ()
+) -> Verdict:
     """A loss in a `decisive` score outweighs any gain."""
     gains = [change.is_gain for change in found.values()]
     since = f"Since the start, {' and '.join(x.text for x in found.values()) or _NO_CHANGE}."

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ssl_models.errors import UserError, check_format_version
-from ssl_models.nn.backbones import BackboneSpec, create_backbone
+from ssl_models.nn.backbones import create_backbone
 from ssl_models.outputs import kinds_in
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights import from_transformers
-from ssl_models.weights.files import FILE_NAME, Description, find_weights, read_weights
+from ssl_models.weights.files import FILE_NAME, Description, find_weights, read_weights, stored_parts
 from ssl_models.weights.names import (
     DETECTRON2_NAMES,
     MMDETECTION_DEEP_STEM_NAMES,
@@ -52,8 +51,7 @@ def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], De
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())
         check_format_version(record["format_version"], FORMAT_VERSION, folder / RECORD_FILE)
-        pixels = {name: tuple(x) if isinstance(x, list) else x for name, x in record["preprocessing"].items()}
-        spec, preprocessing = BackboneSpec(**record["backbone"]), Preprocessing(**pixels)  # type: ignore[arg-type]
+        description = Description(method="", prefix="", **stored_parts(record))
         file = folder / _FILES.get(record["format"], FILE_NAME)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / RECORD_FILE} is damaged ({error!r}). Export the weights again.") from None
@@ -68,11 +66,11 @@ def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], De
     else:
         theirs = read_numpy_pickle(file, "model") if file.suffix == ".pkl" else read_pickled_tensors(file)
     with torch.device("meta"):
-        names = create_backbone(spec).state_dict()
+        names = create_backbone(description.backbone).state_dict()
     tensors = {}
     for name, like in names.items():
         (other,) = renamed({name: like}, _RULES.get(record["format"], ()))
         counter = torch.tensor(0) if name.endswith("num_batches_tracked") else None  # Detectron2's file has none.
         if (tensor := theirs.get(other, theirs.get(name, counter))) is not None:
             tensors[name] = tensor
-    return file, tensors, Description(method="", backbone=spec, prefix="", preprocessing=preprocessing)
+    return file, tensors, description

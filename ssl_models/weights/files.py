@@ -118,10 +118,7 @@ class Description:
         check_format_version(metadata.get("format_version"), FORMAT_VERSION, file)
         try:
             stored = json.loads(metadata["ssl_models"])
-            preprocessing = {
-                name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()
-            }
-            parts = {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**preprocessing)}  # type: ignore[arg-type]
+            parts = stored_parts(stored)
             network = stored.get("network", {})  # In files without a kind, only this shows it.
             kind: Any = metadata.get(
                 "kind", "video" if "frame_width" in network else "multitask" if network else "backbone"
@@ -129,6 +126,14 @@ class Description:
             return cls(kind=kind, **{**stored, **parts})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The metadata of {file} is damaged ({error!r}). Copy the file again.") from None
+
+
+def stored_parts(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A description's "backbone" and "preprocessing", from their JSON."""
+    pixels: dict[str, Any] = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()
+    }
+    return {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**pixels)}
 
 
 def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

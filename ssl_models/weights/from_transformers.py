@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ssl_models.errors import UserError
-from ssl_models.nn.backbones import NORM_EPS, BackboneSpec, fit_size
+from ssl_models.nn.backbones import NORM_EPS, RESNET_BLOCKS, BackboneSpec, fit_size
 from ssl_models.nn.swins import SHORT_NAMES, SWINS, merged_at_start
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import Description
@@ -25,7 +25,6 @@ Form = tuple[str, dict[str, Any]]
 """A timm name, and the arguments in which the network differs from it."""
 
 _VITS = {"small": (384, 12, 6), "base": (768, 12, 12), "large": (1024, 24, 16)}
-_BLOCKS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
 _CONVNEXTS = {"tiny": (96, 9), "small": (96, 27), "base": (128, 27), "large": (192, 27)}
 _ONLY = {
     "num_channels": (3,),
@@ -122,10 +121,10 @@ def _swin(config: Config) -> Form:
 
 def _resnet(config: Config) -> Form:
     is_deep = config["layer_type"] == "bottleneck"
-    depths = [depth for depth in _BLOCKS if (depth >= 50) == is_deep]
-    depth = next((depth for depth in depths if _BLOCKS[depth] == config["depths"]), depths[0])
+    depths = [depth for depth in RESNET_BLOCKS if (depth >= 50) == is_deep]
+    depth = next((depth for depth in depths if RESNET_BLOCKS[depth] == config["depths"]), depths[0])
     own = {"layers": config["depths"], "channels": [x // (4 if is_deep else 1) for x in config["hidden_sizes"]]}
-    return f"resnet{depth}", _differing(own, {"layers": _BLOCKS[depth], "channels": [64, 128, 256, 512]})
+    return f"resnet{depth}", _differing(own, {"layers": RESNET_BLOCKS[depth], "channels": [64, 128, 256, 512]})
 
 
 def _convnext(config: Config) -> Form:

@@ -2,19 +2,21 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.data.check import Finding, Report, inspect_image, ranking
-from ssl_models.data.decode import BrokenImage
+from ssl_models.config.shared import DataConfig
+from ssl_models.data.check import Checks, Finding, Report, inspect_image, ranking
+from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.images import MISSING
 from ssl_models.data.labels import check_palettes
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
 from ssl_models.methods.multitask.data.dense_images import DenseImages
-from ssl_models.methods.multitask.data.sources import DenseSource, choose_tasks
+from ssl_models.methods.multitask.data.sources import DenseSource, choose_tasks, open_dense_source
 from ssl_models.methods.multitask.data.survey import constant_labels, extremes
 from ssl_models.methods.multitask.tasks import MOST_CLASSES, Task, kind_of, parse_tasks
 
@@ -30,6 +32,28 @@ class _Seen(NamedTuple):
     pixels: dict[int, int]
     """Of each class."""
     problem: str | None = None
+
+
+def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) -> Checks:
+    def open_splits() -> Mapping[str, Callable[[], DenseImages]]:
+        return open_for_check(open_dense_source(location, "--data", dataset, data.image_column), texts, location)
+
+    location = str(data.data)
+    return Checks(open_splits, inspect_sample, summarize=summarize_labels, describe=describe_labels)
+
+
+def has_dense_labels(data: DataConfig, endings: Collection[str]) -> bool:
+    """Whether a folder or column is named like a task, and pairs with images. `endings` are the files' suffixes."""
+    location = str(data.data)
+    with suppress(UserError):
+        source = open_dense_source(location, "--data", None, data.image_column)
+        # A table's column of that name holds classes. A class folder named mask has no image for its files.
+        names = set(source.sources) - (set() if SUFFIXES.intersection(endings) else {"label", "labels"})
+        if any(map(kind_of, names)):
+            splits = open_for_check(source, (), location)
+            splits[min(splits)]()
+            return True
+    return False
 
 
 def open_for_check(source: DenseSource, texts: Sequence[str], location: str) -> Mapping[str, Callable[[], DenseImages]]:

@@ -81,8 +81,7 @@ class DenseMonitor(Monitor):
             return Verdict("collapsed", "Verdict: collapsed. The predictions are not finite. Lower --learning-rate.")
         names = main_names(self._tasks, last)
         found = changes(first, last, {name: _spoken(name) for name in names}, [x for x in names if direction(x) < 0])
-        if_worse = "Use best/, or start again with a much lower --learning-rate."
-        verdict = verdict_on(found, "Train for longer, or raise a lagging task's weight.", if_worse)
+        verdict = verdict_on(found, "Train for longer, or raise a lagging task's weight.")
         if verdict.word == "learning" and (stuck := [_spoken(name) for name in names if name not in found]):
             return Verdict("learning", f"{verdict.sentence} Still within the sampling error: {', '.join(stuck)}.")
         return verdict

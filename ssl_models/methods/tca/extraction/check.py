@@ -3,16 +3,26 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ssl_models.data.check import Finding, Report
+from ssl_models.data.check import Checks, Finding, Report
+from ssl_models.data.decode import SUFFIXES
 from ssl_models.data.folders import FileStore, Splits, split_by_folders
 from ssl_models.data.images import Images
 from ssl_models.methods.tca.extraction.collection import find_videos
 from ssl_models.methods.tca.extraction.decoding import Damage, decode_frames
-from ssl_models.methods.tca.features.videos import BrokenVideo
+from ssl_models.methods.tca.features.videos import VIDEO_SUFFIXES, BrokenVideo
+
+
+def video_checks(location: str) -> Checks:
+    return Checks(partial(open_video_files, location), inspect_video, "videos", summarize_videos)
+
+
+def are_mostly_videos(endings: Sequence[str]) -> bool:
+    return sum(x in VIDEO_SUFFIXES for x in endings) >= max(1, sum(x in SUFFIXES for x in endings))
 
 
 def open_video_files(location: str) -> Splits:
@@ -34,7 +44,7 @@ def inspect_video(videos: Images, index: int) -> Finding:
     return Finding(checksum, size, more=(round(frame.time, 1), str(damage)))
 
 
-def summarize_videos(videos: Images, findings: Sequence[Finding]) -> Report:
+def summarize_videos(videos: Images, findings: Sequence[Finding], _earlier: Sequence[Images]) -> Report:
     read = {at: finding.more for at, finding in enumerate(findings) if finding.more}
     lengths = [seconds for seconds, _ in read.values()]
     return {

@@ -45,8 +45,7 @@ class RetrievalMonitor(Monitor):
     def judge(self, first: Scores, last: Scores) -> Verdict:
         if "mAP" not in last:
             return Verdict("collapsed", "Verdict: collapsed. The vectors are not finite. Lower --learning-rate.")
-        if_worse = "Use best/, or start again with a much lower --learning-rate."
-        verdict = verdict_on(changes(first, last, {"mAP": "mAP"}), "More pairs may help.", if_worse)
+        verdict = verdict_on(changes(first, last, {"mAP": "mAP"}), "More pairs may help.")
         if verdict.word != "worse" and last["mAP"] <= last["plain_mAP"]:
             rival = "The encoder ranks no better than the plain features, so search without it."
             return Verdict("stalled", f"Verdict: stalled. {rival} More pairs may help.")
