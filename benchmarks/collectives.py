@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
-from sides import METHODS, MethodName, apart, choose_settings, run_ours
+from sides import METHODS, apart, choose_settings, run_ours
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
 
@@ -48,8 +48,8 @@ _BYTES = {"float": 4, "double": 8, "long int": 8, "long": 8}
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    method: MethodName | None = None
-    """Unset: every method."""
+    method: Literal["clove", "barlow_twins", "pgt", "tit", "tca"] | None = None
+    """Unset: all of these."""
     backbone: str | None = None
     """Unset: ResNet-50 or Swin-T."""
 
@@ -113,7 +113,7 @@ def exchange_ms(calls: int, summed: float, gathered: float, cluster: Cluster) ->
 
 def main(benchmark: Benchmark) -> None:
     print(f"| | sums | MB | gathers | MB from each | {' | '.join(CLUSTERS)} |")
-    for method in [benchmark.method] if benchmark.method else METHODS:
+    for method in [benchmark.method] if benchmark.method else ONE_GPU_MS:
         calls = count(method, benchmark.backbone, 2)
         with_four = count(method, benchmark.backbone, 4) if method in _GATHER_SAMPLES else calls
         sums, gathers = ([size for name, size in calls if ("gather" in name) == kind] for kind in (False, True))

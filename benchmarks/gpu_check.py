@@ -32,7 +32,7 @@ from ssl_models.training.command import run_command
 FORMAT_VERSION = 1
 _SECONDS = 510
 _UNFINISHED = "unfinished"
-_REHEARSAL = {"image_size": 64, "batch_size": 2, "num_workers": 0, "steps": 1, "stored_videos": 64}
+_REHEARSAL = {"image_size": 56, "batch_size": 2, "num_workers": 0, "steps": 1, "stored_videos": 64}
 _RIVAL = {"warmup_steps": 17, "steps": 16}
 _TARGETS = {"clove": "1,800 a second", "barlow_twins": "3,200 a second", "pgt": "65 ms", "tit": "65 ms"}
 _TARGETS |= {
@@ -124,7 +124,7 @@ def list_jobs(check: Check) -> dict[str, Job]:
         jobs[f"cold_{method}"] = Job(partial(time_cold_start, settings(method)), 200)
         jobs[method] = timed(method, "ours")
     jobs["lightly"] = timed("barlow_twins", "lightly", **_RIVAL)
-    jobs |= {f"baseline_{method}": timed(method, "baseline", **_RIVAL) for method in METHODS}
+    jobs |= {f"baseline_{name}": timed(name, method.rivals[0], **_RIVAL) for name, method in METHODS.items()}
     jobs["device_jpeg"] = timed("barlow_twins", "ours", decode_on_device=True)
     return jobs | {"stem": Job(partial(apart, time_stem, settings("clove")), 30)}
 

@@ -43,6 +43,8 @@ CHAINS: tuple[dict[str, str], ...] = (
     },
     {"pretrain_barlow_twins": f"pretrain_barlow_twins {_PRETRAINING} --output-dir twins"},
     {"pretrain_vicreg": f"pretrain_vicreg {_PRETRAINING} --output-dir vicreg"},
+    {"pretrain_dinov2": f"pretrain_dinov2 {_PRETRAINING} --output-dir dinov2"},
+    {"distill": f"distill {_PRETRAINING} --output-dir distill"},
     {"train_tca": f"train_tca {_BRIEF} --output-dir tca"},
     *(
         {f"train_multitask, {name}": f"{_DENSE} --architecture {name} --backbone swin_micro --output-dir {name}"}

@@ -25,12 +25,14 @@ from ssl_models.data.training_data import TrainingData, open_training_data
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
+from ssl_models.methods.dinov2.config import Dinov2Config
+from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.tca.config import TcaConfig
 from ssl_models.training.hardware import cores_per_process, set_threads_and_allocator
 
-MethodName = Literal["clove", "barlow_twins", "pgt", "tit", "tca"]
+MethodName = Literal["clove", "barlow_twins", "dinov2", "distill", "pgt", "tit", "tca"]
 
 ON_GPU = {"backbone": "resnet50", "image_size": 224, "num_workers": 8, "warmup_steps": 24, "steps": 48, "compile": True}
 ON_CPU = {"backbone": "resnet18", "image_size": 128, "batch_size": 64, "num_workers": 2, "warmup_steps": 1}
@@ -40,6 +42,10 @@ _GIB_FOR_A_SAMPLE = 0.17
 _CROPS = {"image_size": 224, "batch_size": 32}
 _DENSE_CROPS = {"image_size": (448, 576), "batch_size": 2}
 _DENSE = {**_DENSE_CROPS, "backbone": "swin_t", "loader_images": 64, "cuda_graphs": True}
+_FOR_VITS = {} if torch.cuda.is_available() else {"image_size": 112, "batch_size": 16}
+_DINOV2 = {"backbone": "vit_small_patch14_dinov2", "prototypes": 65_536, "drop_path": 0.1, "layer_decay": 1}
+_DINOV2 |= {"output_stride": None, "batch_size": 128, **_FOR_VITS}
+_DISTILL = {"teacher": "facebook/dinov2-small", "global_loss": "relations", "queue_size": 8192, **_FOR_VITS}
 _TCA = {"batch_size": 128 if torch.cuda.is_available() else 8, "frame_width": 1024, "stored_videos": 3000}
 _TCA |= {"negatives": 16, "max_frames": 64, "feedforward_width": 4096, "bank_size": 65_536}
 
@@ -64,6 +70,8 @@ METHODS = {
         {"projector_widths": (2048, 4096, 8192)},
         _CROPS,
     ),
+    "dinov2": Method("pretrain_dinov2", Dinov2Config, ("lightly",), _DINOV2, _CROPS),
+    "distill": Method("distill", DistillConfig, ("baseline",), _DISTILL, _CROPS),
     **{
         name: Method("train_multitask", MultiTaskConfig, ("baseline",), {**_DENSE, "architecture": name}, _DENSE_CROPS)
         for name in ("pgt", "tit")
@@ -100,7 +108,8 @@ def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str]
     else:
         files = list(islice(cycle(images), count))
         (scratch / "files.txt").write_text("\n".join(files))
-        run |= {"data": str(scratch / "files.txt"), "output_stride": 32}
+        run |= {"data": str(scratch / "files.txt"), "output_stride": settings.get("output_stride", 32)}
+        run |= {"teacher_image_size": settings["image_size"]}
     quiet = {"eval_every_steps": 0, "eval_samples": 2, "knn_bank_size": 2, "keep_every_epochs": 0, "holdout_share": 0}
     return files, build(
         METHODS[settings["method"]].config, {**settings, **run, **quiet, "max_batch_per_device": settings["batch_size"]}
@@ -134,7 +143,7 @@ def train(side: str, settings: dict[str, Any], scratch: Path) -> dict[str, float
 
 
 def _rival(side: str, settings: dict[str, Any]) -> Any:
-    return import_module(f"{METHODS[settings['method']].script.partition('_')[2]}_{side}")
+    return import_module(f"{METHODS[settings['method']].script.split('_', 1)[-1]}_{side}")
 
 
 def load(side: str, settings: dict[str, Any], scratch: Path) -> float:

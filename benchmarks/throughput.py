@@ -26,11 +26,13 @@ from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically
 from ssl_models.training.command import run_command
 
+_PRETRAINING = ("clove", "barlow_twins", "dinov2", "distill")
 _ONLY_FOR = {
-    **dict.fromkeys(("data", "backbone", "image_size", "loader_images"), ("clove", "barlow_twins", "pgt", "tit")),
+    **dict.fromkeys(("data", "backbone", "image_size", "loader_images"), (*_PRETRAINING, "pgt", "tit")),
     **dict.fromkeys(("frame_width", "stored_videos"), ("tca",)),
     "projector_widths": ("barlow_twins",),
-    "decode_on_device": ("clove", "barlow_twins"),
+    "decode_on_device": _PRETRAINING,
+    "teacher": ("distill",),
 }
 
 
@@ -51,6 +53,8 @@ class Benchmark:
     """A name that the scripts take."""
     projector_widths: tuple[int, ...] | None = None
     """Of Barlow Twins."""
+    teacher: str | None = None
+    """Of distillation. Unset: DINOv2's ViT-S, which is downloaded."""
     image_size: int | None = None
     """The side of a square."""
     batch_size: int | None = None
@@ -86,8 +90,8 @@ class Benchmark:
         for name, methods in _ONLY_FOR.items():
             if self.method not in (None, *methods):
                 refuse_unused(self, name, f"--method {' or '.join(methods)}")
-        if self.method in (None, "barlow_twins") and not find_spec("lightly"):
-            raise UserError("Barlow Twins is compared with lightly. Install it: pip install lightly")
+        if self.method in (None, "barlow_twins", "dinov2") and not find_spec("lightly"):
+            raise UserError("Barlow Twins and DINOv2 are compared with lightly. Install it: pip install lightly")
 
     def settings(self, method: str) -> dict[str, Any]:
         given = {name: x for name, x in asdict(self).items() if name not in ("method", "json", "rounds", "minutes")}

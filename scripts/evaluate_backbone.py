@@ -2,7 +2,7 @@
 
 accelerate launch scripts/evaluate_backbone.py --weights RUN --data LABELLED --eval-data LABELLED
 
-The image size and the preprocessing come from the weights.
+The image size and the preprocessing come from the weights. Several --weights are compared in one table.
 """
 
 import sys
@@ -17,6 +17,7 @@ from ssl_models.training.command import run_command
 def main(config: EvaluationConfig) -> dict[str, Any]:
     from ssl_models.distributed import on_main
     from ssl_models.evaluation.classes import score_knn, score_quick_probe
+    from ssl_models.evaluation.comparison import compare
     from ssl_models.evaluation.dense import score_dense
     from ssl_models.evaluation.embedder import Embedder, open_network
     from ssl_models.evaluation.identities import score_identities
@@ -32,6 +33,8 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
         "dense": score_dense,
     }
     accelerator = make_accelerator(config.run, exact=config.protocol not in TRAINED)
+    if config.compare_with:
+        return compare(config, accelerator, on_features[config.protocol])
     network = open_network(config.network)
     if config.protocol in TRAINED:
         scores = score_by_training(config, accelerator, network)

@@ -27,8 +27,8 @@ class ExportConfig:
     output_dir: str
     """Where the files are written. Nothing else in it is overwritten."""
 
-    network: Literal["student", "teacher"] = "student"
-    """Which of CLoVE's two backbones."""
+    network: Literal["student", "teacher"] | None = None
+    """Which of a run's two backbones. Unset: the one that it scored, which is CLoVE's student and DINOv2's teacher."""
 
     output_stride: int | None = None
     """Export the same weights at this stride, such as 32 for a library that cannot dilate. Unset: as trained."""
@@ -49,7 +49,7 @@ def main(config: ExportConfig) -> None:
     from ssl_models.exports.export import open_trained
     from ssl_models.exports.writing import write_export
 
-    trained = open_trained(config.weights, config.network == "teacher", config.output_stride)
+    trained = open_trained(config.weights, config.network, config.output_stride)
     folder = Path(config.output_dir).expanduser().absolute()
     write_export(trained, config.format, folder, config.check, config.check_with)
 

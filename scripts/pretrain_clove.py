@@ -14,7 +14,8 @@ from ssl_models.training.command import TrainingResult, run_command
 
 def main(config: CloveConfig) -> TrainingResult:
     from ssl_models.data.training_data import open_training_data
-    from ssl_models.methods.clove.build import build_clove, multi_crop
+    from ssl_models.data.views import multi_crop
+    from ssl_models.methods.clove.build import build_clove
     from ssl_models.methods.clove.monitor import CloveMonitor
     from ssl_models.training.compiling import prepare_views
     from ssl_models.training.hardware import make_accelerator

@@ -93,16 +93,17 @@ def load(path: str | PathLike[str]) -> Any:
 
     Args:
         path: A run's folder, its `backbone/` folder, a checkpoint folder, the `model.safetensors` in any of them,
-            or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision". Also an export, and a
-            folder or Hub id of transformers' DINOv2, ViT, Swin, ResNet or ConvNeXt.
+            or the Hub id of an uploaded `backbone/`: "owner/name" or "owner/name@revision". Also an export, a timm
+            name, and a folder or Hub id of timm's, or of transformers' DINOv2, ViT, Swin, ResNet or ConvNeXt.
 
     Raises:
         UserError: The path holds no weights that this release can read.
     """
     from ssl_models.data.own_loop import Preprocess
-    from ssl_models.weights.loading import build_backbone, read_own_weights
+    from ssl_models.weights.loading import build_backbone
+    from ssl_models.weights.start import read_described
 
-    file, tensors, description = read_own_weights(path)
+    file, tensors, description = read_described(path)
     if description.kind == "video":
         from ssl_models.methods.tca.loading import build_encoder
 

@@ -1,7 +1,8 @@
-"""Continuing work that began when its data was read by other rules.
+"""Continuing work that began under other rules.
 
-The first release ignored some labels and splits, and a run goes on only with the data that it began with. So each later
-rule asks `correction`, and a command that then finds other data than its folder knows starts again without those rules.
+The first release ignored some labels and splits, and had other defaults for trained weights. A run goes on only with
+the data and settings that it began with. So each later rule asks `correction`, and a command that then finds other data
+or settings than its folder knows starts again without those rules.
 """
 
 import logging
@@ -40,8 +41,8 @@ def confirm_same_data() -> None:
     reading = _readings[-1]
     if reading.is_as_before and not reading.is_confirmed:
         log.warning(
-            "This continues as it began, when ssl_models read its data or weights in another way. A new --output-dir "
-            "would follow today's rules, and check_data.py shows the labels and splits that those give."
+            "This continues as it began, when ssl_models treated its data or weights in another way. A new "
+            "--output-dir would follow today's rules, and check_data.py shows the labels and splits that those give."
         )
     reading.is_confirmed = True
 
@@ -53,7 +54,7 @@ def with_either_reading(job: Callable[[], R]) -> R:
     except OtherData as error:
         if not reading.is_corrected:
             raise
-        log.info("The work began with other data or weights, so they are read again by the rules of the first release.")
+        log.info("The work began with other data, weights or settings, so the rules of the first release are tried.")
         reading.is_as_before, reading.is_confirmed = True, False
         try:
             return job()

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, get_type_hints
@@ -36,7 +36,8 @@ def train(method: str, **settings: Any) -> TrainingResult:
     """Train as a script does, and to the same weights. The same call again resumes a run that was stopped.
 
     Args:
-        method: A training script's name less its verb: "clove", "barlow_twins", "vicreg", "multitask" or "tca".
+        method: A training script's name less its verb: "clove", "barlow_twins", "vicreg", "dinov2", "distill",
+            "multitask" or "tca".
         settings: The script's flags, as in `data="photos", batch_size=256`; `config` names a recipe. The launcher's
             `mixed_precision`, `cpu`, `dynamo_backend` and `dynamo_mode` may be among them.
 
@@ -45,7 +46,7 @@ def train(method: str, **settings: Any) -> TrainingResult:
         KeyboardInterrupt: After Ctrl-C, once the run is saved.
     """
     names = [module.name for module in iter_modules(import_module("ssl_models.scripts").__path__)]
-    scripts = {name.partition("_")[2]: name for name in names if name.startswith(("pretrain_", "train_"))}
+    scripts = {name.split("_", 1)[-1]: name for name in names if name.startswith(("pretrain_", "train_", "distill"))}
     if (script := scripts.get(str(method).lower().replace("-", "_").replace(" ", "_"))) is None:
         raise UserError(f"method is {method!r}.{did_you_mean(str(method), scripts)} The methods: {', '.join(scripts)}.")
     return _call(script, settings)
@@ -69,8 +70,10 @@ def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list
     return names, gather_rows(rows.flatten())[0].view(len(names), -1)
 
 
-def evaluate(weights: StrPath | None, data: StrPath | None, **settings: Any) -> dict[str, Any]:
+def evaluate(weights: StrPath | Sequence[StrPath] | None, data: StrPath | None, **settings: Any) -> dict[str, Any]:
     """The scores that evaluate_backbone.py writes with --json. The settings and errors are as for `train`."""
+    if isinstance(weights, list | tuple) and weights:
+        weights, settings = weights[0], {"compare_with": weights[1:], **settings}
     return json.loads(json.dumps(_call("evaluate_backbone", {"weights": weights, "data": data, **settings})))
 
 

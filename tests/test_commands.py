@@ -12,6 +12,7 @@ from support.dense import labels_of, save, write_nyud
 from support.files import picture, write_images
 from support.processes import ROOT, Forked
 from support.scripts import parse
+from support.transformers_models import save_transformers
 from support.videos import scenes, write_video
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -25,6 +26,8 @@ TINY = {
     "pretrain_clove": f"{_PRETRAINING} --knn-bank-size 4 --projector-width 16",
     "pretrain_barlow_twins": f"{_PRETRAINING} --projector-widths 16",
     "pretrain_vicreg": f"{_PRETRAINING} --knn-bank-size 4 --projector-widths 16",
+    "pretrain_dinov2": f"{_SHORT} --image-size 32 --eval-samples 4 --knn-bank-size 4 --head-width 16",
+    "distill": f"{_PRETRAINING} --knn-bank-size 4",
     "train_multitask": f"{_SHORT} --image-size 32 --eval-samples 2 --no-pretrained",
     "train_tca": _SHORT,
     "extract_video_features": "--weights runs/clove-photos --image-size 32 --no-whiten",
@@ -63,6 +66,9 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     for name, target in (links | {"made/clove-photos": resnet_run, "features": store}).items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).symlink_to(target)
+    # Folders that are named as Hub ids stand in for the downloads.
+    save_transformers("dinov2", home / "facebook" / "dinov2-small")
+    save_transformers("resnet", home / "microsoft" / "resnet-50")
     write_nyud(home / "datasets")
     for seed, split in enumerate(["train"] * 4 + ["val"] * 2):
         save(home / "scenes" / split / "images" / f"{seed}.png", picture(seed))
@@ -89,12 +95,14 @@ def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
     earlier = [x for x in commands(PAGES["multitask"]) if "nyud_pgt" in x[1]] if page == "multitask_scores" else []
     for number, (script, flags) in enumerate([*earlier, *commands(PAGES[page])]):
         flags = [re.sub("^/datasets", "datasets", flag) for flag in flags] + TINY.get(script.stem, "").split()
+        if "--weights" in flags and script.stem.startswith("pretrain"):
+            flags = re.sub(r" --backbone resnet18| --output-stride 32", "", shlex.join(flags)).split()
         for run in (tmp_path / flag for flag in flags if flag.startswith("runs/")):
             if not run.exists() and (home / "made" / run.name).exists():
                 run.symlink_to(home / "made" / run.name)
         if "nyud_pgt" in flags:
             flags += ["--backbone", "swin_micro"]
-        elif script.stem.startswith(("pretrain", "train")) and "--output-dir" not in flags:
+        elif script.stem.startswith(("pretrain", "train", "distill")) and "--output-dir" not in flags:
             flags += ["--output-dir", f"run{number}"]
         output = Forked(script.stem, flags, environment={"HOME": str(tmp_path)}).wait().succeeded().output
         assert not re.search(r"\wWarning\b|^[WE]\d{4} ", output, re.M), (

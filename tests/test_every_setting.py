@@ -37,7 +37,8 @@ def test_every_setting_has_a_name_of_its_own_and_a_help_text(script):
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("ssl_models/methods/*/recipes/*.yaml")), ids=lambda x: x.stem)
 def test_every_recipe_survives_being_saved(recipe, tmp_path):
-    (script,) = ROOT.glob(f"scripts/*train_{recipe.parts[-3]}.py")
+    found = ROOT.glob(f"scripts/*{recipe.parts[-3]}.py")
+    script = next(file for file in found if "train_" in file.name or file.stem == "distill")
     config = parse(script, f"--config {recipe.stem} --data 2024-05-01 --output-dir None --eval-data 010".split())
     (tmp_path / "config.yaml").write_text(dump_settings(flatten(config)))
     assert parse(script, ["--config", str(tmp_path / "config.yaml")]) == config
@@ -121,6 +122,12 @@ CHANGES = {
     "normalize_input": ("--encoder nextvlad", "False"),
     "momentum": ("--optimizer sgd", "0.5"),
     "warmup_epochs": ("", "0.25"),
+    "trained_blocks": ("", "1"),
+    "heads_first": ("", "0.3"),
+    "teacher": None,  # test_distill.py
+    "teacher_image_size": ("", "24"),
+    "teacher_temperature": ("", "0.02 0.03"),
+    "teacher_momentum": ("", "0.7"),
 }
 SMALL = {
     "--architecture tit": "--backbone swin_micro --image-size 32 --decoder-width 8 --architecture tit",
@@ -175,6 +182,8 @@ def test_a_setting_changes_what_a_run_learns_or_logs(request, outcome, method, n
         method, needs = replace(method, tiny=SMALL[needs] + f" --tasks {TASKS}" * method.takes_images), ""
     elif method.variant == "pgt" and "test_resnet" in needs:
         method = next(x for x in METHODS if x.variant == "multi_decoder")
+    elif method.script == "pretrain_dinov2" and "test_resnet" in needs:
+        pytest.skip("DINOv2 takes only ViTs")
     usual, settings = outcome(method, data, needs)
     value = value or other_value(settings[name], hint)
     if value.startswith("each"):

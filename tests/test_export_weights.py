@@ -56,7 +56,7 @@ def test_a_trained_run_gives_the_same_features_by_the_printed_snippet(resnet_run
 def written(tmp_path, name, spec):
     """What example.py leaves behind, after its folder has moved."""
     export(tmp_path / "run", spec)
-    trained = open_trained(str(tmp_path / "run"), teacher=False, output_stride=None)
+    trained = open_trained(str(tmp_path / "run"), network=None, output_stride=None)
     write_export(trained, name, tmp_path / "out", check=False, python=None)
     names = runpy.run_path((tmp_path / "out").rename(tmp_path / "moved") / "example.py")
     features = names["features"]
@@ -104,7 +104,7 @@ def test_transformers_processor_crops_as_we_do(tmp_path):
     from transformers import AutoImageProcessor
 
     export(tmp_path, BackboneSpec(name="resnet18"))
-    trained = open_trained(str(tmp_path), teacher=False, output_stride=None)
+    trained = open_trained(str(tmp_path), network=None, output_stride=None)
     pixels = replace(trained.description.preprocessing, crop_share=0.8)
     trained = replace(trained, description=replace(trained.description, preprocessing=pixels))
     write_export(trained, "transformers", tmp_path / "out", check=False, python=None)
@@ -139,7 +139,7 @@ def test_a_checkpoints_teacher(resnet_run, tmp_path):
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
 def test_the_stock_stride_keeps_some_rows_and_columns_of_a_dilated_map(tmp_path, backbone):
     dilated, images = export(tmp_path, BackboneSpec(name=backbone, output_stride=8)), torch.randn(1, 3, 64, 64)
-    stock = open_trained(str(tmp_path), teacher=False, output_stride=32).backbone
+    stock = open_trained(str(tmp_path), network=None, output_stride=32).backbone
     with torch.no_grad():
         assert error(stock.forward_features(images), dilated.forward_features(images)[..., ::4, ::4]) < 1e-5
 
@@ -160,7 +160,7 @@ def test_the_stock_stride_keeps_some_rows_and_columns_of_a_dilated_map(tmp_path,
 def test_what_a_consumer_cannot_express_is_refused(tmp_path, name, spec, reason):
     export(tmp_path, spec)
     with pytest.raises(ssl_models.UserError, match=reason):
-        write_export(open_trained(str(tmp_path), False, None), name, tmp_path / "out", check=False, python=None)
+        write_export(open_trained(str(tmp_path), None, None), name, tmp_path / "out", check=False, python=None)
     assert not (tmp_path / "out").exists()
 
 
@@ -172,7 +172,7 @@ def test_an_export_that_gives_other_features_is_not_written(resnet_run, tmp_path
     monkeypatch.setitem(writing.FORMATS, "torchvision", with_swapped_colours)
     with pytest.raises(ssl_models.UserError, match="other features than ours"):
         write_export(
-            open_trained(str(resnet_run), False, None), "torchvision", tmp_path / "out", check=True, python=None
+            open_trained(str(resnet_run), None, None), "torchvision", tmp_path / "out", check=True, python=None
         )
     assert not (tmp_path / "out").exists()
 

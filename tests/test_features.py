@@ -69,9 +69,9 @@ def test_any_backbone_takes_an_odd_size_and_sees_nothing_under_a_mask(name, argu
 
 def test_a_vits_mask_token_learns():
     vit = create("vit_tiny_patch16_224", **SMALL)
-    vit.mask_token = nn.Parameter(torch.zeros(16))
-    features(vit, noise(64, 64), torch.eye(4, dtype=torch.bool).expand(2, -1, -1)).map[..., 0].sum().backward()
-    assert vit.mask_token.grad.any()
+    token = nn.Parameter(torch.zeros(16))
+    features(vit, noise(64, 64), torch.eye(4, dtype=torch.bool).expand(2, -1, -1), token).map[..., 0].sum().backward()
+    assert token.grad.any()
 
 
 @pytest.mark.parametrize("stored", [True, False])

@@ -19,6 +19,8 @@ WITHOUT_A_FLAG = {
     "evaluate_backbone": {"streaming", "eval_every_steps", "weights_digest"},
     "import_checkpoint": {"file"},
 }
+NOW_UNSET = {"export_weights": {"network": "student"}}
+"""What they still mean for the runs of that release."""
 
 
 @pytest.fixture
@@ -39,13 +41,17 @@ def test_every_flag_choice_default_and_recipe_is_still_there(name, capsys, monke
         assert set(was["choices"]) <= set(now["settings"][setting]["choices"]), setting
     defaults = {setting: was.get("default") for setting, was in released["settings"].items()}
     if not released["recipes"]:
-        assert {setting: now["settings"][setting].get("default") for setting in defaults} == defaults
+        found = {setting: now["settings"][setting].get("default") for setting in defaults}
+        assert found | NOW_UNSET.get(name, {}) == defaults
         return
     for recipe, own in {None: {"data": "x"}, **released["recipes"]}.items():
         config, wanted = parse(script, ["--data", "x", *["--config", recipe] * bool(recipe)]), defaults | own
         # A default that now depends on the optimizer is filled in later.
-        later = flatten(config.optimizer.resolved()) if name.startswith("pretrain") else {}
-        found = {key: later.get(key) if x is None and wanted.get(key) else x for key, x in flatten(config).items()}
+        later = flatten(config.optimizer.resolved()) | {"freeze_batch_norm": False} if "pre" in name else {}
+        found = {
+            key: later.get(key) if x is None and wanted.get(key) is not None else x
+            for key, x in flatten(config).items()
+        }
         assert {key: found[key] for key in wanted} == wanted, recipe
 
 

@@ -4,53 +4,21 @@ import json
 import os
 
 import pytest
+import timm
 import torch
 import transformers as hf
 from support.files import picture
 from support.processes import Forked
+from support.transformers_models import SMALL, save_transformers
 
 import ssl_models
 from ssl_models.evaluation.config import NetworkConfig
 from ssl_models.evaluation.embedder import open_network
+from ssl_models.exports.export import open_trained
+from ssl_models.exports.writing import write_export
 
-VIT = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
-DINO = {**VIT, "image_size": 96}
-CROP = {"size": {"shortest_edge": 64}, "crop_size": {"height": 56, "width": 56}}
-SMALL = {
-    "vit": lambda: (
-        hf.ViTForImageClassification(hf.ViTConfig(**VIT, intermediate_size=48, image_size=64)),
-        hf.ViTImageProcessor(size={"height": 64, "width": 64}),
-    ),
-    "dinov2": lambda: (hf.Dinov2Model(hf.Dinov2Config(**DINO)), hf.BitImageProcessor(**CROP)),
-    "gated": lambda: (hf.Dinov2Model(hf.Dinov2Config(**DINO, use_swiglu_ffn=True)), hf.BitImageProcessor(**CROP)),
-    "registers": lambda: (
-        hf.Dinov2WithRegistersModel(hf.Dinov2WithRegistersConfig(**DINO, num_register_tokens=2)),
-        hf.BitImageProcessor(**CROP),
-    ),
-    "swin": lambda: (
-        hf.SwinForImageClassification(hf.SwinConfig(embed_dim=8, depths=[2, 1, 1, 1], num_heads=[1, 2, 2, 4])),
-        hf.ViTImageProcessor(),
-    ),
-    "resnet": lambda: (
-        hf.ResNetModel(hf.ResNetConfig(depths=[1, 1, 2, 1], hidden_sizes=[32, 32, 64, 64])),
-        hf.ConvNextImageProcessor(size={"shortest_edge": 56}, crop_pct=0.875),
-    ),
-    "convnext": lambda: (
-        hf.ConvNextModel(hf.ConvNextConfig(depths=[1, 1, 2, 1], hidden_sizes=[8, 8, 16, 16])),
-        hf.ConvNextImageProcessor(size={"shortest_edge": 56}, crop_pct=0.875),
-    ),
-}
 PUBLISHED = ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
 PUBLISHED += ["microsoft/swin-tiny-patch4-window7-224"]
-
-
-def saved(kind, folder):
-    torch.manual_seed(0)
-    model, processor = SMALL[kind]()
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder), processor.save_pretrained(folder)
-    return folder
 
 
 def error(found, wanted):
@@ -76,7 +44,7 @@ def compare(location):
 
 @pytest.mark.parametrize("kind", SMALL)
 def test_small_networks(kind, tmp_path):
-    compare(saved(kind, tmp_path))
+    compare(save_transformers(kind, tmp_path))
 
 
 @pytest.mark.skipif("SSL_MODELS_TEST_HUB" not in os.environ, reason="downloads models: set SSL_MODELS_TEST_HUB=1")
@@ -91,15 +59,16 @@ def test_published_networks(name, monkeypatch):
     [({"model_type": "clip"}, "transformers' clip"), ({"hidden_act": "silu"}, "hidden_act is silu")],
 )
 def test_another_network_is_refused_by_name(tmp_path, change, cause):
-    config = saved("dinov2", tmp_path) / "config.json"
+    config = save_transformers("dinov2", tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ssl_models.UserError, match=cause):
         ssl_models.load(tmp_path)
 
 
 def test_a_run_starts_from_them_and_its_result_loads(images, tmp_path):
-    flags = f"--weights {saved('vit', tmp_path / 'vit')} --data {images} --output-dir {tmp_path}/run --image-size 64"
-    flags += " --projector-widths 8 --batch-size 4 --max-steps 1 --eval-samples 4 --backbone-learning-rate 0"
+    flags = f"--weights {save_transformers('vit', tmp_path / 'vit')} --data {images} --output-dir {tmp_path}/run"
+    flags += " --image-size 64 --projector-widths 8 --batch-size 4 --max-steps 1 --eval-samples 4"
+    flags += " --backbone-learning-rate 0"
     Forked("pretrain_vicreg", flags.split()).wait().succeeded()
     inputs = torch.randn(2, 3, 64, 64)
     assert torch.equal(*(ssl_models.load(tmp_path / name)(inputs) for name in ("vit", "run")))
@@ -107,6 +76,49 @@ def test_a_run_starts_from_them_and_its_result_loads(images, tmp_path):
 
 @pytest.mark.parametrize("kind", ["swin", "dinov2"])
 def test_they_are_multitask_encoders(kind, dense, tmp_path):
-    flags = f"--weights {saved(kind, tmp_path / kind)} --data {dense} --output-dir {tmp_path}/run --image-size 32"
-    flags += " --tasks depth:scale=0.001 --decoder-width 8 --batch-size 4 --max-steps 1 --eval-samples 4"
+    flags = f"--weights {save_transformers(kind, tmp_path / kind)} --data {dense} --output-dir {tmp_path}/run"
+    flags += (
+        " --image-size 32 --tasks depth:scale=0.001 --decoder-width 8 --batch-size 4 --max-steps 1 --eval-samples 4"
+    )
     assert "tensors matched" in Forked("train_multitask", flags.split()).wait().succeeded().output
+
+
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "gated", "registers"])
+def test_a_vit_goes_back_to_its_own_class_and_to_timm(kind, tmp_path):
+    original, inputs = (
+        save_transformers(kind, tmp_path / "original"),
+        torch.randn(2, 3, 64 if kind == "vit" else 56, 64 if kind == "vit" else 56),
+    )
+    trained, theirs = open_trained(str(original), None, None), hf.AutoModel.from_pretrained(original)
+    for name in ("transformers", "timm"):
+        write_export(trained, name, tmp_path / name, check=False, python=None)
+    again, report = hf.AutoModel.from_pretrained(tmp_path / "transformers", output_loading_info=True)
+    assert type(again) is type(theirs)
+    assert {name.partition(".")[0] for name in [*report["missing_keys"], *report["unexpected_keys"]]} <= {"pooler"}
+    wanted = their_features(theirs, inputs)
+    assert error(their_features(again, inputs), wanted) < 1e-4
+    assert error(ssl_models.load(tmp_path / "transformers")(inputs), wanted) < 1e-4
+    assert error(timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True).eval()(inputs), wanted) < 1e-4
+
+
+def test_load_also_takes_a_folder_that_timm_saved(tmp_path):
+    theirs, inputs = timm.create_model("test_resnet").eval(), torch.randn(2, 3, 64, 64)
+    timm.models._hub.save_for_hf(theirs, tmp_path, safe_serialization=True)
+    assert torch.equal(ssl_models.load(tmp_path)(inputs), theirs.forward_head(theirs.forward_features(inputs), True))
+
+
+def test_several_weights_are_compared_as_each_would_be_scored(images, twins_run, tmp_path):
+    dino, data = save_transformers("dinov2", tmp_path / "dino"), f"--data {images} --holdout-share 0.4 --num-workers 0"
+    flags = f"--weights {twins_run} {dino} {data} --json {tmp_path}/scores.json"
+    assert "images/s" in Forked("evaluate_backbone", flags.split()).wait().succeeded().output
+    rows = json.loads((tmp_path / "scores.json").read_text())["networks"]
+    alone = ssl_models.evaluate(dino, images, holdout_share=0.4, num_workers=0)
+    assert (
+        rows[1].items() >= {name: x for name, x in alone.items() if name not in ("format_version", "protocol")}.items()
+    )
+    assert [row["parameters"] for row in rows] == [
+        sum(x.numel() for x in ssl_models.load(path).parameters()) for path in (twins_run, dino)
+    ]
+    assert min(row["images_per_second"] for row in rows) > 0
+    with pytest.raises(ssl_models.UserError, match="resnet81"):
+        ssl_models.evaluate([dino, "resnet81"], tmp_path / "no data is read")

@@ -14,12 +14,11 @@ from torch.testing import assert_close
 from torchvision import transforms
 from torchvision.transforms import functional
 
+from ssl_models.config.pretraining import MultiCropConfig
 from ssl_models.data import colour, geometry
 from ssl_models.data.batches import BatchPacker
 from ssl_models.data.randomness import hash_keys
-from ssl_models.data.views import CentreView, RandomViews, ViewSpec
-from ssl_models.methods.clove.build import multi_crop
-from ssl_models.methods.clove.config import MultiCropConfig
+from ssl_models.data.views import CentreView, RandomViews, ViewSpec, multi_crop
 from ssl_models.preprocessing import Preprocessing
 
 PIXELS = Preprocessing(image_size=32)

@@ -77,7 +77,7 @@ def test_our_exports_are_weights_again(tmp_path, name, kind):
     backbone = create_backbone(spec := BackboneSpec(name=name, image_size=size if "swin" in name else None)).eval()
     description = Description(method="", backbone=spec, prefix="", preprocessing=replace(PIXELS, image_size=size))
     export_run(tmp_path / "run", backbone.state_dict(), description)
-    write_export(open_trained(str(tmp_path / "run"), False, None), kind, tmp_path / "out", False, None)
+    write_export(open_trained(str(tmp_path / "run"), None, None), kind, tmp_path / "out", False, None)
     network = opened(tmp_path / "out")
     assert network.description.preprocessing == description.preprocessing
     for found in (network.backbone, ssl_models.load(tmp_path / "out")):

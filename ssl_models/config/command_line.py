@@ -28,13 +28,23 @@ def parse_flags(cls: type[C], arguments: Sequence[str], description: str, defaul
     try:
         return tyro.cli(
             cls,
-            args=_spell_out_switches(cls, arguments),
+            args=_spell_out_switches(cls, _spell_out_lists(cls, arguments)),
             default=tyro.MISSING_NONPROP if default is None else default,
             description=description,
             config=(tyro.conf.OmitArgPrefixes,),
         )
     except BrokenPipeError:  # --help | head
         raise SystemExit(0) from None
+
+
+def _spell_out_lists(cls: type, arguments: Sequence[str]) -> list[str]:
+    """A list may say, as the metadata "continues", that it takes a setting's values after the first."""
+    lists = {flag(x.metadata["continues"]): flag(x.name) for x, _ in leaves(cls) if "continues" in x.metadata}
+    words: list[str] = []
+    for word in arguments:
+        is_second = len(words) > 1 and words[-2] in lists and not word.startswith("-")
+        words += [lists[words[-2]], word] if is_second else [word]
+    return words
 
 
 def _spell_out_switches(cls: type, arguments: Sequence[str]) -> list[str]:

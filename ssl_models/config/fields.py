@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
 from ssl_models.errors import UserError
@@ -51,6 +51,11 @@ def build(cls: type[C], values: Mapping[str, Any]) -> C:
         elif name in values:
             arguments[name] = tuple(values[name]) if isinstance(values[name], list) else values[name]
     return cls(**arguments)
+
+
+def filled(config: C, **defaults: Any) -> C:
+    """With these values for those of the settings that are unset."""
+    return replace(config, **{name: x for name, x in defaults.items() if getattr(config, name) is None})  # type: ignore[type-var]
 
 
 def require_range(config: object, *names: str, low: float, high: float = math.inf, above: bool = False) -> None:

@@ -1,20 +1,26 @@
 """The optimizer's settings. A method's subclass adds only its own defaults, and what its schedule needs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
-from ssl_models.config.fields import require_range
+from ssl_models.config.fields import filled, require_range
 from ssl_models.errors import UserError
 
 ADAPTIVE = ("adam", "adamw")
 USUAL_MOMENTUM, USUAL_WEIGHT_DECAY = 0.9, 1e-4
+_TOO_HIGH_FOR_ADAM = 0.05
+
+
+def _by_square_root(rate: float, batch_size: int | None) -> float:
+    """The base learning rate that gives `rate` at a batch of 256, and grows only as the square root of a larger one."""
+    return float(f"{rate * min(256 / (batch_size or 256), 1) ** 0.5:.2g}")
 
 
 class Grouping(NamedTuple):
     """How an optimizer treats different parameters."""
 
     rates: dict[str, float]
-    """The peak "learning_rate" and, where they are set, "backbone_learning_rate" and "bias_learning_rate"."""
+    """The peak "learning_rate", and any others by name, such as "backbone_learning_rate" and "bias_learning_rate"."""
     weight_decay: float
     scales_with_batch: bool = False
     """Then the rates are those for a batch of 256."""
@@ -23,6 +29,8 @@ class Grouping(NamedTuple):
     """Whether biases, norms and position embeddings go without weight decay and LARS's scaling."""
     lars_trust: float | None = None
     lars_eps: float = 0.0
+    heads_first: float = 0.0
+    """The share of the run in which the rates whose names begin with "backbone_" are 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +98,23 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
     usual_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
+    usual_adam_rate: ClassVar[float] = 5e-4
     usual_weight_decay: ClassVar[float] = 1e-5
 
-    optimizer: Literal["lars", "sgd", "adam", "adamw"] = "lars"
-    """SGD decays every parameter; the others spare biases and norms. A change to or from Adam or AdamW drops a recipe's
-    learning rates and weight decay."""
+    optimizer: Literal["lars", "sgd", "adam", "adamw"] | None = None  # type: ignore[assignment]
+    """Unset: adamw with --weights, else lars. SGD decays every parameter; the others spare biases and norms. A change
+    to or from Adam or AdamW drops a recipe's learning rates and weight decay."""
 
     base_learning_rate: float | None = None
-    """The main learning rate. Unset: 4 for LARS, 0.03 for SGD, 5e-4 for Adam and AdamW."""
+    """The main learning rate. Unset: 4 for LARS, 0.03 for SGD; for Adam and AdamW 5e-4, or 2e-3 with --weights."""
+
+    backbone_learning_rate: float | None = None
+    """The backbone's learning rate, in the unit of the main one. 0 freezes the backbone, and its BatchNorm statistics
+    too. Unset: the main one, or a tenth of it with --weights."""
+
+    heads_first: float | None = None
+    """Share of the run in which only the heads learn. The backbone then warms up for as long again. Unset: 0.1 with
+    --weights, else 0."""
 
     weight_decay: float | None = None
     """AdamW applies it to the weights directly, and the others through the gradient. Unset: 0.04 for AdamW, else
@@ -110,19 +127,44 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         super().__post_init__()
         require_range(self, "base_learning_rate", low=0)
         require_range(self, "lars_trust", low=0, above=True)
+        require_range(self, "heads_first", low=0, high=0.5)
 
-    def resolved(self) -> Self:
+    @property
+    def is_adam_wanted(self) -> bool:
+        """Adam or AdamW is named, or else nothing is given that only suits LARS."""
+        if self.optimizer is not None:
+            return self.optimizer in ADAPTIVE
+        highest = max(self.base_learning_rate or 0, self.backbone_learning_rate or 0)
+        return self.lars_trust is None and highest < _TOO_HIGH_FOR_ADAM
+
+    def for_trained_weights(self, batch_size: int | None) -> Self:
+        """With the defaults that do them no harm."""
+        rate = _by_square_root(2e-3, batch_size) if self.base_learning_rate is None else self.base_learning_rate
+        waits = None if self.freezes_backbone else 0.1
+        return filled(
+            self,
+            optimizer="adamw",
+            base_learning_rate=rate,
+            backbone_learning_rate=float(f"{rate / 10:g}"),
+            heads_first=waits,
+        )
+
+    def resolved(self, batch_size: int | None = None) -> Self:
         """With the defaults that depend on the choice of optimizer."""
-        usual = {
-            "base_learning_rate": self.usual_rates.get(self.optimizer, 5e-4),
-            "momentum": USUAL_MOMENTUM,
-            "weight_decay": 0.04 if self.optimizer == "adamw" else self.usual_weight_decay,
-            "lars_trust": 0.001 if self.optimizer == "lars" else None,
-        }
-        return replace(self, **{name: x for name, x in usual.items() if getattr(self, name) is None})  # type: ignore[arg-type]
+        name = self.optimizer or "lars"
+        return filled(
+            self,
+            optimizer=name,
+            base_learning_rate=self.usual_rates.get(name) or _by_square_root(self.usual_adam_rate, batch_size),
+            momentum=USUAL_MOMENTUM,
+            weight_decay=0.04 if name == "adamw" else self.usual_weight_decay,
+            lars_trust=0.001 if name == "lars" else None,
+        )
 
     def grouping(self) -> Grouping:
         own = self.resolved()
+        if own.heads_first:
+            own = filled(own, backbone_learning_rate=own.base_learning_rate)
         return Grouping(
             rates=own.rates_with(own.base_learning_rate),
             weight_decay=own.decay,
@@ -131,6 +173,7 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
             spares_biases=own.optimizer != "sgd",
             lars_trust=own.lars_trust,
             lars_eps=1e-8,
+            heads_first=own.heads_first or 0,
         )
 
 
@@ -147,3 +190,17 @@ class CosineOptimizerConfig(PretrainingOptimizerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "warmup_multiplier", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamwOptimizerConfig(CosineOptimizerConfig):
+    """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
+
+    usual_adam_rate: ClassVar[float] = 2e-3
+
+    optimizer: Literal["lars", "sgd", "adam", "adamw"] = "adamw"
+    """SGD decays every parameter; the others spare biases and norms. A change to or from Adam or AdamW drops a recipe's
+    learning rates and weight decay."""
+
+    base_learning_rate: float | None = None
+    """The main learning rate. Unset: 2e-3 for Adam and AdamW, 4 for LARS, 0.03 for SGD."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ssl_models.config.fields import FREE, refuse_unused, require_range
 from ssl_models.config.optimizer import ADAPTIVE, PretrainingOptimizerConfig
@@ -30,12 +30,19 @@ class PretrainingBackboneConfig(BackboneConfig):
     drop_path: float = 0.0
     """Stochastic depth: the chance that a sample skips the backbone's last block, and less for earlier ones."""
 
-    freeze_batch_norm: bool = False
-    """The backbone's BatchNorm keeps and uses the statistics of --weights, so accumulation changes nothing."""
+    freeze_batch_norm: bool | None = None
+    """The backbone's BatchNorm keeps and uses the statistics of --weights, so accumulation changes nothing. Unset: with
+    --weights."""
+
+    trained_blocks: int | Literal["all"] | None = None
+    """Only this many of the backbone's last blocks learn. What lies before them costs no backward pass and no optimizer
+    state. Unset: a third of them with --weights, else all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "drop_path", low=0, high=0.9)
+        if self.trained_blocks != "all":
+            require_range(self, "trained_blocks", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +75,16 @@ class PretrainingConfig(TrainingConfig):
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
         """A learning rate for LARS is thousands of times too high for Adam."""
-        if (flags.get("optimizer") in ADAPTIVE) == (recipe.get("optimizer") in ADAPTIVE):
+        if (flags.get("optimizer") in ADAPTIVE) == (recipe.get("optimizer", cls().optimizer.optimizer) in ADAPTIVE):
             return {}
         return {"optimizer": [x for x in recipe if x.endswith(("learning_rate", "weight_decay", "lars_trust"))]}
 
     def check_together(self) -> None:
         self.optimizer.check_frozen(self.backbone.drop_path)
-        if self.optimizer.optimizer != "lars":
+        if self.optimizer.freezes_backbone:
+            refuse_unused(self.backbone, "trained_blocks", "a --backbone-learning-rate above 0")
+            refuse_unused(self.optimizer, "heads_first", "a --backbone-learning-rate above 0")
+        if self.optimizer.optimizer not in (None, "lars"):
             refuse_unused(self.optimizer, "lars_trust", "--optimizer lars")
 
 
@@ -118,3 +128,36 @@ class AugmentationConfig(ViewChangesConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "crop_area", low=0, high=1, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiCropConfig(ViewChangesConfig):
+    """Two global views and some local ones of each image."""
+
+    image_size: int = 224
+    """Side of a global view, in pixels."""
+
+    global_crop_area: tuple[float, float] = (0.2, 1.0)
+    """Smallest and largest share of the image's area in a global view."""
+
+    local_crops: int = 6
+    """Number of local views; 0 is allowed."""
+
+    local_crop_size: int | None = None
+    """Side of a local view. Unset: 3/7 of the image size, to the nearest 8 pixels."""
+
+    local_crop_area: tuple[float, float] = (0.08, 0.3)
+    """Smallest and largest share of the image's area in a local view."""
+
+    blur_probabilities: tuple[float, float, float] = (1.0, 0.1, 0.5)
+    """Chance of a blur in the first global view, the second, and each local one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "image_size", "local_crop_size", low=8, high=2048)
+        require_range(self, "local_crops", low=0, high=256)
+        require_range(self, "global_crop_area", "local_crop_area", low=0, high=1, above=True)
+
+    @property
+    def local_size(self) -> int:
+        return self.local_crop_size or max(8, round(self.image_size * 3 / 7 / 8) * 8)

@@ -86,8 +86,8 @@ class BackboneConfig:
     """The network being trained."""
 
     backbone: str | None = None
-    """A timm name, or resnet50x2, resnet50_16s, resnext152_32x8d, resnet10_narrow or vggface2_resnet50. Unset: that
-    of --weights, else resnet18."""
+    """A timm name, or resnet50x2, resnet50_16s, resnext152_32x8d, resnet10_narrow, vit_narrow_patch8 or
+    vggface2_resnet50. Unset: that of --weights, else resnet18, or for DINOv2 its ViT-S/14."""
 
     weights: str | None = None
     """The weights to use or start from: a run's folder, its backbone folder, a safetensors file, a timm name, a Hub

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -95,12 +97,14 @@ def convert(node: yaml.Node, hint: Any) -> Any:
     if get_origin(hint) in (UnionType, Union):
         if isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in _UNSET:
             return None
-        (hint,) = (option for option in get_args(hint) if option is not NoneType)
+        hint, *words = (option for option in get_args(hint) if option is not NoneType)  # As in `int | Literal["all"]`.
+        hint = next((x for x in words if str(node.value).strip().lower() in get_args(x)), hint)
     if get_origin(hint) is tuple:
         kinds = get_args(hint)
         if isinstance(node, yaml.ScalarNode):
             # A list of any length may be written as papers write a network's widths, 2048-4096-8192, or as 448x576.
-            texts = re.sub(r",|(?<=\d)-|[xX\u00d7]" if ... in kinds else ",", " ", node.value.strip("()")).split()
+            joints = r",|(?<=\d)-|[xX\u00d7]" if ... in kinds and kinds[0] is not str else ","
+            texts = re.sub(joints, " ", node.value.strip("()")).split()
         else:
             texts = [item.value if isinstance(item, yaml.ScalarNode) else "?" for item in node.value]
         if ... in kinds:
@@ -130,7 +134,8 @@ def convert_value(value: Any, hint: Any) -> Any:
     if not all(isinstance(item, str | os.PathLike | int | float) for item in items):
         raise ValueError(f"a number, a text or a path, not {'None' if value is None else type(value).__name__}")
     nodes = [yaml.ScalarNode("", os.fsdecode(x) if isinstance(x, os.PathLike) else str(x)) for x in items]
-    return convert(yaml.SequenceNode("", nodes) if is_list or isinstance(value, list | tuple) else nodes[0], options[0])
+    node = yaml.SequenceNode("", nodes) if is_list or isinstance(value, list | tuple) else nodes[0]
+    return convert(node, reduce(or_, (option for option in options if option is not NoneType)))
 
 
 def _convert_text(text: str, hint: Any) -> Any:

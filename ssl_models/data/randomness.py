@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 _LOW_32 = 0xFFFFFFFF
+FIRST_OWN_DRAW = 2**20
+"""The views take a key's draws from 0. Those from here on are for a method's own use."""
 
 
 class Purpose(IntEnum):

@@ -76,6 +76,11 @@ class TrainingData:
     def unit(self) -> str:
         return "images" if self.pairs is None else "pairs"
 
+    def power_of_two(self, share: float, least: int, most: int) -> int:
+        """The largest within a `share` of the training images and the two limits. A stream counts as endless."""
+        fitting = most if self.stream else 1 << max(int(len(self.train) * share).bit_length() - 1, 0)
+        return min(max(fitting, least), most)
+
     def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
         """This process's micro-batches. Accelerate does not prepare the loader, as it would reshuffle a resumed run."""
         if self.stream is not None:

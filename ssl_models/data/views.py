@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ssl_models.config.pretraining import ViewChangesConfig
+from ssl_models.config.pretraining import MultiCropConfig, ViewChangesConfig
 from ssl_models.data import colour, geometry
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.randomness import uniform
@@ -162,6 +162,14 @@ class RandomViews(nn.Module):
         if any(spec.solarize for spec in group):
             images = colour.solarize(images, draws.solarized.flatten())
         return self.standardize(images)
+
+
+def multi_crop(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:
+    """Two global views as one group and, if there are any, the local views as a second."""
+    large = two_views(config, config.image_size, config.global_crop_area)
+    local = replace(large[0], size=config.local_size, area=config.local_crop_area, blur=config.blur_probabilities[2])
+    groups = [large, [local] * config.local_crops]
+    return RandomViews([group for group in groups if group], preprocessing)
 
 
 class CentreView(nn.Module):

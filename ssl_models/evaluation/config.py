@@ -174,6 +174,7 @@ _PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("neighbours", "temperature"), ("knn",)),
     **dict.fromkeys(("streaming", "eval_every_steps"), ()),
     "features": ("knn", "quick_probe", "identities"),
+    "compare_with": ("knn", "quick_probe", "identities", "dense"),
     "label_column": (*_BY_CLASS, "identities"),
     "probe_rates": ("quick_probe", "dense"),
     "backbone_learning_rate": ("finetune",),
@@ -188,6 +189,9 @@ class EvaluationConfig(TrainingConfig):
 
     json: str | None = field(default=None, metadata=FREE)
     """Also write the scores to this file."""
+
+    compare_with: tuple[str, ...] = field(default=(), metadata={"continues": "weights"})
+    """More weights to score on the same data, for one table. `--weights A B C` says the same."""
 
     weights_digest: tyro.conf.Suppress[str | None] = None
     """Set by the run, so that it cannot resume or answer for other weights at the same place."""

@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 _MATCH_RATIO = 0.7
 _RANKED_IN_A_BATCH = 16
 _IF_WORSE = (
-    "Use the starting weights, or start again more gently: --optimizer adamw --base-learning-rate 4e-3 "
-    "--backbone-learning-rate 4e-4 --layer-decay 0.5, and for trained weights with BatchNorm --freeze-batch-norm."
+    "Use the starting weights, or start again more gently: --optimizer adamw, a lower --backbone-learning-rate, fewer "
+    "--trained-blocks, or views that change less, as with a larger crop area."
 )
 _LOWEST_RANK, _LOWEST_SHARE_OF_RANK = 1.5, 0.2
 
@@ -120,14 +120,17 @@ class FeatureMonitor(Monitor):
 
     def score(self) -> dict[str, float]:
         """Effective rank, matching, and an accuracy where there are labels; none of them if a feature is not finite."""
-        indices, pooled = self._passes.collect(self._images, self._features)
+        indices, pooled = self._features_of(self._images)
         scores: dict[str, float] = {"images": len(indices)}
         if pooled.isfinite().all():
             pooled = self._loading.for_scoring(pooled)
             if self._by_identity:
                 scores |= percent("identity_top1", self._identity_hits(indices, pooled))
             if self._bank is not None:
-                scores |= percent("knn_top1", self._knn_hits(self._bank, indices, pooled))
+                scores |= percent(
+                    "knn_top1", self._knn_hits(self._bank, indices, pooled, self._features_of(self._bank))
+                )
+            scores |= self._more_scores(indices, pooled)
             if self._dense_views is not None:
                 _, matches = self._passes.collect(self._images, partial(self._matches, self._dense_views))
                 scores |= percent("dense_match", matches[~matches.isnan()])
@@ -194,9 +197,15 @@ class FeatureMonitor(Monitor):
         predicted = knn_predict(pooled, pooled, labels, k=1, own=torch.arange(len(labels)))
         return (predicted == labels)[has_company(labels.numpy())]
 
-    def _knn_hits(self, bank: Images, indices: Tensor, pooled: Tensor) -> Tensor:
-        bank_indices, bank_features = self._passes.collect(bank, self._features)
-        own = None
+    def _more_scores(self, indices: Tensor, pooled: Tensor) -> dict[str, float]:
+        """A method's own, from the finite features of the evaluation images at `indices`."""
+        return {}
+
+    def _features_of(self, images: Images) -> tuple[Tensor, Tensor]:
+        return self._passes.collect(images, self._features)
+
+    def _knn_hits(self, bank: Images, indices: Tensor, pooled: Tensor, of_bank: tuple[Tensor, Tensor]) -> Tensor:
+        (bank_indices, bank_features), own = of_bank, None
         if self._on_training_images:
             position = {row: at for at, row in enumerate(bank.rows[bank_indices.numpy()].tolist())}
             own = torch.tensor([position.get(row, -1) for row in self._images.rows[indices.numpy()].tolist()])

@@ -27,16 +27,16 @@ def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | No
     nested = {name: value for name, value in scores.items() if isinstance(value, dict)}
     for name, rows in nested.items():
         columns = [column for column in next(iter(rows.values()), ()) if not column.endswith("_error")]
-        print_table([name, *columns], [[row, *(_shown(values, x) for x in columns)] for row, values in rows.items()])
+        print_table([name, *columns], [[row, *(shown(values, x) for x in columns)] for row, values in rows.items()])
     hidden = ("_error", "top5") if scores.get("classes_learned", math.inf) <= 5 else ("_error",)  # That is always 100%.
     names = [name for name in scores if name not in nested and not name.endswith(hidden)]
-    print_table([subject["protocol"], ""], [[name, _shown(scores, name)] for name in names])
+    print_table([subject["protocol"], ""], [[name, shown(scores, name)] for name in names])
     document = {"format_version": FORMAT_VERSION, **subject, **scores}
     write_report(file, document)
     return document
 
 
-def _shown(values: Mapping[str, Any], name: str) -> str:
+def shown(values: Mapping[str, Any], name: str) -> str:
     value = values[name]
     if name.endswith(_PERCENT):
         return f"{value:.2f}%" + (f" ± {values[f'{name}_error']:.2f}" if f"{name}_error" in values else "")

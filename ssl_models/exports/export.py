@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import check_stride
-from ssl_models.weights.files import Description, on_cpu, with_prefix
-from ssl_models.weights.loading import build_backbone, read_own_weights
-
-TEACHER_PREFIX = "teacher_backbone."
+from ssl_models.weights.files import TEACHER_PREFIX, Description, on_cpu, with_prefix
+from ssl_models.weights.loading import build_backbone
+from ssl_models.weights.start import read_described
 
 
 @dataclass(frozen=True)
@@ -55,16 +54,18 @@ class Export:
         )
 
 
-def open_trained(location: str, teacher: bool, output_stride: int | None) -> Trained:
-    file, tensors, description = read_own_weights(location)
-    if teacher and not with_prefix(tensors, TEACHER_PREFIX):
-        raise UserError(
-            f"{file} holds no teacher. Only CLoVE has one, in a run's folder or a checkpoint, not in backbone/."
-        )
-    if teacher:  # A run's scores are its student's.
-        description = replace(
-            description, prefix=TEACHER_PREFIX, method=f"{description.method} (its teacher)", scores={}
-        )
+def open_trained(location: str, network: str | None, output_stride: int | None) -> Trained:
+    """`network` is "student" or "teacher". Unset: the one that its run scored."""
+    file, tensors, description = read_described(location)
+    is_teachers = description.prefix == TEACHER_PREFIX or (description.method == "DINOv2" and not description.prefix)
+    if network is not None and (network == "teacher") != is_teachers:
+        prefix = TEACHER_PREFIX if network == "teacher" else "backbone."
+        if not with_prefix(tensors, prefix):
+            raise UserError(
+                f"{file} holds no {network}. CLoVE and DINOv2 have both, in a run's folder or a checkpoint, not in "
+                "backbone/."
+            )
+        description = replace(description, prefix=prefix, method=f"{description.method} (its {network})", scores={})
     if output_stride not in (None, description.backbone.output_stride):
         description = replace(
             description, backbone=replace(description.backbone, output_stride=output_stride), scores={}

@@ -57,6 +57,8 @@ def to_onnx(trained: Trained, _folder: str) -> Export:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(f"torch cannot write this {spec.name} as ONNX ({cause}). Use --format timm.") from None
     program.model.metadata_props["preprocessing"] = json.dumps(asdict(preprocessing))
+    if trained.description.origins:
+        program.model.metadata_props["origins"] = json.dumps(trained.description.origins)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     mean, std = trained.mean_and_std()

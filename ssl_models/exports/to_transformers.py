@@ -1,14 +1,16 @@
-"""A folder for `AutoModel` and `AutoImageProcessor`: transformers' own ResNet where it fits, else its timm wrapper."""
+"""A folder for `AutoModel` and `AutoImageProcessor`: one of transformers' own networks, else its timm wrapper."""
 
 import json
 from typing import Any
 
 import safetensors.torch
 from PIL import Image
+from torch import Tensor
 
 from ssl_models.exports.export import Export, Trained
 from ssl_models.exports.resnets import RESNETS, ResNet
 from ssl_models.exports.to_timm import timm_files
+from ssl_models.exports.vits import as_transformers_vit
 from ssl_models.weights.card import model_card
 from ssl_models.weights.files import FILE_NAME
 from ssl_models.weights.names import TRANSFORMERS_NAMES, renamed
@@ -30,23 +32,35 @@ with torch.no_grad():
 
 
 def to_transformers(trained: Trained, _folder: str) -> Export:
-    spec, size = trained.description.backbone, trained.description.preprocessing.image_size
-    form = RESNETS.get(spec.name)
-    if (
-        form is None
-        or form != ResNet(form.depth, scale=form.scale)
-        or spec.small_stem
-        or spec.arguments
-        or spec.output_stride not in (None, 32)
-    ):
+    size = trained.description.preprocessing.image_size
+    if (native := _as_resnet(trained) or as_transformers_vit(trained)) is None:
         return Export(
             files=timm_files(trained, "transformers"),
             needs=("transformers", "timm"),
             imports=_IMPORTS,
             code=_WRAPPED,
             size=size,
-            notes=["transformers' own ResNet cannot express this backbone, so it opens it through timm."],
+            notes=["This backbone is none of transformers' own ResNets and ViTs, so it opens it through timm."],
         )
+    config, tensors = native
+    files = {
+        FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"}),
+        "config.json": json.dumps(config, indent=2).encode(),
+        "preprocessor_config.json": json.dumps(_processor(trained), indent=2).encode(),
+        "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),
+    }
+    notes = ["It has no pooler, so use `last_hidden_state[:, 0]` and not `pooler_output`."] * (
+        config["model_type"] == "vit"
+    )
+    return Export(files=files, needs=("transformers",), imports=_IMPORTS, code=_NATIVE, size=size, notes=notes)
+
+
+def _as_resnet(trained: Trained) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+    spec, form = trained.description.backbone, RESNETS.get(trained.description.backbone.name)
+    if form is None or form != ResNet(form.depth, scale=form.scale):
+        return None
+    if spec.small_stem or spec.arguments or spec.output_stride not in (None, 32):
+        return None
     config = {
         "model_type": "resnet",
         "architectures": ["ResNetModel"],
@@ -56,13 +70,7 @@ def to_transformers(trained: Trained, _folder: str) -> Export:
         "hidden_sizes": form.widths,
         "downsample_in_bottleneck": False,
     }
-    files = {
-        FILE_NAME: safetensors.torch.save(renamed(trained.tensors, TRANSFORMERS_NAMES), {"format": "pt"}),
-        "config.json": json.dumps(config, indent=2).encode(),
-        "preprocessor_config.json": json.dumps(_processor(trained), indent=2).encode(),
-        "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),
-    }
-    return Export(files=files, needs=("transformers",), imports=_IMPORTS, code=_NATIVE, size=size)
+    return config, renamed(trained.tensors, TRANSFORMERS_NAMES)
 
 
 def _processor(trained: Trained) -> dict[str, Any]:

@@ -60,11 +60,14 @@ def write_export(trained: Trained, name: str, folder: Path, check: bool, python:
     error = _check(trained, export, python) if check else None
     record |= {"relative_error": error, "backbone": asdict(trained.description.backbone)}
     record |= {"preprocessing": asdict(trained.description.preprocessing)}
+    record |= {"origins": trained.description.origins} if trained.description.origins else {}
     # The record comes first, so that the same command can finish an export that was cut short.
     with claim_folder(folder, "an export"):
         for file, content in {RECORD_FILE: json.dumps(record, indent=2).encode(), **files}.items():
             write_atomically(folder / file, content)
     log.info(f"Wrote {', '.join(files)} into {folder}. To use it:\n\n{export.snippet(repr(str(folder)))}")
+    for origin in trained.description.origins:
+        log.info(f"Derived from {origin['name']} ({origin['role']}), whose licence is {origin['licence']}.")
     for note in export.notes:
         log.info(note)
     if error is not None:

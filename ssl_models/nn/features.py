@@ -1,16 +1,19 @@
 """What a backbone gives for a batch of images, the same way for ConvNets, Swins and ViTs."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import resample_abs_pos_embed
 from timm.models import SwinTransformer, SwinTransformerV2, VisionTransformer
 from torch import Tensor, nn
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import name_of
+from ssl_models.nn.precision import at_least_float32
+
+log = logging.getLogger(__name__)
 
 
 class Features:
@@ -45,14 +48,14 @@ class Features:
         return self._output[:, : self._prefixes] if self._output.ndim == 3 else self.map[:, 0, :0]
 
 
-def features(backbone: Any, images: Tensor, mask: Tensor | None = None) -> Features:
+def features(backbone: Any, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | float = 0) -> Features:
     """Of (B, 3, H, W) images of any size. The map covers the whole image.
 
-    `mask` is (B, h, w), and true at the cells of the map that the backbone must not see. A ViT gets its `mask_token`
-    there, or zeros if it has none. For other backbones those pixels become zero.
+    `mask` is (B, h, w), and true at the cells of the map that the backbone must not see. A ViT gets `mask_token`
+    there. For other backbones those pixels become zero.
     """
     if type(backbone) is VisionTransformer and (mask is not None or not _is_built_for(backbone, images)):
-        return _of_vit(backbone, images, mask)
+        return _of_vit(backbone, images, mask, mask_token)
     if mask is not None:
         images = images.masked_fill(F.interpolate(mask[:, None].float(), images.shape[2:], mode="nearest-exact") > 0, 0)
     if isinstance(backbone, SwinTransformer | SwinTransformerV2) and not _is_built_for(backbone, images):
@@ -62,7 +65,22 @@ def features(backbone: Any, images: Tensor, mask: Tensor | None = None) -> Featu
 
 
 def _is_built_for(transformer: Any, images: Tensor) -> bool:
-    return tuple(images.shape[2:]) == tuple(transformer.patch_embed.img_size)
+    stem = transformer.patch_embed
+    return tuple(images.shape[2:]) == tuple(stem.img_size) and not any(x % patch_of(transformer) for x in stem.img_size)
+
+
+def patch_of(backbone: Any) -> int:
+    """The side of a plain ViT's patches, and 1 for any other backbone."""
+    is_plain = type(backbone) is VisionTransformer and not hasattr(backbone.patch_embed, "backbone")
+    return backbone.patch_embed.patch_size[0] if is_plain else 1
+
+
+def patch_misfit(backbone: Any, size: int, flag: str = "--image-size") -> str | None:
+    """What to tell a user, if a ViT's patches do not divide the size."""
+    below, patch = size - size % patch_of(backbone), patch_of(backbone)
+    nearest = " or ".join(str(x) for x in (below, below + patch) if x)
+    problem = f"{flag} is {size}, which the {patch}-pixel patches of {name_of(backbone)} do not divide. Use {nearest}."
+    return None if below == size else problem
 
 
 def _in_whole_cells(images: Tensor, cell: tuple[int, int]) -> Tensor:
@@ -80,24 +98,37 @@ def _allow_any_size(swin: Any) -> None:
                 block.dynamic_mask = True
 
 
-def _of_vit(vit: Any, images: Tensor, mask: Tensor | None) -> Features:
+def _of_vit(vit: Any, images: Tensor, mask: Tensor | None, mask_token: Tensor | float) -> Features:
     """timm's forward pass, with resized position embeddings and the mask."""
     stem = vit.patch_embed
     if not isinstance(getattr(stem, "proj", None), nn.Conv2d) or hasattr(stem, "backbone"):
         raise UserError(f"{name_of(vit)} has a convolutional stem, and takes only whole images of its own size.")
     patches = stem.norm(stem.proj(_in_whole_cells(images, stem.patch_size)).permute(0, 2, 3, 1))
     if mask is not None:
-        patches = torch.where(mask[..., None], getattr(vit, "mask_token", 0), patches)
+        patches = torch.where(mask[..., None], mask_token, patches)
     grid, x = (patches.shape[1], patches.shape[2]), patches.flatten(1, 2)
     prefix = [token.expand(len(x), -1, -1) for token in (vit.cls_token, vit.reg_token) if token is not None]
     positions, placed = vit.pos_embed, 0 if vit.no_embed_class else vit.num_prefix_tokens
     if positions is not None:
-        positions = F.pad(
-            resample_abs_pos_embed(positions, grid, stem.grid_size, placed), (0, 0, vit.num_prefix_tokens - placed, 0)
-        )
+        cells = _resized(positions[0, placed:].unflatten(0, stem.grid_size), grid).flatten(0, 1)
+        positions = F.pad(torch.cat([positions[0, :placed], cells]), (0, 0, vit.num_prefix_tokens - placed, 0))
     x = torch.cat([*prefix, x], 1)
     x = x if positions is None else vit.pos_drop(x + positions)
     return Features(vit, vit.norm(vit.blocks(vit.norm_pre(x))), grid)
+
+
+def _resized(cells: Tensor, grid: tuple[int, int]) -> Tensor:
+    """(h, w, D) as timm resizes position embeddings. As two products it has a repeatable gradient on a GPU."""
+    if cells.shape[:2] == grid:
+        return cells
+    with torch.autocast(cells.device.type, enabled=False):
+        precise = at_least_float32(cells)
+        units = (torch.eye(side, dtype=precise.dtype, device=cells.device)[None, None] for side in cells.shape[:2])
+        rows, columns = (
+            F.interpolate(unit, (side, unit.shape[3]), mode="bicubic", antialias=True)[0, 0]
+            for unit, side in zip(units, grid, strict=True)
+        )
+        return (columns @ (rows @ precise.flatten(1)).unflatten(1, cells.shape[1:])).to(cells.dtype)
 
 
 def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int:
@@ -107,8 +138,12 @@ def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int
     return width
 
 
-def prepare_for_pooled_training(backbone: Any, image_size: int) -> int:
-    """The same for its pooled features."""
+def prepare_for_pooled_training(backbone: Any, image_size: int, whole_patches: bool = False) -> int:
+    """The same for its pooled features. With `whole_patches`, a size that wastes pixels is refused."""
+    if problem := patch_misfit(backbone, image_size):
+        if whole_patches:
+            raise UserError(problem)
+        log.warning(f"{problem} As it is, the network does not see the last rows and columns.")
     return _try(backbone, backbone, image_size, "--image-size is {}")
 
 

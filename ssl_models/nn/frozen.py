@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -25,10 +26,21 @@ def freeze(module: M, stored: bool = True) -> M:
     return module
 
 
-def freeze_statistics(module: nn.Module) -> bool:
-    """In place: its BatchNorm layers stay in eval mode, and still learn their scales. Returns whether it has any."""
+def freeze_before(module: nn.Module, part: nn.Module) -> None:
+    """In place: no gradient for the parameters that precede `part`. timm declares layers in the order that they run."""
+    first = next(part.parameters())
+    for parameter in takewhile(lambda x: x is not first, module.parameters()):
+        parameter.requires_grad_(False)
+
+
+def has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(part, _BatchNorm) for part in module.modules())
+
+
+def freeze_statistics(module: nn.Module) -> None:
+    """In place: its BatchNorm layers stay in eval mode, and still learn their scales."""
     module.train = partial(_train_all_but_norms, module)  # type: ignore[method-assign]
-    return any(isinstance(part, _BatchNorm) for part in module.train(module.training).modules())
+    module.train(module.training)
 
 
 def _train_all_but_norms(module: nn.Module, mode: bool = True) -> nn.Module:

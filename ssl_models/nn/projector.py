@@ -1,4 +1,4 @@
-"""The head that maps pooled features to an embedding."""
+"""The heads that map features to an embedding."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -12,6 +12,14 @@ def create_projector(widths: Sequence[int]) -> nn.Sequential:
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-2])
+
+
+def small_linear(inputs: int, outputs: int) -> nn.Linear:
+    """With the first weights of a ViT's layers."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.trunc_normal_(layer.weight, std=0.02)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 def projector_widths(tensors: Mapping[str, Tensor]) -> list[int]:

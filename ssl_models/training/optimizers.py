@@ -95,11 +95,13 @@ def build_optimizer(
         if parameter.requires_grad:
             own = name.removeprefix("backbone.") if name.startswith("backbone.") and in_backbone(name) else ""
             is_spared = grouping.spares_biases and (parameter.ndim <= 1 or own in tokens)
-            wanted = ["bias_learning_rate"] * is_spared + ["backbone_learning_rate"] * bool(own)
+            wanted = ["backbone_bias_learning_rate"] * bool(own and is_spared) + ["bias_learning_rate"] * is_spared
+            wanted += ["backbone_learning_rate"] * bool(own)
             rate = next((x for x in wanted if x in grouping.rates), "learning_rate")
             members[rate, shares.get(own, 1.0), is_spared].append(parameter)
     groups = [
-        {"params": found, "rate": rate, "rate_share": share} | ({"weight_decay": 0.0, "trust": None} if spared else {})
+        {"params": found, "rate": rate, "rate_share": share, "is_spared": spared}
+        | ({"weight_decay": 0.0, "trust": None} if spared else {})
         for (rate, share, spared), found in members.items()
     ]
     momentum, decay = USUAL_MOMENTUM if config.momentum is None else config.momentum, grouping.weight_decay
@@ -107,6 +109,17 @@ def build_optimizer(
         kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
         return kind(groups, lr=0.0, betas=(float(momentum), 0.999), weight_decay=decay, fused=True)
     return Lars(groups, 0.0, momentum, decay, grouping.lars_trust, grouping.lars_eps)
+
+
+def set_apart(optimizer: torch.optim.Optimizer, part: nn.Module, rate: str | None = None, share: float = 1) -> None:
+    """The parameters of `part` take another of a `Schedule`'s rates, or a share of their own."""
+    chosen, groups = set(part.parameters()), []
+    for group in optimizer.param_groups:
+        apart = {**group, "rate": rate or group["rate"], "rate_share": group["rate_share"] * share}
+        for own, is_chosen in ((group, False), (apart, True)):
+            if members := [x for x in group["params"] if (x in chosen) == is_chosen]:
+                groups.append({**own, "params": members})
+    optimizer.param_groups = groups
 
 
 def _layer_shares(backbone: Any, decay: float) -> dict[str, float]:

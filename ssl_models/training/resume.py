@@ -90,10 +90,11 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
     changes = [
         f"  {flag(name)} ({name}) was {_shown(before[name])} and is now {_shown(value)}"
         for name, value in now["settings"].items()
-        if name not in unchecked and value != before[name]
+        if name not in unchecked and value != before[name] and not (value is False and before[name] is None)
     ]
     if changes:
-        raise UserError(
+        # The first release had other defaults for trained weights.
+        raise (UserError if "trained_blocks" in earlier["settings"] else OtherData)(
             f"The run in {folder} cannot continue with settings that would change its result:\n"
             + "\n".join(changes)
             + f"\nRestore them (its config.yaml works as --config), or {_ANOTHER_FOLDER}."

@@ -208,7 +208,7 @@ class Run:
         self._defer_signals()
         self._updater.backward(*inputs)
 
-    def backward_whole(self, batches: Iterable[ImageBatch], render: Callable[[ImageBatch], Tensor]) -> None:
+    def backward_whole(self, batches: Iterable[ImageBatch], render: Callable[[ImageBatch], Any]) -> None:
         """In place of `backward`, for a loss that needs the step's whole batch; see `Updater.backward_whole`."""
         parts = [partial(render, batch) for batch in batches]
         self._defer_signals()
@@ -222,7 +222,7 @@ class Run:
     def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
         """Returns, as a boolean on the device, whether the step was finite and so was applied.
 
-        Give it the learning rates of a `Schedule`. Any other values are only logged.
+        Give it the learning rates of a `Schedule`, and any "weight_decay". Other values are only logged.
         """
         stop_request.deferred = True
         self._noted = {"learning_rate": learning_rate, **logged}

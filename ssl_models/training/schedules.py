@@ -35,7 +35,16 @@ def _for_each_rate(config: OptimizerConfig, plan: Plan, formula: Callable[[int, 
     """`formula` takes the step and a peak."""
     grouping = config.grouping()
     scale = plan.batch_size / 256 if grouping.scales_with_batch else 1
-    return lambda step: {name: formula(step, peak * scale) for name, peak in grouping.rates.items()}
+    waiting = grouping.heads_first * plan.total_steps
+
+    def rates(step: int) -> dict[str, float]:
+        released = min(max((step + 1) / waiting - 1, 0), 1) if waiting else 1
+        return {
+            name: formula(step, peak * scale) * (released if name.startswith("backbone_") else 1)
+            for name, peak in grouping.rates.items()
+        }
+
+    return rates
 
 
 def _fitting(config: OptimizerConfig, warmup: float, length: float, instead: float | None) -> float:

@@ -157,7 +157,7 @@ class Updater:
             self.accelerator.backward(outputs["loss"])
         self._outputs.append({name: value.detach() for name, value in outputs.items()})
 
-    def backward_whole(self, parts: Sequence[Callable[[], Tensor]]) -> None:
+    def backward_whole(self, parts: Sequence[Callable[[], Any]]) -> None:
         """The gradient of one loss over all micro-batches, in the memory of one (Gao et al. 2021).
 
         `model(images, stage="embed")` gives "features" with a row for each sample, and `model(features, stage="loss")`
@@ -233,6 +233,8 @@ class Updater:
 
         for group in self.optimizer.param_groups:
             group["lr"] = rates[group["rate"]] * group["rate_share"]
+            if "weight_decay" in rates and not group["is_spared"]:
+                group["weight_decay"] = rates["weight_decay"]
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
         self._exchange.step(self.optimizer, applied)
         self.optimizer.zero_grad()

@@ -7,6 +7,8 @@ from ssl_models.weights.files import Description
 
 _TITLES = {
     "knn_top1": "k-NN accuracy, %",
+    "teacher_knn_top1": "the teacher's k-NN accuracy, %",
+    "neighbour_match": "images whose nearest neighbour for the teacher is among the student's ten, %",
     "identity_top1": "top-1 among the evaluation identities, %",
     "dense_match": "cells matched between two views, %",
     "view_match": "images matched between two views, %",
@@ -52,6 +54,7 @@ def model_card(description: Description, library: str, use: str) -> str:
         f"## Use\n\n{use}",
         f"## Preprocessing\n\n{_preprocessing(description)}",
         _scores(description),
+        _listing("Derived from", {"origins": description.origins or None}),
         _listing("Data", description.data),
         _listing("Settings", description.settings),
     ]

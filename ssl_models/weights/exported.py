@@ -1,6 +1,7 @@
 """Stored weights as the network that they hold: our own, our exports to other libraries, and transformers'."""
 
 import json
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], De
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())
         check_format_version(record["format_version"], FORMAT_VERSION, folder / RECORD_FILE)
-        description = Description(method="", prefix="", **stored_parts(record))
+        description = Description(method="", prefix="", origins=record.get("origins", []), **stored_parts(record))
         file = folder / _FILES.get(record["format"], FILE_NAME)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / RECORD_FILE} is damaged ({error!r}). Export the weights again.") from None
@@ -63,6 +64,9 @@ def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], De
         theirs, own = read_weights(file)
         if own is not None:
             return None
+        if (config := from_transformers.read_config(file)) and config["model_type"] != "resnet":
+            tensors, converted = from_transformers.convert(config, file, theirs)
+            return file, tensors, replace(description, settings=converted.settings)
     else:
         theirs = read_numpy_pickle(file, "model") if file.suffix == ".pkl" else read_pickled_tensors(file)
     with torch.device("meta"):

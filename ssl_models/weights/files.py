@@ -26,6 +26,8 @@ _NESTED_STEM = re.compile(r"\bconv1\.([01]\.[01]|2)\.(?=\w+$)")
 _STEM_LAYERS = {"0.0": 0, "0.1": 1, "1.0": 3, "1.1": 4, "2": 6}
 FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
+TEACHER_PREFIX = "teacher_backbone."
+"""In a run whose teacher is its student's moving average."""
 _FOR_NO_IMAGES = Preprocessing.for_size(224)  # Format 1 stores one for every kind.
 
 Kind = Literal["backbone", "multitask", "video"]
@@ -43,7 +45,7 @@ def absolute_or_hub_id(location: str) -> str:
 
 
 def download(location: str) -> Path:
-    """The folder in the Hub's cache. Only the weights and their configs are fetched."""
+    """The folder in the Hub's cache. Only the weights, their configs and their card are fetched."""
     from huggingface_hub import snapshot_download
 
     repository, _, revision = location.removeprefix("hf-hub:").partition("@")
@@ -52,7 +54,7 @@ def download(location: str) -> Path:
             snapshot_download(
                 repository,
                 revision=revision or None,
-                allow_patterns=["model.safetensors", "config.json", "preprocessor_config.json"],
+                allow_patterns=["model.safetensors", "config.json", "preprocessor_config.json", "README.md"],
             )
         )
     except Exception as error:  # The Hub's client and its HTTP library share no base class.
@@ -87,6 +89,8 @@ class Description:
     """The name and size of what they were trained on."""
     scores: dict[str, Mapping[str, float]] = field(default_factory=dict)
     """The monitor's "first" and "last", for the weights that a run ends with."""
+    origins: list[dict[str, str]] = field(default_factory=list)
+    """The trained networks that these derive from: the "role", "name", "library" and "licence" of each."""
 
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Those of a checkpoint that a finished run's file holds."""
@@ -107,6 +111,8 @@ class Description:
         stored = asdict(self)
         if not self.backbone.arguments:
             del stored["backbone"]["arguments"]
+        if not self.origins:
+            del stored["origins"]
         kind = stored.pop("kind")  # An entry of its own, which earlier releases pass over.
         return {"format": "pt", "format_version": str(FORMAT_VERSION), "kind": kind, "ssl_models": json.dumps(stored)}
 

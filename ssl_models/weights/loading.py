@@ -20,9 +20,7 @@ from ssl_models.weights.files import Description, backbone_tensors
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
     file, tensors, description = read_stored(path)
     if description is None:
-        raise UserError(
-            f"{file} was written by neither ssl_models nor transformers, so it does not say which network it holds."
-        )
+        raise UserError(f"{file} does not say which network it holds, as the weights of ssl_models do.")
     return file, tensors, description
 
 

@@ -16,6 +16,24 @@ TRANSFORMERS_NAMES = [
     (r"downsample\.0", "shortcut.convolution"),
     (r"downsample\.1", "shortcut.normalization"),
 ]
+TRANSFORMERS_DINOV2_NAMES = [
+    (r"^cls_token", "embeddings.cls_token"),
+    (r"^reg_token", "embeddings.register_tokens"),
+    (r"^pos_embed", "embeddings.position_embeddings"),
+    (r"^patch_embed\.proj", "embeddings.patch_embeddings.projection"),
+    (r"^blocks\.", "encoder.layer."),
+    (r"^norm\.", "layernorm."),
+    (r"\.attn\.proj", ".attention.output.dense"),
+    (r"\.attn\.", ".attention."),
+    (r"\.ls(\d)\.gamma", r".layer_scale\1.lambda1"),
+]
+TRANSFORMERS_VIT_NAMES = [
+    *TRANSFORMERS_DINOV2_NAMES,
+    (r"\.norm1", ".layernorm_before"),
+    (r"\.norm2", ".layernorm_after"),
+    (r"\.mlp\.fc1", ".intermediate.dense"),
+    (r"\.mlp\.fc2", ".output.dense"),
+]
 TORCHVISION_SWIN_NAMES = [
     (r"^patch_embed\.proj", "features.0.0"),
     (r"^patch_embed\.norm", "features.0.2"),

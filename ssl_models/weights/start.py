@@ -1,19 +1,23 @@
-"""The backbone that a run starts with: its form from `--backbone`, and its tensors from `--weights`."""
+"""Any weights that a user names, and the backbone that they go into."""
 
 import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
 import timm
+import torch
+import yaml
+from huggingface_hub.repocard import metadata_load
 from torch import Tensor, nn
 
 from ssl_models.compatibility import correction
-from ssl_models.config.pretraining import PretrainingConfig
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.nn.backbones import (
@@ -27,8 +31,6 @@ from ssl_models.nn.backbones import (
     name_of,
     reverse_colour_order,
 )
-from ssl_models.nn.features import prepare_for_dense_training, prepare_for_pooled_training
-from ssl_models.nn.frozen import freeze, freeze_statistics
 from ssl_models.nn.swins import with_fitted_windows
 from ssl_models.outputs import kinds_in
 from ssl_models.preprocessing import Preprocessing, PreprocessingName
@@ -55,7 +57,6 @@ _NOT_OF_THE_FORM = re.compile(
     r"num_classes|in_chans|img_size|output_stride|features_only|out_indices|\w*drop\w*_rate"  # We choose these.
     r"|pretrained\w*|checkpoint_path|cache_dir|device|dtype|scriptable|exportable|no_jit"  # These say how to load.
 )
-P = TypeVar("P", bound=PretrainingConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +68,20 @@ class StartingWeights:
     backbone: BackboneSpec | None = None
     """None where the weights do not say."""
     preprocessing: Preprocessing | None = None
+    licence: str | None = None
+
+    def origins(self, role: str) -> list[dict[str, str]]:
+        """For the `Description` of what is made from them: these weights, and those that they derive from."""
+        known = self.description
+        library = "timm" if known is None else "transformers" if "model_type" in known.settings else "ssl_models"
+        name = Path(self.location).name if Path(self.location).is_absolute() else self.location
+        own = {"role": role, "name": name, "library": library if self.backbone else "unknown"}
+        earlier = [{**x, "role": f"{x['role']} of {name}"} for x in (known.origins if known else [])]
+        return [{**own, "licence": self.licence or "not stated"}, *earlier]
 
 
 def read_starting_weights(location: str) -> StartingWeights:
+    """A run, an export, a file, a timm name, or a folder or Hub id in timm's or transformers' format."""
     path = Path(location).expanduser()
     if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth", ".pkl")):
         return _from_timm(location)
@@ -78,7 +90,7 @@ def read_starting_weights(location: str) -> StartingWeights:
     else:
         file, tensors, description = read_stored(location)
     location = absolute_or_hub_id(location)
-    weights = StartingWeights(location=location, tensors=tensors, description=description)
+    weights = StartingWeights(location=location, tensors=tensors, description=description, licence=_licence(file))
     if description:
         return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
     if has_vggface2_classifier(tensors):
@@ -91,6 +103,36 @@ def read_starting_weights(location: str) -> StartingWeights:
         return replace(weights, backbone=spec, preprocessing=_timm_preprocessing(config.get("pretrained_cfg", config)))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return weights  # Not a timm folder.
+
+
+def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
+    """The same, of weights that say which network they hold."""
+    is_timm_name = isinstance(location, str) and not Path(location).exists() and timm.is_model(location)
+    file, tensors, description = (Path(location), {}, None) if is_timm_name else read_stored(location)
+    if description is not None:
+        return file, tensors, description
+    with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
+        return file, *_as_backbone(read_starting_weights(str(location if is_timm_name else file)))
+
+
+def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], Description]:
+    if weights.backbone is None or weights.preprocessing is None:
+        raise UserError(
+            f"{weights.location} does not say which network it holds, as the weights of ssl_models, timm and "
+            "transformers do."
+        )
+    spec = fit_size(weights.backbone, weights.preprocessing.image_size)
+    backbone = create_backbone(spec)
+    load_matching(backbone, weights, weights.preprocessing, whole=True)
+    return backbone.state_dict(), Description(method="", backbone=spec, prefix="", preprocessing=weights.preprocessing)
+
+
+def _licence(file: Path) -> str | None:
+    """As the model card beside it says."""
+    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        card = metadata_load(file.with_name("README.md")) or {}
+        return str(card.get("license_name") or card.get("license") or "") or None
+    return None
 
 
 def _timm_spec(architecture: str, arguments: Mapping[str, Any], location: str) -> BackboneSpec:
@@ -126,6 +168,7 @@ def _from_timm(name: str) -> StartingWeights:
         tensors=model.state_dict(),
         backbone=BackboneSpec(name=name.partition(".")[0]),
         preprocessing=_timm_preprocessing(model.pretrained_cfg),
+        licence=model.pretrained_cfg.get("license"),
     )
 
 
@@ -244,49 +287,3 @@ def best_prefix(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> str
 
 def _numbers(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors.values())
-
-
-class BackboneStart:
-    """Builds `backbone` as the shared settings ask, for pooled features or, with `dense_sizes`, for feature maps."""
-
-    def __init__(
-        self,
-        config: PretrainingConfig,
-        image_size: int,
-        dense_sizes: Sequence[int] = (),
-        preprocessing: PreprocessingName | None = None,
-    ) -> None:
-        own = config.backbone
-        self.weights = None if own.weights is None else read_starting_weights(own.weights)
-        self.spec = choose_backbone(own, self.weights, image_size, bool(dense_sizes))
-        self.preprocessing = choose_preprocessing(self.weights, image_size, preprocessing)
-        self.backbone = create_backbone(self.spec, own.drop_path)
-        self.width = (
-            prepare_for_dense_training(self.backbone, dense_sizes)
-            if dense_sizes
-            else prepare_for_pooled_training(self.backbone, image_size)
-        )
-        if own.freeze_batch_norm and not freeze_statistics(self.backbone):
-            raise UserError(
-                f"--freeze-batch-norm has no effect on {self.spec.name}, which has no BatchNorm. Leave it out."
-            )
-        if config.optimizer.freezes_backbone:
-            freeze(self.backbone)
-        if self.weights is None and (own.freeze_batch_norm or config.optimizer.freezes_backbone):
-            log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
-
-    def load_weights(self, model: nn.Module, heads: Sequence[str]) -> None:
-        """Any --weights go into the backbone, and into those of the model's `heads` that they fit whole."""
-        if self.weights is not None:
-            load_matching(self.backbone, self.weights, self.preprocessing)
-            if found := [name for name in heads if load_if_whole(getattr(model, name), self.weights, f"{name}.")]:
-                log.info(f"They also gave the {' and '.join(found)}.")
-
-    def resolved(self, config: P) -> P:
-        """With the shared settings that were unset filled in."""
-        return replace(
-            config,
-            data=replace(config.data, canvas_size=config.data.canvas_for(self.preprocessing.image_size)),
-            backbone=resolved(config.backbone, self.spec, self.weights),
-            optimizer=config.optimizer.resolved(),
-        )

@@ -38,7 +38,7 @@ class Method:
 
     @property
     def pretrains(self):
-        return self.script.startswith("pretrain")
+        return not self.script.startswith("train")
 
     @property
     def takes_images(self):
@@ -111,6 +111,28 @@ METHODS = [
         bf16_error=0.5,
         brief=True,
     ),
+    Method(
+        "distill",
+        tiny="--teacher builtin:gradients --teacher-image-size 40 --backbone test_resnet --image-size 32 "
+        "--output-stride 16 --base-learning-rate 1e-3",
+        dropout="--drop-path 0.3",
+        scores=("knn_top1", "neighbour_match", "teacher_knn_top1", "effective_rank"),
+        step_graphs=4,
+        bf16_error=0.2,
+        weight_error=1e-8,
+        brief=True,
+    ),
+    Method(
+        "pretrain_dinov2",
+        tiny="--backbone vit_narrow_patch8 --image-size 32 --local-crops 2 --head-width 32 --bottleneck-width 16 "
+        "--prototypes 24",
+        dropout="--drop-path 0.3",
+        scores=("knn_top1", "view_match", "effective_rank"),
+        step_graphs=3,
+        bf16_error=0.5,
+        weight_error=1e-8,
+        brief=True,
+    ),
     _dense("multi_decoder", "--backbone test_resnet --output-stride 16", ""),
     _dense(
         "pgt",
@@ -123,6 +145,10 @@ METHODS = [
     ),
     _video("nextvlad", "--clusters 3 --groups 2 --output-width 16"),
 ]
+
+
+def method_named(name):
+    return next(method for method in METHODS if method.name == name)
 
 
 def only_these_without_slow(*names):

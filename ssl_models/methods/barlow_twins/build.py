@@ -5,8 +5,8 @@ from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.backbone_start import BackboneStart
 from ssl_models.weights.files import Description
-from ssl_models.weights.start import BackboneStart
 
 METHOD = "Barlow Twins"
 _CITATION = (
@@ -25,7 +25,7 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Descript
     start = BackboneStart(config, config.views.image_size, preprocessing=config.views.preprocessing)
     model = BarlowTwins(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    return model, describe(start.spec, start.preprocessing), start.resolved(config)
+    return model, start.describe(METHOD, _CITATION), start.config
 
 
 def open_twin_data(config: BarlowTwinsConfig) -> TrainingData:

@@ -1,18 +1,17 @@
 """The settings of Barlow Twins."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import tyro
 
-from ssl_models.config.fields import UNUSED, flag, require_range
+from ssl_models.config.fields import UNUSED, filled, flag, require_range
 from ssl_models.config.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
 from ssl_models.config.pretraining import (
     AugmentationConfig,
     MonitorConfig,
-    PretrainingBackboneConfig,
     PretrainingConfig,
 )
 from ssl_models.errors import UserError
@@ -58,8 +57,8 @@ class BarlowTwinsModelConfig:
     off_diagonal_weight: float = 0.0051
     """Lambda: the weight of redundancy between dimensions, against invariance."""
 
-    freeze_batch_norm: bool = False
-    """The backbone's BatchNorm keeps and uses the statistics of --weights, so accumulation changes nothing."""
+    freeze_batch_norm: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
+    """The backbone's BatchNorm keeps and uses its statistics. For the script, `PretrainingBackboneConfig` says so."""
 
     def __post_init__(self) -> None:
         require_range(self, "off_diagonal_weight", low=0)
@@ -74,12 +73,12 @@ class TwinsOptimizerConfig(PretrainingOptimizerConfig):
     usual_rates: ClassVar[dict[str, float]] = {"lars": 1.0, "sgd": 0.0048}
     usual_weight_decay: ClassVar[float] = 1e-6
 
-    optimizer: Literal["lars", "sgd", "adam", "adamw"] = "lars"
-    """None of them decays biases and norms. A change to or from Adam or AdamW drops a recipe's learning rates and
-    weight decay."""
+    optimizer: Literal["lars", "sgd", "adam", "adamw"] | None = None
+    """Unset: adamw with --weights, else lars. None of them decays biases and norms. A change to or from Adam or AdamW
+    drops a recipe's learning rates and weight decay."""
 
     base_learning_rate: float | None = None
-    """The main learning rate. Unset: 1 for LARS, 0.0048 for SGD, 5e-4 for Adam and AdamW."""
+    """The main learning rate. Unset: 1 for LARS, 0.0048 for SGD; for Adam and AdamW 5e-4, or 2e-3 with --weights."""
 
     bias_learning_rate: float | None = None
     """The learning rate of all biases and norms. Unset: 0.0048 for LARS and SGD, else that of their weights."""
@@ -95,13 +94,17 @@ class TwinsOptimizerConfig(PretrainingOptimizerConfig):
         super().__post_init__()
         require_range(self, "bias_learning_rate", low=0)
 
-    def resolved(self) -> Self:
-        is_given = self.bias_learning_rate is not None or self.optimizer in ADAPTIVE
-        return replace(super().resolved(), bias_learning_rate=self.bias_learning_rate if is_given else 0.0048)
+    @property
+    def is_adam_wanted(self) -> bool:
+        return super().is_adam_wanted and (self.optimizer is not None or self.bias_learning_rate is None)
+
+    def resolved(self, batch_size: int | None = None) -> Self:
+        return filled(super().resolved(batch_size), bias_learning_rate=None if self.optimizer in ADAPTIVE else 0.0048)
 
     def grouping(self) -> Grouping:
         shared, biases = super().grouping(), self.resolved().bias_learning_rate
-        rates = shared.rates | ({} if biases is None else {"bias_learning_rate": biases})
+        names = ["bias_learning_rate", *["backbone_bias_learning_rate"] * bool(shared.heads_first)]
+        rates = shared.rates | ({} if biases is None else dict.fromkeys(names, biases))
         return shared._replace(rates=rates, spares_biases=True, lars_eps=0)
 
 
@@ -118,16 +121,7 @@ class ValidationConfig(MonitorConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwinsBackboneConfig(PretrainingBackboneConfig):
-    """The network being trained."""
-
-    # The public `BarlowTwinsModelConfig` declares this flag. The one flat name fills both fields.
-    freeze_batch_norm: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
-
-
-@dataclass(frozen=True, kw_only=True)
 class BarlowTwinsConfig(PretrainingConfig):
-    backbone: TwinsBackboneConfig = field(default_factory=TwinsBackboneConfig)
     views: TwinsConfig = field(default_factory=TwinsConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
     optimizer: TwinsOptimizerConfig = field(default_factory=TwinsOptimizerConfig)

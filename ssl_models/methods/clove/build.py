@@ -1,16 +1,17 @@
-"""From CLoVE's settings to its network and its multi-crop views."""
+"""From CLoVE's settings to its network, and the views that its monitor matches."""
 
 from dataclasses import replace
 
 from timm.layers import DropPath
 
+from ssl_models.config.pretraining import MultiCropConfig
 from ssl_models.data.views import RandomViews, two_views
-from ssl_models.methods.clove.config import CloveConfig, MultiCropConfig
+from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.backbone_start import BackboneStart
 from ssl_models.weights.files import Description
-from ssl_models.weights.start import BackboneStart
 
 METHOD = "CLoVE"
 _CITATION = (
@@ -36,15 +37,7 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
             part.drop_prob = 0.0
 
     heads = replace(config.model, attention_temperature=config.model.temperature)
-    return model, describe(start.spec, start.preprocessing), replace(start.resolved(config), views=views, model=heads)
-
-
-def multi_crop(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:
-    """Two global views as one group and, if there are any, the local views as a second."""
-    large = two_views(config, config.image_size, config.global_crop_area)
-    local = replace(large[0], size=config.local_size, area=config.local_crop_area, blur=config.blur_probabilities[2])
-    groups = [large, [local] * config.local_crops]
-    return RandomViews([group for group in groups if group], preprocessing)
+    return model, start.describe(METHOD, _CITATION), replace(start.config, views=views, model=heads)
 
 
 def view_pair(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:

@@ -6,43 +6,10 @@ from typing import Literal
 
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.config.optimizer import CosineOptimizerConfig
-from ssl_models.config.pretraining import PretrainingConfig, ViewChangesConfig
+from ssl_models.config.pretraining import MultiCropConfig, PretrainingConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).parent / "recipes"
-
-
-@dataclass(frozen=True, kw_only=True)
-class MultiCropConfig(ViewChangesConfig):
-    """Two global views and some local ones of each image."""
-
-    image_size: int = 224
-    """Side of a global view, in pixels."""
-
-    global_crop_area: tuple[float, float] = (0.2, 1.0)
-    """Smallest and largest share of the image's area in a global view."""
-
-    local_crops: int = 6
-    """Number of local views; 0 is allowed."""
-
-    local_crop_size: int | None = None
-    """Side of a local view. Unset: 3/7 of the image size, to the nearest 8 pixels."""
-
-    local_crop_area: tuple[float, float] = (0.08, 0.3)
-    """Smallest and largest share of the image's area in a local view."""
-
-    blur_probabilities: tuple[float, float, float] = (1.0, 0.1, 0.5)
-    """Chance of a blur in the first global view, the second, and each local one."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "image_size", "local_crop_size", low=8, high=2048)
-        require_range(self, "local_crops", low=0, high=256)
-        require_range(self, "global_crop_area", "local_crop_area", low=0, high=1, above=True)
-
-    @property
-    def local_size(self) -> int:
-        return self.local_crop_size or max(8, round(self.image_size * 3 / 7 / 8) * 8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 from ssl_models.methods.vicreg.config import VicregConfig
 from ssl_models.methods.vicreg.model import Vicreg
+from ssl_models.training.backbone_start import BackboneStart
 from ssl_models.weights.files import Description
-from ssl_models.weights.start import BackboneStart
 
 _CITATION = (
     "Bardes, Ponce and LeCun, VICReg: Variance-Invariance-Covariance Regularization for Self-Supervised Learning, 2022"
@@ -15,7 +15,4 @@ def build_vicreg(config: VicregConfig) -> tuple[Vicreg, Description, VicregConfi
     start = BackboneStart(config, config.views.image_size)
     model = Vicreg(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    description = Description(
-        method="VICReg", citation=_CITATION, backbone=start.spec, prefix="backbone.", preprocessing=start.preprocessing
-    )
-    return model, description, start.resolved(config)
+    return model, start.describe("VICReg", _CITATION), start.config

@@ -1,0 +1,1 @@
+"""Distillation: any backbone learns a frozen teacher's features on unlabelled images."""

@@ -1,0 +1,116 @@
+"""The settings of distillation."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from ssl_models.config.fields import UNUSED, flag, refuse_unused, require_range
+from ssl_models.config.optimizer import AdamwOptimizerConfig
+from ssl_models.config.pretraining import PretrainingConfig, ViewChangesConfig
+from ssl_models.config.shared import RunConfig
+from ssl_models.errors import UserError
+
+RECIPES = Path(__file__).with_name("recipes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherConfig:
+    """The frozen network whose features are learned."""
+
+    teacher: str = "facebook/dinov2-small"
+    """Anything that --weights takes, or builtin:gradients, which needs no download."""
+
+    teacher_image_size: int | None = None
+    """Side of the teacher's input, in pixels. Unset: its own, but at most the larger of 224 and --image-size."""
+
+    cache_teacher: bool = False
+    """The teacher embeds each whole image once, and not every view. Far faster, but with no dense loss or mixup."""
+
+    teacher_digest: tyro.conf.Suppress[str | None] = None
+    """Set by the run, so that it cannot resume with other weights at the same place."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "teacher_image_size", low=8, high=2048)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillViewsConfig(ViewChangesConfig):
+    """One random view of each image, which both networks see."""
+
+    image_size: int = 224
+    """Side of the student's input, in pixels."""
+
+    crop_area: tuple[float, float] = (0.14, 1.0)
+    """Smallest and largest share of the image's area in a view."""
+
+    mixup: bool | None = None
+    """Blend each view with that of another image. Unset: unless the teacher is cached."""
+
+    blur_probabilities: tyro.conf.Suppress[tuple[float, ...]] = field(default=(0, 0), metadata=UNUSED)
+    solarize_probability: tyro.conf.Suppress[float] = field(default=0, metadata=UNUSED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "image_size", low=8, high=2048)
+        require_range(self, "crop_area", low=0, high=1, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillLossConfig:
+    """The global and the dense loss."""
+
+    global_loss: Literal["features", "relations"] = "features"
+    """The student predicts the teacher's centred feature, or its similarities to other images."""
+
+    dense_loss: Literal["features", "relations"] | None = None
+    """The student predicts the teacher's feature map, or the similarities between its cells. Unset: relations."""
+
+    dense_weight: float | None = None
+    """Of the dense loss against the global one; 0 leaves it out. Unset: 1, or 0 if the teacher is cached."""
+
+    queue_size: int | None = None
+    """Earlier features of the teacher that join the batch's, as the other images and for the centre. Unset: up to half
+    the images, and at most 8,192."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "dense_weight", low=0)
+        require_range(self, "queue_size", low=1, high=2**20)
+        if self.dense_weight == 0:
+            refuse_unused(self, "dense_loss", "a --dense-weight above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillRunConfig(RunConfig):
+    """Length, batches and numerics."""
+
+    max_gradient_norm: float | None = 1.0
+    """Scale a step's whole gradient down to this L2 norm, if it is larger."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(PretrainingConfig):
+    run: DistillRunConfig = field(default_factory=DistillRunConfig)
+    teaching: TeacherConfig = field(default_factory=TeacherConfig)
+    views: DistillViewsConfig = field(default_factory=DistillViewsConfig)
+    loss: DistillLossConfig = field(default_factory=DistillLossConfig)
+    optimizer: AdamwOptimizerConfig = field(default_factory=AdamwOptimizerConfig)
+
+    def check_together(self) -> None:
+        super().check_together()
+        live = {"mixup": self.views.mixup, "dense_weight": self.loss.dense_weight, "dense_loss": self.loss.dense_loss}
+        for name, value in {**live, "streaming": self.data.streaming}.items():
+            if value and self.teaching.cache_teacher:
+                raise UserError(f"{flag(name)} needs a teacher that sees every view. Add --no-cache-teacher.")
+
+    @classmethod
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        return {
+            **super().followers(flags, recipe),
+            "weights": ["backbone", "base_learning_rate"],
+            "teacher": ["teacher_image_size"],
+            "cache_teacher": ["mixup", "dense_weight", "dense_loss"],
+            "dense_weight": ["dense_loss"] * (flags.get("dense_weight") == 0),
+        }

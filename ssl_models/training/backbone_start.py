@@ -1,0 +1,118 @@
+"""The backbone that a pretraining run starts with, and which parts of it learn."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+from ssl_models.compatibility import correction
+from ssl_models.config.fields import filled, flag
+from ssl_models.config.pretraining import PretrainingConfig
+from ssl_models.errors import UserError
+from ssl_models.nn.backbones import create_backbone
+from ssl_models.nn.blocks import find_blocks
+from ssl_models.nn.features import prepare_for_dense_training, prepare_for_pooled_training
+from ssl_models.nn.frozen import freeze, freeze_before, freeze_statistics, has_batch_norm
+from ssl_models.preprocessing import PreprocessingName
+from ssl_models.weights import start
+from ssl_models.weights.files import Description
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=PretrainingConfig)
+
+
+class BackboneStart(Generic[P]):
+    """Builds `backbone` as the shared settings ask, for pooled features or, with `dense_sizes`, for feature maps.
+
+    `config` has the shared settings that were unset filled in.
+    """
+
+    def __init__(
+        self,
+        config: P,
+        image_size: int,
+        dense_sizes: Sequence[int] = (),
+        preprocessing: PreprocessingName | None = None,
+        default_backbone: str = start.DEFAULT_BACKBONE,
+        whole_patches: bool = False,
+    ) -> None:
+        own = config.backbone
+        self.weights = None if own.weights is None else start.read_starting_weights(own.weights)
+        if not (self.weights and self.weights.backbone):
+            own = filled(own, backbone=default_backbone)
+        self.spec = start.choose_backbone(own, self.weights, image_size, bool(dense_sizes))
+        self.preprocessing = start.choose_preprocessing(self.weights, image_size, preprocessing)
+        self.backbone = create_backbone(self.spec, own.drop_path)
+        self.width = (
+            prepare_for_dense_training(self.backbone, dense_sizes)
+            if dense_sizes
+            else prepare_for_pooled_training(self.backbone, image_size, whole_patches)
+        )
+        if self.weights is not None:
+            config = _for_trained_weights(config, self.backbone)
+        self.config = replace(
+            config,
+            data=replace(config.data, canvas_size=config.data.canvas_for(image_size)),
+            backbone=filled(start.resolved(config.backbone, self.spec, self.weights), freeze_batch_norm=False),
+            optimizer=config.optimizer.resolved(config.run.batch_size),
+        )
+        self._freeze()
+
+    def _freeze(self) -> None:
+        own, is_frozen, name = self.config.backbone, self.config.optimizer.freezes_backbone, self.spec.name
+        if own.freeze_batch_norm:
+            if not has_batch_norm(self.backbone):
+                raise UserError(f"--freeze-batch-norm has no effect on {name}, which has no BatchNorm. Leave it out.")
+            freeze_statistics(self.backbone)
+        if isinstance(own.trained_blocks, int):
+            if own.trained_blocks > len(blocks := find_blocks(self.backbone)):
+                raise UserError(
+                    f"--trained-blocks is {own.trained_blocks}, and {name} has {len(blocks)}. Give fewer, or all."
+                )
+            freeze_before(self.backbone, blocks[-own.trained_blocks])
+        if is_frozen:
+            freeze(self.backbone)
+        if self.weights is None and (own.freeze_batch_norm or is_frozen or isinstance(own.trained_blocks, int)):
+            log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
+
+    def load_weights(self, model: nn.Module, heads: Sequence[str]) -> None:
+        """Any --weights go into the backbone, and into those of the model's `heads` that they fit whole."""
+        if self.weights is not None:
+            start.load_matching(self.backbone, self.weights, self.preprocessing)
+            if found := [x for x in heads if start.load_if_whole(getattr(model, x), self.weights, f"{x}.")]:
+                log.info(f"They also gave the {' and '.join(found)}.")
+
+    def describe(self, method: str, citation: str) -> Description:
+        return Description(
+            method=method,
+            citation=citation,
+            backbone=self.spec,
+            prefix="backbone.",
+            preprocessing=self.preprocessing,
+            origins=self.weights.origins("starting weights") if self.weights else [],
+        )
+
+
+def _for_trained_weights(config: P, backbone: Any) -> P:
+    """LARS and SGD come from recipes for training from scratch, which keep all their defaults."""
+    if not correction(config.optimizer.is_adam_wanted):
+        if not config.optimizer.freezes_backbone:
+            log.warning(
+                "With LARS or SGD, --weights are trained on as new ones would be, which can ruin them. For gentle "
+                "settings, give --optimizer adamw and no learning rate."
+            )
+        return config
+    own, optimizer = config.backbone, config.optimizer.for_trained_weights(config.run.batch_size)
+    blocks = len(find_blocks(backbone))
+    if not optimizer.freezes_backbone:
+        trained = max(blocks // 3, 1) if blocks else "all"
+        own = filled(own, freeze_batch_norm=has_batch_norm(backbone), trained_blocks=trained)
+    names = ("optimizer", "base_learning_rate", "backbone_learning_rate", "heads_first")
+    chosen = [f"{flag(x)} {getattr(optimizer, x)}" for x in names if getattr(optimizer, x) is not None]
+    chosen += ["--freeze-batch-norm"] * bool(own.freeze_batch_norm)
+    chosen += [f"--trained-blocks {own.trained_blocks} (of {blocks})"] * bool(own.trained_blocks)
+    log.info(f"To adapt trained weights: {' '.join(chosen)}.")
+    return replace(config, backbone=own, optimizer=optimizer)

@@ -1,0 +1,99 @@
+"""What a pretraining script does with trained weights, when it is told nothing else."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.files import assert_same_run, metrics
+from support.methods import Trainer, method_named
+from support.processes import ROOT
+from support.scripts import parse
+
+import ssl_models
+from ssl_models.config.command_line import config_from_keywords
+from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
+from ssl_models.training.backbone_start import BackboneStart
+
+
+def started(weights, flags="", script="pretrain_barlow_twins"):
+    return BackboneStart(parse(ROOT / f"scripts/{script}.py", f"--data x --weights {weights} {flags}".split()), 32)
+
+
+@pytest.mark.parametrize(
+    "script", ["pretrain_clove", "pretrain_barlow_twins", "pretrain_vicreg", "pretrain_dinov2", "distill"]
+)
+def test_every_script_chooses_gentle_settings(resnet_run, script):
+    start = started(resnet_run, script=script)
+    own = start.config.optimizer
+    assert (own.optimizer, own.base_learning_rate, own.backbone_learning_rate, own.heads_first) == (
+        "adamw",
+        2e-3,
+        2e-4,
+        0.1,
+    )
+    assert {name[:6] for name, x in start.backbone.named_parameters() if x.requires_grad} == {"layer4"}
+    assert not any(x.training for x in start.backbone.train().modules() if isinstance(x, torch.nn.BatchNorm2d))
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("--trained-blocks all --no-freeze-batch-norm", ("adamw", 2e-3, 2e-4, "all", False)),
+        ("--base-learning-rate 1e-4 --trained-blocks 5", ("adamw", 1e-4, 1e-5, 5, True)),
+        ("--batch-size 1024", ("adamw", 1e-3, 1e-4, 2, True)),
+        ("--backbone-learning-rate 0", ("adamw", 2e-3, 0, None, False)),
+        ("--optimizer sgd", ("sgd", 0.0048, None, None, False)),
+        ("--base-learning-rate 0.2", ("lars", 0.2, None, None, False)),
+        ("--config imagenet --backbone resnet18", ("lars", 0.2, None, None, False)),
+        ("--optimizer lars --trained-blocks 1", ("lars", 1, None, 1, False)),
+    ],
+)
+def test_flags_and_recipes_win(resnet_run, flags, wanted):
+    config = started(resnet_run, flags).config
+    rates, own = config.optimizer, config.backbone
+    found = rates.optimizer, rates.base_learning_rate, rates.backbone_learning_rate
+    assert (*found, own.trained_blocks, own.freeze_batch_norm) == wanted
+
+
+def test_trained_blocks_is_checked_and_read_in_any_form(resnet_run, tmp_path):
+    (tmp_path / "own.yaml").write_text("trained_blocks: All\n")
+    assert started(resnet_run, f"--config {tmp_path}/own.yaml").config.backbone.trained_blocks == "all"
+    for value in (3, "all"):
+        assert config_from_keywords(BarlowTwinsConfig, {"trained_blocks": value}, None).backbone.trained_blocks == value
+    for flags, words in {"9": "resnet18 has 8", "0": "at least 1", "2 --backbone-learning-rate 0": "above 0"}.items():
+        with pytest.raises(ssl_models.UserError, match=words):
+            started(resnet_run, f"--trained-blocks {flags}")
+
+
+def test_the_heads_learn_first_and_frozen_blocks_have_no_optimizer_state(twins_run, images, tmp_path):
+    train = Trainer(method_named("pretrain_vicreg"), images)
+    flags = f"--weights {twins_run}/backbone --heads-first 0.25 --max-steps 8 --save-every-steps 2 --keep-last 9"
+    assert "To adapt trained weights: --optimizer adamw" in train(tmp_path, flags).succeeded().output
+    rates, backbones = (metrics(tmp_path, name) for name in ("learning_rate", "backbone_learning_rate"))
+    assert [backbones[step] / rates[step] for step in range(1, 6)] == pytest.approx([0, 0, 0.05, 0.1, 0.1])
+    first = ssl_models.load(twins_run).state_dict()
+    early, last = (ssl_models.load(tmp_path / f"checkpoints/step-{step}").state_dict() for step in (2, 8))
+    assert all(torch.equal(early[name], x) for name, x in first.items())
+    changed = {name for name, x in first.items() if not torch.equal(last[name], x)}
+    assert {name.partition(".")[0] for name in changed} == {"layer4"}
+    assert not any("running" in name for name in changed)
+    state = load_file(tmp_path / "checkpoints/step-8/optimizer.safetensors")
+    assert {name.split("/")[1].removeprefix("backbone.") for name in state if "/backbone." in name} == changed
+
+
+def test_a_run_that_began_with_the_earlier_defaults_keeps_them(twins_run, images, tmp_path):
+    train, flags = Trainer(method_named("pretrain_clove"), images), f"--weights {twins_run} --max-steps 4"
+    train(tmp_path / "whole", f"{flags} --optimizer lars --save-every-steps 2").succeeded()
+    stopped = shutil.copytree(
+        tmp_path / "whole", tmp_path / "run", ignore=shutil.ignore_patterns("step-4", "summary.*")
+    )
+    train(stopped, flags).refused("--optimizer", "was lars")
+    file = stopped / "checkpoints/step-2/state.json"
+    state = json.loads(file.read_text())
+    for name in ("trained_blocks", "heads_first", "freeze_batch_norm"):
+        del state["identity"]["settings"][name]
+    file.write_text(json.dumps(state))
+    assert "continues as it began" in train(stopped, flags).succeeded().output
+    assert_same_run(stopped, tmp_path / "whole")
