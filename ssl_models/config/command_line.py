@@ -28,7 +28,7 @@ def parse_flags(cls: type[C], arguments: Sequence[str], description: str, defaul
     try:
         return tyro.cli(
             cls,
-            args=_spell_out_switches(cls, _spell_out_lists(cls, arguments)),
+            args=_spell_out_switches(cls, arguments),
             default=tyro.MISSING_NONPROP if default is None else default,
             description=description,
             config=(tyro.conf.OmitArgPrefixes,),
@@ -71,7 +71,7 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
     """Read `--config` and the flags. Where neither names data, the recipe `demo` lies beneath them."""
     picker = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     picker.add_argument("--config")
-    picked, flags = picker.parse_known_args(arguments)
+    picked, flags = picker.parse_known_args(_spell_out_lists(cls, arguments))
     shipped, recipe = _read_recipe(cls, picked.config, recipes)
 
     choice = f"NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(shipped)}"

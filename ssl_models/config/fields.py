@@ -45,10 +45,11 @@ def flatten(config: Any) -> dict[str, Any]:
 def build(cls: type[C], values: Mapping[str, Any]) -> C:
     """The inverse of `flatten`. Settings that `values` lacks keep their defaults."""
     arguments: dict[str, Any] = {}
+    unused = {field.name for field in fields(cls) if field.metadata.get("unused")}  # type: ignore[arg-type]
     for name, hint in get_type_hints(cls).items():
         if isinstance(hint, type) and is_dataclass(hint):
             arguments[name] = build(hint, values)
-        elif name in values:
+        elif name in values and name not in unused:
             arguments[name] = tuple(values[name]) if isinstance(values[name], list) else values[name]
     return cls(**arguments)
 
