@@ -123,6 +123,7 @@ CHANGES = {
     "momentum": ("--optimizer sgd", "0.5"),
     "warmup_epochs": ("", "0.25"),
     "trained_blocks": ("", "1"),
+    "lars_trust": ("--optimizer lars", "0.01"),
     "heads_first": ("", "0.3"),
     "teacher": None,  # test_distill.py
     "teacher_image_size": ("", "24"),
@@ -182,7 +183,7 @@ def test_a_setting_changes_what_a_run_learns_or_logs(request, outcome, method, n
         method, needs = replace(method, tiny=SMALL[needs] + f" --tasks {TASKS}" * method.takes_images), ""
     elif method.variant == "pgt" and "test_resnet" in needs:
         method = next(x for x in METHODS if x.variant == "multi_decoder")
-    elif method.script == "pretrain_dinov2" and "test_resnet" in needs:
+    elif method.script == "pretrain_dinov2" and ("test_resnet" in needs or name == "freeze_batch_norm"):
         pytest.skip("DINOv2 takes only ViTs")
     usual, settings = outcome(method, data, needs)
     value = value or other_value(settings[name], hint)

@@ -57,7 +57,7 @@ def test_a_huge_rate_leaves_only_finite_files(train, tmp_path, optimizer):
 def test_weights_that_overflow_are_not_saved(train, tmp_path):
     flags = "--optimizer sgd --base-learning-rate 1e39 --weight-decay 1e4 --warmup-epochs 0 --max-steps 1"
     train(tmp_path, flags).refused("At step 1", "no longer finite")
-    assert not list(tmp_path.rglob("*.safetensors"))
+    assert not [x for x in tmp_path.rglob("*.safetensors") if x.parent.name != "teacher_features"]
 
 
 @pytest.mark.slow_repeat

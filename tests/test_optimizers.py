@@ -123,7 +123,7 @@ def test_a_backbone_learning_rate_of_0_freezes_it_with_its_statistics(train, tmp
     result.succeeded()
     before, after = (stored_state(tmp_path, step) for step in (1, 3))
     changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert changed & {"projector", "heads"}
+    assert changed & {"projector", "heads", "head", "global_head"}
     assert not changed & {"backbone", "teacher_backbone", "optimizer/backbone"}
 
 
@@ -141,6 +141,8 @@ def test_layer_decay_in_a_multitask_swin_spares_its_adapters():
 @pytest.mark.pretraining
 @pytest.mark.every_variant
 def test_frozen_statistics_stay_while_the_backbone_learns(train, twins_run, tmp_path):
+    if train.method.script == "pretrain_dinov2":
+        pytest.skip("a ViT has no BatchNorm")
     train(tmp_path, f"--weights {twins_run} --freeze-batch-norm --max-steps 3").succeeded()
     before, after = (load_file(run / "backbone/model.safetensors") for run in (twins_run, tmp_path))
     moved = {name.rpartition(".")[2] for name in before if not before[name].equal(after[name])}

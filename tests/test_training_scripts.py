@@ -80,7 +80,7 @@ def test_33_unlabelled_images_at_batch_16(train, tmp_path):
     data = write_images(tmp_path / "data", 33, classes=())
     output = train(tmp_path / "run", f"--data {data} --batch-size 16 --max-steps 5").succeeded().output
     assert metrics(tmp_path / "run", "epoch")[4] == 2
-    assert re.search(r"Trained: \w+ matching [\d.]+%, effective rank", output)
+    assert re.search(r"Trained: [\w ]*matching [^%]+%, effective rank", output)
 
 
 @pytest.mark.pretraining

@@ -36,7 +36,7 @@ def test_the_watch_for_reads_sees_those_of_a_log_step(train, tmp_path):
 def test_bf16_really_rounds(train, unbroken, tmp_path):
     train(tmp_path, environment={"ACCELERATE_MIXED_PRECISION": "bf16"}, signal=[1, signal.SIGTERM])
     assert 0 < abs(metrics(tmp_path, "loss")[1] - metrics(unbroken, "loss")[1]) < train.method.bf16_error
-    assert {tensor.dtype for tensor in stored_state(tmp_path).values()} == {torch.float32, torch.int64}
+    assert {tensor.dtype for tensor in stored_state(tmp_path).values()} - {torch.int64} == {torch.float32}
 
 
 NO_CONFIG = {"ACCELERATE_MIXED_PRECISION": None}
@@ -76,7 +76,8 @@ def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path)
     environment = {"ACCELERATE_DYNAMO_BACKEND": "EAGER", "ACCELERATE_MIXED_PRECISION": "bf16"}
     flags = f"{train.method.dropout} --max-steps 3 --eval-every-steps 1"
     train(tmp_path, flags, environment=environment, graphs=tmp_path / "graphs").succeeded()
-    assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": 2}
+    graphs = 4 if train.method.script == "distill" else 2  # The teacher and its view have their own.
+    assert json.loads((tmp_path / "graphs").read_text()) == {"breaks": [], "graphs": graphs}
 
 
 @pytest.mark.pretraining

@@ -84,7 +84,8 @@ class BackboneOptimizerConfig(OptimizerConfig):
         return self.backbone_learning_rate == 0
 
     def check_frozen(self, drop_path: float | None) -> None:
-        for name, is_used in {"--drop-path": drop_path, "--layer-decay": self.layer_decay < 1}.items():
+        decays = self.layer_decay not in (1, type(self).layer_decay)
+        for name, is_used in {"--drop-path": drop_path, "--layer-decay": decays}.items():
             if is_used and self.freezes_backbone:
                 raise UserError(f"{name} has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 

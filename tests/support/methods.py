@@ -27,6 +27,8 @@ class Method:
     """The most that bf16 may change its first loss."""
     weight_error: float = 1e-10
     """Between equal float64 runs. Adam magnifies the rounding in a gradient that is truly 0, as before a norm."""
+    more_views: int = 0
+    """Further sizes of its views, each of which compiles the same code again in the first step."""
     variant: str = ""
     """Tells apart the rows of one script."""
     brief: bool = False
@@ -118,6 +120,7 @@ METHODS = [
         dropout="--drop-path 0.3",
         scores=("knn_top1", "neighbour_match", "teacher_knn_top1", "effective_rank"),
         step_graphs=4,
+        more_views=1,
         bf16_error=0.2,
         weight_error=1e-8,
         brief=True,

@@ -58,7 +58,7 @@ class Targets:
 
     def _features(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         found = features(self._network, images)
-        return at_least_float32(found.pooled).clone(), found.map if self._config.loss.dense_weight else None
+        return at_least_float32(found.pooled), found.map if self._config.loss.dense_weight else None
 
     def _cached(self, batch: ImageBatch) -> Tensor:
         rows, device = self._stored.of_training[batch.indices], self._accelerator.device
