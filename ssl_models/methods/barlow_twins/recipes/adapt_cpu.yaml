@@ -7,7 +7,7 @@ solarize_probability: 0
 projector_widths: [1024, 1024]
 base_learning_rate: 4e-3
 batch_size: 64
-max_steps: 150
+max_steps: 220
 knn_bank_size: 4000
 eval_every_steps: 0
 validate_every_epochs: 0
