@@ -1,8 +1,10 @@
 """JPEGs of ImageNet's usual 500x375 pixels and about 100 kB, cut from the two photos that come with scikit-learn."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
@@ -26,3 +28,14 @@ def photo_files(data: Path | None, scratch: Path) -> list[str]:
     folder = Path(data or write_photos(scratch / "photos")).absolute()
     paths = sorted(walk(folder))
     return [str(folder / paths[row]) for row in image_rows(paths, folder)]
+
+
+def write_bands(files: Sequence[str], bands: int, folder: Path) -> list[str]:
+    """The photos as uncompressed 16-bit TIFFs of that many bands, and 256x256 pixels."""
+    folder.mkdir()
+    for number, file in enumerate(files):
+        pixels = np.asarray(Image.open(file).convert("RGB").resize((256, 256)))[..., np.arange(bands) % 3]
+        tifffile.imwrite(
+            folder / f"{number}.tif", pixels * np.uint16(16), photometric="minisblack", planarconfig="contig"
+        )
+    return [str(file) for file in sorted(folder.iterdir())]

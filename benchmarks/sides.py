@@ -16,12 +16,13 @@ from typing import Any, Literal
 import made_features
 import torch
 from made_nyud import write_nyud
-from made_photos import photo_files
+from made_photos import photo_files, write_bands
 from meter import time_steps, worker_cpu_seconds
 
 from ssl_models.config.fields import build
 from ssl_models.data.sampler import StepSampler
 from ssl_models.data.training_data import TrainingData, open_training_data
+from ssl_models.data.value_survey import fit_to_data
 from ssl_models.errors import UserError
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
@@ -30,6 +31,7 @@ from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.tca.config import TcaConfig
+from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.hardware import cores_per_process, set_threads_and_allocator
 
 MethodName = Literal["clove", "barlow_twins", "dinov2", "distill", "pgt", "tit", "tca"]
@@ -98,6 +100,8 @@ def files_and_config(settings: dict[str, Any], scratch: Path) -> tuple[list[str]
     if settings["method"] == "tca":
         return made_features.files_and_config(settings, steps, scratch)
     images = photo_files(settings["data"], scratch)
+    if settings.get("made_bands"):
+        images = write_bands(images, settings["made_bands"], scratch / "bands")
     count, run = (
         max(len(images), steps * settings["batch_size"]),
         {"output_dir": str(scratch / "run"), "max_steps": steps},
@@ -158,6 +162,7 @@ def load(side: str, settings: dict[str, Any], scratch: Path) -> float:
     else:
         source = replace(config.data, canvas_size=config.data.canvas_for(config.views.image_size))
         data = open_training_data(source, config.monitor)
+        data = data.read_as(fit_to_data(Preprocessing(image_size=8), data.train, source.pixels).values)
     order = StepSampler(
         samples=len(data.train), batch_size=config.run.batch_size, seed=0, steps=range(config.run.max_steps)
     )

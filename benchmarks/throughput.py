@@ -33,6 +33,7 @@ _ONLY_FOR = {
     "projector_widths": ("barlow_twins",),
     "decode_on_device": _PRETRAINING,
     "teacher": ("distill",),
+    "made_bands": ("clove", "barlow_twins", "dinov2"),
 }
 
 
@@ -55,6 +56,8 @@ class Benchmark:
     """Of Barlow Twins."""
     teacher: str | None = None
     """Of distillation. Unset: DINOv2's ViT-S, which is downloaded."""
+    made_bands: int | None = None
+    """Rewrite the photos as 16-bit TIFFs of this many bands, and time ours alone, as the rivals cannot read those."""
     image_size: int | None = None
     """The side of a square."""
     batch_size: int | None = None
@@ -110,7 +113,8 @@ def worker_times(sides: list[str], settings: dict[str, Any]) -> dict[str, float]
 
 
 def compare(settings: dict[str, Any], most_rounds: int, minutes: float) -> dict[str, Any]:
-    deadline, sides = monotonic() + 60 * minutes, ["ours", *METHODS[settings["method"]].rivals]
+    rivals = () if settings.get("made_bands") else METHODS[settings["method"]].rivals
+    deadline, sides = monotonic() + 60 * minutes, ["ours", *rivals]
     workers, rounds = worker_times(sides, settings), list[dict[str, dict[str, float]]]()
     for seed in range(most_rounds):
         began, order = monotonic(), sides[::-1] if seed % 2 else sides

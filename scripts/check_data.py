@@ -2,18 +2,18 @@
 
 python scripts/check_data.py --data FOLDER
 
-It reports each split's counts, sizes and classes, what is ignored, broken files, wrong or constant labels, and files
-that two splits share. The status is 1 if a file cannot be read or a label is wrong.
+It reports each split's counts, sizes, channels and classes, what is ignored, broken files, wrong or constant labels,
+and files that two splits share. The status is 1 if a file cannot be read or a label is wrong.
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import refuse_unused
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.shared import DataConfig, PixelsConfig
 from ssl_models.console import is_main_process, quietly
 from ssl_models.errors import UserError
 from ssl_models.outputs import check_report
@@ -49,6 +49,14 @@ class CheckConfig:
     json: Path | None = None
     """Also write the report to this file."""
 
+    contact_sheet: Path | None = None
+    """Draw a few images, their random views and their channels into this PNG file."""
+
+    tile_size: int | None = None
+    """Check the tiles of this side, as training would cut them."""
+
+    pixels: PixelsConfig = field(default_factory=PixelsConfig)
+
     def __post_init__(self) -> None:
         if self.kind in ("images", "videos") and (self.tasks or self.dataset):
             raise UserError(f"--tasks and --dataset have no effect with --kind {self.kind}. Leave them out.")
@@ -56,21 +64,27 @@ class CheckConfig:
 
 def main(config: CheckConfig) -> None:
     from ssl_models.data.check import image_checks, run_checks
+    from ssl_models.data.contact_sheet import check_sheet
     from ssl_models.methods.multitask.data.check import dense_checks
     from ssl_models.methods.tca.extraction.check import video_checks
     from ssl_models.training.hardware import cores_per_process
 
     check_report(config.json)
-    data = DataConfig(**{x: getattr(config, x) for x in ("data", "image_column", "label_column", "num_workers")})
+    check_sheet(config.contact_sheet)
+    shared = ("data", "image_column", "label_column", "num_workers", "tile_size", "pixels")
+    data = DataConfig(**{name: getattr(config, name) for name in shared})
     if (kind := config.kind or find_kind(config, data)) != "images":
         refuse_unused(config, "label_column", "--kind images")
     if kind == "videos":
-        refuse_unused(config, "image_column", "images as --data")
+        for name in ("image_column", "contact_sheet", "tile_size"):
+            refuse_unused(config, name, "images as --data")
+        if config.pixels != PixelsConfig():
+            raise UserError("The settings of pixel values have no effect on videos. Leave them out.")
         checks = video_checks(config.data)
     else:
         checks = dense_checks(data, config.tasks, config.dataset) if kind == "dense" else image_checks(data)
     workers = cores_per_process() if data.num_workers is None else data.num_workers
-    run_checks(checks, config.data, config.split, workers, config.json)
+    run_checks(checks, data, config.split, workers, config.json, config.contact_sheet)
 
 
 def find_kind(config: CheckConfig, data: DataConfig) -> str:

@@ -16,15 +16,14 @@ def main(config: DistillConfig) -> TrainingResult:
     from ssl_models.methods.distill.build import build_student
     from ssl_models.methods.distill.monitor import DistillMonitor
     from ssl_models.methods.distill.targets import Targets
-    from ssl_models.methods.distill.teacher import TeacherFeatures, open_teacher
+    from ssl_models.methods.distill.teacher import TeacherFeatures
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
     from ssl_models.training.schedules import warmup_cosine
 
     accelerator = make_accelerator(config.run)
-    teacher = open_teacher(config)
-    model, data, description, config = build_student(config, teacher)
+    model, teacher, data, description, config = build_student(config)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         rates = warmup_cosine(config.optimizer, run.plan)

@@ -39,9 +39,8 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
     if config.protocol in TRAINED:
         scores = score_by_training(config, accelerator, network)
     else:
-        scores = on_features[config.protocol](
-            config, Embedder(accelerator, network, config.data, config.run.batch_size)
-        )
+        embedder = Embedder(accelerator, network, config.data, config.run.batch_size)
+        scores, network = on_features[config.protocol](config, embedder), embedder.network
     return on_main(lambda: report({"protocol": config.protocol, **network.summary()}, scores, config.json))
 
 

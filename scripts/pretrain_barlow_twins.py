@@ -15,7 +15,7 @@ from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: BarlowTwinsConfig) -> TrainingResult:
-    from ssl_models.methods.barlow_twins.build import build_barlow_twins, open_twin_data
+    from ssl_models.methods.barlow_twins.build import build_barlow_twins
     from ssl_models.methods.barlow_twins.monitor import TwinMonitor
     from ssl_models.methods.barlow_twins.views import TwinViews
     from ssl_models.training.compiling import prepare_views
@@ -25,8 +25,8 @@ def main(config: BarlowTwinsConfig) -> TrainingResult:
     from ssl_models.training.schedules import cosine_from_zero
 
     accelerator = make_accelerator(config.run)
-    model, description, config = build_barlow_twins(config)
-    data, preprocessing = open_twin_data(config), description.preprocessing
+    model, data, description, config = build_barlow_twins(config)
+    preprocessing = description.preprocessing
     views = prepare_views(TwinViews(config.views, preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:

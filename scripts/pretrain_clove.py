@@ -13,7 +13,6 @@ from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: CloveConfig) -> TrainingResult:
-    from ssl_models.data.training_data import open_training_data
     from ssl_models.data.views import multi_crop
     from ssl_models.methods.clove.build import build_clove
     from ssl_models.methods.clove.monitor import CloveMonitor
@@ -24,8 +23,7 @@ def main(config: CloveConfig) -> TrainingResult:
     from ssl_models.training.schedules import Cosine, warmup_cosine
 
     accelerator = make_accelerator(config.run)
-    model, description, config = build_clove(config)
-    data = open_training_data(config.data, config.monitor)
+    model, data, description, config = build_clove(config)
     views = prepare_views(multi_crop(config.views, description.preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:

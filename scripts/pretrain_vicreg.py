@@ -13,7 +13,6 @@ from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: VicregConfig) -> TrainingResult:
-    from ssl_models.data.training_data import open_training_data
     from ssl_models.data.views import RandomViews, two_views
     from ssl_models.evaluation.monitor import FeatureMonitor
     from ssl_models.methods.vicreg.build import build_vicreg
@@ -24,8 +23,8 @@ def main(config: VicregConfig) -> TrainingResult:
     from ssl_models.training.schedules import warmup_cosine
 
     accelerator = make_accelerator(config.run)
-    model, description, config = build_vicreg(config)
-    data, preprocessing = open_training_data(config.data, config.monitor), description.preprocessing
+    model, data, description, config = build_vicreg(config)
+    preprocessing = description.preprocessing
     pair = two_views(config.views, config.views.image_size, config.views.crop_area)
     views = prepare_views(RandomViews([pair], preprocessing), accelerator)
 

@@ -1,7 +1,9 @@
 """How pixels are prepared for a backbone. Stored with its weights."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
+from typing import Any, Literal
 
 Interpolation = Literal["bicubic", "bilinear"]
 PreprocessingName = Literal["imagenet", "masked_faces", "vggface2"]
@@ -13,17 +15,86 @@ def canvas_for(image_size: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ValueMap:
+    """How the values that files store become channels in 0..1, for data other than 8-bit photos."""
+
+    kind: str
+    """The files' type: "float", or an integer one such as "uint16"."""
+    stored_bands: int
+    bands: tuple[int, ...]
+    """Each channel's band, counted from 1."""
+    low: tuple[float, ...]
+    """The stored value that becomes 0 in each channel. Those beyond `low` and `high` are clipped."""
+    high: tuple[float, ...]
+    mean: tuple[float, ...]
+    """Of the data, as stored. It takes the place of a pixel without data."""
+    std: tuple[float, ...]
+    nodata: float | None = None
+    """Marks such a pixel, beside NaN and what a file declares."""
+    has_opacity: bool = False
+    """Then a 0 in the last stored band does too."""
+    is_colour: bool = False
+    example: str = field(default="", compare=False, repr=False)
+    """A file that it was found from, for messages. It is not stored."""
+
+    def stretched_to(self, low: tuple[float, ...], high: tuple[float, ...]) -> "ValueMap":
+        """The same input from files in other units."""
+        scales = [(d - c) / (b - a) for a, b, c, d in zip(self.low, self.high, low, high, strict=True)]
+        mean = tuple(c + (x - a) * scale for x, a, c, scale in zip(self.mean, self.low, low, scales, strict=True))
+        std = tuple(x * scale for x, scale in zip(self.std, scales, strict=True))
+        return self if (low, high) == (self.low, self.high) else replace(self, low=low, high=high, mean=mean, std=std)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """An antialiased resize of the centre of an image, then standardisation of its RGB values in 0..1."""
+    """An antialiased resize of the centre of an image, then standardisation of its channels in 0..1."""
 
     image_size: int
     crop_share: float = 1.0
     """Share of the shorter side that the centre crop keeps."""
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: Interpolation = "bicubic"
     crop_mode: Literal["center", "squash"] = "center"
     """As in timm: "squash" keeps that share of each side, and so changes the aspect."""
+    values: ValueMap | None = None
+    """None for 8-bit RGB photos."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def is_colour(self) -> bool:
+        return self.values is None or self.values.is_colour
+
+    def with_pixels_of(self, other: "Preprocessing") -> "Preprocessing":
+        return replace(self, mean=other.mean, std=other.std, values=other.values)
+
+    def taking(self, values: ValueMap) -> "Preprocessing":
+        """For such data. They get the mean and spread that photos had for the network: for most, 0 and 1."""
+        if self.values and self.values.bands == values.bands:
+            return replace(self, values=values)
+        photos, own = Preprocessing, Preprocessing if self.values else self
+        shift, scale = (fmean(own.mean) - fmean(photos.mean)) / fmean(photos.std), fmean(own.std) / fmean(photos.std)
+        each = list(zip(values.low, values.high, values.mean, values.std, strict=True))
+        mean = tuple((centre + shift * spread - low) / (high - low) for low, high, centre, spread in each)
+        std = tuple(scale * spread / (high - low) for low, high, _, spread in each)
+        return replace(self, mean=mean, std=std, values=values)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = asdict(self)
+        if values := stored.pop("values"):
+            stored["values"] = {name: x for name, x in values.items() if name != "example"}
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Preprocessing":
+        def with_tuples(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: tuple(x) if isinstance(x, list) else x for name, x in entries.items()}
+
+        values = stored.get("values")
+        return cls(**with_tuples({**stored, "values": values and ValueMap(**with_tuples(values))}))
 
     @classmethod
     def for_size(cls, image_size: int) -> "Preprocessing":

@@ -18,7 +18,9 @@ from ssl_models.training.backbone_start import BackboneStart
 
 
 def started(weights, flags="", script="pretrain_barlow_twins"):
-    return BackboneStart(parse(ROOT / f"scripts/{script}.py", f"--data x --weights {weights} {flags}".split()), 32)
+    return BackboneStart(
+        parse(ROOT / f"scripts/{script}.py", f"--data builtin:digits --weights {weights} {flags}".split()), 32
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ import shlex
 import shutil
 
 import numpy as np
+import pydicom
 import pytest
 import timm
 import torch
 from support.dense import labels_of, save, write_nyud
 from support.files import picture, write_images
 from support.processes import ROOT, Forked
+from support.rasters import grey, with_noise, write_tiff
 from support.scripts import parse
 from support.transformers_models import save_transformers
 from support.videos import scenes, write_video
@@ -69,6 +71,11 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     # Folders that are named as Hub ids stand in for the downloads.
     save_transformers("dinov2", home / "facebook" / "dinov2-small")
     save_transformers("resnet", home / "microsoft" / "resnet-50")
+    for seed in range(2):
+        write_tiff(home / "sentinel" / f"{seed}.tif", with_noise(grey(seed, 300, 260), 13, 3), tile=(64, 64))
+    (home / "ct").mkdir()
+    for number in range(4):
+        shutil.copy(pydicom.data.get_testdata_file("CT_small.dcm"), home / "ct" / f"{number}.dcm")
     write_nyud(home / "datasets")
     for seed, split in enumerate(["train"] * 4 + ["val"] * 2):
         save(home / "scenes" / split / "images" / f"{seed}.png", picture(seed))

@@ -21,6 +21,7 @@ from torch.testing import assert_close
 from torch.utils.data import get_worker_info
 
 from ssl_models.data import device_jpeg
+from ssl_models.data.batches import BatchPacker
 from ssl_models.data.device_jpeg import JpegReader, as_plain_jpeg
 from ssl_models.data.images import Images, MemoryStore
 from ssl_models.data.loader import load_batches
@@ -142,7 +143,7 @@ def test_a_streams_batches_are_whole_when_its_other_workers_have_ended():
     files = [encoded(seed) for seed in range(24)]
     stream = SimpleNamespace(files=lambda *_: [] if get_worker_info().id else (("", file) for file in files))
     found = []
-    for batch in load_batches(StreamReader(stream, 64, 1, 0, 0), None, 3, CPU):
+    for batch in load_batches(StreamReader(stream, BatchPacker(64), 1, 0, 0), None, 3, CPU):
         time.sleep(0.02)  # The worker reads as far ahead as it may.
         found.append(batch.pixels[:3600].numpy().tobytes())
     assert found == [Image.open(io.BytesIO(file)).tobytes() for file in files]

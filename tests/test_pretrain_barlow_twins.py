@@ -174,7 +174,7 @@ def test_vggface2s_file_gets_its_own_form_and_colour_order(people, tmp_path):
     rgb = 255 * torch.rand(1, 3, 244, 244)
 
     def features(flags):
-        model, description, _ = build_barlow_twins(parse(flags))
+        model, _, description, _ = build_barlow_twins(parse(flags))
         mean, std = (
             torch.tensor(x).view(3, 1, 1) for x in (description.preprocessing.mean, description.preprocessing.std)
         )

@@ -121,7 +121,7 @@ def test_whole_views_equal_the_same_steps_in_pillow():
     made = [view for group in views(batch).views for view in group.split(len(images))]
     errors = []
     for view, index in np.ndindex(8, 8):
-        (left, top, width, height), flipped, amounts, order, greyed, sigma, solarized = (
+        (left, top, width, height), flipped, amounts, order, greyed, sigma, solarized, *_ = (
             x[view, index].tolist() for x in draws
         )
         size = made[view].shape[-1]

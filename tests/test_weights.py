@@ -18,7 +18,8 @@ from ssl_models.weights.export import export_run
 
 
 def start(**settings):
-    return build_clove(build(CloveConfig, {"image_size": 64, "projector_width": 8, **settings}))
+    model, _, *others = build_clove(build(CloveConfig, {"image_size": 64, "projector_width": 8, **settings}))
+    return model, *others
 
 
 @pytest.mark.parametrize(

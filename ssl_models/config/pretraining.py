@@ -95,8 +95,15 @@ class ViewChangesConfig:
     flip_probability: float = 0.5
     """Chance that a view is mirrored."""
 
+    vertical_flip_probability: float = 0.0
+    """Chance that a view is mirrored top to bottom. 0.5 suits satellite and microscope images, which have no top."""
+
+    turn_probability: float = 0.0
+    """Chance of a quarter turn to either side. With 0.5 here and for both flips, every orientation is as likely."""
+
     jitter_probability: float = 0.8
-    """Chance that a view's brightness, contrast, saturation and hue are changed."""
+    """Chance that a view's brightness, contrast, saturation and hue are changed, or for data without colour each
+    channel's gain and offset."""
 
     greyscale_probability: float = 0.2
     """Chance that a view loses its colour."""
@@ -108,9 +115,8 @@ class ViewChangesConfig:
     """Chance that the second view's bright values are inverted."""
 
     def __post_init__(self) -> None:
-        require_range(
-            self, *(f"{name}_probability" for name in ("flip", "jitter", "greyscale", "solarize")), low=0, high=1
-        )
+        changes = ("flip", "vertical_flip", "turn", "jitter", "greyscale", "solarize")
+        require_range(self, *(f"{name}_probability" for name in changes), low=0, high=1)
         if not all(0 <= chance <= 1 for chance in self.blur_probabilities):
             raise UserError(f"--blur-probabilities is {self.blur_probabilities}; each must be between 0 and 1.")
 

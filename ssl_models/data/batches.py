@@ -9,9 +9,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import get_worker_info
+
+from ssl_models.data.levels import Decoded
+from ssl_models.preprocessing import ValueMap
 
 READ_AHEAD = 2
 """Batches that a worker may hold, beside the one that is being received."""
@@ -43,24 +45,31 @@ class Batch:
 @dataclass(frozen=True, kw_only=True)
 class ImageBatch(Batch):
     pixels: Tensor
-    """uint8: each image's rows of RGB pixels, end to end, then one spare row of the canvas."""
+    """uint8: the bytes of each image's rows of pixels, end to end, then one spare row of the canvas."""
     sizes: Tensor
     """(B, 2) heights and widths."""
     keys: Tensor
     """(B,) the source of each image's random draws."""
     side: int
     """No image is higher or wider."""
+    channels: int = 3
+    dtype: torch.dtype = torch.uint8
+    """Of a value in `pixels`: int16 for `Levels`."""
 
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def flat(self) -> Tensor:
+        """(N, channels), a row for each pixel."""
+        return self.pixels.view(self.dtype).view(-1, self.channels)
+
     def canvas(self) -> Tensor:
-        """(B, 3, side, side) uint8, each image at the top left. What lies beyond an image is arbitrary."""
-        heights, row_bytes = self.sizes[:, :1], 3 * self.sizes[:, 1:]
-        starts = (heights * row_bytes).cumsum(0) - heights * row_bytes
+        """(B, channels, side, side), each image at the top left. What lies beyond an image is arbitrary."""
+        heights, lengths = self.sizes[:, :1], self.channels * self.sizes[:, 1:]
+        starts = (heights * lengths).cumsum(0) - heights * lengths
         rows = torch.arange(self.side, device=heights.device).minimum(heights - 1)
-        windows = self.pixels.unfold(0, 3 * self.side, 1)  # A view: one window starts at every byte.
-        return windows[starts + rows * row_bytes].unflatten(2, (self.side, 3)).permute(0, 3, 1, 2)
+        windows = self.flat().flatten().unfold(0, self.channels * self.side, 1)  # A view: one starts at every value.
+        return windows[starts + rows * lengths].unflatten(2, (self.side, self.channels)).permute(0, 3, 1, 2)
 
 
 class Outbox:
@@ -93,26 +102,29 @@ class Outbox:
 class BatchPacker:
     """Collects the images of one batch after another."""
 
-    def __init__(self, side: int, in_turns: bool = False) -> None:
-        self.side = side
+    def __init__(self, side: int, values: ValueMap | None = None, in_turns: bool = False) -> None:
+        self.side, self.values = side, values
+        self._channels, self._dtype = (len(values.bands), torch.int16) if values else (3, torch.uint8)
         self._pixels = Outbox(in_turns)
         self._sizes: list[tuple[int, int]] = []
 
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def add(self, image: Image.Image) -> None:
+    def add(self, image: Decoded) -> None:
         self._pixels.append(image.tobytes())
         self._sizes.append((image.height, image.width))
 
     def finish(self, keys: ArrayLike, indices: Sequence[int] = (), broken: dict[str, str] | None = None) -> ImageBatch:
-        self._pixels.append(bytes(3 * self.side))
+        self._pixels.append(bytes(self._channels * self._dtype.itemsize * self.side))
         sizes, self._sizes = self._sizes, []
         return ImageBatch(
             pixels=self._pixels.send(),
             sizes=torch.tensor(sizes, dtype=torch.int64).view(-1, 2),
             keys=torch.tensor(np.asarray(keys, np.int64)),
             side=self.side,
+            channels=self._channels,
+            dtype=self._dtype,
             indices=list(indices),
             broken=broken or {},
         )

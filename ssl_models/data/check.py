@@ -14,13 +14,18 @@ import numpy as np
 
 from ssl_models.config.shared import DataConfig
 from ssl_models.console import with_progress
-from ssl_models.data.decode import BrokenImage, decode
+from ssl_models.data.contact_sheet import SIDE, draw_sheet
+from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import UNLABELLED, Images, checksum
+from ssl_models.data.levels import decode_as
+from ssl_models.data.rasters import MAX_BANDS
 from ssl_models.data.sources import open_source, refuse_table_settings
 from ssl_models.data.splits import WHOLE, training_split
+from ssl_models.data.value_survey import channel_lines, describe_channels, fit_to_data
 from ssl_models.data.workers import in_parallel
 from ssl_models.errors import UserError
 from ssl_models.outputs import write_report
+from ssl_models.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -63,20 +68,32 @@ def image_checks(data: DataConfig) -> Checks:
     return Checks(open_splits, inspect_image)
 
 
-def run_checks(checks: Checks, location: str, split: str | None, workers: int, json: Path | None) -> None:
+def run_checks(
+    checks: Checks, data: DataConfig, split: str | None, workers: int, json: Path | None, sheet: Path | None = None
+) -> None:
     """Report on `split` or on all of them, and then raise a `UserError` if anything is broken or wrong."""
+    location, preprocessing = str(data.data), None
     with noting_messages() as notes:
         splits = checks.open()
         names = [training_split(splits, split, location)] if split is not None or WHOLE in splits else sorted(splits)
         opened = {name: splits[name]() for name in names}
+        if checks.unit == "images":
+            first = opened[next((name for name in names if "train" in name.lower()), names[0])]
+            preprocessing = fit_to_data(Preprocessing(image_size=SIDE), first, data.pixels, shows_channels=False)
+            opened = {name: own.read_as(preprocessing.values) for name, own in opened.items()}
+            if sheet:
+                draw_sheet(first.read_as(preprocessing.values), preprocessing, sheet)
     unit, parts = checks.unit, list(opened.values())
     found = {x: (own, inspect_all(partial(checks.inspect, own), len(own), workers, unit)) for x, own in opened.items()}
     reports, copies = dict[str, Report](), find_copies(found)
     for number, (name, (own, findings)) in enumerate(found.items()):
         report = summarize(with_sole_class(own, parts), findings, unit) | copies[name]
+        report |= {"channels": describe_channels(own, preprocessing)} if preprocessing else {}
         reports[name or "all"] = report = report | checks.summarize(own, findings, parts[:number]) | {"notes": notes}
         title = f"{location} ({name})" if name else location
         log.info("\n".join([title, *describe(report, unit), *checks.describe(report)]))
+    if preprocessing and (sheet or preprocessing.values):
+        log.info(f"Drew {sheet}." if sheet else "To see what a network would see, add --contact-sheet FILE.png.")
     write_report(json, reports)
     _refuse_problems(reports.values(), unit)
 
@@ -93,7 +110,7 @@ def _refuse_problems(reports: Collection[Report], unit: str) -> None:
 def inspect_image(images: Images, index: int) -> Finding:
     try:
         content = images.read(index)
-        return Finding(checksum(content), decode(content, _CANVAS)[1])
+        return Finding(checksum(content), decode_as(content, images.values, _CANVAS)[1])
     except BrokenImage as error:
         return Finding(problem=str(error))
 
@@ -154,6 +171,7 @@ def describe(report: Report, kind: str) -> Iterator[str]:
     for name, unit in (("width", "pixels"), ("height", "pixels"), ("length", "seconds")):
         if sizes := report.get(name):
             yield f"  {name}: {sizes[0]:,} to {sizes[2]:,} {unit}, median {sizes[1]:,}"
+    yield from channel_lines(report.get("channels", ()), MAX_BANDS)
     if ranked := ranking(report["classes"]):
         yield f"  {len(report['classes']):,} {'classes' if kind == 'images' else 'folders'}: {ranked}"
         if report["unlabelled"]:

@@ -21,6 +21,12 @@ def greyscale(images: Tensor, chosen: Tensor) -> Tensor:
     return torch.where(_per_image(chosen), grey(images), images)
 
 
+def gain_and_offset(images: Tensor, amounts: Tensor) -> Tensor:
+    """For standardised images of any C channels. `amounts` are (N, 2 * C): the offsets, then the gains less 1."""
+    offsets, gains = amounts[..., None, None].chunk(2, dim=1)
+    return images * (1 + gains) + offsets
+
+
 def jitter(images: Tensor, amounts: Tensor, order: Tensor) -> Tensor:
     """Change brightness, contrast, saturation and hue, in an order of each image's own.
 

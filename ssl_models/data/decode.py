@@ -26,8 +26,11 @@ SUFFIXES |= {"ppm", "pgm", "pbm", "pnm"}
 LATER_SUFFIXES = {"apng", "dds", "dib", "j2c", "j2k", "jif", "jpf", "jpx", "pcx", "pjpeg", "qoi", "sgi", "tga"}
 """Those that the first release passed over."""
 SUFFIXES |= LATER_SUFFIXES
+DICOM_SUFFIXES = {"dcm", "dicom", "ima"}
+ARRAY_SUFFIXES = {"npy", *DICOM_SUFFIXES}
+"""These count as images only where there are hardly any others, since they also hold labels, features and reports."""
 UNREADABLE_SUFFIXES = dict.fromkeys(
-    ("arw", "cr2", "cr3", "dcm", "dng", "exr", "jxl", "nef", "orf", "psd", "raf", "rw2", "svg"),
+    ("arw", "cr2", "cr3", "dng", "exr", "jxl", "nef", "orf", "psd", "raf", "rw2", "svg"),
     "convert them to JPEG or PNG",
 )
 """Image formats that cannot be read, each with its remedy."""
@@ -89,7 +92,7 @@ def open_image(content: bytes) -> Image.Image:
         most = MAX_PIXELS if image.format in _CHEAP_FORMATS else MAX_COSTLY_PIXELS
         if image.width * image.height <= most:
             return image
-    raise BrokenImage(f"it has more than {most:,} pixels; shrink it or cut it into tiles")
+    raise BrokenImage(f"it has more than {most:,} pixels; shrink it, or save it as a tiled TIFF and add --tile-size")
 
 
 def _decode(content: bytes, longest: int, exact: bool, may_be_cut: bool = False) -> tuple[Image.Image, tuple[int, int]]:
@@ -128,19 +131,23 @@ def _shown(image: Image.Image, longest: int) -> Image.Image:
     image = _to_rgb(image)
     if max(image.size) > longest:
         # For shrinking, Hamming is about as sharp as bicubic, with half the taps.
-        image = image.resize(_fit(image.size, longest), Image.Resampling.HAMMING, reducing_gap=3)
+        image = image.resize(fitted_size(image.size, longest), Image.Resampling.HAMMING, reducing_gap=3)
     return image
 
 
-def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:
+def fitted_size(size: tuple[int, int], longest: int) -> tuple[int, int]:
     scale = longest / max(size)
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 def _read_at_least(image: Image.Image, longest: int) -> None:
     if max(image.size) > longest:
-        image.draft(None, _fit(image.size, longest))  # A JPEG decodes at 1/2, 1/4 or 1/8 size for much less.
+        image.draft(None, fitted_size(image.size, longest))  # A JPEG decodes at 1/2, 1/4 or 1/8 size for much less.
     image.load()
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    return image.size[::-1] if _orientation(image) in _QUARTER_TURNS else image.size
 
 
 def _orientation(image: Image.Image) -> int:

@@ -16,6 +16,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from ssl_models.data.batches import ImageBatch, Outbox
 from ssl_models.data.decode import BrokenImage, decode
 from ssl_models.data.images import Images, Rows
+from ssl_models.data.levels import Decoded, decode_as
 from ssl_models.data.readers import BatchReader
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
@@ -76,11 +77,11 @@ class JpegReader(BatchReader):
         super().__init__(images, side, replace=True, spare_pairs=spare_pairs)
         self._files, self._layout = Outbox(in_turns=True), list[tuple[int, int, int]]()
 
-    def read(self, index: int) -> Jpeg | Image.Image:
+    def read(self, index: int) -> Jpeg | Decoded:
         content = self.images.read(index)
-        return as_plain_jpeg(content, self.packer.side) or decode(content, self.packer.side)[0]
+        return as_plain_jpeg(content, self.packer.side) or decode_as(content, None, self.packer.side)[0]
 
-    def add(self, decoded: Jpeg | Image.Image, key: int) -> None:
+    def add(self, decoded: Jpeg | Decoded, key: int) -> None:
         if isinstance(decoded, Jpeg):
             self._files.append(decoded.content)
         else:

@@ -5,6 +5,7 @@ import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
@@ -14,8 +15,17 @@ from time import perf_counter
 import numpy as np
 
 from ssl_models.compatibility import correction
-from ssl_models.data.decode import LATER_SUFFIXES, MAX_FILE_BYTES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
+from ssl_models.data.decode import (
+    ARRAY_SUFFIXES,
+    DICOM_SUFFIXES,
+    LATER_SUFFIXES,
+    MAX_FILE_BYTES,
+    SUFFIXES,
+    UNREADABLE_SUFFIXES,
+    BrokenImage,
+)
 from ssl_models.data.images import Images, PackedBytes, Rows, Store
+from ssl_models.data.rasters import is_dicom
 from ssl_models.data.splits import WHOLE, is_split_layout
 from ssl_models.errors import UserError
 from ssl_models.outputs import users_files
@@ -46,11 +56,27 @@ def is_hidden(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name in ("__MACOSX", "@eaDir")
 
 
-def image_rows(paths: Sequence[str], location: object, used: Collection[int] = ()) -> list[int]:
+def image_suffixes(suffixes: Sequence[str], read: Callable[[int], bytes] | None = None) -> set[str]:
+    """Those that count as images among these. With `read`, DICOM files count that have a number or no suffix."""
+    counts = Counter(suffixes)
+    known = SUFFIXES if correction(LATER_SUFFIXES & counts.keys()) else SUFFIXES - LATER_SUFFIXES
+    bare, most_photos = {x for x in counts if not x.strip("0123456789")}, sum(counts[x] for x in known) * 10
+    if read and sum(counts[x] for x in bare) > most_photos:
+        rows = [row for row, ending in enumerate(suffixes) if ending in bare]
+        with suppress(BrokenImage):
+            if correction(is_dicom(read(rows[len(rows) // 2]))):
+                return bare | DICOM_SUFFIXES
+    arrays = max(DICOM_SUFFIXES, {"npy"}, key=lambda own: sum(counts[x] for x in own))
+    return arrays if correction(sum(counts[x] for x in arrays) > most_photos) else known
+
+
+def image_rows(
+    paths: Sequence[str], location: object, used: Collection[int] = (), read: Callable[[int], bytes] | None = None
+) -> list[int]:
     """Which paths are images. Reports the rest that are not `used`, and refuses a source with none."""
     suffixes = list(map(suffix, paths))
-    known = SUFFIXES if correction(LATER_SUFFIXES.intersection(suffixes)) else SUFFIXES - LATER_SUFFIXES
-    rows = [row for row, ending in enumerate(suffixes) if ending in known]
+    known = image_suffixes(suffixes, read)
+    rows = [row for row, ending in enumerate(suffixes) if ending in known and not paths[row].endswith("DICOMDIR")]
     others = Counter(ending for row, ending in enumerate(suffixes) if ending not in known and row not in used)
     unreadable = [
         f"{count:,} .{ending} file(s) in {location} cannot be read and are left out: {UNREADABLE_SUFFIXES[ending]}."
@@ -60,10 +86,14 @@ def image_rows(paths: Sequence[str], location: object, used: Collection[int] = (
     rest = [(ending, count) for ending, count in others.most_common() if ending not in UNREADABLE_SUFFIXES]
     ignored = ", ".join(f"{count:,} {'.' + ending if ending else 'without a suffix'}" for ending, count in rest[:6])
     if not rows:
-        remedy = " ".join(unreadable) or f"Images are files that end in {', '.join(sorted(SUFFIXES))}."
+        remedy = " ".join(unreadable) or f"Images are files that end in {', '.join(sorted(SUFFIXES | ARRAY_SUFFIXES))}."
         raise UserError(f"{location} holds no images{f' (other files: {ignored})' if ignored else ''}. {remedy}")
     for message in unreadable:
         log.warning(message)
+    if arrays := sum(others[x] for x in DICOM_SUFFIXES):
+        log.warning(
+            f"{arrays:,} DICOM file(s) in {location} lie among other images, and are left out. Give them alone."
+        )
     if ignored:
         log.info(f"Not images, and ignored, in {location}: {ignored}.")
     return rows

@@ -48,13 +48,27 @@ def centre_crops(sizes: Tensor, preprocessing: Preprocessing) -> Tensor:
     return torch.cat([((whole - kept) / 2).round(), kept], dim=-1)
 
 
-def crop_boxes(crops: Tensor, flipped: Tensor, sizes: Tensor) -> Tensor:
-    """(..., 4) x0, y0, x1, y1 in 0..1: where a view's first and last column and row came from."""
+def crop_boxes(crops: Tensor, flipped: Tensor, sizes: Tensor, orientation: Tensor | None = None) -> Tensor:
+    """(..., 4) x0, y0, x1, y1 in 0..1: where a view's first and last column and row came from.
+
+    With an `orientation`, as `reoriented` takes it, a fifth value is 1 for a view that was then transposed.
+    """
     left, top, width, height = crops.unbind(-1)
     last_row, last_column = (sizes - 1).clamp(min=1).unbind(-1)
     x0, x1 = left / last_column, (left + width - 1) / last_column
     y0, y1 = top / last_row, (top + height - 1) / last_row
-    return torch.stack([torch.where(flipped, x1, x0), y0, torch.where(flipped, x0, x1), y1], dim=-1)
+    x0, x1 = torch.where(flipped, x1, x0), torch.where(flipped, x0, x1)
+    if orientation is None or not orientation.shape[-1]:
+        return torch.stack([x0, y0, x1, y1], dim=-1)
+    upended, transposed = orientation.unbind(-1)
+    return torch.stack([x0, torch.where(upended, y1, y0), x1, torch.where(upended, y0, y1), transposed.to(x0)], dim=-1)
+
+
+def reoriented(images: Tensor, orientation: Tensor) -> Tensor:
+    """(N, C, S, S). The (N, 2) `orientation` says whose rows are reversed, and which are then transposed."""
+    upended, transposed = orientation[..., None, None, None].unbind(1)
+    images = torch.where(upended, images.flip(2), images)
+    return torch.where(transposed, images.mT, images)
 
 
 def resized_crops(
@@ -63,14 +77,14 @@ def resized_crops(
     """Antialiased crops.
 
     Args:
-        canvas: (B, 3, H, W) values in 0..255, in the precision of the products. Pixels outside a crop have no effect.
+        canvas: (B, C, H, W) values in 0..255, in the precision of the products. Pixels outside a crop have no effect.
         crops: (B, V, 4) left, top, width and height.
         flipped: (B, V) which views are mirrored.
         size: Side of the result.
         kernel: How pixels are weighted.
 
     Returns:
-        (V * B, 3, size, size), view-major, in 0..255.
+        (V * B, C, size, size), view-major, in 0..255.
     """
     left, top, width, height = crops.unbind(-1)
     columns = _resizing_matrix(left, width, size, canvas.shape[3], flipped, kernel).to(canvas.dtype)
@@ -99,7 +113,7 @@ def _resizing_matrix(
 
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
-    """Blur square images (N, 3, S, S), each by its own `sigma` (N,); 0 leaves an image as it is.
+    """Blur square images (N, C, S, S), each by its own `sigma` (N,); 0 leaves an image as it is.
 
     This is Pillow's Gaussian: three passes of an extended box filter (Gwosdek et al. 2011), edges repeated.
     """

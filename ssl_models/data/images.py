@@ -1,6 +1,7 @@
 """A set of encoded images with random access, whatever holds their bytes."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ import unicodedata
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Protocol, Self
 
 import numpy as np
@@ -17,8 +18,10 @@ from numpy.typing import NDArray
 
 from ssl_models.compatibility import correction
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.levels import Decoded, decode_as
 from ssl_models.errors import UserError
 from ssl_models.in_hand import take_in_hand
+from ssl_models.preprocessing import ValueMap
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +80,8 @@ class Images:
     classes: Sequence[str]
     folders: Sequence[str] = field(default=(), kw_only=True)
     """The names of the innermost folders that hold them all, below that of their split."""
+    values: ValueMap | None = field(default=None, kw_only=True)
+    """How they are decoded. None reads them as 8-bit photos."""
 
     @classmethod
     def with_class_names(
@@ -102,6 +107,12 @@ class Images:
 
     def name(self, index: int) -> str:
         return self.store.name(int(self.rows[index]))
+
+    def decode(self, index: int, longest: int, exact: bool = False) -> tuple[Decoded, tuple[int, int]]:
+        return decode_as(self.read(index), self.values, longest, exact)
+
+    def read_as(self, values: ValueMap | None) -> Self:
+        return replace(self, values=values)
 
     def checksum(self, index: int) -> str:
         """Of a file's bytes; empty if it has none or cannot be read."""
@@ -131,6 +142,7 @@ class Images:
     def fingerprint(self) -> str:
         """Covers the order, label and byte size of every image, and the bytes of a few; not where they are kept."""
         digest = hashlib.sha256(self.labels.tobytes() + self.store.byte_sizes(self.rows).tobytes())
+        digest.update(json.dumps(astuple(replace(self.values, example=""))).encode() if self.values else b"")
         for index in np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_FILES)).round().astype(int):
             try:
                 digest.update(self.read(index))

@@ -13,8 +13,8 @@ import numpy as np
 
 from ssl_models.compatibility import correction
 from ssl_models.data.csv_files import decode_text
-from ssl_models.data.decode import SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
-from ssl_models.data.folders import Listing, image_rows, suffix
+from ssl_models.data.decode import DICOM_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
+from ssl_models.data.folders import Listing, image_rows, image_suffixes, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.path_lists import list_paths
 from ssl_models.data.sources import TableSplits, locate
@@ -39,6 +39,7 @@ _OTHER_LABELS = {
     "gz",
     *_TEXTS,
     *UNREADABLE_SUFFIXES,
+    *DICOM_SUFFIXES,
 }
 _FORMS = "PNG, TIFF or .npy"
 _COCO = re.compile(r"(instances_|panoptic_|stuff_|coco)[^/]*\.json$", re.IGNORECASE)
@@ -86,14 +87,12 @@ class LabelFolders:
 
     def __init__(self, listing: Listing, image_folder: str | None, for_masks: bool) -> None:
         self.location, self._store, paths = listing.location, listing.store, listing.paths
-        usable = sorted(
-            (row for row, path in enumerate(paths) if suffix(path) in LABEL_SUFFIXES), key=paths.__getitem__
-        )
+        wanted = IMAGE_FOLDERS if image_folder is None else (image_folder.casefold(),)
+        usable = sorted((row for row, path in enumerate(paths) if _is_usable(path, wanted)), key=paths.__getitem__)
         if not usable:
             image_rows(paths, self.location)  # It says why there are none.
         parts = dict(zip(usable, below_shared_folder([paths[row] for row in usable]), strict=True))
         folders = {(depth, name) for own in {x[:-1] for x in parts.values()} for depth, name in enumerate(own)}
-        wanted = IMAGE_FOLDERS if image_folder is None else (image_folder.casefold(),)
         masks = sorted((depth, name) for depth, name in folders if is_mask_name(name))
         named = [(depth, wanted.index(name)) for depth, name in folders if name in wanted]
         named = [x for x in named if not for_masks or x[0] in dict(masks)]
@@ -117,7 +116,9 @@ class LabelFolders:
             by_folder[own[depth] if len(own) > depth + 1 else ""].append(row)
         holders = [images] if images else [name for name in by_folder if not is_mask_name(name)]
         self._label_rows = {name: rows for name, rows in by_folder.items() if name and name not in holders}
-        rows = [row for name in holders for row in by_folder[name] if suffix(paths[row]) != "npy"]
+        rows = [row for name in holders for row in by_folder[name]]
+        known = image_suffixes([suffix(paths[row]) for row in rows])
+        rows = [row for row in rows if suffix(paths[row]) in (SUFFIXES if known <= SUFFIXES else known)]
         self._rows = np.array(sorted(rows, key=paths.__getitem__), np.int64)
         # A file is known by its path without the folder that says what it is.
         dropped = {*self._label_rows, *(holders if len(holders) == 1 else ())}
@@ -136,6 +137,7 @@ class LabelFolders:
                 "Draw them as a folder of masks beside the images', for example with pycocotools."
             )
         images = {name for path in paths if suffix(path) in SUFFIXES for name in path.casefold().split("/")[:-1]}
+        images |= {*IMAGE_FOLDERS}
         folders = sorted(x for x in self._others.keys() - images if is_mask_name(x) or self._others[x] not in _TEXTS)
         if folders:
             raise UserError(self.why_absent(folders[0]))
@@ -203,6 +205,11 @@ class LabelFolders:
             places = match_labels(images, labels, lambda at: self._store.name(rows[at]), (source, task))
             self._matches[source, task] = np.append(rows, MISSING)[places]
         return self._store, self._matches[source, task][self.splits[split]]
+
+
+def _is_usable(path: str, image_folders: Collection[str]) -> bool:
+    is_scan = suffix(path) in DICOM_SUFFIXES and any(part in image_folders for part in path.casefold().split("/"))
+    return is_scan or suffix(path) in LABEL_SUFFIXES
 
 
 def _named_by(line: str, places: Mapping[str, list[int]]) -> list[int]:

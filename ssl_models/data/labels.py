@@ -1,6 +1,5 @@
 """A label's file as an array: a mask, or any other map with a value for each pixel."""
 
-import io
 import math
 import warnings
 from contextlib import suppress
@@ -11,10 +10,10 @@ from PIL import Image, ImageOps
 
 from ssl_models.data.decode import BrokenImage, open_image
 from ssl_models.data.images import Images
+from ssl_models.data.rasters import NPY, read_npy
 from ssl_models.data.repairs import repaired
 from ssl_models.errors import UserError
 
-_NPY = b"\x93NUMPY"
 _ASPECT_TOLERANCE = 0.05
 _PALETTES_COMPARED = 32
 _MOST_PIXELS_KEPT = 1 << 25
@@ -62,7 +61,7 @@ class Label(NamedTuple):
 def read_label(content: bytes, name: str, palette: Literal["classes", "levels", "colours"] = "classes") -> Label:
     """Raises `BrokenImage` or `WrongLabel`. `palette` says what a palette image's pixels stand for."""
     try:
-        values, is_lossy = (_array(content), False) if content.startswith(_NPY) else _image(content, palette)
+        values, is_lossy = (read_npy(content), False) if content.startswith(NPY) else _image(content, palette)
     except MemoryError:
         raise UserError(f"Out of memory while decoding {name}. Shrink it, or lower --num-workers.") from None
     except BrokenImage as error:
@@ -74,14 +73,6 @@ def read_label(content: bytes, name: str, palette: Literal["classes", "levels", 
         raise WrongLabel(f"is an array of {values.dtype} with the shape {values.shape}, and no map of numbers")
     is_planar = values.ndim == 3 and values.shape[2] > 4 >= len(values)
     return Label(values.transpose(1, 2, 0) if is_planar else np.atleast_3d(values), is_lossy)
-
-
-def _array(content: bytes) -> np.ndarray:
-    stream, header = io.BytesIO(content), np.lib.format.read_array_header_1_0
-    shape = (header if np.lib.format.read_magic(stream)[0] == 1 else np.lib.format.read_array_header_2_0)(stream)[0]
-    if not 0 < math.prod(shape) <= len(content):
-        raise ValueError("the header does not describe the file")
-    return np.load(io.BytesIO(content), allow_pickle=False)
 
 
 def _image(content: bytes, palette: str) -> tuple[np.ndarray, bool]:

@@ -4,49 +4,64 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from ssl_models.data.batches import BatchPacker, ImageBatch
-from ssl_models.data.decode import BrokenImage, decode, prepare
+from ssl_models.data.decode import BrokenImage, prepare
 from ssl_models.data.folders import read_file
+from ssl_models.data.levels import Decoded, decode_as, from_raster
+from ssl_models.data.rasters import from_array
 from ssl_models.data.views import CentreView
 from ssl_models.errors import UserError
-from ssl_models.preprocessing import Preprocessing, canvas_for
+from ssl_models.preprocessing import Preprocessing, ValueMap, canvas_for
 
-ImageLike = Image.Image | str | PathLike[str]
+ImageLike = Image.Image | np.ndarray | str | PathLike[str]
 
 
-def pack_images(images: Sequence[ImageLike], side: int = 512, keys: Sequence[int] | None = None) -> ImageBatch:
+def pack_images(
+    images: Sequence[ImageLike],
+    side: int = 512,
+    keys: Sequence[int] | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> ImageBatch:
     """A batch for `RandomViews`. It serves as a DataLoader's `collate_fn`.
 
     Args:
-        images: Pillow images or files, of any sizes.
+        images: Pillow images, arrays or files, of any sizes.
         side: Images with a longer side are shrunk. The views' cost grows with its square.
         keys: One integer for each image, which decides its views. Unset: drawn from torch's generator.
+        preprocessing: For other data than 8-bit photos, a loaded backbone's `preprocess.preprocessing`.
     """
     if keys is not None and len(keys) != len(images):
         raise UserError(f"keys has {len(keys)} values, for {len(images)} images. Give one for each.")
-    packer = BatchPacker(side)
+    packer = BatchPacker(side, preprocessing.values if preprocessing else None)
     for image in images:
         try:
-            packer.add(
-                prepare(image.copy(), side)
-                if isinstance(image, Image.Image)
-                else decode(read_file(fspath(image)), side)[0]
-            )
+            packer.add(_decoded(image, packer.values, side))
         except BrokenImage as error:
-            raise UserError(f"Cannot read {image}: {error}.") from None
+            raise UserError(
+                f"Cannot read {'the array' if isinstance(image, np.ndarray) else image}: {error}."
+            ) from None
     return packer.finish(torch.randint(2**62, (len(images),)).numpy() if keys is None else keys)
+
+
+def _decoded(image: ImageLike, values: ValueMap | None, side: int) -> Decoded:
+    if isinstance(image, Image.Image) and values is None:
+        return prepare(image.copy(), side)
+    if isinstance(image, Image.Image | np.ndarray):
+        return from_raster(from_array(np.asarray(image)), values, side)
+    return decode_as(read_file(fspath(image)), values, side)[0]
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """A Pillow image or a file -> (3, S, S), exactly as evaluate_backbone and embed_images prepare it."""
+    """A Pillow image, an array or a file -> (channels, S, S), exactly as scoring and embedding prepare it."""
 
     preprocessing: Preprocessing
 
     def __call__(self, image: ImageLike) -> Tensor:
-        batch = pack_images([image], canvas_for(self.preprocessing.image_size), keys=[0])
+        batch = pack_images([image], canvas_for(self.preprocessing.image_size), [0], self.preprocessing)
         return CentreView(self.preprocessing)(batch)[0].contiguous()

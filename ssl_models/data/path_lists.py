@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ssl_models.compatibility import correction
 from ssl_models.data.csv_files import SEPARATORS, Table, find_table, plain_name, read_text, split_cells
-from ssl_models.data.decode import SUFFIXES, UNREADABLE_SUFFIXES
+from ssl_models.data.decode import ARRAY_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
 from ssl_models.data.folders import FileStore, Listing, Splits, image_rows, split_by_folders, suffix
 from ssl_models.data.images import LABEL_NAMES
 from ssl_models.data.splits import is_split_name
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 4 << 30
 MAX_LINE = 8192
 _FORM = "Without a header, each line must start with an image's path; a label may follow after a space, tab or comma."
-_ENDINGS = SUFFIXES | set(UNREADABLE_SUFFIXES)
+_ENDINGS = SUFFIXES | ARRAY_SUFFIXES | set(UNREADABLE_SUFFIXES)
 # A path ends at its suffix, so it may hold spaces and commas without quotes.
 _PATH_END = re.compile(rf"""\.(?:{"|".join(sorted(_ENDINGS))})(?=["']?(?:$| [^/]*$| *[\t,;|]))""", re.IGNORECASE)
 _LABEL = re.compile(r"""["']? *[\t,;|]? *(?:"([^"]*)"|([^\t,;|]*))""")

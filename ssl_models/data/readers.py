@@ -11,8 +11,9 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ssl_models.data.batches import BatchPacker, ImageBatch
 from ssl_models.data.broken import FATAL
-from ssl_models.data.decode import BrokenImage, decode
+from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import Images, Rows
+from ssl_models.data.levels import decode_as
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.distributed import process_count, process_index
 from ssl_models.errors import UserError
@@ -32,7 +33,7 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 
     def __init__(self, images: Images, side: int, replace: bool, spare_pairs: Rows | None = None) -> None:
         self.images, self.replace, self.spare_pairs = images, replace, spare_pairs
-        self.packer = BatchPacker(side, in_turns=True)
+        self.packer = BatchPacker(side, images.values, in_turns=True)
 
     def __getitem__(self, request: tuple[Rows, Rows]) -> ImageBatch | UserError:
         indices, keys = [], []
@@ -54,7 +55,7 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 
     def read(self, index: int) -> Any:
         """What `add` takes."""
-        return decode(self.images.read(index), self.packer.side)[0]
+        return self.images.decode(index, self.packer.side)[0]
 
     def add(self, decoded: Any, key: int) -> None:
         self.packer.add(decoded)
@@ -82,8 +83,8 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 class StreamReader(IterableDataset[ImageBatch | UserError]):
     """Full batches without end. A broken image gives way to the next one."""
 
-    def __init__(self, stream: Stream, side: int, batch_size: int, seed: int, first_step: int) -> None:
-        self.stream, self.batch_size, self.packer = stream, batch_size, BatchPacker(side)
+    def __init__(self, stream: Stream, packer: BatchPacker, batch_size: int, seed: int, first_step: int) -> None:
+        self.stream, self.batch_size, self.packer = stream, batch_size, packer
         self.share = seed, first_step, process_index(), process_count()
 
     def __iter__(self) -> Iterator[ImageBatch | UserError]:
@@ -93,7 +94,7 @@ class StreamReader(IterableDataset[ImageBatch | UserError]):
         try:
             for name, content in self.stream.files(*self.share):
                 try:
-                    self.packer.add(decode(content, self.packer.side)[0])
+                    self.packer.add(decode_as(content, self.packer.values, self.packer.side)[0])
                     failures = 0
                 except BrokenImage as error:
                     broken[name], failures = str(error), failures + 1

@@ -43,7 +43,7 @@ def open_listing(listing: Listing, label_column: str | None) -> Splits:
     finder = _Finder(listing.paths) if tables else None
     found = {row: own for row, x in tables.items() if finder and (own := finder.match(listing, row, x))}
     found = found if correction(found) else {}
-    rows = image_rows(listing.paths, listing.location, used=found)
+    rows = image_rows(listing.paths, listing.location, found, listing.store.read)
     labels = {image: x.label for own in found.values() for image, x in own if x.label}
     if label_column is not None and not labels:
         raise UserError(f"--label-column is {label_column}, but no table in {listing.location} gives such labels.")

@@ -8,11 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -27,11 +27,14 @@ from ssl_models.data.path_lists import open_path_list
 from ssl_models.data.repositories import declared_splits
 from ssl_models.data.side_tables import open_listing, side_tables
 from ssl_models.data.splits import WHOLE, evaluation_split, scored_split, splits_of_shards, training_split
+from ssl_models.data.tiles import tiled
 from ssl_models.data.webdataset import is_webdataset
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.outputs import users_files
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Images)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+|@[\w./-]+){0,2}")
 _LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
@@ -108,6 +111,17 @@ def refuse_table_settings(config: DataConfig, source: Source, other: Source | No
 
 
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
+    source = _open_whole_images(location, config, flag)
+    return replace(source, splits=in_tiles(source.splits, config.tile_size, tiled))
+
+
+def in_tiles(
+    splits: Mapping[str, Callable[[], S]], size: int | None, cut: Callable[[S, int], S]
+) -> dict[str, Callable[[], S]]:
+    return {name: partial(lambda own: cut(own(), size), own) if size else own for name, own in splits.items()}
+
+
+def _open_whole_images(location: str, config: DataConfig, flag: str) -> Source:
     if location == DEMO_DATA:
         return Source(open_demo())
     found = locate(location, config.streaming, flag)
@@ -143,7 +157,7 @@ def locate(location: str, streaming: bool, flag: str) -> Listing | TableSplits |
         if path.is_dir():
             return _in_folder(location, streaming, path, None)
         if path.is_file():
-            if path.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow")):
+            if path.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow", ".tif", ".tiff")):
                 return _among(location, streaming, path.parent, [path.name])
             if suffix(path.name) in _LIST_SUFFIXES:
                 return path

@@ -9,8 +9,9 @@ import numpy as np
 
 from ssl_models.compatibility import correction
 from ssl_models.data.identities import by_identity
-from ssl_models.data.images import Images, count_shared
-from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.data.images import Images, Rows, count_shared
+from ssl_models.data.randomness import Purpose, hash_keys, permutation
+from ssl_models.data.tiles import TileStore
 from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
 
@@ -132,7 +133,20 @@ def hold_out(images: S, share: float) -> tuple[S, S | None]:
     if count < FEWEST_HELD_OUT:
         return images, None
     order = permutation(len(images), Purpose.SUBSET)
+    if isinstance(images.store, TileStore):
+        order, count = _whole_scenes(images.store.scenes_of(images.rows), count)
+        if not count:
+            return images, None
     return images.take(np.sort(order[count:])), images.take(np.sort(order[:count]))
+
+
+def _whole_scenes(scenes: Rows, least: int) -> tuple[Rows, int]:
+    """An order of tiles by scene, and how many of the first make whole scenes: `least` or more, but at most half."""
+    turns = hash_keys(Purpose.SUBSET, scenes)
+    order = np.argsort(turns, kind="stable")
+    ends = np.flatnonzero(np.diff(turns[order], append=-1)) + 1
+    ends = ends[2 * ends <= len(scenes)]
+    return order, int(ends[min(int(ends.searchsorted(least)), len(ends) - 1)]) if len(ends) else 0
 
 
 def hold_out_identities(images: Images, share: float) -> tuple[Images, Images | None]:

@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -68,11 +69,9 @@ class Stream:
                     yield name, content
 
     def _file(self, row: dict[str, Any]) -> tuple[str, bytes]:
-        cell = self._columns.cell(row)
-        try:
-            content = cell_bytes(cell, self._root)
-        except BrokenImage:
-            content = b""
+        cell, content = None, b""
+        with suppress(BrokenImage):
+            content = cell_bytes(cell := self._columns.cell(row), self._root)
         path = cell.get("path") if isinstance(cell, dict) else cell if isinstance(cell, str) else None
         return f"{self._location}, {path or f'the image with CRC-32 {zlib.crc32(content):08x}'}", content
 

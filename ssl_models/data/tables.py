@@ -15,6 +15,7 @@ from typing import Any
 
 from ssl_models.compatibility import correction
 from ssl_models.data.folders import suffix
+from ssl_models.data.rasters import as_npy, reading
 from ssl_models.data.splits import is_split_name
 from ssl_models.data.webdataset import fields_of
 
@@ -41,6 +42,7 @@ Tables = dict[str, Callable[[], Any]]
 _KEY = "__key__"
 _TEXT_FIELDS = ("cls", "cls2", "index", "inx", "id", "txt", "text", "transcript")
 IMAGE_NAMES = ("image", "img", "picture", "photo", *sorted(SUFFIXES), "image_path", "path", "file_name", "filename")
+_ARRAY_NAMES = ("npy", "pixels", "pixel_values", "array", "bands")
 
 
 @contextmanager
@@ -124,6 +126,8 @@ class Columns:
     label_key: str | None
     """Where the label's column holds JSON objects."""
     class_names: Sequence[str]
+    array_type: str | None = None
+    """Where the images are arrays."""
 
     @classmethod
     def find(cls, features: Mapping[str, Any], config: DataConfig, location: str) -> "Columns":
@@ -133,7 +137,11 @@ class Columns:
             forms[name.rpartition(".")[0] + "." if is_field and config.image_column is None else name].append(name)
         firsts = {own[0]: own for own in forms.values()}
         candidates = {name: kind for name, kind in features.items() if name in firsts}
-        image = _find_column(candidates, config.image_column, "--image-column", datasets.Image, IMAGE_NAMES, location)
+        image = _find_column(
+            candidates, config.image_column, "--image-column", datasets.Image, (*IMAGE_NAMES, *_ARRAY_NAMES), location
+        )
+        arrays = [name for name, kind in features.items() if _array_type(kind)]
+        image = image or (arrays[0] if len(arrays) == 1 else None)
         if image is None:
             raise UserError(f"{location} has no image column. Name it with --image-column: {', '.join(features)}.")
         kind = features[image]
@@ -141,10 +149,11 @@ class Columns:
         if not (
             isinstance(kind, datasets.Image)
             or is_struct
+            or image in arrays
             or str(getattr(kind, "dtype", "")).endswith(("binary", "string"))
         ):
             raise UserError(
-                f"Column {image!r} of {location} holds {kind}, not image files or their paths. "
+                f"Column {image!r} of {location} holds {kind}, not image files, their paths or arrays of pixels. "
                 f"Choose another with --image-column: {', '.join(features)}."
             )
         single = {
@@ -158,10 +167,11 @@ class Columns:
             label = dotted[0] if correction(dotted) else None
         column, key = inner.get(label or "", (label, None))
         images = firsts[image] if correction(len(firsts[image]) > 1) else [image]
-        return cls(images, column, key, getattr(features.get(label or ""), "names", None) or ())
+        return cls(images, column, key, getattr(features.get(label or ""), "names", None) or (), _array_type(kind))
 
     def cell(self, row: Mapping[str, Any]) -> Any:
-        return next(filter(None, (row[name] for name in self.images)), None)
+        cell = next(filter(None, (row[name] for name in self.images)), None)
+        return _array_file(cell, self.array_type) if cell and self.array_type else cell
 
     def class_name(self, value: Any) -> str | None:
         value = value if value is None or self.label_key is None else value[self.label_key]
@@ -178,6 +188,20 @@ class Columns:
             if isinstance(table.features[name], datasets.Image):
                 table = table.cast_column(name, datasets.Image(decode=False))
         return table
+
+
+def _array_type(feature: Any) -> str | None:
+    """The type of the numbers in a column of arrays, or of lists of lists."""
+    axes = 0
+    while hasattr(feature, "feature"):
+        feature, axes = feature.feature, axes + 1
+    dtype = str(getattr(feature, "dtype", ""))
+    return dtype if axes + len(getattr(feature, "shape", ())) > 1 and re.fullmatch(r"(u?int|float)\d+", dtype) else None
+
+
+def _array_file(cell: Any, dtype: str) -> bytes:
+    with reading():
+        return as_npy(np.array(cell, dtype))
 
 
 def _keys(feature: Any) -> list[str]:
@@ -214,8 +238,11 @@ class TableStore:
 
     def __init__(self, table: Any, columns: Sequence[str], location: str, root: Path) -> None:
         self._table, self._location, self._root = table.select_columns(list(columns)), location, root
+        self._holds_arrays = bool(_array_type(table.features[columns[0]]))
 
     def read(self, row: int) -> bytes:
+        if self._holds_arrays:
+            return _as_file(self._table.with_format("arrow")[row].column(0))
         return cell_bytes(next(filter(None, self._table[row].values()), None), self._root)
 
     def name(self, row: int) -> str:
@@ -228,7 +255,19 @@ class TableStore:
         return np.concatenate(sizes).astype(np.int64)[rows]
 
 
+def _as_file(cell: Any) -> bytes:
+    """Of one cell of an array column, without a Python number for each value."""
+    values, shape = getattr(cell.chunk(0), "storage", cell.chunk(0)), []
+    with reading():
+        while hasattr(values.type, "value_type"):
+            count, values = len(values), values.flatten()
+            shape.append(len(values) // max(count, 1))
+        return as_npy(values.to_numpy(zero_copy_only=False).reshape(shape))
+
+
 def _lengths(cells: Any) -> Any:
+    if hasattr(getattr(cells.type, "storage_type", cells.type), "value_type"):
+        return pa.chunked_array([pc.list_value_length(getattr(x, "storage", x)) for x in cells.chunks])
     if pa.types.is_struct(cells.type):
         cells = pc.struct_field(cells, "bytes" if "bytes" in cells.type.names else "path")
     return pc.binary_length(cells)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Generator, Sized
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 
 from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.config.shared import DEMO_DATA, DataConfig, SourceConfig
+from ssl_models.data.batches import BatchPacker
 from ssl_models.data.device_jpeg import JpegReader
 from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities
 from ssl_models.data.images import Images
@@ -22,6 +23,7 @@ from ssl_models.data.sources import open_splits, short_name
 from ssl_models.data.splits import hold_out, hold_out_identities
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
+from ssl_models.preprocessing import ValueMap
 
 if TYPE_CHECKING:
     from ssl_models.data.streams import Stream
@@ -76,6 +78,13 @@ class TrainingData:
     def unit(self) -> str:
         return "images" if self.pairs is None else "pairs"
 
+    def read_as(self, values: ValueMap | None) -> Self:
+        if values and self.decodes_on_device:
+            raise UserError("--decode-on-device takes only 8-bit photos as they are. Leave it out.")
+        return replace(
+            self, train=self.train.read_as(values), evaluation=self.evaluation and self.evaluation.read_as(values)
+        )
+
     def power_of_two(self, share: float, least: int, most: int) -> int:
         """The largest within a `share` of the training images and the two limits. A stream counts as endless."""
         fitting = most if self.stream else 1 << max(int(len(self.train) * share).bit_length() - 1, 0)
@@ -84,7 +93,8 @@ class TrainingData:
     def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
         """This process's micro-batches. Accelerate does not prepare the loader, as it would reshuffle a resumed run."""
         if self.stream is not None:
-            rows = StreamReader(self.stream, self.canvas_size, order.micro_batch_size, order.seed, order.steps.start)
+            packer = BatchPacker(self.canvas_size, self.train.values)
+            rows = StreamReader(self.stream, packer, order.micro_batch_size, order.seed, order.steps.start)
             return load_batches(rows, None, min(workers, self.stream.shards_per_process(order.processes)), device)
         order = replace(order, pairs=self.pairs)
         spare_pairs = None if self.pairs is None else self.pairs.draw(order.seed, epoch=0)

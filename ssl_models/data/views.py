@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from ssl_models.config.pretraining import MultiCropConfig, ViewChangesConfig
 from ssl_models.data import colour, geometry
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.randomness import uniform
+from ssl_models.data.levels import in_0_to_255
+from ssl_models.data.randomness import FIRST_OWN_DRAW, uniform
 from ssl_models.preprocessing import Preprocessing
 
 _DRAWS = (geometry.CROP_DRAWS, 5, 4, 4, 1)  # crop, five chances, jitter amounts, jitter order, blur sigma
+_FIRST_LATER_DRAW = FIRST_OWN_DRAW // 2
+_CHANNELS_OWN_CHANGE = 0.5
+"""A channel's own change of gain and offset, against the one that all channels share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +32,12 @@ class ViewSpec:
     blur: float = 0.0
     solarize: float = 0.0
     jitter_strength: tuple[float, float, float, float] = (0.4, 0.4, 0.2, 0.1)
-    """The largest change of brightness, contrast, saturation and hue."""
+    """The largest change of brightness, contrast, saturation and hue. Data without colour gets an offset of up to the
+    first, in standard deviations, and a gain of up to the second, and neither grey nor solarization."""
     blur_sigma: tuple[float, float] = (0.1, 2.0)
+    vertical_flip: float = 0.0
+    turn: float = 0.0
+    """A quarter turn to either side. This and the vertical flip follow the crop."""
 
 
 def two_views(changes: ViewChangesConfig, size: int, area: tuple[float, float]) -> list[ViewSpec]:
@@ -38,6 +46,8 @@ def two_views(changes: ViewChangesConfig, size: int, area: tuple[float, float]) 
         size=size,
         area=area,
         flip=changes.flip_probability,
+        vertical_flip=changes.vertical_flip_probability,
+        turn=changes.turn_probability,
         jitter=changes.jitter_probability,
         greyscale=changes.greyscale_probability,
         blur=changes.blur_probabilities[0],
@@ -55,13 +65,17 @@ class Draws(NamedTuple):
     greyed: Tensor
     sigma: Tensor
     solarized: Tensor
+    orientation: Tensor
+    """Whether the rows are reversed, and whether the view is then transposed. Empty where no view can be either."""
+    channel_amounts: Tensor
+    """Each channel's offset, and then each one's gain less 1. Empty for colour."""
 
 
 class ViewBatch(NamedTuple):
     views: list[Tensor]
-    """For each group of V views, (V * B, 3, S, S): view-major, standardised, channels-last."""
+    """For each group of V views, (V * B, channels, S, S): view-major, standardised, channels-last."""
     boxes: Tensor
-    """(all views, B, 4); see `crop_boxes`."""
+    """(all views, B, 4), or 5 where views may be turned; see `crop_boxes`."""
 
 
 class Standardize(nn.Module):
@@ -72,15 +86,19 @@ class Standardize(nn.Module):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(3, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(preprocessing.std).view(3, 1, 1))
+        self._is_colour = preprocessing.is_colour
+        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(preprocessing.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
     def undo(self, images: Tensor) -> Tensor:
-        """Back to 0..1, for display."""
-        return ((images * self.std + self.mean) / 255).clamp(0, 1)
+        """RGB in 0..1, for display. Without colour, each of the three is the mean of a third of the channels."""
+        if self._is_colour:
+            return ((images * self.std + self.mean) / 255).clamp(0, 1)
+        thirds = nn.functional.adaptive_avg_pool1d(images.movedim(-3, -1).flatten(0, -2), 3)
+        return (0.5 + thirds.view(*images.shape[:-3], *images.shape[-2:], 3).movedim(-1, -3) / 5).clamp(0, 1)
 
 
 class RandomViews(nn.Module):
@@ -96,6 +114,7 @@ class RandomViews(nn.Module):
 
     area: Tensor
     chances: Tensor
+    turning_chances: Tensor
     jitter_strength: Tensor
     blur_sigma: Tensor
 
@@ -107,13 +126,17 @@ class RandomViews(nn.Module):
         self.standardize = Standardize(preprocessing)
         self._render = self.render
         specs = [spec for group in groups for spec in group]
+        self._turns = any(spec.vertical_flip or spec.turn for spec in specs)
         for name, rows in {
             "area": [spec.area for spec in specs],
             "chances": [(spec.flip, spec.jitter, spec.greyscale, spec.blur, spec.solarize) for spec in specs],
+            "turning_chances": [(spec.vertical_flip, spec.turn, 0.5) for spec in specs],
             "jitter_strength": [spec.jitter_strength for spec in specs],
             "blur_sigma": [spec.blur_sigma for spec in specs],
         }.items():
-            self.register_buffer(name, torch.tensor(rows, dtype=torch.get_default_dtype())[:, None])
+            self.register_buffer(
+                name, torch.tensor(rows, dtype=torch.get_default_dtype())[:, None], name != "turning_chances"
+            )
 
     def compile_rendering(self, **options: Any) -> None:
         """`options` go to `torch.compile`."""
@@ -123,26 +146,43 @@ class RandomViews(nn.Module):
     def forward(self, batch: ImageBatch) -> ViewBatch:
         draws = self.draw(batch.keys, batch.sizes)
         views = self._render(batch.canvas(), draws)
-        return ViewBatch(views, geometry.crop_boxes(draws.crops, draws.flipped, batch.sizes))
+        return ViewBatch(views, geometry.crop_boxes(draws.crops, draws.flipped, batch.sizes, draws.orientation))
 
     def draw(self, keys: Tensor, sizes: Tensor) -> Draws:
         """From (B,) keys and (B, 2) heights and widths."""
         numbers = uniform(keys, 0, len(self.area) * sum(_DRAWS)).unflatten(1, (len(self.area), -1)).transpose(0, 1)
         crop, chance, amount, order, sigma = numbers.to(self.area.dtype).split(list(_DRAWS), dim=2)
         flipped, jittered, greyed, blurred, solarized = (chance < self.chances).unbind(2)
+        amounts = (2 * amount - 1) * self.jitter_strength * jittered[..., None]
+        orientation, channel_amounts = chance[..., :0], amounts[..., :0]
+        if self._turns:
+            upended, turned, is_left = (self._later_draws(keys, 0, 3) < self.turning_chances).unbind(2)
+            # A quarter turn is a flip and a transposition.
+            flipped, orientation = flipped ^ (turned & is_left), torch.stack([upended ^ (turned & ~is_left), turned], 2)
+        if not self.preprocessing.is_colour:
+            own = 2 * self._later_draws(keys, 3, 2 * self.preprocessing.channels).unflatten(2, (2, -1)) - 1
+            strength = _CHANNELS_OWN_CHANGE * self.jitter_strength[..., :2] * jittered[..., None]
+            channel_amounts = (amounts[..., :2, None] + own * strength[..., None]).flatten(2)
         return Draws(
             crops=geometry.random_crops(sizes, self.area, crop),
             flipped=flipped,
-            jitter_amounts=(2 * amount - 1) * self.jitter_strength * jittered[..., None],
+            jitter_amounts=amounts,
             jitter_order=order.argsort(dim=2, stable=True),
             greyed=greyed,
             sigma=torch.lerp(self.blur_sigma[..., 0], self.blur_sigma[..., 1], sigma[..., 0]) * blurred,
             solarized=solarized,
+            orientation=orientation,
+            channel_amounts=channel_amounts,
         )
 
+    def _later_draws(self, keys: Tensor, skipped: int, count: int) -> Tensor:
+        """(V, B, count). They lie apart, so that the views of photos do not depend on them."""
+        numbers = uniform(keys, _FIRST_LATER_DRAW + skipped * len(self.area), count * len(self.area))
+        return numbers.unflatten(1, (len(self.area), -1)).transpose(0, 1).to(self.area.dtype)
+
     def render(self, canvas: Tensor, draws: Draws) -> list[Tensor]:
-        """Apply `draws` to a (B, 3, H, W) uint8 canvas."""
-        canvas = canvas.to(_product_dtype(canvas, self.area.dtype), memory_format=torch.contiguous_format)
+        """Apply `draws` to a batch's canvas."""
+        canvas = in_0_to_255(canvas, _product_dtype(canvas, self.area.dtype))
         views, first = [], 0
         for group in self.groups:
             views.append(self._render_group(canvas, group, Draws(*(d[first : first + len(group)] for d in draws))))
@@ -153,15 +193,21 @@ class RandomViews(nn.Module):
         crops, kernel = draws.crops.transpose(0, 1), self.preprocessing.interpolation
         images = geometry.resized_crops(canvas, crops, draws.flipped.T, group[0].size, kernel)
         images = images.to(self.area.dtype, memory_format=torch.contiguous_format)
-        if any(spec.jitter for spec in group):
+        if self._turns:
+            images = geometry.reoriented(images, draws.orientation.flatten(0, 1))
+        is_colour, is_jittered = self.preprocessing.is_colour, any(spec.jitter for spec in group)
+        if is_colour and is_jittered:
             images = colour.jitter(images, draws.jitter_amounts.flatten(0, 1), draws.jitter_order.flatten(0, 1))
-        if any(spec.greyscale for spec in group):
+        if is_colour and any(spec.greyscale for spec in group):
             images = colour.greyscale(images, draws.greyed.flatten())
         if any(spec.blur for spec in group):
             images = geometry.blur(images.to(canvas.dtype), draws.sigma.flatten()).to(images.dtype)
-        if any(spec.solarize for spec in group):
+        if is_colour and any(spec.solarize for spec in group):
             images = colour.solarize(images, draws.solarized.flatten())
-        return self.standardize(images)
+        images = self.standardize(images)
+        if is_jittered and not is_colour:
+            images = colour.gain_and_offset(images, draws.channel_amounts.flatten(0, 1))
+        return images
 
 
 def multi_crop(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:
@@ -173,7 +219,7 @@ def multi_crop(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomV
 
 
 class CentreView(nn.Module):
-    """The one view that evaluation uses: (B, 3, S, S)."""
+    """The one view that evaluation uses: (B, channels, S, S)."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
@@ -183,11 +229,11 @@ class CentreView(nn.Module):
     def forward(self, batch: ImageBatch) -> Tensor:
         crops = geometry.centre_crops(batch.sizes, self.preprocessing)[:, None].to(self.standardize.mean)
         unflipped = torch.zeros_like(crops[..., 0], dtype=torch.bool)
-        canvas = batch.canvas().to(self.standardize.mean.dtype, memory_format=torch.contiguous_format)
+        canvas = in_0_to_255(batch.canvas(), self.standardize.mean.dtype)
         size, kernel = self.preprocessing.image_size, self.preprocessing.interpolation
         return self.standardize(geometry.resized_crops(canvas, crops, unflipped, size, kernel))
 
 
 def _product_dtype(canvas: Tensor, dtype: torch.dtype) -> torch.dtype:
     # float16 resolves an eighth of a grey level and uses the tensor cores; bfloat16 resolves only whole levels.
-    return torch.float16 if canvas.is_cuda and dtype == torch.float32 else dtype
+    return torch.float16 if canvas.is_cuda and (canvas.dtype, dtype) == (torch.uint8, torch.float32) else dtype

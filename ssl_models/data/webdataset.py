@@ -34,7 +34,7 @@ def is_webdataset(archive: Path) -> bool:
     samples = [(key, {field for _, field, _ in own}) for key, own in groupby(files, key=lambda file: file[0])]
     kinds = [(key, {suffix(f".{field}") for field in fields}) for key, fields in samples]
     whole = sum(bool(own & SUFFIXES and own - SUFFIXES and ("cls" in own or "/" not in key)) for key, own in kinds)
-    labelled = any("cls" in own and own & SUFFIXES for _, own in kinds)
+    labelled = any("cls" in own and own & (SUFFIXES | {"npy"}) for _, own in kinds)
     fields = {field for _, own in samples for field in own}
     is_regular = len(fields) <= min(_MOST_FIELDS, 4 + max((len(own) for _, own in samples), default=0))
     is_regular &= len({key for key, _ in samples}) == len(samples)

@@ -67,6 +67,7 @@ def _labelled(images: Images, lack: str) -> Images:
 def score_knn(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     """The bank streams past the queries, which the processes share, so its size costs no memory."""
     train, held, shared = open_classes(config)
+    embedder.fit_to(train)
     indices, queries = embedder.collect(held)
     own_queries = queries.tensor_split(process_count())[process_index()]
     neighbours, bank_size = Neighbours(own_queries.to(embedder.device), config.classes.neighbours), 0
@@ -98,6 +99,7 @@ def _regroup(stream: Iterator[tuple[Tensor, Tensor]], size: int) -> Iterator[tup
 def score_quick_probe(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     """Only the main process holds the features."""
     train, held, shared = open_classes(config)
+    embedder.fit_to(train)
     held_indices, held_features = embedder.collect(held)
     indices, features = fill(embedder.stream(train), len(train), keep=process_index() == 0)
 

@@ -18,7 +18,8 @@ from ssl_models.evaluation.report import FORMAT_VERSION, print_table, shown
 from ssl_models.outputs import write_report
 from ssl_models.training.hardware import release_memory
 
-_MAIN_SCORES = ("knn_top1", "probe_top1", "identity_top1", "identity_map", "dense_miou")
+_MAIN_SCORES = {"knn_top1": "k-NN", "probe_top1": "top-1", "identity_top1": "top-1", "identity_map": "mAP"}
+_MAIN_SCORES |= {"dense_miou": "mIoU"}
 
 
 class _TimedEmbedder(Embedder):
@@ -52,6 +53,7 @@ def compare(
         network = networks.pop(0)
         embedder = _TimedEmbedder(accelerator, network, config.data, config.run.batch_size)
         scores = score(config, embedder)
+        network = embedder.network
         size = {"parameters": sum(x.numel() for x in network.backbone.parameters()), "feature_width": network.width}
         rows.append({**network.summary(), **size, "images_per_second": median(embedder.speeds or [0]), **scores})
         del network, embedder
@@ -62,13 +64,12 @@ def compare(
 def _report(config: EvaluationConfig, names: list[str], rows: list[dict[str, Any]]) -> dict[str, Any]:
     scores = [name for name in _MAIN_SCORES if name in rows[0]]
     print_table(
-        ["weights", *scores, "parameters", "features", "pixels", "images/s"],
+        ["weights", *(_MAIN_SCORES[name] for name in scores), "size", "input", "images/s"],
         [
             [
                 name,
                 *(shown(row, score) for score in scores),
                 f"{row['parameters'] / 1e6:,.1f} M",
-                f"{row['feature_width']:,}",
                 str(row["image_size"]),
                 f"{row['images_per_second']:,.0f}"
                 if row["images_per_second"] >= 10

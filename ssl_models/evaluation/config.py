@@ -6,7 +6,7 @@ from typing import Literal
 import tyro
 
 from ssl_models.config.fields import FREE, flag, flatten, leaves, require_range
-from ssl_models.config.shared import BackboneConfig, DataConfig, OutputConfig, RunConfig, TrainingConfig
+from ssl_models.config.shared import BackboneConfig, DataConfig, OutputConfig, PixelsConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
@@ -175,6 +175,7 @@ _PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("streaming", "eval_every_steps"), ()),
     "features": ("knn", "quick_probe", "identities"),
     "compare_with": ("knn", "quick_probe", "identities", "dense"),
+    "tile_size": (*_BY_CLASS, "identities"),
     "label_column": (*_BY_CLASS, "identities"),
     "probe_rates": ("quick_probe", "dense"),
     "backbone_learning_rate": ("finetune",),
@@ -248,6 +249,10 @@ class EmbeddingConfig:
     show_dense: int = 0
     """Draw this many images, each above its feature map as colours, into dense.png."""
 
+    tile_size: int | None = None
+    """Cut each image into square tiles of this side, at full resolution, and embed each of those."""
+
+    pixels: PixelsConfig = field(default_factory=PixelsConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
 
     def __post_init__(self) -> None:
@@ -259,6 +264,8 @@ class EmbeddingConfig:
         return DataConfig(
             data=self.data,
             image_column=self.image_column,
+            tile_size=self.tile_size,
+            pixels=self.pixels,
             num_workers=self.num_workers,
             max_broken_share=self.max_broken_share,
         )

@@ -23,6 +23,7 @@ _POINTS_ACROSS_A_CELL = 4
 
 def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     train, held = open_masked(config)
+    embedder.fit_to(train.images)
     ignored, device = config.masks.ignore_value, embedder.device
     cells_each = max(1, MOST_CELLS // len(train.images))
 

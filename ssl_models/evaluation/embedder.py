@@ -10,11 +10,13 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.shared import DataConfig, PixelsConfig
+from ssl_models.console import quietly
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Images, Rows
 from ssl_models.data.loader import Loading
+from ssl_models.data.value_survey import fit_to_data
 from ssl_models.data.views import CentreView
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import NetworkConfig
@@ -45,20 +47,32 @@ class Network:
     description: Description
     config: NetworkConfig
     """With its unset settings filled in."""
+    is_of_first_release: bool
+
+    def fitted_to(self, images: Images, pixels: PixelsConfig) -> "Network":
+        """Itself, or for data that need another input, the same weights with that. All processes call it."""
+        fitted = fit_to_data(self.description.preprocessing, images, pixels, self.is_of_first_release)
+        if fitted.channels == self.description.preprocessing.channels:
+            return replace(self, description=replace(self.description, preprocessing=fitted))
+        with quietly():
+            return open_network(self.config, fitted)
 
     def digest(self) -> str:
         return digest(nn.Sequential(self.backbone, self.projector).state_dict(), self.description)
 
     def summary(self) -> dict[str, Any]:
-        return {name: getattr(self.config, name) for name in ("weights", "backbone", "image_size", "features")}
+        own, values = self.config, self.description.preprocessing.to_json().get("values")
+        named = {name: getattr(own, name) for name in ("weights", "backbone", "image_size", "features")}
+        return named | ({"values": values} if values else {})
 
 
-def open_network(config: NetworkConfig) -> Network:
+def open_network(config: NetworkConfig, preprocessing: Preprocessing | None = None) -> Network:
     if config.weights is None and config.backbone is None:
         raise UserError("Give --weights: a run's folder, a safetensors file, or a timm name such as resnet50.a1_in1k.")
     weights = None if config.weights is None else start.read_starting_weights(config.weights)
-    preprocessing = _preprocessing(config, weights)
+    preprocessing = preprocessing or _preprocessing(config, weights)
     spec = start.choose_backbone(config, weights, preprocessing.image_size, dense=False)
+    spec = replace(spec, channels=preprocessing.channels)
     backbone = create_backbone(spec)
     width = prepare_for_pooled_training(backbone, preprocessing.image_size)
     if weights is not None:
@@ -73,6 +87,7 @@ def open_network(config: NetworkConfig) -> Network:
         projector=_projector(weights, width) if config.features == "projector" else nn.Identity(),
         description=Description(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
         config=replace(start.resolved(config, spec, weights), image_size=preprocessing.image_size),
+        is_of_first_release=bool(weights and weights.is_of_first_release),
     )
 
 
@@ -102,14 +117,22 @@ def _projector(weights: start.StartingWeights | None, width: int) -> nn.Module:
 
 
 class Embedder:
-    """All processes call `stream` and `collect` together. `batch_size` counts the images of all of them."""
+    """All processes call its methods together, and `fit_to` first. `batch_size` counts the images of all of them."""
 
     def __init__(self, accelerator: Accelerator, network: Network, data: DataConfig, batch_size: int | None) -> None:
         if batch_size and network.config.eval_batch_size:
             raise UserError("--batch-size and --eval-batch-size both say how many images to embed at once. Keep one.")
         hardware.announce(accelerator)
-        self.device, preprocessing = accelerator.device, network.description.preprocessing
-        self._autocast = accelerator.autocast
+        self.network, self.device, self._autocast = network, accelerator.device, accelerator.autocast
+        self._accelerator, self._data = accelerator, data
+        share = batch_size and math.ceil(batch_size / accelerator.num_processes)
+        self._batch_size = network.config.eval_batch_size or share or DEFAULT_BATCH
+        self._seen = 0
+
+    def fit_to(self, images: Images) -> None:
+        """These decide the mapping of values, unless the weights have one."""
+        self.network = network = self.network.fitted_to(images, self._data.pixels)
+        accelerator, data, preprocessing = self._accelerator, self._data, network.description.preprocessing
         whole = nn.Sequential(network.backbone, network.projector)
         whole.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         self._pooled = compiled_if_wanted(whole, accelerator)
@@ -122,14 +145,10 @@ class Embedder:
             autocast=accelerator.autocast,
             broken=BrokenFiles(data.max_broken_share, "It is left out."),
         )
-        share = batch_size and math.ceil(batch_size / accelerator.num_processes)
-        self.passes = Passes(
-            whole,
-            loading,
-            network.config.eval_batch_size or share or DEFAULT_BATCH,
-            data.canvas_for(preprocessing.image_size),
-        )
-        self._seen = 0
+        self.passes = Passes(whole, loading, self._batch_size, data.canvas_for(preprocessing.image_size))
+
+    def decoded(self, images: Images) -> Images:
+        return images.read_as(self.network.description.preprocessing.values)
 
     def features(self, batch: ImageBatch) -> Tensor:
         """(B, D)."""
@@ -148,7 +167,7 @@ class Embedder:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """As `Passes.stream`, by default of `features`. Unreadable files are named, and the values are finite."""
         found = False
-        for indices, rows in self.passes.stream(images, measure or self.features, part):
+        for indices, rows in self.passes.stream(self.decoded(images), measure or self.features, part):
             if (bad := indices[~rows.isfinite().all(1)]).numel():
                 raise UserError(
                     f"The features of {images.name(int(bad[0]))} are not finite. Under fp16, use bf16 or float32; "

@@ -41,11 +41,12 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
         else source.splits[training_split(source.splits, config.split, config.data)]()
     )
     folder = Path(config.output_dir).expanduser() if config.output_dir else default_folder("embeddings", config.data)
+    embedder = Embedder(accelerator, network, config.source, config.batch_size)
+    embedder.fit_to(images)
     identity = on_main(
-        lambda: {"network": network.digest(), "data": images.fingerprint(), "names": images.names_digest()}
+        lambda: {"network": embedder.network.digest(), "data": images.fingerprint(), "names": images.names_digest()}
     )
     stored = EmbeddingFolder(folder, images, config.shard_size, identity)
-    embedder = Embedder(accelerator, network, config.source, config.batch_size)
     pictures = {
         "neighbours.png": (draw_neighbours, config.show_neighbours),
         "dense.png": (draw_dense, config.show_dense),
@@ -63,7 +64,7 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
                     log.info(f"Drew {folder / name}.")
 
         on_main(claim)
-        index = stored.write(embedder, {**network.summary(), "data": absolute(config.data)})
+        index = stored.write(embedder, {**embedder.network.summary(), "data": absolute(config.data)})
         log.info(f"The embeddings of {index['images']:,} images are in {folder}; {INDEX_FILE} lists the files.")
         on_main(draw)
     return folder
@@ -105,7 +106,7 @@ def _some(stored: EmbeddingFolder, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _read(embedder: Embedder, images: Images, indices: Tensor) -> ImageBatch:
-    batch = embedder.passes.batch(images, indices.numpy())
+    batch = embedder.passes.batch(embedder.decoded(images), indices.numpy())
     if batch is None or batch.broken:
         raise UserError("Some images can no longer be read, so there is no picture. check_data says which.")
     return batch

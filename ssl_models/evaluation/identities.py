@@ -123,6 +123,7 @@ def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, 
     settings = config.identities
     trained, probes, gallery = _open(config)
     known = probes if gallery is None else gallery
+    embedder.fit_to(trained or known)
     check_pair_count(torch.from_numpy(probes.labels), torch.from_numpy(known.labels))
     if (learned := trained if gallery is None else gallery) is not None:
         warn_of_shared(learned, probes)

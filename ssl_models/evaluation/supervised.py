@@ -79,6 +79,8 @@ class _Accuracy(Monitor):
 
 def score_by_training(config: EvaluationConfig, accelerator: Accelerator, network: Network) -> dict[str, Any]:
     train, held, shared = open_classes(config)
+    network = network.fitted_to(train, config.data.pixels)
+    train, held = (images.read_as(network.description.preprocessing.values) for images in (train, held))
     if config.data.cache_in_memory:
         train, held = (images.in_memory(local_process_count()) for images in (train, held))
     canvas_size = config.data.canvas_for(network.description.preprocessing.image_size)

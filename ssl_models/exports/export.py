@@ -8,9 +8,19 @@ from torch import Tensor
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import check_stride
+from ssl_models.preprocessing import ValueMap
 from ssl_models.weights.files import TEACHER_PREFIX, Description, on_cpu, with_prefix
 from ssl_models.weights.loading import build_backbone
 from ssl_models.weights.start import read_described
+
+_PHOTO = "rgb = np.random.default_rng(0).integers(0, 256, {shape}, np.uint8)  # Your image."
+_MAPPING = """
+low, high, mean = np.array([{low}, {high}, {mean}])
+stored = np.random.default_rng(0).uniform(min(low), max(high), {shape})  # Your image as stored, with its bands last.
+values = stored[..., {bands}]
+values = np.where((abs(values) <= 1e30){marked}{opaque}, values, mean)  # Treat a file's own no-data value so too.
+levels = (255 * ((values - low) / (high - low)).clip(0, 1)).astype(np.float32)
+"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Trained:
     def refuse(self, consumer: str, reason: str) -> UserError:
         spec = self.description.backbone
         others = "--format timm, transformers or onnx" if spec.opens_in_timm else "--format onnx, or ssl_models.load"
+        others = others.replace(", transformers", "") if self.description.preprocessing.values else others
         return UserError(f"This {spec.name} cannot go to {consumer}: {reason}. Use {others}.")
 
 
@@ -45,13 +56,21 @@ class Export:
     """S."""
     notes: list[str] = field(default_factory=list)
 
-    def snippet(self, folder: str, folder_imports: str = "") -> str:
-        """`folder` is a Python expression."""
-        return (
-            f"{folder_imports}import numpy as np\n{self.imports.strip()}\n\nfolder = {folder}\n"
-            f"rgb = np.random.default_rng(0).integers(0, 256, ({self.size}, {self.size}, 3), np.uint8)  # Your image.\n"
-            f"{self.code.strip()}\n"
-        )
+    def snippet(self, folder: str, values: ValueMap | None = None, folder_imports: str = "") -> str:
+        """`folder` is a Python expression. With `values`, it starts from `stored`, a file's own values."""
+        if values is None:
+            image = _PHOTO.format(shape=(self.size, self.size, 3))
+        else:
+            image = _MAPPING.format(
+                **{name: list(getattr(values, name)) for name in ("low", "high", "mean")},
+                shape=(self.size, self.size, values.stored_bands),
+                bands=[band - 1 for band in values.bands],
+                marked="" if values.nodata is None else f" & (values != {values.nodata})",
+                opaque=" & (stored[..., -1:] != 0)" * values.has_opacity,
+            )
+        code = self.code.strip() if values is None else self.code.strip().replace("rgb", "levels")
+        imports = f"{folder_imports}import numpy as np\n{self.imports.strip()}"
+        return f"{imports}\n\nfolder = {folder}\n{image.strip()}\n{code}\n"
 
 
 def open_trained(location: str, network: str | None, output_stride: int | None) -> Trained:

@@ -3,7 +3,6 @@
 import json
 import logging
 import warnings
-from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
@@ -47,7 +46,7 @@ def to_onnx(trained: Trained, _folder: str) -> Export:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
                 _BothOutputs(trained.backbone).eval(),
-                (torch.zeros(2, 3, side, side),),
+                (torch.zeros(2, spec.channels, side, side),),
                 input_names=["images"],
                 output_names=["pooled", "features"],
                 dynamic_shapes=({axis: name for axis, name in enumerate(axes) if name},),
@@ -56,7 +55,7 @@ def to_onnx(trained: Trained, _folder: str) -> Export:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(f"torch cannot write this {spec.name} as ONNX ({cause}). Use --format timm.") from None
-    program.model.metadata_props["preprocessing"] = json.dumps(asdict(preprocessing))
+    program.model.metadata_props["preprocessing"] = json.dumps(preprocessing.to_json())
     if trained.description.origins:
         program.model.metadata_props["origins"] = json.dumps(trained.description.origins)
     for node in program.model.graph.all_nodes():

@@ -1,5 +1,7 @@
 """A folder that `timm.create_model` opens."""
 
+import re
+
 from ssl_models.exports.export import Export, Trained
 from ssl_models.weights.export import backbone_files
 
@@ -19,6 +21,7 @@ def timm_files(trained: Trained, consumer: str) -> dict[str, bytes]:
 
 def to_timm(trained: Trained, _folder: str) -> Export:
     size = trained.description.preprocessing.image_size
+    code = re.sub("  # timm.*", "", _CODE) if trained.description.preprocessing.values else _CODE
     return Export(
-        files=timm_files(trained, "timm"), needs=("timm",), imports="import timm\nimport torch", code=_CODE, size=size
+        files=timm_files(trained, "timm"), needs=("timm",), imports="import timm\nimport torch", code=code, size=size
     )

@@ -8,13 +8,14 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ssl_models.data.levels import shares
+from ssl_models.data.rasters import Raster
 from ssl_models.data.views import Standardize
 from ssl_models.errors import UserError
 from ssl_models.exports.export import Export, Trained
@@ -44,28 +45,33 @@ LARGEST_ERROR = 1e-4
 """Rounding gives about 1e-6, and the smallest known mistake 0.05."""
 _NOT_INSTALLED = 77
 _BEFORE = "import importlib.util, sys\nif not all(map(importlib.util.find_spec, {needs})): sys.exit({status})\n"
-_AFTER = (
-    "np.savez(sys.argv[1], rgb=rgb, features=features.detach().numpy() if hasattr(features, 'detach') else features)\n"
-)
+_AFTER = """
+features = features.detach().numpy() if hasattr(features, "detach") else features
+np.savez(sys.argv[1], image={image}, features=features)
+"""
 
 
 def write_export(trained: Trained, name: str, folder: Path, check: bool, python: str | None) -> None:
     """Nothing is written unless the consumer, where it is installed, gives our features."""
+    values, channels = trained.description.preprocessing.values, trained.description.backbone.channels
+    if values and name not in ("timm", "onnx", *["torchvision"] * (channels == 3)):
+        reason = "RGB" if name == "torchvision" else "8-bit RGB photos"
+        raise trained.refuse(name, f"it takes {channels} channel(s) of {values.kind}, and that library takes {reason}")
     export = FORMATS[name](trained, str(folder))
-    example = export.snippet("str(Path(__file__).parent)", "from pathlib import Path\n\n")
+    example = export.snippet("str(Path(__file__).parent)", values, "from pathlib import Path\n\n")
     files = {**export.files, "example.py": example.encode()}
     record = {"format_version": FORMAT_VERSION, "format": name, "digest": digest(trained.tensors, trained.description)}
     _refuse_another_export(folder, record)
 
     error = _check(trained, export, python) if check else None
-    record |= {"relative_error": error, "backbone": asdict(trained.description.backbone)}
-    record |= {"preprocessing": asdict(trained.description.preprocessing)}
+    record |= {"relative_error": error, "backbone": trained.description.backbone.to_json()}
+    record |= {"preprocessing": trained.description.preprocessing.to_json()}
     record |= {"origins": trained.description.origins} if trained.description.origins else {}
     # The record comes first, so that the same command can finish an export that was cut short.
     with claim_folder(folder, "an export"):
         for file, content in {RECORD_FILE: json.dumps(record, indent=2).encode(), **files}.items():
             write_atomically(folder / file, content)
-    log.info(f"Wrote {', '.join(files)} into {folder}. To use it:\n\n{export.snippet(repr(str(folder)))}")
+    log.info(f"Wrote {', '.join(files)} into {folder}. To use it:\n\n{export.snippet(repr(str(folder)), values)}")
     for origin in trained.description.origins:
         log.info(f"Derived from {origin['name']} ({origin['role']}), whose licence is {origin['licence']}.")
     for note in export.notes:
@@ -103,7 +109,9 @@ def _refuse_another_export(folder: Path, record: dict[str, Any]) -> None:
 
 def feature_error(trained: Trained, export: Export, folder: Path, python: str) -> float | None:
     """The relative error of the consumer's features; None if `python` does not have the consumer."""
-    program = _BEFORE.format(needs=export.needs, status=_NOT_INSTALLED) + export.snippet(repr(str(folder))) + _AFTER
+    values = trained.description.preprocessing.values
+    program = _BEFORE.format(needs=export.needs, status=_NOT_INSTALLED) + export.snippet(repr(str(folder)), values)
+    program += _AFTER.format(image="stored" if values else "rgb")
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.npz")
         try:
@@ -121,12 +129,14 @@ def feature_error(trained: Trained, export: Export, folder: Path, python: str) -
                 "Mend that installation, or add --no-check."
             )
         with np.load(result) as found:
-            return relative_error(trained, found["rgb"], found["features"])
+            return relative_error(trained, found["image"], found["features"])
 
 
-def relative_error(trained: Trained, rgb: np.ndarray, features: np.ndarray) -> float:
-    """|theirs - ours| / |ours| for one (S, S, 3) uint8 image, so that the preprocessing is checked too."""
-    images = Standardize(trained.description.preprocessing)(torch.from_numpy(rgb).permute(2, 0, 1)[None])
+def relative_error(trained: Trained, image: np.ndarray, features: np.ndarray) -> float:
+    """|theirs - ours| / |ours| for one (S, S, bands) image as stored, so that the preprocessing is checked too."""
+    preprocessing = trained.description.preprocessing
+    levels = 255 * shares(Raster(image), preprocessing.values) if preprocessing.values else image
+    images = Standardize(preprocessing)(torch.from_numpy(levels).permute(2, 0, 1)[None])
     with torch.no_grad():
         ours = trained.backbone.forward_features(images.contiguous()).numpy()
     if ours.shape != features.shape:

@@ -1,7 +1,8 @@
 """Backbones by name, from timm."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import timm
@@ -52,6 +53,11 @@ class BackboneSpec:
     """Only for an architecture that is built for one size, as a ViT is."""
     arguments: str = ""
     """timm's `model_args` as JSON, such as another activation or pooling."""
+    channels: int = 3
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the later fields that have their defaults."""
+        return {name: x for name, x in asdict(self).items() if (name, x) not in (("arguments", ""), ("channels", 3))}
 
     @property
     def opens_in_timm(self) -> bool:
@@ -62,6 +68,7 @@ class BackboneSpec:
         architecture, arguments = _EXTRA_FORMS.get(self.name, (self.name, {}))
         arguments = {**arguments, **json.loads(self.arguments or "{}")}
         arguments.pop(NORM_EPS, None)
+        arguments |= {} if self.channels == 3 else {"in_chans": self.channels}
         if self.output_stride is not None:
             stride = self.output_stride * (_stem_stride(architecture) if self.small_stem else 1)
             arguments = arguments if stride == 32 else {**arguments, "output_stride": stride}
@@ -100,7 +107,7 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
             f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
             "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
         ) from error
-    backbone.form_name = spec.name
+    backbone.form_name, backbone.input_channels = spec.name, spec.channels
     if eps := json.loads(spec.arguments or "{}").get(NORM_EPS):
         for norm in (part for part in backbone.modules() if isinstance(part, nn.LayerNorm)):
             norm.eps = eps
@@ -108,12 +115,14 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
         opening = backbone.layer4[0].conv2
         opening.dilation = opening.padding = backbone.layer4[1].conv2.dilation
     if spec.name == "resnet50x2":
-        backbone.conv1 = _convolution(128, kernel_size=7, stride=2, bias=False)
+        backbone.conv1 = _convolution(spec.channels, 128, kernel_size=7, stride=2, bias=False)
     if spec.name == VGGFACE2:
         _give_vggface2_form(backbone)
     if spec.small_stem:
         name, first = _first_convolution(backbone)
-        backbone.set_submodule(name, _convolution(first.out_channels, 3, stride=1, bias=first.bias is not None))
+        backbone.set_submodule(
+            name, _convolution(spec.channels, first.out_channels, 3, stride=1, bias=first.bias is not None)
+        )
         if hasattr(backbone, "maxpool"):
             backbone.maxpool = nn.Identity()
     return backbone
@@ -122,6 +131,10 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
 def name_of(backbone: Any) -> str:
     """As --backbone has it."""
     return str(getattr(backbone, "form_name", None) or backbone.pretrained_cfg["architecture"])
+
+
+def channels_of(backbone: Any) -> int:
+    return getattr(backbone, "input_channels", 3)
 
 
 def _give_vggface2_form(resnet: Any) -> None:
@@ -136,6 +149,14 @@ def reverse_colour_order(backbone: nn.Module) -> None:
     """Afterwards it gives for RGB what it gave for BGR."""
     kernel = _first_convolution(backbone)[1].weight.data
     kernel.copy_(kernel.flip(1))
+
+
+def choose_channels(backbone: Any, chosen: Sequence[int], channels: int) -> None:
+    """Afterwards it takes that many channels, and gives what it gave for the `chosen` three as RGB."""
+    first = _first_convolution(backbone)[1]
+    kernel = first.weight.new_zeros(len(first.weight), channels, *first.kernel_size)
+    first.weight.data = kernel.index_add(1, torch.tensor(chosen), first.weight.data)
+    first.in_channels = backbone.input_channels = channels
 
 
 def fit_size(spec: BackboneSpec, image_size: int) -> BackboneSpec:
@@ -165,7 +186,7 @@ def _has_stride(spec: BackboneSpec) -> bool:
     try:
         with torch.device("meta"):
             return bool(
-                256 // create_backbone(spec).eval().forward_features(torch.empty(1, 3, 256, 256)).shape[-1]
+                256 // create_backbone(spec).eval().forward_features(torch.empty(1, spec.channels, 256, 256)).shape[-1]
                 == spec.output_stride
             )
     except (UserError, RuntimeError, AssertionError):
@@ -180,15 +201,15 @@ def check_stride(spec: BackboneSpec) -> None:
         raise UserError(f"--output-stride is {spec.output_stride}, which {spec.name} does not offer. Leave it unset.")
 
 
-def _convolution(width: int, kernel_size: int, stride: int, bias: bool) -> nn.Conv2d:
-    convolution = nn.Conv2d(3, width, kernel_size, stride, padding=kernel_size // 2, bias=bias)
+def _convolution(channels: int, width: int, kernel_size: int, stride: int, bias: bool) -> nn.Conv2d:
+    convolution = nn.Conv2d(channels, width, kernel_size, stride, padding=kernel_size // 2, bias=bias)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     return convolution
 
 
 def _first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
     for name, module in backbone.named_modules():
-        if isinstance(module, nn.Conv2d) and module.in_channels == 3:
+        if isinstance(module, nn.Conv2d) and module.in_channels == channels_of(backbone):
             return name, module
     raise UserError("--small-stem needs a backbone that starts with a convolution. Leave it out.")
 

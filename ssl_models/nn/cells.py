@@ -17,12 +17,18 @@ class Cells(NamedTuple):
 
 
 def locate_cells(boxes: Tensor, rows: int, columns: int) -> Cells:
-    """The cells of maps whose views have `boxes` (..., 4): x0, y0, x1, y1, with x0 > x1 for a flipped view."""
-    x0, y0, x1, y1 = boxes[..., None].unbind(-2)
+    """The cells of maps whose views have `boxes` (..., 4): x0, y0, x1, y1, with x0 > x1 for a flipped view.
+
+    A fifth value is 1 for a square view that was then transposed, as a quarter turn does.
+    """
+    x0, y0, x1, y1, *transposed = boxes[..., None].unbind(-2)
     width, height = (x1 - x0) / columns, (y1 - y0) / rows
     index = torch.arange(rows * columns, device=boxes.device)
-    x = x0 + ((index % columns).to(boxes.dtype) + 0.5) * width
-    y = y0 + ((index // columns).to(boxes.dtype) + 0.5) * height
+    column, row = index % columns, index // columns
+    if transposed:
+        column, row = torch.where(transposed[0] > 0, row, column), torch.where(transposed[0] > 0, column, row)
+    x = x0 + (column.to(boxes.dtype) + 0.5) * width
+    y = y0 + (row.to(boxes.dtype) + 0.5) * height
     return Cells(x, y, torch.hypot(width, height).expand_as(x))
 
 

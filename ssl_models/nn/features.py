@@ -10,7 +10,7 @@ from timm.models import SwinTransformer, SwinTransformerV2, VisionTransformer
 from torch import Tensor, nn
 
 from ssl_models.errors import UserError
-from ssl_models.nn.backbones import name_of
+from ssl_models.nn.backbones import channels_of, name_of
 from ssl_models.nn.precision import at_least_float32
 
 log = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def _try(backbone: Any, forward: Callable[[Tensor], Tensor], size: int, problem:
     was_training = backbone.training
     backbone.eval()
     try:
-        output = forward(torch.zeros(1, 3, size, size))
+        output = forward(torch.zeros(1, channels_of(backbone), size, size))
     except (RuntimeError, AssertionError) as error:
         raise UserError(
             f"{problem.format(size)}, which this backbone cannot take ({error}). Change it, or --backbone."

@@ -1,21 +1,24 @@
-"""The backbone that a pretraining run starts with, and which parts of it learn."""
+"""The backbone and data that a pretraining run starts with, and which parts of the backbone learn."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from torch import nn
 
 from ssl_models.compatibility import correction
-from ssl_models.config.fields import filled, flag
-from ssl_models.config.pretraining import PretrainingConfig
+from ssl_models.config.fields import filled, flag, flatten
+from ssl_models.config.pretraining import PretrainingConfig, ViewChangesConfig
+from ssl_models.data.identities import PairRule
+from ssl_models.data.training_data import open_training_data
+from ssl_models.data.value_survey import fit_to_data
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.nn.blocks import find_blocks
 from ssl_models.nn.features import prepare_for_dense_training, prepare_for_pooled_training
 from ssl_models.nn.frozen import freeze, freeze_before, freeze_statistics, has_batch_norm
-from ssl_models.preprocessing import PreprocessingName
+from ssl_models.preprocessing import PreprocessingName, ValueMap
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
 
@@ -27,7 +30,8 @@ P = TypeVar("P", bound=PretrainingConfig)
 class BackboneStart(Generic[P]):
     """Builds `backbone` as the shared settings ask, for pooled features or, with `dense_sizes`, for feature maps.
 
-    `config` has the shared settings that were unset filled in.
+    It opens `data` too, which decides the backbone's channels. `config` has the shared settings that were unset filled
+    in. Where the weights have no mapping of values, `values` is taken before one is found from the data.
     """
 
     def __init__(
@@ -38,13 +42,25 @@ class BackboneStart(Generic[P]):
         preprocessing: PreprocessingName | None = None,
         default_backbone: str = start.DEFAULT_BACKBONE,
         whole_patches: bool = False,
+        pair_rule: PairRule | None = None,
+        values: ValueMap | None = None,
     ) -> None:
         own = config.backbone
         self.weights = None if own.weights is None else start.read_starting_weights(own.weights)
         if not (self.weights and self.weights.backbone):
             own = filled(own, backbone=default_backbone)
         self.spec = start.choose_backbone(own, self.weights, image_size, bool(dense_sizes))
-        self.preprocessing = start.choose_preprocessing(self.weights, image_size, preprocessing)
+        config = replace(config, data=replace(config.data, canvas_size=config.data.canvas_for(image_size)))
+        data = open_training_data(config.data, config.monitor, pair_rule)
+        usual = start.choose_preprocessing(self.weights, image_size, preprocessing)
+        usual = usual.taking(values) if values and not usual.values else usual
+        self.preprocessing = fit_to_data(usual, data.train, config.data.pixels)
+        self.data, self.spec = (
+            data.read_as(self.preprocessing.values),
+            replace(self.spec, channels=self.preprocessing.channels),
+        )
+        if not self.preprocessing.is_colour:
+            _refuse_colour_changes(flatten(config))
         self.backbone = create_backbone(self.spec, own.drop_path)
         self.width = (
             prepare_for_dense_training(self.backbone, dense_sizes)
@@ -55,7 +71,6 @@ class BackboneStart(Generic[P]):
             config = _for_trained_weights(config, self.backbone)
         self.config = replace(
             config,
-            data=replace(config.data, canvas_size=config.data.canvas_for(image_size)),
             backbone=filled(start.resolved(config.backbone, self.spec, self.weights), freeze_batch_norm=False),
             optimizer=config.optimizer.resolved(config.run.batch_size),
         )
@@ -94,6 +109,15 @@ class BackboneStart(Generic[P]):
             preprocessing=self.preprocessing,
             origins=self.weights.origins("starting weights") if self.weights else [],
         )
+
+
+def _refuse_colour_changes(settings: Mapping[str, Any]) -> None:
+    for name in ("greyscale_probability", "solarize_probability"):
+        if settings.get(name, 0) not in (0, getattr(ViewChangesConfig, name)):
+            raise UserError(
+                f"{flag(name)} has no effect on channels that are not colours. Leave it out, or add --colour."
+            )
+    log.info("These channels are not colours, so a view changes each one's gain and offset, and not hue or grey.")
 
 
 def _for_trained_weights(config: P, backbone: Any) -> P:

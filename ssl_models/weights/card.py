@@ -28,7 +28,7 @@ def loading_snippet(path: Path | str, description: Description) -> str:
     return (
         "import ssl_models, torch\n"
         f"backbone = ssl_models.load({str(path)!r})\n"
-        f"features = backbone(torch.randn(1, 3, {size}, {size}))"
+        f"features = backbone(torch.randn(1, {description.backbone.channels}, {size}, {size}))"
     )
 
 
@@ -67,9 +67,18 @@ def _preprocessing(description: Description) -> str:
     mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (own.mean, own.std))
     text = (
         f"Take the central {own.crop_share:.1%} of {side}, and resize it to {own.image_size}x{own.image_size} "
-        f"pixels ({own.interpolation}, antialiased). From its RGB values in 0..1, subtract the mean ({mean}) and "
-        f"divide by the deviation ({std})."
+        f"pixels ({own.interpolation}, antialiased). From its {'channels' if own.values else 'RGB values'} in 0..1, "
+        f"subtract the mean ({mean}) and divide by the deviation ({std})."
     )
+    if values := own.values:
+        ranges = ", ".join(
+            f"{b} from {x} to {y}" for b, x, y in zip(values.bands, values.low, values.high, strict=True)
+        )
+        text = (
+            f"Its files have {values.stored_bands} band(s) of {values.kind}. The channels are these bands, counted "
+            f"from 1, each clipped and scaled to 0..1: {ranges}. A pixel without data takes its band's mean. "
+            f"`preprocess` does all this, and timm's own transform does not.\n\n{text}"
+        )
     if stride:
         text += (
             f"\n\nThe feature map has one cell for every {stride} pixels. A network built with another stride loads "

@@ -50,7 +50,11 @@ def _config(description: Description) -> str:
     with torch.device("meta"):
         backbone = create_backbone(spec).eval()
         # The VGGFace2 form gives more features for larger images.
-        width = backbone(torch.empty(1, 3, size, size)).shape[1] if spec.name == VGGFACE2 and size > 194 else None
+        width = (
+            backbone(torch.empty(1, spec.channels, size, size)).shape[1]
+            if spec.name == VGGFACE2 and size > 194
+            else None
+        )
     config = {
         # A form that timm cannot build gets a name that timm refuses, not the nearest one that it would misload.
         "architecture": architecture if spec.opens_in_timm else f"ssl_models_{spec.name}",
@@ -58,6 +62,7 @@ def _config(description: Description) -> str:
         "num_features": width or backbone.num_features,
         **({"model_args": arguments} if arguments and spec.opens_in_timm else {}),
         "pretrained_cfg": timm_config(backbone, description.preprocessing),
+        **({"values": description.preprocessing.to_json()["values"]} if description.preprocessing.values else {}),
         "format_version": FORMAT_VERSION,
     }
     return json.dumps(config, indent=2) + "\n"

@@ -91,6 +91,8 @@ class Description:
     """The monitor's "first" and "last", for the weights that a run ends with."""
     origins: list[dict[str, str]] = field(default_factory=list)
     """The trained networks that these derive from: the "role", "name", "library" and "licence" of each."""
+    is_of_first_release: bool = field(default=False, compare=False)
+    """That read every file as an 8-bit photo."""
 
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Those of a checkpoint that a finished run's file holds."""
@@ -108,9 +110,11 @@ class Description:
         return replace(self, kind="backbone", prefix="", settings=settings, network={}, overall=None)
 
     def to_metadata(self) -> dict[str, str]:
-        stored = asdict(self)
-        if not self.backbone.arguments:
-            del stored["backbone"]["arguments"]
+        stored: dict[str, Any] = asdict(self) | {
+            "backbone": self.backbone.to_json(),
+            "preprocessing": self.preprocessing.to_json(),
+        }
+        del stored["is_of_first_release"]
         if not self.origins:
             del stored["origins"]
         kind = stored.pop("kind")  # An entry of its own, which earlier releases pass over.
@@ -129,17 +133,17 @@ class Description:
             kind: Any = metadata.get(
                 "kind", "video" if "frame_width" in network else "multitask" if network else "backbone"
             )
-            return cls(kind=kind, **{**stored, **parts})
+            return cls(kind=kind, is_of_first_release="kind" not in metadata, **{**stored, **parts})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The metadata of {file} is damaged ({error!r}). Copy the file again.") from None
 
 
 def stored_parts(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A description's "backbone" and "preprocessing", from their JSON."""
-    pixels: dict[str, Any] = {
-        name: tuple(x) if isinstance(x, list) else x for name, x in stored["preprocessing"].items()
+    return {
+        "backbone": BackboneSpec(**stored["backbone"]),
+        "preprocessing": Preprocessing.from_json(stored["preprocessing"]),
     }
-    return {"backbone": BackboneSpec(**stored["backbone"]), "preprocessing": Preprocessing(**pixels)}
 
 
 def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

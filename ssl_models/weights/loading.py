@@ -54,11 +54,12 @@ def with_fitted_positions(
 
 def timm_config(backbone: Any, preprocessing: Preprocessing) -> dict[str, Any]:
     """A `pretrained_cfg`, from which `timm.data` builds the matching transform."""
-    kept = ("first_conv", "classifier", "fixed_input_size")
+    # Given the name of the first convolution, timm takes its weights for RGB ones, and drops any others.
+    kept = ("classifier", "fixed_input_size", *["first_conv"] * (preprocessing.channels == 3))
     return {
         **{name: value for name, value in backbone.pretrained_cfg.items() if name in kept},
         "num_classes": 0,
-        "input_size": [3, preprocessing.image_size, preprocessing.image_size],
+        "input_size": [preprocessing.channels, preprocessing.image_size, preprocessing.image_size],
         "interpolation": preprocessing.interpolation,
         "crop_pct": preprocessing.crop_share,
         "crop_mode": preprocessing.crop_mode,

@@ -15,6 +15,7 @@ import timm
 import torch
 import yaml
 from huggingface_hub.repocard import metadata_load
+from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
 from ssl_models.compatibility import correction
@@ -24,6 +25,7 @@ from ssl_models.nn.backbones import (
     DENSE_CELLS,
     VGGFACE2,
     BackboneSpec,
+    channels_of,
     check_stride,
     create_backbone,
     fit_size,
@@ -69,6 +71,10 @@ class StartingWeights:
     """None where the weights do not say."""
     preprocessing: Preprocessing | None = None
     licence: str | None = None
+
+    @property
+    def is_of_first_release(self) -> bool:
+        return bool(self.description and self.description.is_of_first_release)
 
     def origins(self, role: str) -> list[dict[str, str]]:
         """For the `Description` of what is made from them: these weights, and those that they derive from."""
@@ -137,7 +143,7 @@ def _licence(file: Path) -> str | None:
 
 def _timm_spec(architecture: str, arguments: Mapping[str, Any], location: str) -> BackboneSpec:
     if arguments.get("in_chans", 3) != 3:
-        raise UserError(f"--weights {location} take {arguments['in_chans']} channel(s), and images are read as RGB.")
+        raise UserError(f"--weights {location} take {arguments['in_chans']} channel(s), with no mapping of values.")
     kept = {name: x for name, x in sorted(arguments.items()) if not _NOT_OF_THE_FORM.fullmatch(name)}
     kept = {name: x for name, x in kept.items() if (name, x) != ("global_pool", "")}  # That only leaves out the head.
     return BackboneSpec(
@@ -227,7 +233,7 @@ def choose_preprocessing(
     """Unless a `name` is given, trained weights keep the mean and deviation that they know."""
     known = weights.preprocessing if weights else None
     if name is None and known is not None and known.face_name is None:
-        return replace(Preprocessing.for_size(image_size), mean=known.mean, std=known.std)
+        return Preprocessing.for_size(image_size).with_pixels_of(known)
     return Preprocessing.named(name or (known and known.face_name) or "imagenet", image_size)
 
 
@@ -241,6 +247,7 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
         else with_prefix(tensors, best_prefix(own, tensors))
     )
     offered = with_fitted_windows(with_fitted_positions(offered, backbone, weights.description), own)
+    offered = with_fitted_channels(offered, own, weights, channels_of(backbone))
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
     # Left-over layers of the backbone's own stages mean a deeper network; a classifier or projector does not.
     stages = {name.partition(".")[0] for name in own} - {"head"}
@@ -264,6 +271,23 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
         log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
     if fresh := [name for name in own if name not in matched]:
         log.warning(f"These start from random values: {', '.join(fresh[:8])}{', ...' if len(fresh) > 8 else ''}")
+
+
+def with_fitted_channels(
+    offered: Mapping[str, Tensor], own: Mapping[str, Tensor], weights: StartingWeights, channels: int
+) -> dict[str, Tensor]:
+    """As timm does: RGB kernels are summed for one channel, and otherwise repeated and scaled by 3 / channels."""
+    known = weights.backbone.channels if weights.backbone else 3
+    if known not in (3, channels):
+        raise UserError(
+            f"--weights {weights.location} take {known} channel(s), and the input has {channels}. Give --bands."
+        )
+    return {
+        name: adapt_input_conv(channels, x)
+        if name in own and x.ndim == own[name].ndim == 4 and x.shape[1] == 3 != channels == own[name].shape[1]
+        else x
+        for name, x in offered.items()
+    }
 
 
 def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> bool:

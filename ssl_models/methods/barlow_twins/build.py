@@ -1,6 +1,6 @@
 """From the settings of Barlow Twins to its network and data."""
 
-from ssl_models.data.training_data import TrainingData, open_training_data
+from ssl_models.data.training_data import TrainingData
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec
@@ -20,14 +20,11 @@ def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
     )
 
 
-def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Description, BarlowTwinsConfig]:
-    """The network with its first weights, its description, and `config` with the method's unset settings filled in."""
-    start = BackboneStart(config, config.views.image_size, preprocessing=config.views.preprocessing)
+def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, TrainingData, Description, BarlowTwinsConfig]:
+    """The network with its first weights, its data and description, and `config` with the unset settings filled in."""
+    views = config.views
+    rule = None if views.pairs == "views" else views.pairs
+    start = BackboneStart(config, views.image_size, preprocessing=views.preprocessing, pair_rule=rule)
     model = BarlowTwins(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    return model, start.describe(METHOD, _CITATION), start.config
-
-
-def open_twin_data(config: BarlowTwinsConfig) -> TrainingData:
-    pairs = config.views.pairs
-    return open_training_data(config.data, config.monitor, None if pairs == "views" else pairs)
+    return model, start.data, start.describe(METHOD, _CITATION), start.config

@@ -5,6 +5,7 @@ from dataclasses import replace
 from timm.layers import DropPath
 
 from ssl_models.config.pretraining import MultiCropConfig
+from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import RandomViews, two_views
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
@@ -25,8 +26,8 @@ def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
     )
 
 
-def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
-    """The network with its first weights, its description, and `config` with the method's unset settings filled in."""
+def build_clove(config: CloveConfig) -> tuple[Clove, TrainingData, Description, CloveConfig]:
+    """The network with its first weights, its data and description, and `config` with the unset settings filled in."""
     views = replace(config.views, local_crop_size=config.views.local_size)
     start = BackboneStart(config, views.image_size, [views.image_size, *[views.local_size] * bool(views.local_crops)])
     model = Clove(start.backbone, start.width, config.model)
@@ -37,7 +38,7 @@ def build_clove(config: CloveConfig) -> tuple[Clove, Description, CloveConfig]:
             part.drop_prob = 0.0
 
     heads = replace(config.model, attention_temperature=config.model.temperature)
-    return model, start.describe(METHOD, _CITATION), replace(start.config, views=views, model=heads)
+    return model, start.data, start.describe(METHOD, _CITATION), replace(start.config, views=views, model=heads)
 
 
 def view_pair(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 
 from ssl_models.config.fields import filled
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.training_data import TrainingData, open_training_data
+from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import multi_crop
 from ssl_models.errors import UserError
 from ssl_models.methods.dinov2.config import Dinov2Config, Dinov2ViewsConfig
@@ -40,7 +40,7 @@ def build_dinov2(config: Dinov2Config) -> tuple[Dinov2, TrainingData, Descriptio
     views = filled(config.views, local_crop_size=max(round(config.views.image_size * 3 / 7 / patch), 1) * patch)
     if views.local_crops and (problem := patch_misfit(start.backbone, views.local_size, "--local-crop-size")):
         raise UserError(problem)
-    data = open_training_data(config.data, config.monitor)
+    data = start.data
     heads = filled(config.model, prototypes=data.power_of_two(0.25, 256, 65_536))
     model = Dinov2(start.backbone, start.width, 2 + views.local_crops, heads)
     start.load_weights(model, ["head", "mask_token"])

@@ -26,6 +26,9 @@ class TeacherConfig:
     teacher_image_size: int | None = None
     """Side of the teacher's input, in pixels. Unset: its own, but at most the larger of 224 and --image-size."""
 
+    teacher_bands: tuple[int, int, int] | None = None
+    """Three of the student's bands, which an RGB teacher sees as red, green and blue. Unset: all, if one or three."""
+
     cache_teacher: bool = False
     """The teacher embeds each whole image once, and not every view. Far faster, but with no dense loss or mixup."""
 

@@ -23,7 +23,7 @@ from ssl_models.errors import UserError
 from ssl_models.evaluation.passes import Passes
 from ssl_models.methods.distill import gradients
 from ssl_models.methods.distill.config import DistillConfig
-from ssl_models.nn.backbones import BackboneSpec, create_backbone, fit_size
+from ssl_models.nn.backbones import BackboneSpec, choose_channels, create_backbone, fit_size
 from ssl_models.nn.features import patch_misfit, patch_of
 from ssl_models.nn.frozen import freeze
 from ssl_models.preprocessing import Preprocessing
@@ -72,6 +72,7 @@ def open_teacher(config: DistillConfig) -> Teacher:
         if problem := patch_misfit(form, size, "--teacher-image-size"):
             raise UserError(problem)
         spec = start.choose_backbone(BackboneConfig(output_stride=weights.backbone.output_stride), weights, size, False)
+        spec = replace(spec, channels=weights.backbone.channels)
         network, students = _frozen(spec), start.choose_preprocessing(weights, config.views.image_size)
         preprocessing = replace(students, image_size=size)  # Both networks see the same part of an image.
         start.load_matching(network, weights, preprocessing, whole=True)
@@ -88,6 +89,29 @@ def open_teacher(config: DistillConfig) -> Teacher:
         digest=digest(network.state_dict(), described),
         origins=origins,
     )
+
+
+def for_input(teacher: Teacher, students: Preprocessing, bands: tuple[int, ...] | None) -> Teacher:
+    """The teacher, changed in place to take the student's channels. An RGB one gives the others no weight."""
+    own, values = teacher.preprocessing.values, students.values
+    if bands and (own or not values or teacher.location == gradients.NAME):
+        raise UserError("--teacher-bands is for an RGB teacher and other data than 8-bit photos. Leave it out.")
+    if own and own != values:
+        raise UserError(
+            "The teacher maps its files' values in another way than the student would. Leave out --weights, --bands "
+            "and --value-range, so that the student takes the teacher's."
+        )
+    if own or not values:
+        return teacher
+    if teacher.location != gradients.NAME:
+        bands = bands or (values.bands * (3 // len(values.bands)) if len(values.bands) in (1, 3) else ())
+        if not bands or not {*bands} <= {*values.bands}:
+            raise UserError(
+                f"The teacher takes RGB. Choose three of the student's bands ({' '.join(map(str, values.bands))}) for "
+                "it, with --teacher-bands RED GREEN BLUE."
+            )
+        choose_channels(teacher.network, [values.bands.index(band) for band in bands], len(values.bands))
+    return replace(teacher, preprocessing=teacher.preprocessing.taking(values), digest=f"{teacher.digest} {bands}")
 
 
 def _frozen(spec: BackboneSpec) -> Any:
@@ -119,7 +143,7 @@ class TeacherFeatures:
 
     def of(self, images: Images, name: str) -> Tensor:
         file = self._folder / f"{name}.safetensors"
-        key = f"{self._teacher.digest} {self._teacher.preprocessing} {self._passes.canvas_size}"
+        key = f"{self._teacher.digest} {self._teacher.preprocessing.to_json()} {self._passes.canvas_size}"
         metadata = {"format_version": str(FORMAT_VERSION), "of": f"{key} {on_main(images.fingerprint)}"}
         if on_main(lambda: _holds(file, metadata)):
             return read_weights(file)[0]["features"]

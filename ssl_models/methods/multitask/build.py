@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ssl_models.compatibility import correction
 from ssl_models.config.fields import flag, refuse_unused
+from ssl_models.console import quietly
 from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.data.value_survey import fit_to_data
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import (
     DEMO_SHAPES,
@@ -25,12 +27,13 @@ from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, o
 from ssl_models.methods.multitask.data.survey import check_labels, survey
 from ssl_models.methods.multitask.loading import METHODS, describe
 from ssl_models.methods.multitask.model import MultiTask
-from ssl_models.methods.multitask.spec import NetworkSpec, usual_decoder_heads
+from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec, usual_decoder_heads
 from ssl_models.methods.multitask.start import find_start, load_start
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.frozen import freeze
 from ssl_models.nn.swins import SHORT_NAMES, SWINS
+from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.training.plan import Plan, usual_batch_size
 from ssl_models.training.run_folder import choose_folder
@@ -51,7 +54,14 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     source = open_dense_source(location, "--data", place.dataset, place.image_column)
     tasks = choose_tasks(place.tasks, source, location)
     train, evaluation, samples = open_splits(place, source, tasks)
+    with quietly():  # The mapping that the run takes depends on the weights, and comes later.
+        values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).values
+    train, evaluation = train.read_as(values), evaluation and evaluation.read_as(values)
     dataset, usual = source.name if isinstance(source, BenchmarkFolder) else None, survey(train)
+    if not views.turn_probability or all(task.kind != "normals" for task in tasks):
+        refuse_unused(views, "normals_y", "--turn-probability and a task of normals")
+    elif views.normals_y is None:
+        raise UserError("To turn the normals, say where their y points in an image: --normals-y up, or down.")
     if not Checkpoints(choose_folder(config, METHODS[config.network.architecture])).newest_first():
         check_labels(train, evaluation)
     sides = views.image_size or (usual if dataset is None else BENCHMARKS[dataset].image_size)
@@ -60,6 +70,9 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
         zoom_range=views.zoom_range,
         flip_probability=views.flip_probability,
         largest_class_share=views.largest_class_share,
+        vertical_flip_probability=views.vertical_flip_probability,
+        turn_probability=views.turn_probability,
+        is_y_up=views.normals_y == "up",
     )
     batch_size = config.run.batch_size or max(2, usual_batch_size(len(train), _BATCH_SIZE))
     epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
@@ -86,8 +99,12 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
     )
     name = encoder.backbone or (weights.backbone.name if weights and weights.backbone else usual)
     backbone = _choose_backbone(replace(encoder, backbone=name), weights, config.network, size)
+    preprocessing = start.choose_preprocessing(weights, min(size))
+    if weights is None or weights.tensors:  # Otherwise it continues from a checkpoint, which has its preprocessing.
+        preprocessing = fit_to_data(preprocessing, data.train, config.data.pixels)
+    backbone = replace(backbone, channels=preprocessing.channels)
     spec, parts = network_spec(config, name, data.train.tasks, size)
-    model, preprocessing = MultiTask(backbone, spec), start.choose_preprocessing(weights, min(size))
+    model = MultiTask(backbone, spec)
     if weights is not None and weights.tensors:
         load_start(model, name, weights, preprocessing)
     elif weights is None and config.data.data != DEMO_SHAPES:

@@ -50,8 +50,8 @@ class DenseDataConfig(DataConfig):
     """The column or folder that holds the images. Unset: found by its name."""
 
     canvas_size: int | None = None
-    """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset: 16/7 of
-    the image size's longer side."""
+    """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset:
+    --tile-size, else 16/7 of the image size's longer side."""
 
     label_column: tyro.conf.Suppress[str | None] = field(default=None, metadata=UNUSED)
     streaming: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
@@ -74,12 +74,22 @@ class DenseViewsConfig:
     flip_probability: float = 0.5
     """Of a mirror image, which negates the normals' x."""
 
+    vertical_flip_probability: float = 0.0
+    """Of a mirror image top to bottom, which negates the normals' y."""
+
+    turn_probability: float = 0.0
+    """Of a quarter turn to either side."""
+
+    normals_y: Literal["up", "down"] | None = None
+    """Where the normals' y points in an image. Turning them needs it."""
+
     colour_probability: float = 0.5
-    """Of each change of brightness, contrast, saturation and hue."""
+    """Of each change of brightness, contrast, saturation and hue, or for data other than 8-bit photos, of a gain and an
+    offset for each channel."""
 
     def __post_init__(self) -> None:
         require_range(self, "zoom_range", low=0.05, high=16)
-        require_range(self, "flip_probability", "colour_probability", low=0, high=1)
+        require_range(self, *(f"{x}_probability" for x in ("flip", "vertical_flip", "turn", "colour")), low=0, high=1)
         require_range(self, "largest_class_share", low=0, high=1, above=True)
         size = self.image_size
         if size is not None and (len(size) not in (1, 2) or any(x % STRIDE or not 0 < x <= 4096 for x in size)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssl_models.data.levels import in_0_to_255
 from ssl_models.data.own_loop import ImageLike, pack_images
 from ssl_models.data.views import Standardize
 from ssl_models.errors import UserError
@@ -35,7 +36,7 @@ class _NetworkDescription(Description):
         return (
             f"The network is in {folder / FILE_NAME}{encoder}. predict_multitask.py applies it to a folder. "
             f"To load it:\n\nimport ssl_models, torch\nnetwork = ssl_models.load({str(folder)!r})\n"
-            f"outputs = network(torch.randn(1, 3, {height}, {width}))\n"
+            f"outputs = network(torch.randn(1, {self.backbone.channels}, {height}, {width}))\n"
         )
 
 
@@ -48,23 +49,23 @@ def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, prepr
         citation=_CITATIONS.get(architecture, ""),
         backbone=replace(backbone, image_size=size) if backbone.name in SWINS else backbone,
         prefix="backbone." if spec.has_plain_encoder else None,
-        preprocessing=replace(Preprocessing.for_size(size), mean=preprocessing.mean, std=preprocessing.std),
+        preprocessing=Preprocessing.for_size(size).with_pixels_of(preprocessing),
         network=spec.to_json(),
     )
 
 
 @dataclass(frozen=True)
 class PreprocessWhole:
-    """A Pillow image or a file -> (3, H, W): upright, normalised, and shrunk if it is larger than the run's canvas."""
+    """A Pillow image, an array or a file -> (C, H, W): upright, normalised, and shrunk to the run's canvas."""
 
     preprocessing: Preprocessing
     canvas_size: int
 
     def __call__(self, image: ImageLike) -> Tensor:
-        batch = pack_images([image], self.canvas_size, keys=[0])
+        batch = pack_images([image], self.canvas_size, [0], self.preprocessing)
         height, width = batch.sizes[0].tolist()
-        pixels = batch.pixels[: 3 * height * width].view(1, height, width, 3).permute(0, 3, 1, 2)
-        return Standardize(self.preprocessing)(pixels)[0].contiguous()
+        pixels = batch.flat()[: height * width].view(1, height, width, -1).permute(0, 3, 1, 2)
+        return Standardize(self.preprocessing)(in_0_to_255(pixels, torch.get_default_dtype()))[0].contiguous()
 
 
 def build_network(file: Path, tensors: Mapping[str, Tensor], description: Description) -> Any:

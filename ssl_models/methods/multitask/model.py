@@ -29,7 +29,7 @@ class MultiTaskNetwork(nn.Module):
             raise UserError(f"The name {taken[0]} is reserved. Name the task otherwise, with source={taken[0]}.")
         self.backbone: Any
         if backbone.name in SWINS:
-            self.backbone, self._pyramid = SwinEncoder(SWINS[backbone.name], spec), None
+            self.backbone, self._pyramid = SwinEncoder(SWINS[backbone.name], spec, backbone.channels), None
             widths = self.backbone.widths
         else:
             self.backbone = create_backbone(backbone, spec.drop_path)

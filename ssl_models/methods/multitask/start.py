@@ -15,7 +15,13 @@ from ssl_models.nn.swins import NARROW, SWINS, merged_at_start, with_fitted_wind
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.weights.files import FILE_NAME, Description, absolute_or_hub_id, read_metadata, unwrapped, with_prefix
-from ssl_models.weights.start import StartingWeights, best_prefix, load_matching, read_starting_weights
+from ssl_models.weights.start import (
+    StartingWeights,
+    best_prefix,
+    load_matching,
+    read_starting_weights,
+    with_fitted_channels,
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +66,7 @@ def load_start(
         offered = with_fitted_windows({f"backbone.{name}": x for name, x in with_prefix(tensors, prefix).items()}, own)
     else:
         return load_matching(network.backbone, weights, preprocessing)
+    offered = with_fitted_channels(offered, own, weights, preprocessing.channels)
     matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
     needed, given = filter(is_shared_encoder, own), filter(is_shared_encoder, offered)
     deeper = [name for name in given if name not in own and name.startswith("backbone.layer")]

@@ -1,5 +1,6 @@
 """From VICReg's settings to its network."""
 
+from ssl_models.data.training_data import TrainingData
 from ssl_models.methods.vicreg.config import VicregConfig
 from ssl_models.methods.vicreg.model import Vicreg
 from ssl_models.training.backbone_start import BackboneStart
@@ -10,9 +11,9 @@ _CITATION = (
 )
 
 
-def build_vicreg(config: VicregConfig) -> tuple[Vicreg, Description, VicregConfig]:
-    """The network with its first weights, its description, and `config` with the unset settings filled in."""
+def build_vicreg(config: VicregConfig) -> tuple[Vicreg, TrainingData, Description, VicregConfig]:
+    """The network with its first weights, its data and description, and `config` with the unset settings filled in."""
     start = BackboneStart(config, config.views.image_size)
     model = Vicreg(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    return model, start.describe("VICReg", _CITATION), start.config
+    return model, start.data, start.describe("VICReg", _CITATION), start.config

@@ -13,6 +13,7 @@ from ssl_models.data.check import Checks, Finding, Report, inspect_image, rankin
 from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.images import MISSING
 from ssl_models.data.labels import check_palettes
+from ssl_models.data.sources import in_tiles
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
 from ssl_models.methods.multitask.data.dense_images import DenseImages
@@ -36,7 +37,8 @@ class _Seen(NamedTuple):
 
 def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) -> Checks:
     def open_splits() -> Mapping[str, Callable[[], DenseImages]]:
-        return open_for_check(open_dense_source(location, "--data", dataset, data.image_column), texts, location)
+        splits = open_for_check(open_dense_source(location, "--data", dataset, data.image_column), texts, location)
+        return in_tiles(splits, data.tile_size, DenseImages.tiled)
 
     location = str(data.data)
     return Checks(open_splits, inspect_sample, summarize=summarize_labels, describe=describe_labels)

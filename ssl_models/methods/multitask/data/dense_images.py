@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from PIL import Image
 
-from ssl_models.data.decode import BrokenImage, decode
+from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
 from ssl_models.data.labels import WrongLabel, check_shape, read_label
+from ssl_models.data.levels import Decoded
+from ssl_models.data.tiles import TileStore, scene_shapes, tiled
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.tasks import Task
 
@@ -21,7 +22,7 @@ _ABOUT_UNIT = (0.5, 1.5)
 
 
 class Sample(NamedTuple):
-    image: Image.Image
+    image: Decoded
     labels: np.ndarray
     """(H, W, L) float32: the channels of one task after another."""
     stretched: bool = False
@@ -70,6 +71,26 @@ class DenseImages(Images):
         maps = {task: replace(x, files=x.files.in_memory(copies)) for task, x in self.maps.items()}
         return replace(super().in_memory(copies), maps=maps)
 
+    def tiled(self, size: int) -> "DenseImages":
+        """The labels are cut with their images. All processes call it."""
+        tiles, maps = tiled(plain_images(self.store, self.rows), size), {}
+        store = tiles.store
+        assert isinstance(store, TileStore)
+        for task, labels in self.maps.items():
+            labelled = np.flatnonzero(labels.places != MISSING)
+            files = labels.files.take(labels.places[labelled])
+            shapes, wanted = scene_shapes(files, size), store.shapes[labelled]
+            if len(wrong := np.flatnonzero((shapes != wanted).any(1) & shapes.all(1) & wanted.all(1))):
+                raise UserError(
+                    f"{files.name(wrong[0])} has another size than {self.name(labelled[wrong[0]])}. "
+                    "With --tile-size, a label must have the size of its image."
+                )
+            has_label = (labels.places != MISSING).repeat(store.counts)
+            maps[task] = LabelFiles.at(
+                TileStore(files, size, wanted), np.where(has_label, has_label.cumsum() - 1, MISSING)
+            )
+        return DenseImages(store, tiles.rows, tiles.labels, [], maps)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(super().fingerprint().encode())
         for files in self.maps.values():
@@ -78,7 +99,7 @@ class DenseImages(Images):
 
     def sample(self, index: int, longest: int) -> Sample:
         """With no side above `longest`. Raises `BrokenImage`, or a `UserError` for a label that cannot be right."""
-        image, (width, height) = decode(self.read(index), longest, exact=True)
+        image, (width, height) = self.decode(index, longest, exact=True)
         labels = np.full((image.height, image.width, sum(x.label_channels for x in self.maps)), np.nan, np.float32)
         first, stretched = 0, False
         for task, files in self.maps.items():

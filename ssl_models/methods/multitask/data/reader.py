@@ -1,15 +1,17 @@
 """The work of a loader's workers for dense tasks: decode, choose the crop, pack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ssl_models.data.batches import ImageBatch
+from ssl_models.data.levels import Levels, array_of
 from ssl_models.data.randomness import hash_keys
 from ssl_models.data.readers import BatchReader
 from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
@@ -55,6 +57,27 @@ class Cropping:
     zoom_range: tuple[float, float]
     flip_probability: float
     largest_class_share: float
+    vertical_flip_probability: float = 0
+    turn_probability: float = 0
+    is_y_up: bool = False
+    """Of the normals."""
+
+    def reorient(self, sample: Sample, tasks: Sequence[Task], numbers: Sequence[float]) -> Sample:
+        """The whole sample, flipped top to bottom and turned as three draws from 0..1 say."""
+        is_upended = numbers[0] < self.vertical_flip_probability
+        turns = (numbers[1] < self.turn_probability) * (1 if numbers[2] < 0.5 else -1)  # To the left.
+        if not is_upended and not turns:
+            return sample
+        pixels, labels = (
+            np.rot90(x[::-1] if is_upended else x, turns) for x in (array_of(sample.image), sample.labels)
+        )
+        labels, sign = labels.copy(), turns if self.is_y_up else -turns
+        for x in _first_channels(tasks, "normals"):
+            labels[..., x + 1] *= -1 if is_upended else 1
+            if turns:
+                labels[..., x : x + 2] = labels[..., [x + 1, x]] * (-sign, sign)
+        image = Levels(pixels) if isinstance(sample.image, Levels) else Image.fromarray(pixels)
+        return sample._replace(image=image, labels=labels)
 
     def draw(self, shape: tuple[int, int], classes: np.ndarray | None, numbers: Sequence[float]) -> Crop:
         """`numbers` are SLOTS draws from 0..1. A crop that one of `classes`, (H, W), dominates is drawn again."""
@@ -100,7 +123,11 @@ class DenseReader(BatchReader):
 
     def __init__(self, images: DenseImages, side: int, cropping: Cropping | None) -> None:
         super().__init__(images, side, replace=cropping is not None)
-        self._dense, self._cropping, self._steering = images, cropping, _first_class_channel(images.tasks)
+        self._dense, self._cropping, self._steering = (
+            images,
+            cropping,
+            next(_first_channels(images.tasks, "classes"), None),
+        )
         self._crops: list[Crop] = []
         self._labels: list[np.ndarray] = []
 
@@ -108,13 +135,12 @@ class DenseReader(BatchReader):
         return self._dense.sample(index, self.packer.side)
 
     def add(self, decoded: Sample, key: int) -> None:
-        shape = decoded.image.height, decoded.image.width
         if self._cropping is None:
-            return self.add_crop(decoded, Crop.whole(*shape))
+            return self.add_crop(decoded, Crop.whole(decoded.image.height, decoded.image.width))
+        numbers = ((hash_keys(key, np.arange(SLOTS + 3)) >> 10) / 2**53).tolist()
+        decoded = self._cropping.reorient(decoded, self._dense.tasks, numbers[SLOTS:])
         classes = None if self._steering is None else decoded.labels[..., self._steering]
-        self.add_crop(
-            decoded, self._cropping.draw(shape, classes, ((hash_keys(key, np.arange(SLOTS)) >> 10) / 2**53).tolist())
-        )
+        self.add_crop(decoded, self._cropping.draw((decoded.image.height, decoded.image.width), classes, numbers))
 
     def add_crop(self, sample: Sample, crop: Crop) -> None:
         (top, bottom), (left, right) = crop.rows.needed(), crop.columns.needed()
@@ -135,6 +161,6 @@ class DenseReader(BatchReader):
         )
 
 
-def _first_class_channel(tasks: Sequence[Task]) -> int | None:
+def _first_channels(tasks: Sequence[Task], kind: str) -> Iterator[int]:
     starts = accumulate((task.label_channels for task in tasks), initial=0)
-    return next((start for task, start in zip(tasks, starts, strict=False) if task.kind == "classes"), None)
+    return (start for task, start in zip(tasks, starts, strict=False) if task.kind == kind)

@@ -12,7 +12,7 @@ from ssl_models.config.shared import DataConfig
 from ssl_models.data.label_sources import LabelSource, open_labelled
 from ssl_models.data.loader import load_batches
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import Source, absolute, choose_splits
+from ssl_models.data.sources import Source, absolute, choose_splits, in_tiles
 from ssl_models.data.splits import hold_out, warn_of_shared
 from ssl_models.data.training_data import TrainingData, cached_if_wanted, tell_data
 from ssl_models.errors import UserError, did_you_mean
@@ -101,10 +101,10 @@ def open_splits(
     other = None
     if config.eval_data is not None:
         dataset = source.name if isinstance(source, BenchmarkFolder) else None
-        other = Source(
-            dict(open_dense_source(config.eval_data, "--eval-data", dataset, config.image_column).splits(tasks))
-        )
-    split, train, evaluation = choose_splits(config, Source(dict(source.splits(tasks))), other)
+        splits = open_dense_source(config.eval_data, "--eval-data", dataset, config.image_column).splits(tasks)
+        other = Source(in_tiles(splits, config.tile_size, DenseImages.tiled))
+    own = Source(in_tiles(source.splits(tasks), config.tile_size, DenseImages.tiled))
+    split, train, evaluation = choose_splits(config, own, other)
     samples, holds_out = len(train), evaluation is None
     if holds_out:
         train, evaluation = hold_out(train, config.holdout_share)

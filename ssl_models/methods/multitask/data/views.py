@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ssl_models.data.colour import gain_and_offset
+from ssl_models.data.levels import TOP_LEVEL
 from ssl_models.data.randomness import uniform
 from ssl_models.data.views import Standardize
 from ssl_models.methods.multitask.data import colour
@@ -13,10 +15,13 @@ from ssl_models.methods.multitask.data.reader import DenseBatch
 from ssl_models.methods.multitask.tasks import Task
 from ssl_models.preprocessing import Preprocessing
 
+_LARGEST_CHANGE = 0.2
+"""Of a channel's gain, and of its offset in standard deviations."""
+
 
 class View(NamedTuple):
     images: Tensor
-    """(B, 3, H, W), normalised, with zeros as padding."""
+    """(B, channels, H, W), normalised, with zeros as padding."""
     labels: dict[str, Tensor]
     """Each (B, 1 or 3, H, W), with NaN where it is unknown."""
 
@@ -67,7 +72,8 @@ class DenseViews(nn.Module):
     @torch.no_grad()
     def forward(self, batch: DenseBatch) -> View:
         """For training."""
-        pixels, numbers = batch.pixels.view(-1, 3), uniform(batch.keys, 0, colour.SLOTS)
+        slots = colour.SLOTS if batch.dtype == torch.uint8 else 1 + 2 * batch.channels
+        pixels, numbers = batch.flat(), uniform(batch.keys, 0, slots)
         for flat in (pixels, batch.labels):
             torch._dynamo.maybe_mark_dynamic(flat, 0)
         return self._render(
@@ -77,7 +83,7 @@ class DenseViews(nn.Module):
     def whole(self, batch: DenseBatch, members: Sequence[int], frame: tuple[int, int]) -> View:
         """Some of a batch's images with their colours unchanged, each in the middle of a `frame`."""
         places = _Places(*(torch.stack([rows[member] for member in members]) for rows in _Places.of(batch)))
-        return self.render(batch.pixels.view(-1, 3), batch.labels, places, frame, None)
+        return self.render(batch.flat(), batch.labels, places, frame, None)
 
     def render(
         self, pixels: Tensor, labels: Tensor, places: _Places, frame: tuple[int, int], numbers: Tensor | None
@@ -97,13 +103,20 @@ class DenseViews(nn.Module):
             along(rows.low) * (whole - share) + along(rows.high) * share,
             whole * columns.whole[:, None, :, None],
         )
-        levels = (
-            total / parts
-            if numbers is None
-            else colour.distort((total // parts).int(), numbers, self.colour_probability)
-        )
+        if pixels.dtype == torch.int16:  # The colour changes work in 8-bit steps, which would lose the other bits.
+            images = self.standardize((total / parts * (255 / TOP_LEVEL)).permute(0, 3, 1, 2))
+            if numbers is not None:
+                amounts = _LARGEST_CHANGE * (2 * numbers[:, 1:] - 1) * (numbers[:, :1] < self.colour_probability)
+                images = gain_and_offset(images, amounts)
+        else:
+            levels = (
+                total / parts
+                if numbers is None
+                else colour.distort((total // parts).int(), numbers, self.colour_probability)
+            )
+            images = self.standardize(levels.permute(0, 3, 1, 2))
         inside = (rows.inside[:, :, None] & columns.inside[:, None])[:, None]
-        images = self.standardize(levels.permute(0, 3, 1, 2)).where(inside, 0)
+        images = images.where(inside, 0)
         maps = at(labels, rows.nearest, columns.nearest).permute(0, 3, 1, 2).where(inside, torch.nan)
         split = maps.split([task.label_channels for task in self.tasks], 1)
         return View(

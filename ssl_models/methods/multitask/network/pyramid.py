@@ -8,7 +8,7 @@ from timm.models import FeatureHooks
 from torch import Tensor
 
 from ssl_models.errors import UserError
-from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.nn.backbones import BackboneSpec, channels_of
 from ssl_models.nn.features import freeze_unused
 
 _LEVELS = 4
@@ -24,7 +24,7 @@ class Pyramid:
             if not hasattr(backbone, "forward_intermediates"):
                 self._hooks = FeatureHooks(levels, backbone.named_modules())
             with torch.no_grad():
-                maps = self(backbone.eval(), torch.zeros(1, 3, *image_size))
+                maps = self(backbone.eval(), torch.zeros(1, channels_of(backbone), *image_size))
             if not maps or any(x.ndim != 4 for x in maps):
                 raise ValueError("it has no maps")
             backbone.train()
@@ -37,7 +37,7 @@ class Pyramid:
 
     def freeze_unused(self, backbone: Any, image_size: tuple[int, int]) -> None:
         """Such as a classifier's last norm, which no level passes through."""
-        maps = self(backbone.eval(), torch.zeros(1, 3, *image_size))
+        maps = self(backbone.eval(), torch.zeros(1, channels_of(backbone), *image_size))
         freeze_unused(backbone.train(), torch.stack([x.sum() for x in maps]))
 
     def __call__(self, backbone: Any, images: Tensor) -> list[Tensor]:

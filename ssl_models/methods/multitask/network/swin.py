@@ -146,21 +146,21 @@ def reset_linear_layers(module: nn.Module) -> None:
 
 
 class _Stem(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.proj, self.norm = nn.Conv2d(3, width, 4, 4), nn.LayerNorm(width)
+        self.proj, self.norm = nn.Conv2d(channels, width, 4, 4), nn.LayerNorm(width)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.norm(self.proj(images).permute(0, 2, 3, 1))
 
 
 class SwinEncoder(nn.Module):
-    def __init__(self, form: SwinForm, spec: NetworkSpec) -> None:
+    def __init__(self, form: SwinForm, spec: NetworkSpec, channels: int = 3) -> None:
         super().__init__()
         names = [task.name for task in spec.tasks]
         self.widths, self.is_plain = [form.width << stage for stage in range(4)], spec.has_plain_encoder
         rates = (spec.drop_path * index / (sum(form.depths) - 1) for index in range(sum(form.depths)))
-        self.patch_embed, self.layers = _Stem(form.width), nn.ModuleList()
+        self.patch_embed, self.layers = _Stem(channels, form.width), nn.ModuleList()
         for stage, (width, depth, heads) in enumerate(zip(self.widths, form.depths, form.heads, strict=True)):
             side, adapter = min(spec.image_size) // (4 << stage), _adapter_maker(spec, names, width)
             attentions = (WindowAttention(width, heads, WINDOW, side, index % 2 == 1, 0, 0) for index in range(depth))

@@ -95,6 +95,9 @@ class PredictionConfig:
     """An image with a longer side than this is shrunk for the network, and its predictions are enlarged again.
     Unset: as in training."""
 
+    tile_size: int | None = None
+    """Predict at full resolution, from overlapping tiles of this side; 0 does not. Unset: as in training."""
+
     pictures: bool = True
     """Also draw each image beside its predictions."""
 
@@ -107,4 +110,6 @@ class PredictionConfig:
     def __post_init__(self) -> None:
         require_range(self, "canvas_size", low=8, high=8192)
         require_range(self, "num_workers", low=0, high=256)
+        if self.tile_size:
+            require_range(self, "tile_size", low=8, high=8192)
         require_range(self, "max_broken_share", low=0, high=1)

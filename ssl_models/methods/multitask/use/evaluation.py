@@ -17,7 +17,7 @@ from ssl_models.config.fields import build
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.loader import Loading
-from ssl_models.data.sources import absolute
+from ssl_models.data.sources import absolute, in_tiles
 from ssl_models.data.splits import scored_split
 from ssl_models.data.workers import in_parallel
 from ssl_models.distributed import gather_json
@@ -70,7 +70,7 @@ class ScoredImages:
                 given.setdefault("dataset", name)
         return cls(DenseDataConfig(data=location, **given), False)
 
-    def open(self, tasks: Sequence[Task], boundaries: bool) -> tuple[list[Task], DenseImages]:
+    def open(self, tasks: Sequence[Task], boundaries: bool, tile_size: int | None) -> tuple[list[Task], DenseImages]:
         """Those of `tasks` that have labels here, and the images. With `boundaries`, a benchmark's are read too."""
         place, location = self.place, str(self.place.data)
         source = open_dense_source(location, "--data", place.dataset, place.image_column)
@@ -85,9 +85,9 @@ class ScoredImages:
             edges = [task for task in scored if task.kind == "edges" and boundaries]
             read = scored + [replace(task, name=task.name + TRUTH, source=BOUNDARIES, scale=None) for task in edges]
         if self.is_the_runs_own:
-            train, evaluation, _ = open_splits(place, source, read)
+            train, evaluation, _ = open_splits(replace(place, tile_size=tile_size), source, read)
             return scored, evaluation or train
-        splits = source.splits(read)
+        splits = in_tiles(source.splits(read), tile_size, DenseImages.tiled)
         images = splits[split := scored_split(splits, place.eval_split, location)]()
         log.info(f"Scoring {len(images):,} images from {location}{f' ({split})' if split else ''}.")
         return scored, images
@@ -142,7 +142,8 @@ def _score(
     saving: ExitStack | None = None,
 ) -> dict[str, Any]:
     """With `saving`, which holds the folder's lock, the predictions go to any --output-dir."""
-    tasks, images = data.open(network.spec.tasks, boundaries=config.odsf)
+    tasks, images = data.open(network.spec.tasks, config.odsf, description.settings.get("tile_size"))
+    images = images.read_as(description.preprocessing.values)
     loading = Loading(
         workers=count_workers(data.place.num_workers, accelerator),
         device=accelerator.device,

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 RECORD_FILE = "predictions.json"
 PICTURES = "side-by-side"
-_PICTURE_SIDE = 640
+PICTURE_SIDE = 640
 _LONGEST_STEM = 251
 """Bytes. File systems allow 255, with the suffix."""
 
@@ -86,7 +86,7 @@ class PredictionFolder:
 
     def draw(self, index: int, image: Image.Image, maps: Mapping[Task, Tensor]) -> None:
         """The image, and then each task's map."""
-        scale = min(1, _PICTURE_SIDE / max(image.size))
+        scale = min(1, PICTURE_SIDE / max(image.size))
         size = max(1, round(image.height * scale)), max(1, round(image.width * scale))
         tiles = [pil_to_tensor(image.resize(size[::-1])) / 255]
         tiles += [as_colours(task, F.interpolate(x[None], size, mode="nearest-exact")[0]) for task, x in maps.items()]

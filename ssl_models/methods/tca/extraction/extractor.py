@@ -166,6 +166,8 @@ def _new_extractor(config: ExtractionConfig) -> Extractor:
         config.image_size or _SIZE,
         config.pooling or "imac",
     )
+    if weights.preprocessing and weights.preprocessing.values:
+        raise UserError(f"--weights {weights.location} were not trained on 8-bit RGB, as videos are. Give others.")
     spec = start.choose_backbone(BackboneConfig(backbone=config.backbone), weights, size, dense=False)
     preprocessing, backbone = start.choose_preprocessing(weights, size), create_backbone(spec)
     load_matching(backbone, weights, preprocessing, whole=True)

@@ -1,0 +1,64 @@
+"""Rewrite labelled 8-bit photos in the forms of scientific images, and score the same weights on each.
+
+python benchmarks/pixel_forms.py --data PHOTOS --eval-data OTHERS --output-dir forms
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tifffile
+
+import ssl_models
+from ssl_models.config.command_line import parse_flags
+from ssl_models.config.shared import DataConfig
+from ssl_models.data.levels import array_of
+from ssl_models.data.sources import open_splits
+from ssl_models.evaluation.monitor import fixed_subset
+from ssl_models.training.command import run_command
+
+_RANDOM = np.random.default_rng(0)
+FORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "8_bits": lambda x: x,
+    "12_bits": lambda x: x * np.uint16(16),
+    "signed": lambda x: x * np.int16(4) - 900,
+    "floats_near_300": lambda x: x / np.float32(10) + 290,
+    "6_bands": lambda x: np.dstack([_RANDOM.integers(900, 1100, x.shape, np.uint16), x * np.uint16(12)]),
+}
+"""The first three of the six bands are noise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    data: str
+    eval_data: str
+    output_dir: Path
+    """A new folder. Each form gets a folder in it, with train/ and test/."""
+    weights: str = "resnet18.a1_in1k"
+    image_size: int = 64
+    images: int = 4000
+    """The most of each split."""
+
+
+def main(benchmark: Benchmark) -> None:
+    _, *splits = open_splits(DataConfig(data=benchmark.data, eval_data=benchmark.eval_data))
+    for split, images in zip(("train", "test"), (fixed_subset(x, benchmark.images) for x in splits), strict=True):
+        for index, label in enumerate(images.labels):
+            pixels = array_of(images.decode(index, 512)[0])
+            for name, change in FORMS.items():
+                (folder := benchmark.output_dir / name / split / images.classes[label]).mkdir(
+                    parents=True, exist_ok=True
+                )
+                kind = "minisblack" if name == "6_bands" else "rgb"
+                tifffile.imwrite(folder / f"{index}.tif", change(pixels), photometric=kind, planarconfig="contig")
+    for name, bands in [*((name, ()) for name in FORMS), ("6_bands", (4, 5, 6))]:
+        scores = ssl_models.evaluate(
+            benchmark.weights, benchmark.output_dir / name, image_size=benchmark.image_size, bands=bands
+        )
+        print(f"| {name} | {' '.join(map(str, bands))} | {scores['knn_top1']:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    run_command(main, lambda: parse_flags(Benchmark, sys.argv[1:], __doc__), resumable=False)
