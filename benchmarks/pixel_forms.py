@@ -53,7 +53,7 @@ def main(benchmark: Benchmark) -> None:
                 )
                 kind = "minisblack" if name == "6_bands" else "rgb"
                 tifffile.imwrite(folder / f"{index}.tif", change(pixels), photometric=kind, planarconfig="contig")
-    for name, bands in [*((name, ()) for name in FORMS), ("6_bands", (4, 5, 6))]:
+    for name, bands in [*((name, ()) for name in FORMS), ("6_bands", (1, 2, 3, 4, 5, 6))]:
         scores = ssl_models.evaluate(
             benchmark.weights, benchmark.output_dir / name, image_size=benchmark.image_size, bands=bands
         )

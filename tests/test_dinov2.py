@@ -34,7 +34,9 @@ def train_dino(images):
 
 def network(local_crops=2, **settings):
     torch.manual_seed(0)
-    config = Dinov2ModelConfig(prototypes=PROTOTYPES, head_width=16, bottleneck_width=8, **settings)
+    config = Dinov2ModelConfig(
+        prototypes=PROTOTYPES, head_width=16, bottleneck_width=8, **{"targets": "centring", **settings}
+    )
     backbone = create_backbone(BackboneSpec(name="vit_narrow_patch8", image_size=32))
     model = dinov2.Dinov2(backbone, 64, 2 + local_crops, config)
     model.make_teacher()

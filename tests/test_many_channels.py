@@ -185,3 +185,8 @@ def test_labels_and_normals_follow_flips_and_turns(numbers, is_y_up):
     )
     assert not np.array_equal(found.image.values[..., 0], heights)
     assert np.array_equal(found.labels, labels_of(found.image.values[..., 0]))
+
+
+def test_rgb_weights_are_spared_the_bands_of_noise(bands, resnet_run):
+    found = [ssl_models.embed(resnet_run, bands, num_workers=0, **own)[1] for own in ({}, {"bands": 4})]
+    assert torch.equal(*map(torch.as_tensor, found))

@@ -14,6 +14,7 @@ import numpy as np
 
 from ssl_models.config.shared import DataConfig
 from ssl_models.console import with_progress
+from ssl_models.data.channel_report import channel_lines, describe_channels
 from ssl_models.data.contact_sheet import SIDE, draw_sheet
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import UNLABELLED, Images, checksum
@@ -21,7 +22,7 @@ from ssl_models.data.levels import decode_as
 from ssl_models.data.rasters import MAX_BANDS
 from ssl_models.data.sources import open_source, refuse_table_settings
 from ssl_models.data.splits import WHOLE, training_split
-from ssl_models.data.value_survey import channel_lines, describe_channels, fit_to_data
+from ssl_models.data.value_survey import fit_to_data
 from ssl_models.data.workers import in_parallel
 from ssl_models.errors import UserError
 from ssl_models.outputs import write_report

@@ -51,8 +51,9 @@ class Network:
 
     def fitted_to(self, images: Images, pixels: PixelsConfig) -> "Network":
         """Itself, or for data that need another input, the same weights with that. All processes call it."""
-        fitted = fit_to_data(self.description.preprocessing, images, pixels, self.is_of_first_release)
-        if fitted.channels == self.description.preprocessing.channels:
+        usual, is_trained = self.description.preprocessing, self.config.weights is not None
+        fitted = fit_to_data(usual, images, pixels, keeps_photos=self.is_of_first_release, drops_noise=is_trained)
+        if fitted.channels == usual.channels:
             return replace(self, description=replace(self.description, preprocessing=fitted))
         with quietly():
             return open_network(self.config, fitted)

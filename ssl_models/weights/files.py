@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
@@ -46,17 +46,16 @@ def absolute_or_hub_id(location: str) -> str:
 
 def download(location: str) -> Path:
     """The folder in the Hub's cache. Only the weights, their configs and their card are fetched."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     repository, _, revision = location.removeprefix("hf-hub:").partition("@")
-    try:
-        return Path(
-            snapshot_download(
-                repository,
-                revision=revision or None,
-                allow_patterns=["model.safetensors", "config.json", "preprocessor_config.json", "README.md"],
-            )
-        )
+    try:  # File by file, as transformers and timm fetch them. Some mirrors cannot list a repository.
+        folder = Path(hf_hub_download(repository, FILE_NAME, revision=revision or None)).parent
+        for name in ("config.json", "preprocessor_config.json", "README.md"):
+            with suppress(EntryNotFoundError):  # Whatever needs such a file says that it is missing.
+                hf_hub_download(repository, name, revision=folder.name)
+        return folder
     except Exception as error:  # The Hub's client and its HTTP library share no base class.
         cause = str(error).strip().partition("\n")[0][:300]
         raise UserError(

@@ -50,7 +50,7 @@ class Dinov2ModelConfig:
     bottleneck_width: int = 256
     """Width of the unit vector that is compared with the prototypes."""
 
-    targets: Literal["centring", "sinkhorn"] = "centring"
+    targets: Literal["centring", "sinkhorn"] = "sinkhorn"
     """What makes the teacher use all prototypes: a running centre, or a balance within each batch."""
 
     teacher_temperature: tuple[float, float] = (0.04, 0.07)

@@ -13,7 +13,6 @@ blur_probabilities: [0, 0, 0]
 solarize_probability: 0
 head_width: 256
 bottleneck_width: 64
-targets: sinkhorn
 teacher_temperature: [0.04, 0.04]
 batch_size: 64
 epochs: 12
