@@ -83,7 +83,7 @@ def __dir__() -> list[str]:
 def load(path: str | PathLike[str]) -> Any:
     """Return a trained network, a `torch.nn.Module`, on the CPU and in eval mode.
 
-    An image backbone maps normalised images (B, 3, H, W) to pooled features (B, D), and its `forward_features` gives
+    An image backbone maps normalised images (B, C, H, W) to pooled features (B, D), and its `forward_features` gives
     the feature map. Its `preprocess` turns a Pillow image or a file into one such image.
 
     A multi-task network maps normalised images of any size to `{task: (B, K, H, W)}`, and also has a `preprocess`.

@@ -103,7 +103,7 @@ def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
     for number, (script, flags) in enumerate([*earlier, *commands(PAGES[page])]):
         flags = [re.sub("^/datasets", "datasets", flag) for flag in flags] + TINY.get(script.stem, "").split()
         if "--weights" in flags and script.stem.startswith("pretrain"):
-            flags = re.sub(r" --backbone resnet18| --output-stride 32", "", shlex.join(flags)).split()
+            flags = re.sub(r" --backbone resnet18| --output-stride 32", "", " ".join(flags)).split()
         for run in (tmp_path / flag for flag in flags if flag.startswith("runs/")):
             if not run.exists() and (home / "made" / run.name).exists():
                 run.symlink_to(home / "made" / run.name)

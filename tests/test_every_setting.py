@@ -191,6 +191,8 @@ def test_a_setting_changes_what_a_run_learns_or_logs(request, outcome, method, n
     needs, value = CHANGES.get(name, ("", None))
     if needs in SMALL:
         method, needs = replace(method, tiny=SMALL[needs] + f" --tasks {TASKS}" * method.takes_images), ""
+    elif name == "colour" and not method.pretrains:
+        pytest.skip("here it changes the pictures and the stored mapping")
     elif method.variant == "pgt" and "test_resnet" in needs:
         method = next(x for x in METHODS if x.variant == "multi_decoder")
     elif method.script == "pretrain_dinov2" and ("test_resnet" in needs or name == "freeze_batch_norm"):

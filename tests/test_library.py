@@ -47,7 +47,7 @@ def _train(method, settings):
 
 @pytest.mark.every_variant
 def test_train_gives_the_scripts_weights_and_its_summary(train, unbroken, tmp_path):
-    result = call_apart(_train, train.method.script.partition("_")[2], keywords(train, tmp_path)).succeeded()
+    result = call_apart(_train, train.method.script.split("_", 1)[-1], keywords(train, tmp_path)).succeeded()
     assert "step 12/12" in result.output
     assert "already finished" in result.output
     assert_same_run(tmp_path, unbroken)

@@ -19,6 +19,7 @@ from support.transformers_models import save_transformers
 import ssl_models
 from ssl_models.config.fields import build
 from ssl_models.data.levels import Levels
+from ssl_models.data.own_loop import Preprocess
 from ssl_models.methods.distill.build import build_student
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.multitask.data.dense_images import Sample
@@ -94,15 +95,10 @@ def test_embedding_and_an_export_repeat_the_mapping(trained, tmp_path):
 def test_rgb_weights_are_adapted_as_timm_adapts_them(bands, resnet_run, tmp_path, chosen):
     _, embedded = ssl_models.embed(resnet_run, bands, bands=chosen, output_dir=tmp_path, num_workers=0)
     theirs = timm.create_model(f"local-dir:{resnet_run}/backbone", pretrained=True, in_chans=len(chosen)).eval()
-    stored = ssl_models.load(resnet_run).preprocess.preprocessing.to_json()
-    values = json.loads((tmp_path / "index.json").read_text())["values"]
-    preprocessing = ssl_models.Preprocessing.from_json(stored | {"values": values})
-    preprocess = type(ssl_models.load(resnet_run).preprocess)(
-        ssl_models.Preprocessing.from_json(stored).taking(preprocessing.values)
-    )
-    torch.testing.assert_close(
-        torch.as_tensor(embedded[0]), theirs(preprocess(bands / "cat/000.tif")[None])[0], atol=1e-4, rtol=1e-4
-    )
+    usual = ssl_models.load(resnet_run).preprocess.preprocessing
+    stored = usual.to_json() | {"values": json.loads((tmp_path / "index.json").read_text())["values"]}
+    inputs = Preprocess(usual.taking(usual.from_json(stored).values))(bands / "cat/000.tif")
+    torch.testing.assert_close(torch.as_tensor(embedded[0]), theirs(inputs[None])[0], atol=1e-4, rtol=1e-4)
 
 
 def test_weights_of_the_first_release_read_files_as_they_did(resnet_run, tmp_path):
@@ -190,3 +186,19 @@ def test_labels_and_normals_follow_flips_and_turns(numbers, is_y_up):
 def test_rgb_weights_are_spared_the_bands_of_noise(bands, resnet_run):
     found = [ssl_models.embed(resnet_run, bands, num_workers=0, **own)[1] for own in ({}, {"bands": 4})]
     assert torch.equal(*map(torch.as_tensor, found))
+
+
+def test_an_adapted_teacher_passes_on_its_mapping(bands, trained):
+    description = build_student(build(DistillConfig, {"data": str(bands), "teacher": str(trained), "image_size": 32}))[
+        3
+    ]
+    assert description.preprocessing.values == ssl_models.load(trained).preprocess.preprocessing.values
+    with pytest.raises(ssl_models.UserError, match="in another way"):
+        build_student(build(DistillConfig, {"data": str(bands), "teacher": str(trained), "value_range": (0, 9999)}))
+
+
+@pytest.mark.stub
+@pytest.mark.slow
+def test_a_dense_step_on_levels_has_no_host_sync(train_dense, tmp_path):
+    counts = train_dense.counts(tmp_path, f"--bands 3 1 {TURNS} --normals-y up", "--compile trace")
+    assert (counts["syncs"], counts["recompiles_by_step"]) == ({}, [0] * 4)

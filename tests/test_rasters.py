@@ -13,17 +13,14 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from support.files import encoded, picture
-from support.rasters import grey, with_noise, write_tiff
+from support.rasters import DICOM, grey, opened, with_noise, write_tiff
 
-from ssl_models.config.shared import DataConfig
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.levels import array_of, decode_as
 from ssl_models.data.rasters import as_npy, is_photo, read_raster
-from ssl_models.data.sources import open_source
 from ssl_models.data.splits import hold_out
 from ssl_models.data.tiles import tile_starts
 
-DICOM = Path(pydicom.__file__).parent / "data" / "test_files"
 LAYOUTS = {
     "plain": {},
     "big-endian": {"byteorder": ">"},
@@ -43,10 +40,6 @@ def write_in_layout(file, values, layout):
     options = {"photometric": "minisblack", "planarconfig": "contig", **LAYOUTS[layout]}
     tifffile.imwrite(file, values if options["planarconfig"] == "contig" else np.moveaxis(values, 2, 0), **options)
     return file
-
-
-def opened(location, **settings):
-    return open_source(str(location), DataConfig(**settings)).splits[""]()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

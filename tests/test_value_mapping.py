@@ -9,15 +9,16 @@ import pydicom
 import pytest
 import torch
 from support.files import picture, write_images
-from support.rasters import grey, with_noise, write_rasters, write_tiff
-from test_rasters import DICOM, opened
+from support.rasters import DICOM, grey, opened, with_noise, write_rasters, write_tiff
 
 from ssl_models import Preprocessing, RandomViews, UserError, ViewSpec, pack_images
 from ssl_models.config.shared import DataConfig, PixelsConfig
+from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.own_loop import Preprocess
 from ssl_models.data.sources import open_source
 from ssl_models.data.value_survey import fit_to_data
+from ssl_models.methods.vicreg.config import VicregConfig
 from ssl_models.nn.cells import locate_cells
 
 WHOLE = Preprocessing(image_size=32)
@@ -102,6 +103,7 @@ def test_flags_override(tmp_path, statistics):
         ({"bands": (0,)}, "count from 1"),
         ({"value_range": (1, 0)}, "lower one first"),
         ({"mean": (1, 2)}, "each of 5"),
+        ({"nodata": np.nan}, "always count"),
         ({"colour": True}, "three bands"),
     ],
 )
@@ -134,7 +136,7 @@ def test_files_that_disagree_are_named(tmp_path, odd):
 
 def test_photos_stay_photos_beside_a_stray_file_or_when_asked(images, tmp_path, caplog):
     assert fitted(images) == WHOLE
-    write_tiff(write_images(tmp_path / "mixed", 8) / "scan.tif", grey(0) * np.uint16(257))
+    write_tiff(write_images(tmp_path / "mixed", 2) / "scan.tif", grey(0) * np.uint16(3))
     assert fitted(tmp_path / "mixed") == WHOLE
     assert "scan.tif has 1 band of uint16" in caplog.text
     assert fitted(write_rasters(tmp_path / "deep", 2, np.float32), as_photos=True) == WHOLE
@@ -226,3 +228,16 @@ def test_a_quarter_turn_alone_never_mirrors():
     upright = Preprocess(WHOLE)(picture(0, 32, 32))
     turns = {next(k for k in (1, 3) if x.allclose(upright.rot90(k, (1, 2)), atol=1e-4)) for x in found}
     assert turns == {1, 3}
+
+
+def test_a_list_with_a_column_of_arrays_beside_its_photos_gives_the_photos(images, tmp_path):
+    (tmp_path / "a.csv").write_text(f"features,picture_file,label\nf/0.npy,{images}/cat/000.jpg,cat\n")
+    assert opened(tmp_path / "a.csv").name(0).endswith("000.jpg")
+
+
+def test_a_settings_file_gives_ranges_and_bands_as_people_write_them(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("value_range: -1000 -200\nbands: 4, 3, 2\nnodata: -1e4\n")
+    assert read_settings(file, VicregConfig) == {"value_range": (-1000, -200), "bands": (4, 3, 2), "nodata": -10_000}
+    file.write_text("bands: 1-12\n")
+    with pytest.raises(UserError, match="a range or a list"):
+        read_settings(file, VicregConfig)

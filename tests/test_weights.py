@@ -64,7 +64,7 @@ def test_files_that_cannot_be_loaded(tmp_path):
     (tmp_path / "run" / "checkpoints" / "step-5").mkdir(parents=True)
     for name, message in {
         "absent": "does not exist",
-        "foreign.safetensors": "neither ssl_models nor transformers",
+        "foreign.safetensors": "does not say which network",
         "future.safetensors": "Upgrade",
         "pickle.pth": "never opened",
         "run": "not finished.*step-5",

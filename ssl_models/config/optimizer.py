@@ -136,7 +136,7 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         if self.optimizer is not None:
             return self.optimizer in ADAPTIVE
         highest = max(self.base_learning_rate or 0, self.backbone_learning_rate or 0)
-        return self.lars_trust is None and highest < _TOO_HIGH_FOR_ADAM
+        return self.lars_trust is None and self.base_learning_rate != 0 and highest < _TOO_HIGH_FOR_ADAM
 
     def for_trained_weights(self, batch_size: int | None) -> Self:
         """With the defaults that do them no harm."""

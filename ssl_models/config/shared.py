@@ -50,7 +50,7 @@ class SourceConfig:
 class PixelsConfig:
     """How stored values become the input. What is unset comes from the weights, or else is found from the data."""
 
-    bands: tuple[int, ...] = ()
+    bands: tuple[int, ...] = field(default=(), metadata={"one_by_one": True})
     """The bands that become the network's channels, counted from 1. Unset: all."""
 
     value_range: tuple[float, ...] = ()
@@ -66,7 +66,8 @@ class PixelsConfig:
     """A value that marks a pixel without data, beside NaN and what a GeoTIFF or DICOM file declares."""
 
     colour: bool | None = None
-    """The three channels are red, green and blue, so views may change their hue. Unset: as the files say."""
+    """The three channels are red, green and blue, so pictures show them so, and pretraining may change their hue.
+    Unset: as the files say."""
 
     as_photos: bool = field(default=False, metadata=FREE)
     """Read every file as the 8-bit RGB picture that a viewer shows, whatever it stores."""
@@ -79,6 +80,8 @@ class PixelsConfig:
             raise UserError(f"--bands is {' '.join(map(str, self.bands))}. They count from 1, up to 1,024.")
         if not all(abs(x) < 1e30 for x in self.mean) or not all(0 < x < 1e30 for x in self.std):
             raise UserError("--mean must be finite, and --std finite and above 0.")
+        if self.nodata is not None and not abs(self.nodata) <= 1e30:
+            raise UserError("NaN, infinity and values beyond 1e30 always count as no data. Leave out --nodata.")
         if self.as_photos and self.maps_values:
             raise UserError("--as-photos leaves no use for --bands, --value-range, --nodata or --colour.")
 

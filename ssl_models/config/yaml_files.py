@@ -33,6 +33,7 @@ def read_settings(path: Path, cls: type[TrainingConfig]) -> dict[str, Any]:
     YAML's own guesses are not used: they take `1e-4` for text, `010` for eight and `2024-05-01` for a date.
     """
     hints = {field.name: hint for field, hint in leaves(cls)}
+    one_by_one = {field.name for field, _ in leaves(cls) if field.metadata.get("one_by_one")}
     entries = _entries(path)
     if "format_version" in entries:
         version = entries.pop("format_version")
@@ -44,6 +45,10 @@ def read_settings(path: Path, cls: type[TrainingConfig]) -> dict[str, Any]:
             raise UserError(f"{where}: '{name}' holds a section. Settings are flat: write each as 'name: value'.")
         if name not in hints:
             raise UserError(f"{where}: '{name}' is not a setting.{did_you_mean(name, hints)} --help lists them.")
+        if name in one_by_one and isinstance(node, yaml.ScalarNode) and "-" in node.value:
+            raise UserError(
+                f"{where}: {name} is {node.value}, which could be a range or a list. Write as in [1, 2, 3]."
+            )
         try:
             settings[name] = convert(node, hints[name])
         except ValueError as error:

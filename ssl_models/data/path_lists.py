@@ -120,7 +120,8 @@ def _from_table(
     table: Table, rows: Sequence[Sequence[str]], file: str, label_column: str | None, wants_labels: bool
 ) -> list[Entry]:
     """The label's column is the one asked for, has a usual name, or is the only other one that holds no captions."""
-    path = min(table.known, key=lambda at: (table.heading(at) not in map(plain_name, _PATH_NAMES), at))
+    arrays = {at for at in table.known if any(suffix(_cell(row, at)) == "npy" for row in rows[:1])}  # Beside images.
+    path = min(table.known, key=lambda at: (table.heading(at) not in map(plain_name, _PATH_NAMES), at in arrays, at))
     split = table.column(_SPLIT_NAMES, path)
     split = split if correction(any(map(is_split_name, {_split_name(_cell(row, split)) for row in rows}))) else None
     label = table.column(LABEL_NAMES if label_column is None else [label_column], path)

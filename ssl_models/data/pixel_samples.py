@@ -72,5 +72,5 @@ def _fills_its_type(raster: Raster) -> bool:
     low, high = raster.values.min(), raster.values.max()
     if raster.kind == "float":
         return raster.bands == 1 and bool(low >= 0 and 0.25 < high <= 1)
-    is_picture = raster.bands - raster.has_opacity == (3 if raster.is_colour else 1)
+    is_picture = raster.bands - raster.has_alpha == (3 if raster.is_colour else 1)
     return is_picture and raster.kind in ("uint8", "uint16") and bool(4 * int(high) > np.iinfo(raster.kind).max)

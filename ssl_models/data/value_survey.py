@@ -82,9 +82,9 @@ def _disagreement(seen: Sequence[Seen]) -> str | None:
 
 def _are_read_as_photos(seen: Sequence[Seen], images: Images, keeps_photos: bool) -> bool:
     problem = _disagreement(seen)
-    if sum(x.is_photo for x in seen) >= _MOSTLY * len(seen) or (problem and all(x.is_viewable for x in seen)):
+    if 2 * sum(x.is_photo for x in seen) > len(seen) or (problem and all(x.is_viewable for x in seen)):
         if problem:
-            log.warning(f"The files differ: {problem}. All are read as 8-bit photos.")
+            log.warning(f"The files differ: {problem}. All are read as 8-bit photos, which can lose content.")
         return True
     if keeps_photos and is_readable_as_photo(images):
         log.warning(

@@ -1,9 +1,16 @@
 """Scientific images, written by the libraries that users write them with."""
 
+from pathlib import Path
+
 import numpy as np
+import pydicom
 import tifffile
 
+from ssl_models.config.shared import DataConfig
+from ssl_models.data.sources import open_source
 from support.files import picture
+
+DICOM = Path(pydicom.__file__).parent / "data" / "test_files"
 
 
 def grey(seed, width=40, height=36):
@@ -30,3 +37,7 @@ def write_rasters(folder, count, change=lambda x: with_noise(x, 5, 3), **options
     for index in range(count):
         write_tiff(folder / ("cat", "dog")[index % 2] / f"{index:03}.tif", change(grey(index)), **options)
     return folder
+
+
+def opened(location, **settings):
+    return open_source(str(location), DataConfig(**settings)).splits[""]()

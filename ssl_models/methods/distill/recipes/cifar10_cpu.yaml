@@ -3,6 +3,7 @@ data: uoft-cs/cifar10
 teacher: facebook/dinov2-small
 teacher_image_size: 112
 cache_teacher: true
+cache_in_memory: true
 backbone: resnet10_narrow
 image_size: 32
 canvas_size: 32
