@@ -2,6 +2,8 @@
 
 python scripts/export_weights.py --weights RUN --format torchvision --output-dir FOLDER
 
+python scripts/export_weights.py --weights MULTITASK_RUN --format onnx --whole-network --output-dir FOLDER
+
 Where that library is installed, the snippet is run and its features are compared with ours.
 """
 
@@ -13,6 +15,7 @@ from typing import Literal
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.console import is_main_process
+from ssl_models.errors import UserError
 from ssl_models.training.command import run_command
 
 
@@ -26,6 +29,12 @@ class ExportConfig:
 
     output_dir: str
     """Where the files are written. Nothing else in it is overwritten."""
+
+    whole_network: bool = False
+    """Export a multi-task network with its decoders, as ONNX with an output for each task."""
+
+    image_size: tuple[int, ...] | None = None
+    """Export that whole network for this height and width alone, which is faster to trace. Unset: for any."""
 
     network: Literal["student", "teacher"] | None = None
     """Which of a run's two backbones. Unset: the one that it scored, which is CLoVE's student and DINOv2's teacher."""
@@ -41,6 +50,15 @@ class ExportConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "output_stride", low=1, high=64)
+        if not self.whole_network:
+            refuse_unused(self, "image_size", "--whole-network")
+        elif self.format != "onnx":
+            raise UserError(f"--whole-network needs --format onnx, as {self.format} has no place for the decoders.")
+        else:
+            for name in ("network", "output_stride"):
+                refuse_unused(self, name, "--no-whole-network")
+        if (size := self.image_size) is not None and (len(size) not in (1, 2) or not all(0 < x <= 8192 for x in size)):
+            raise UserError(f"--image-size is {' '.join(map(str, size))}; give one or two numbers, up to 8,192.")
         if not self.check:
             refuse_unused(self, "check_with", "--check")
 
@@ -48,9 +66,12 @@ class ExportConfig:
 def main(config: ExportConfig) -> None:
     from ssl_models.exports.export import open_trained
     from ssl_models.exports.writing import write_export
+    from ssl_models.methods.multitask.use.exporting import export_network
 
-    trained = open_trained(config.weights, config.network, config.output_stride)
     folder = Path(config.output_dir).expanduser().absolute()
+    if config.whole_network:
+        return export_network(config.weights, folder, config.image_size, config.check, config.check_with)
+    trained = open_trained(config.weights, config.network, config.output_stride)
     write_export(trained, config.format, folder, config.check, config.check_with)
 
 

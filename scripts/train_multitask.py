@@ -1,6 +1,6 @@
 """Train one network for several dense tasks: segmentation, depth, normals, edges, saliency and parts.
 
-accelerate launch scripts/train_multitask.py --data FOLDER --tasks rooms:classes=13 depth:scale=0.001 --pretrained
+accelerate launch scripts/train_multitask.py --data FOLDER --tasks segmentation depth:scale=0.001 --pretrained
 
 accelerate launch scripts/train_multitask.py --config nyud_pgt --data FOLDER_WITH_NYUDv2
 
@@ -17,9 +17,9 @@ from ssl_models.training.command import TrainingResult, run_command
 def main(config: MultiTaskConfig) -> TrainingResult:
     from ssl_models.methods.multitask.build import build_multitask, learning_rates, open_dense_data, task_turns
     from ssl_models.methods.multitask.data.views import DenseViews
-    from ssl_models.methods.multitask.loss import mean_counts
     from ssl_models.methods.multitask.scores.monitor import DenseMonitor
     from ssl_models.methods.multitask.start import is_shared_encoder
+    from ssl_models.methods.multitask.step import train_step
     from ssl_models.training.compiling import prepare_views
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
@@ -40,12 +40,8 @@ def main(config: MultiTaskConfig) -> TrainingResult:
         monitor = DenseMonitor(model, data, config.monitor, preprocessing, run.loading)
 
         for step in run.steps(monitor):
-            micro_batches = [views(batch) for batch in step.batches]
-            counts = mean_counts(tasks, [view.labels for view in micro_batches])
             turns = task_turns(len(tasks), config.run.seed, step.index // run.plan.steps_per_epoch, accelerator.device)
-            for images, labels in micro_batches:
-                run.backward(images, labels, counts, turns)
-            run.optimizer_step(**rates(step.index))
+            train_step(run, model, [views(batch) for batch in step.batches], turns, rates(step.index))
         return run.finish()
 
 

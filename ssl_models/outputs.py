@@ -49,7 +49,7 @@ _LAYOUTS: dict[Kind, _Layout] = {
         ("neighbours.png", "dense.png"),
     ),
     "a feature store": _Layout({"store.json": _then(b"weights")}),
-    "predictions": _Layout({"predictions.json": _then(b"network")}, ("side-by-side",)),
+    "predictions": _Layout({"predictions.json": _then(b"network")}, ("side-by-side", "overlays", "worst")),
     "an export": _Layout({"export.json": _then(b"format")}),
     "imported weights": _Layout({}),
 }

@@ -7,7 +7,7 @@ from support.processes import ROOT
 
 PACKAGE = ROOT / "ssl_models"
 LAYERS = [
-    {"errors", "preprocessing"},
+    {"errors", "legend", "preprocessing"},
     {"compatibility", "config", "console", "distributed", "in_hand", "signals", "storage"},
     {"outputs"},
     {"nn"},

@@ -169,8 +169,7 @@ def test_constant_labels_are_refused_but_one_rare_object_is_enough(tmp_path):
     [
         (["images/a.png", "masks/a.exr"], r"holds \.exr files"),
         (["images/a.png", "masks/a.mat"], r"holds \.mat files"),
-        (["train2017/a.png", "val2017/b.png", "annotations/instances_train2017.json"], "COCO's JSON"),
-        (["train/a.png", "valid/b.png", "train/_annotations.coco.json"], "COCO's JSON"),
+        (["train2017/a.png", "val2017/b.png", "annotations/instances_train2017.json"], "is not COCO's JSON"),
     ],
 )
 def test_labels_that_cannot_be_read_are_named_as_such(tmp_path, files, cause):
@@ -179,3 +178,16 @@ def test_labels_that_cannot_be_read_are_named_as_such(tmp_path, files, cause):
         (tmp_path / name).write_bytes(encoded(image(0)))
     with pytest.raises(UserError, match=cause):
         by_the_trainer(tmp_path, "masks")
+
+
+def test_a_table_of_dense_labels_keeps_the_bands_and_depth_of_its_image_arrays(tmp_path):
+    columns = datasets.Features(
+        {"image": datasets.Array3D((32, 64, 5), "uint16"), "mask": datasets.Array2D((32, 64), "uint8")}
+    )
+    scans = np.random.default_rng(0).integers(0, 4000, (4, 32, 64, 5), np.uint16)
+    datasets.Dataset.from_dict({"image": scans, "mask": list(map(mask, range(4)))}, columns).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    flags = f"--data {tmp_path} --tasks mask:classes=9"
+    images = open_dense_data(parse(ROOT / "scripts/train_multitask.py", flags.split()))[0].train
+    assert np.array_equal(np.load(io.BytesIO(images.read(2))), scans[2])

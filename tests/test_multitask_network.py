@@ -1,21 +1,25 @@
 import copy
 from dataclasses import replace
+from functools import partial
 
 import multitask_plain
 import pytest
 import timm
 import torch
+from accelerate import Accelerator
 from safetensors.torch import save_file
 from support.processes import in_processes
 from torch.testing import assert_close
 
 from ssl_models import Preprocessing, UserError
+from ssl_models.config.shared import RunConfig
 from ssl_models.methods.multitask.loss import mean_counts
 from ssl_models.methods.multitask.model import MultiTask, MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.start import load_start
 from ssl_models.methods.multitask.tasks import parse_tasks
 from ssl_models.nn.backbones import BackboneSpec, create_backbone, fit_size
+from ssl_models.training.updater import Updater
 from ssl_models.weights.start import read_starting_weights
 
 TASKS = parse_tasks(["rooms:classes=3", "normals", "edges", "depth"])
@@ -169,3 +173,33 @@ def test_any_timm_pyramid_trains_whole_and_takes_larger_images(name):
     assert all(x.grad is not None for x in network.parameters() if x.requires_grad)
     assert len(network.decoders["depth"].linears) == 4
     assert MultiTaskNetwork.forward(network.eval(), torch.randn(1, 3, 70, 130))["rooms"].shape == (1, 3, 70, 130)
+
+
+@pytest.mark.parametrize("spec", [PGT, TIT], ids=["pgt", "tit"])
+def test_with_statistics_for_each_task_a_settled_network_predicts_as_it_trained(spec):
+    images, errors = random_batch(2)[0], {}
+    for apart in (True, False):
+        torch.manual_seed(0)
+        network = stirred(MultiTaskNetwork(MICRO, replace(spec, task_statistics=apart)))
+        with torch.no_grad():
+            maps, names = network.backbone(images, network.tasks), network.tasks
+            fusion = network.decoders["all"].transform
+            trained = [fusion(maps, (16, 24), names, None) for _ in range(100)][-1]
+            errors[apart] = (fusion.eval()(maps, (16, 24), names, None) - trained).abs().max()
+            assert_close(network.eval()(images, ["depth"])["depth"], network(images)["depth"])
+    assert errors[True] < 0.01 < errors[False]
+
+
+@pytest.mark.parametrize("weighting", ["fixed", "famo"])
+def test_dice_and_class_weights_in_micro_batches_are_those_of_the_whole_batch(weighting):
+    tasks = (*parse_tasks(["rooms:classes=3,dice=2"]), *TASKS[1:])
+    network = stirred(MultiTask(MICRO, replace(PLAIN, tasks=tasks), weighting, {"rooms": [0.5, 1, 4]}))
+    whole, (images, labels) = copy.deepcopy(network).eval(), random_batch(3)
+    labels["rooms"][0], labels["depth"][1:] = 2, torch.nan
+    counts = mean_counts(tasks, [labels], whole.class_weights()).double()
+    whole(images, labels, counts, None)["loss"].backward()
+    updater = Updater(Accelerator(cpu=True), network, torch.optim.SGD(network.parameters()), RunConfig(), 3)
+    network.eval()  # BatchNorm would see each micro-batch apart.
+    parts = [(images[[at]], {name: x[[at]] for name, x in labels.items()}, counts / 3, None) for at in range(3)]
+    updater.backward_whole([partial(tuple, part) for part in parts])
+    assert_close(gradients(network), gradients(whole), rtol=1e-9, atol=1e-9)

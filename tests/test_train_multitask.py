@@ -155,7 +155,7 @@ def test_a_wrong_label_that_one_process_meets_stops_all_with_its_name(train_dens
     save(data / "rooms" / "dog" / "001.png", label)
     result = train_dense(tmp_path / "run", f"{flags} --data {data} --eval-samples 1", processes=2)
     result.refused("rooms/dog/001.png", *words)
-    assert "Evaluation at step 0" in result.output
+    assert ("Evaluation at step 0" in result.output) == ("not the shape" not in words)  # Sizes are compared first.
 
 
 @pytest.mark.distributed

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -11,6 +12,7 @@ from support.dense import save, write_dense, write_pascal
 from support.files import metrics, picture
 from support.gpu import on_gpu
 from support.processes import Forked
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ssl_models
 
@@ -88,6 +90,7 @@ def test_predictions_are_the_networks_outputs_at_each_images_size(dense_run, tmp
         stem = name.partition(".")[0]
         assert {Image.open(out / task / f"{stem}.png").size for task in ("rooms", "normals", "edges/img")} == {size}
         assert np.load(out / "depth" / f"{stem}.npy").shape == size[::-1]
+        assert max(Image.open(out / "overlays" / "rooms" / f"{stem}.jpg").size) >= 640
         assert Image.open(out / "side-by-side" / f"{stem}.jpg").width == 5 * min(size[0], 73)
 
     with torch.inference_mode():
@@ -111,6 +114,55 @@ def test_predictions_never_overwrite_labels(dense_run, twins_run, tmp_path):
     ).succeeded()
     written = sorted(str(file.relative_to(tmp_path / "out")) for file in (tmp_path / "out").rglob("*.*"))
     assert written == [".lock", "depth/cat/000.npy", "depth/dog/001.npy", "predictions.json"]
+
+
+def test_class_names_reach_scores_tensorboard_predictions_and_onnx(train_dense, tmp_path):
+    data, run, out = write_dense(tmp_path / "data", 6), tmp_path / "run", tmp_path / "out"
+    (data / "class_dict.csv").write_text("name,r,g,b\nbrick,200,0,0\nlawn,0,200,0\nsea,0,0,200\n")
+    train_dense(
+        run, f"--data {data} --tasks rooms:kind=classes depth:scale=0.001 --max-steps 2 --batch-size 2"
+    ).succeeded()
+    assert "eval/rooms_IoU/lawn" in EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"]
+    network = ssl_models.load(run)
+    with torch.no_grad():
+        predicted = network(network.preprocess(data / "images/cat/000.jpg")[None])["rooms"][0].argmax(0)
+    save(data / "rooms/cat/000.png", np.uint8((predicted.numpy() + 1) % 3))
+    scores = evaluate(tmp_path, f"--weights {run} --output-dir {out} --worst 2")
+    assert [row["name"] for row in scores["rooms_classes"].values()] == ["brick", "lawn", "sea"]
+    assert Image.open(out / "rooms/cat/000.png").getpalette()[3:6] == [0, 200, 0]
+    photo = np.asarray(Image.open(data / "images/cat/000.jpg").resize((320, 391)), float)
+    assert np.abs(np.asarray(Image.open(out / "worst/rooms.jpg").crop((0, 24, 320, 415))) - photo).mean() < 6
+
+    flags = f"--weights {run} --format onnx --whole-network --output-dir {tmp_path / 'onnx'}"
+    assert "Checked in onnxruntime" in Forked("export_weights", flags.split()).wait().succeeded().output
+    session = check_onnx(tmp_path / "onnx", network)
+    tasks = json.loads(session.get_modelmeta().custom_metadata_map["tasks"])
+    assert tasks["rooms"]["classes"][1] == {"name": "lawn", "value": 1, "colour": [0, 200, 0]}
+
+
+def check_onnx(folder, network, shapes=((1, 20, 31), (3, 64, 96), (1, 250, 130))):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    assert [output.name for output in session.get_outputs()] == list(network.tasks)
+    for count, *size in shapes:
+        images = torch.randn(count, 3, *size)
+        with torch.no_grad():
+            for theirs, ours in zip(
+                session.run(None, {"images": images.numpy()}), network(images).values(), strict=True
+            ):
+                np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=1e-4)
+    return session
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["", "--image-size 40 70"], ids=["any size", "one size"])
+@pytest.mark.parametrize("architecture", ["multi_decoder", "pgt", "tit"])
+def test_each_architecture_on_a_swin_goes_to_onnx(train_dense, tmp_path, architecture, size):
+    flags = f"--backbone swin_micro --output-stride None --architecture {architecture} --image-size 64 --max-steps 2"
+    train_dense(tmp_path / "run", f"{flags} --learning-rate 0.03").succeeded()
+    flags = f"--weights {tmp_path / 'run'} --format onnx --whole-network --output-dir {tmp_path / 'onnx'} {size}"
+    output = Forked("export_weights", flags.split()).wait().succeeded().output
+    assert ("40x70 pixels only" in output) == bool(size)
+    check_onnx(tmp_path / "onnx", ssl_models.load(tmp_path / "run"), *[[(1, 40, 70), (3, 40, 70)]] * bool(size))
 
 
 @pytest.mark.gpu

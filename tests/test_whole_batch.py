@@ -24,7 +24,7 @@ def test_with_dropout_and_batch_norm(count):
     plain, parts = deepcopy(model), torch.randn(count, 8, 5).double()
     updater = Updater(Accelerator(cpu=True), model, torch.optim.SGD(model.parameters()), RunConfig(), count)
     torch.manual_seed(7)
-    updater.backward_whole([partial(torch.clone, part) for part in parts])
+    updater.backward_whole([partial(tuple, [part.clone()]) for part in parts])
 
     features = []
     for index, part in enumerate(parts):
@@ -46,7 +46,7 @@ def test_inductor_replays_the_same_dropout():
     updater = Updater(Accelerator(cpu=True), model, torch.optim.SGD(model.parameters()), RunConfig(), 3)
     compiled, seen = torch.compile(model), []
     updater.prepared = lambda *inputs, **options: seen.append(compiled(*inputs, **options)) or seen[-1]
-    updater.backward_whole([partial(torch.ones, 8, 5)] * 3)
+    updater.backward_whole([lambda: (torch.ones(8, 5),)] * 3)
     second, third, first, _, *replayed = (outputs.get("features") for outputs in seen)
     assert_close(replayed, [second, third], rtol=0, atol=0)
     assert not torch.equal(first, second)

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 from PIL import Image
 
+from ssl_models.compatibility import correction
+from ssl_models.data.class_tables import ClassTable
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.sources import TableSplits
@@ -16,6 +18,7 @@ from ssl_models.data.tables import IMAGE_NAMES, TableStore, datasets
 from ssl_models.errors import UserError
 
 _ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)
+_LOOKED_AT = 8
 
 
 class LabelColumns:
@@ -49,6 +52,9 @@ class LabelColumns:
     def why_absent(self, source: str) -> None:
         return None
 
+    def class_tables(self, source: str) -> dict[str, ClassTable]:
+        return {}
+
     def images(self, split: str) -> Images:
         table, title = self._open(split), self._tables.title(split)
         if not len(table):
@@ -63,7 +69,10 @@ class LabelColumns:
     def _store(self, table: Any, column: str, title: str) -> Store:
         table = table.select_columns([column])
         if isinstance(table.features[column], _ARRAYS):
-            return _ArrayStore(table, column, title, as_image=column.casefold() == self._images)
+            as_image = column.casefold() == self._images
+            store = _ArrayStore(table, column, title, as_image)
+            if not correction(as_image and not store.holds_photos()):
+                return store
         if isinstance(table.features[column], datasets.Image):
             table = table.cast_column(column, datasets.Image(decode=False))
         return TableStore(table, [column], title, self._tables.root)
@@ -102,6 +111,17 @@ class _ArrayStore:
         pixels = np.atleast_3d(levels.transpose(1, 2, 0) if levels.ndim == 3 and len(levels) <= 4 else levels)
         Image.fromarray(pixels.round().astype(np.uint8)[..., [0, 1, 2] if pixels.shape[2] > 2 else 0]).save(file, "BMP")
         return file.getvalue()
+
+    def holds_photos(self) -> bool:
+        """Whether a few of its cells have up to three bands, of bytes or of shares from 0 to 1."""
+        for row in np.linspace(0, len(self._table) - 1, _LOOKED_AT).round().astype(int).tolist():
+            values = np.asarray(self._table[row][self._column])
+            if values.dtype.kind in "biuf" and values.ndim in (2, 3) and values.size:
+                levels = values * 255 if values.dtype.kind == "f" and values.max() <= 1.001 else values
+                has_more_bands = values.ndim == 3 and min(len(values), values.shape[2]) not in (1, 3)
+                if has_more_bands or not -0.5 < levels.min() <= levels.max() < 255.5:
+                    return False
+        return True
 
     def name(self, row: int) -> str:
         return f"{self._title}, row {row}"

@@ -1,21 +1,36 @@
-"""Which label belongs to which image: in folders beside the images' own, or in a table's columns."""
+"""Which label belongs to which image: in folders, beside the images, in COCO's JSON, or in a table's columns."""
 
 import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from ssl_models.compatibility import correction
+from ssl_models.data.class_tables import ClassTable, tables_in
+from ssl_models.data.coco import NAMED_AS_COCO, CocoLabels, coco_files
 from ssl_models.data.csv_files import decode_text
 from ssl_models.data.decode import DICOM_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
 from ssl_models.data.folders import Listing, image_rows, image_suffixes, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
+from ssl_models.data.label_names import (
+    IMAGE_FOLDERS,
+    MASK_NAMES,
+    below_shared_folder,
+    comparable,
+    is_mask_name,
+    match_labels,
+    pair_as_named,
+    suggests_masks,
+    tell_apart,
+    unfused,
+)
 from ssl_models.data.path_lists import list_paths
 from ssl_models.data.sources import TableSplits, locate
 from ssl_models.data.splits import WHOLE, is_split_layout, is_split_name
@@ -23,8 +38,6 @@ from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
 
-IMAGE_FOLDERS = ("images", "image", "jpegimages", "imgs", "img", "rgb", "photos")
-MASK_NAMES = ("mask", "segmentation", "annotation", "label", "segmentation_mask", "gt")
 LABEL_SUFFIXES = SUFFIXES | {"npy"}
 _TEXTS = ("json", "xml", "txt")
 _OTHER_LABELS = {
@@ -42,12 +55,13 @@ _OTHER_LABELS = {
     *DICOM_SUFFIXES,
 }
 _FORMS = "PNG, TIFF or .npy"
-_COCO = re.compile(r"(instances_|panoptic_|stuff_|coco)[^/]*\.json$", re.IGNORECASE)
+_OF_COCO = re.compile(r"(^|/)(panoptic_\w+|\w+_pixelmaps)/", re.IGNORECASE)
+_IMAGE_ENDINGS = ("", *IMAGE_FOLDERS, "sat", "jpg", "jpeg")
 
 
 class LabelSource(Protocol):
     kind: str
-    """What holds one kind of labels: "folder" or "column"."""
+    """What holds one kind of labels: "folder", "column" or "COCO file"."""
     location: object
 
     @property
@@ -65,6 +79,9 @@ class LabelSource(Protocol):
     def labels(self, split: str, source: str, task: str) -> tuple[Store, Rows]:
         """For each image of the split, its label's row in the store, or MISSING. `task` may end a label's name."""
 
+    def class_tables(self, source: str) -> Mapping[str, ClassTable]:
+        """Those that come with the data, by their names."""
+
 
 def open_labelled(location: str, flag: str, image_column: str | None, for_masks: bool = False) -> LabelSource:
     """`for_masks` says that the labels wanted are those with one of MASK_NAMES."""
@@ -73,87 +90,158 @@ def open_labelled(location: str, flag: str, image_column: str | None, for_masks:
         from ssl_models.data.label_columns import LabelColumns
 
         return LabelColumns(found, image_column, MASK_NAMES)
-    return LabelFolders(list_paths(found)[0] if isinstance(found, Path) else found, image_column, for_masks)
+    listing = list_paths(found)[0] if isinstance(found, Path) else found
+    paths, wanted = listing.paths, IMAGE_FOLDERS if image_column is None else (image_column.casefold(),)
+    is_coco = any(map(NAMED_AS_COCO.search, paths))
+    usable = [at for at, x in enumerate(paths) if _is_usable(x, wanted) and not (is_coco and _OF_COCO.search(x))]
+    if not usable:
+        image_rows(paths, listing.location)  # It says why there are none.
+    folders = LabelFolders(listing, sorted(usable, key=paths.__getitem__), image_column, for_masks)
+    if not folders.sources and (files := coco_files(listing)):
+        return CocoLabels(listing, files, usable)
+    folders.refuse_without_labels(for_masks)
+    return folders
 
 
-def is_mask_name(name: str) -> bool:
-    return name.removesuffix("s") in MASK_NAMES
+def masks_of(found: LabelSource, split: str, source: str, task: str) -> Images:
+    """The label files of a split."""
+    store, rows = found.labels(split, source, task)
+    return plain_images(store, rows[rows != MISSING])
 
 
 class LabelFolders:
-    """Splits may lie above the folders or inside them. Without a usual folder of images, all beside the masks are."""
+    """Splits may lie above the folders or inside them. Without a usual folder of images, all beside the masks are.
+
+    Where no folder holds labels, they lie beside their images, and a constant ending tells them apart.
+    """
 
     kind = "folder"
 
-    def __init__(self, listing: Listing, image_folder: str | None, for_masks: bool) -> None:
-        self.location, self._store, paths = listing.location, listing.store, listing.paths
-        wanted = IMAGE_FOLDERS if image_folder is None else (image_folder.casefold(),)
-        usable = sorted((row for row, path in enumerate(paths) if _is_usable(path, wanted)), key=paths.__getitem__)
-        if not usable:
-            image_rows(paths, self.location)  # It says why there are none.
-        parts = dict(zip(usable, below_shared_folder([paths[row] for row in usable]), strict=True))
-        folders = {(depth, name) for own in {x[:-1] for x in parts.values()} for depth, name in enumerate(own)}
-        masks = sorted((depth, name) for depth, name in folders if is_mask_name(name))
-        named = [(depth, wanted.index(name)) for depth, name in folders if name in wanted]
-        named = [x for x in named if not for_masks or x[0] in dict(masks)]
+    def __init__(self, listing: Listing, usable: Sequence[int], image_folder: str | None, for_masks: bool) -> None:
+        self.location, self._listing, self._store, paths = listing.location, listing, listing.store, listing.paths
+        self._wanted = IMAGE_FOLDERS if image_folder is None else (image_folder.casefold(),)
         self._others = {
             path.casefold().split("/")[-1 - up]: suffix(path)
             for path in paths
             if suffix(path) in _OTHER_LABELS
             for up in range(1, min(path.count("/"), 2) + 1)
         }
-        if not masks and not (named and any(x not in wanted for depth, x in folders if depth == min(named)[0])):
-            self._refuse_other_labels(paths)
-        if not named and (image_folder is not None or not masks):
-            labels = "a folder named masks" if for_masks else "a folder of labels for each task"
-            raise UserError(
-                f"{self.location} needs a folder named {wanted[0]}, beside {labels}. --image-column takes another name "
-                f"for the images{', and --masks another place for the masks' * for_masks}."
-            )
-        depth, images = min(named or masks)[0], wanted[min(named)[1]] if named else None
-        by_folder: dict[str, list[int]] = defaultdict(list)
-        for row, own in parts.items():
-            by_folder[own[depth] if len(own) > depth + 1 else ""].append(row)
-        holders = [images] if images else [name for name in by_folder if not is_mask_name(name)]
-        self._label_rows = {name: rows for name, rows in by_folder.items() if name and name not in holders}
-        rows = [row for name in holders for row in by_folder[name]]
+        self._keys = dict(zip(usable, below_shared_folder([paths[row] for row in usable]), strict=True))
+        """A file is known by its path, without the folder or ending that says what it is."""
+        self._label_rows: dict[str, list[int]] = {}
+        rows = self._sort_by_folders(image_folder is not None, for_masks)
+        if not self._label_rows and not any(map(NAMED_AS_COCO.search, paths)):
+            rows = self._sort_by_endings(rows or list(usable))
         known = image_suffixes([suffix(paths[row]) for row in rows])
         rows = [row for row in rows if suffix(paths[row]) in (SUFFIXES if known <= SUFFIXES else known)]
         self._rows = np.array(sorted(rows, key=paths.__getitem__), np.int64)
-        # A file is known by its path without the folder that says what it is.
-        dropped = {*self._label_rows, *(holders if len(holders) == 1 else ())}
-        self._keys = {
-            row: own[:depth] + own[depth + 1 :] if own[depth:-1] and own[depth] in dropped else own
-            for row, own in parts.items()
-        }
-        self.splits = self._split(listing)
+        for source in list(filter(suggests_masks, self._label_rows)) if rows else ():
+            self._split_source(source)
+        self.splits = self._split(listing) if rows else {}
         self._matches: dict[tuple[str, str], Rows] = {}
 
-    def _refuse_other_labels(self, paths: Sequence[str]) -> None:
-        """Where no folder holds labels that can be read."""
-        if coco := next(filter(_COCO.search, paths), None):
-            raise UserError(
-                f"{self.location} has its labels in COCO's JSON ({os.path.basename(coco)}), which cannot be read. "
-                "Draw them as a folder of masks beside the images', for example with pycocotools."
+    def _sort_by_folders(self, is_named: bool, for_masks: bool) -> list[int]:
+        """Returns the rows of the images."""
+        own = {parts[:-1] for parts in self._keys.values()}
+        is_labels = is_mask_name if any(is_mask_name(name) for x in own for name in x) else suggests_masks
+        if is_labels is suggests_masks and not any(name in self._wanted for x in own for name in x):
+            apart = {x: tuple(part for name in x for part in unfused(name)) for x in own}
+            self._keys, own = {row: apart[x[:-1]] + x[-1:] for row, x in self._keys.items()}, set(apart.values())
+        folders = {(depth, name) for x in own for depth, name in enumerate(x)}
+        masks = sorted((depth, name) for depth, name in folders if is_labels(name))
+        named = [(depth, self._wanted.index(name)) for depth, name in folders if name in self._wanted]
+        named = [x for x in named if not for_masks or x[0] in dict(masks)]
+        if not named and (is_named or not masks):
+            return []
+        depth, images = min(named or masks)[0], self._wanted[min(named)[1]] if named else None
+        by_folder: dict[str, list[int]] = defaultdict(list)
+        for row, parts in self._keys.items():
+            by_folder[parts[depth] if len(parts) > depth + 1 else ""].append(row)
+        if not (holders := [images] if images else [name for name in by_folder if not is_labels(name)]):
+            return []
+        self._label_rows = {name: rows for name, rows in by_folder.items() if name and name not in holders}
+        dropped = {*self._label_rows, *(holders if len(holders) == 1 else ())}
+        self._keys = {
+            row: parts[:depth] + parts[depth + 1 :] if parts[depth:-1] and parts[depth] in dropped else parts
+            for row, parts in self._keys.items()
+        }
+        return [row for name in holders for row in by_folder[name]]
+
+    def _by_endings(self, rows: Sequence[int]) -> dict[str, list[int]]:
+        """Empty unless the files form sets that differ in their endings."""
+        found = tell_apart([self._keys[row] for row in rows], [suffix(self._listing.paths[row]) for row in rows])
+        members = defaultdict(list)
+        for row, (ending, key) in zip(rows, found, strict=True) if found else ():
+            members[ending].append(row)
+            self._keys[row] = key
+        return dict(members)
+
+    def _sort_by_endings(self, rows: list[int]) -> list[int]:
+        """Returns the rows of the images."""
+        if not (members := self._by_endings(rows)):
+            return (
+                rows if any(name in self._wanted for name in self._listing.paths[rows[0]].casefold().split("/")) else []
             )
-        images = {name for path in paths if suffix(path) in SUFFIXES for name in path.casefold().split("/")[:-1]}
-        images |= {*IMAGE_FOLDERS}
-        folders = sorted(x for x in self._others.keys() - images if is_mask_name(x) or self._others[x] not in _TEXTS)
-        if folders:
+        others = [ending for ending in members if not suggests_masks(ending)]
+        usual = (*self._wanted, *_IMAGE_ENDINGS) if self._wanted != IMAGE_FOLDERS else _IMAGE_ENDINGS
+        images = next((x for x in usual if x in members), others[0] if len(others) == 1 else None)
+        if images is None:
+            raise UserError(
+                f"The files of {self.location} end in {', '.join(sorted(members)[:12])}. "
+                "Say which are the images with --image-column ENDING."
+            )
+        self._label_rows = {ending: own for ending, own in members.items() if ending and ending != images}
+        return members[images]
+
+    def _split_source(self, source: str) -> None:
+        """A folder with several files for each image, as Cityscapes has, is a source for each ending."""
+        images, labels = ([self._keys[row] for row in own] for own in (self._rows.tolist(), self._label_rows[source]))
+        if pair_as_named(images, labels, [source]) or 2 * comparable(images, labels)[2] > len(labels):
+            return
+        if members := self._by_endings(self._label_rows[source]):
+            del self._label_rows[source]
+            self._label_rows |= {f"{source}_{ending}".strip("_"): rows for ending, rows in members.items()}
+
+    def refuse_without_labels(self, for_masks: bool) -> None:
+        if self._label_rows and len(self._rows):
+            return
+        images = {
+            x for path in self._listing.paths if suffix(path) in SUFFIXES for x in path.casefold().split("/")[:-1]
+        }
+        others = self._others.keys() - images - {*IMAGE_FOLDERS}
+        if folders := sorted(x for x in others if is_mask_name(x) or self._others[x] not in _TEXTS):
             raise UserError(self.why_absent(folders[0]))
+        if not len(self._rows):
+            labels = "a folder named masks" if for_masks else "a folder of labels for each task"
+            raise UserError(
+                f"{self.location} needs a folder named {self._wanted[0]}, beside {labels}; or each label beside its "
+                f"image, as a_mask.png. --image-column takes another name for the images"
+                f"{', and --masks another place for the masks' * for_masks}."
+            )
 
     def _split(self, listing: Listing) -> dict[str, list[int]]:
-        members: dict[str, list[int]] = defaultdict(list)
-        for index, row in enumerate(self._rows.tolist()):
-            folder = self._keys[row][0] if len(self._keys[row]) > 1 else WHOLE
-            members[listing.splits.get(listing.paths[row], folder)].append(index)
+        rows = self._rows.tolist()
+        members = _grouped(listing.splits.get(listing.paths[x], (*self._keys[x][:-1], WHOLE)[0]) for x in rows)
         if not is_split_layout(members):
             if correction(listed := self._listed_splits(listing)):
                 return listed
-            members[WHOLE] = list(range(len(self._rows)))
-        elif loose := members.pop(WHOLE, None):
+            if not correction(is_split_layout(deeper := _grouped(map(self._split_folder, rows)))):
+                return {**members, WHOLE: list(range(len(rows)))}
+            members = deeper
+        if loose := members.pop(WHOLE, None):
             log.warning(f"{len(loose):,} image(s) lie beside the splits' folders, and are left out.")
-        return dict(members)
+        labelled = {self._split_folder(row) for own in self._label_rows.values() for row in own}
+        if (
+            labelled
+            and labelled < members.keys()
+            and (bare := sorted(filter(is_split_name, members.keys() - labelled)))
+        ):
+            log.info(f"Splits of {self.location} without labels, which are left out: {', '.join(bare)}.")
+            return {name: own for name, own in members.items() if name not in bare}
+        return members
+
+    def _split_folder(self, row: int) -> str:
+        return next(filter(_is_split_folder, self._keys[row][:-1]), WHOLE)
 
     def _listed_splits(self, listing: Listing) -> dict[str, list[int]]:
         """From a folder of lists such as train.txt and val.txt, with an image's name at the start of each line.
@@ -168,7 +256,8 @@ class LabelFolders:
             return {}
         places = defaultdict(list)
         for index, row in enumerate(self._rows.tolist()):
-            places[self._keys[row][-1]].append(index)
+            for name in {self._keys[row][-1], os.path.basename(listing.paths[row]).casefold().rpartition(".")[0]}:
+                places[name].append(index)
         splits: dict[str, list[int]] = {}
         folder = min(candidates, key=lambda x: ("segmentation" not in x.lower(), x.count("/"), x))
         for name, row in folders[folder].items():
@@ -206,6 +295,29 @@ class LabelFolders:
             self._matches[source, task] = np.append(rows, MISSING)[places]
         return self._store, self._matches[source, task][self.splits[split]]
 
+    def class_tables(self, source: str) -> Mapping[str, ClassTable]:
+        return self._tables
+
+    @cached_property
+    def _tables(self) -> dict[str, ClassTable]:
+        return tables_in(self._listing)
+
+    def paired_labels(self, sources: Iterable[str]) -> set[str]:
+        """The names of those files of `sources` that label an image and are no JPEGs, which masks never are."""
+        rows = [row for x in sources for split in self.splits for row in self.labels(split, x, x)[1].tolist()]
+        names = (self._store.name(row) for row in rows if row != MISSING)
+        return {name for name in names if suffix(name) not in ("jpg", "jpeg")}
+
+
+_is_split_folder = lru_cache(1024)(is_split_name)
+
+
+def _grouped(names: Iterable[str]) -> dict[str, list[int]]:
+    members = defaultdict(list)
+    for index, name in enumerate(names):
+        members[name].append(index)
+    return dict(members)
+
 
 def _is_usable(path: str, image_folders: Collection[str]) -> bool:
     is_scan = suffix(path) in DICOM_SUFFIXES and any(part in image_folders for part in path.casefold().split("/"))
@@ -216,48 +328,3 @@ def _named_by(line: str, places: Mapping[str, list[int]]) -> list[int]:
     """The line, or its first word, is an image's name or path, with or without its suffix."""
     names = [re.split(r"[\\/]", text.strip(" \t\"',;"))[-1] for text in (re.split(r"[\s,;]", line.strip())[0], line)]
     return next((places[x] for name in names for x in (name, name.rpartition(".")[0]) if x in places), [])
-
-
-def below_shared_folder(paths: Sequence[str]) -> list[tuple[str, ...]]:
-    """Each path's parts in lower case, without its suffix. An archive's paths begin with its own place."""
-    stems = [path.casefold().rpartition(".")[0] or path.casefold() for path in paths]
-    start = os.path.commonprefix(stems).rfind("/") + 1  # noqa: RUF071
-    return [tuple(stem[start:].split("/")) for stem in stems]
-
-
-def match_labels(
-    images: Sequence[tuple[str, ...]],
-    labels: Sequence[tuple[str, ...]],
-    name_of: Callable[[int], str],
-    endings: Collection[str] = (),
-) -> Rows:
-    """For each image, the index of its label, or MISSING. Both are given as `below_shared_folder` gives them.
-
-    A label is named like its image, and may end as in a_mask.png or a.mask.png. Folders count only where names repeat.
-    """
-    words = {*(x.casefold() for x in endings), *(x.casefold().removesuffix("s") for x in endings)}
-    ending = re.compile(f"[_.-]({'|'.join(map(re.escape, [*sorted(words), 'mask', 'label', 'seg', 'gt']))})$")
-    for shorten in (lambda parts: parts[-1:], lambda parts: parts[:-1][:1] + parts[-1:], lambda parts: parts):
-        image_keys, label_keys = (["/".join(shorten(parts)) for parts in side] for side in (images, labels))
-        if len(set(image_keys)) == len(images) and len({ending.sub("", key) for key in label_keys}) == len(labels):
-            break
-    owners: dict[str, list[int]] = defaultdict(list)
-    for index, key in enumerate(image_keys):
-        owners[key].append(index)
-    places, strays = np.full(len(images), MISSING), []
-    for at, key in enumerate(label_keys):
-        found = owners.get(key) or owners.get(ending.sub("", key)) or []
-        if len(found) > 1:
-            raise UserError(f"Several images are named like {name_of(at)}. Keep one, or rename the others.")
-        if not found:
-            strays.append(at)
-        elif places[found[0]] != MISSING:
-            raise UserError(f"{name_of(places[found[0]])} and {name_of(at)} label one image. Keep one.")
-        else:
-            places[found[0]] = at
-    if strays:
-        problem = f"{len(strays):,} label(s) are named like no image, such as {name_of(strays[0])}"
-        if (places == MISSING).all():
-            raise UserError(f"All {problem}. The label of a.jpg is a.png, a_mask.png or a.npy.")
-        log.warning(f"{problem}. They are left out.")
-    return places

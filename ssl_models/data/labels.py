@@ -13,6 +13,7 @@ from ssl_models.data.images import Images
 from ssl_models.data.rasters import NPY, read_npy
 from ssl_models.data.repairs import repaired
 from ssl_models.errors import UserError
+from ssl_models.legend import Legend, packed
 
 _ASPECT_TOLERANCE = 0.05
 _PALETTES_COMPARED = 32
@@ -28,10 +29,15 @@ class Label(NamedTuple):
     """(H, W, channels), in the stored type."""
     is_lossy: bool
 
+    @property
+    def is_coloured(self) -> bool:
+        values = self.values
+        return values.shape[2] > 4 or (values.shape[2] > 2 and bool((values[..., 1:3] != values[..., :1]).any()))
+
     def grey(self) -> np.ndarray:
         """(H, W). What is transparent is 0, unless the values beneath tell it apart."""
         values = self.values
-        if values.shape[2] > 4 or (values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any()):
+        if self.is_coloured:
             raise WrongLabel("is in colour. Save each pixel's class number or value, as a grey PNG or a .npy array")
         grey = values[..., 0].astype(np.uint8) if values.dtype == bool else values[..., 0]
         if (opacity := self._opacity()) is None or (grey != grey.flat[0]).any():
@@ -53,9 +59,29 @@ class Label(NamedTuple):
 
     def classes(self) -> np.ndarray:
         """(H, W)."""
+        self._refuse_lossy()
+        if self.is_coloured:
+            raise WrongLabel(
+                "is in colour, and no table gives the colours' classes. Put a class_dict.csv with the columns name, r, "
+                "g and b among the data, or save each pixel's class number as a grey PNG"
+            )
+        return self.grey()
+
+    def colours(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each (H, W): the colours as 0xRRGGBB, and where they are transparent."""
+        self._refuse_lossy()
+        values = self.values * np.uint8(255) if self.values.dtype == bool else self.values
+        if values.dtype != np.uint8 or values.shape[2] > 4:
+            raise WrongLabel(
+                f"has {values.shape[2]} channel(s) of {values.dtype}, and not the 8-bit colours of its table"
+            )
+        opacity = self._opacity()
+        colours = packed(values[..., :3] if values.shape[2] > 2 else values[..., [0, 0, 0]])
+        return colours, np.zeros(colours.shape, bool) if opacity is None else opacity == 0
+
+    def _refuse_lossy(self) -> None:
         if self.is_lossy:
             raise WrongLabel("is a JPEG, whose compression invents classes. Save it as PNG")
-        return self.grey()
 
 
 def read_label(content: bytes, name: str, palette: Literal["classes", "levels", "colours"] = "classes") -> Label:
@@ -73,6 +99,27 @@ def read_label(content: bytes, name: str, palette: Literal["classes", "levels", 
         raise WrongLabel(f"is an array of {values.dtype} with the shape {values.shape}, and no map of numbers")
     is_planar = values.ndim == 3 and values.shape[2] > 4 >= len(values)
     return Label(values.transpose(1, 2, 0) if is_planar else np.atleast_3d(values), is_lossy)
+
+
+def read_classes(legend: Legend, content: bytes, name: str, ignore: float | None) -> np.ndarray:
+    """(H, W) float32 indices into the legend's classes, with NaN where none applies. Raises as `read_label` does."""
+    if legend.by_colour:
+        stored, unknown = read_label(content, name, "colours").colours()
+    else:
+        stored = read_label(content, name).classes()
+        unknown = ~np.isfinite(stored) | (False if ignore is None else stored == ignore)
+    keys, classes = legend.lookup
+    places = keys.searchsorted(stored).clip(max=len(keys) - 1)
+    if (wrong := (keys[places] != stored) & ~unknown).any():
+        row, column = np.argwhere(wrong)[0]
+        value, where = stored[row, column], f"at x={column}, y={row}"
+        if not legend.by_colour:
+            raise WrongLabel(f"holds {value:g} {where}, which is none of the {len(legend.classes):,} classes")
+        raise WrongLabel(
+            f"has the colour {tuple(int(value).to_bytes(3))} {where}, which the table of classes does not list. Add it "
+            "there, with the name void if it is no class. Masks that were resized smoothly have such mixed colours"
+        )
+    return np.where(unknown, np.float32("nan"), classes[places])
 
 
 def _image(content: bytes, palette: str) -> tuple[np.ndarray, bool]:

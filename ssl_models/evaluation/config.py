@@ -116,7 +116,11 @@ class MasksConfig:
     """The same for --eval-data. Unset: as --masks."""
 
     mask_column: str | None = None
-    """The column of a table that holds the masks. Unset: found by its name."""
+    """The column, folder or file ending of the masks within --data. Unset: found by its name."""
+
+    class_table: str | None = None
+    """A file with the classes' names, and their numbers or colours; or cityscapes, voc, camvid or none. Unset: the one
+    among the data."""
 
     ignore_value: int = 255
     """Pixels of this value have no class. For masks of 0 and 255, give -1."""

@@ -24,7 +24,7 @@ _POINTS_ACROSS_A_CELL = 4
 def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     train, held = open_masked(config)
     embedder.fit_to(train.images)
-    ignored, device = config.masks.ignore_value, embedder.device
+    ignored, device = train.ignore, embedder.device
     cells_each = max(1, MOST_CELLS // len(train.images))
 
     def pairs(data: MaskedImages, batch: ImageBatch) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -69,13 +69,17 @@ def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     if not total.any():
         raise UserError(f"Every pixel of the masks to score on has --ignore-value {ignored}.")
     scores = overlap_scores(total)
+    names = {str(entry.value): entry.name for entry in train.legend.classes} if train.legend else {}
     return {
         "dense_miou": scores["miou"],
         "dense_pixel_accuracy": scores["pixel_accuracy"],
         "probe_rate": rates[best],
         "images": len(indices),
         "train_cells": len(labels),
-        "classes": {name: {"iou": iou} for name, iou in scores["class_iou"].items()},
+        "classes": {
+            value: ({"name": names[value]} if names else {}) | {"iou": iou}
+            for value, iou in scores["class_iou"].items()
+        },
     }
 
 

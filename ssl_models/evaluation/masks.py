@@ -1,29 +1,26 @@
 """The images and masks of the dense probe."""
 
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from ssl_models.config.fields import refuse_unused
+from ssl_models.data.class_choice import Declared, choose_table, ignored_by, refuse_other_numbers, tell_classes
+from ssl_models.data.class_tables import ClassTable, tables_in
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.folders import Listing, split_by_folders, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
-from ssl_models.data.label_sources import (
-    LABEL_SUFFIXES,
-    MASK_NAMES,
-    below_shared_folder,
-    is_mask_name,
-    match_labels,
-    open_labelled,
-)
-from ssl_models.data.labels import WrongLabel, check_palettes, check_shape, read_label
+from ssl_models.data.label_names import MASK_NAMES, below_shared_folder, is_mask_name, likely_masks, match_labels
+from ssl_models.data.label_sources import LABEL_SUFFIXES, open_labelled
+from ssl_models.data.labels import WrongLabel, check_palettes, check_shape, read_classes, read_label
 from ssl_models.data.sources import Source, every_image, locate, open_source, refuse_table_settings
 from ssl_models.data.splits import evaluation_split, scored_split, training_split, warn_of_shared
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
+from ssl_models.legend import Legend
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +32,16 @@ class MaskedImages:
     images: Images
     masks: Images
     """In the same order."""
+    tables: Mapping[str, ClassTable]
+    """Those that come with the masks."""
+    legend: Legend | None = None
+    ignore: int = -1
+    """The value of pixels without a class."""
 
     @classmethod
-    def of(cls, images: Images, store: Store, rows: Rows, location: str) -> "MaskedImages":
+    def of(
+        cls, images: Images, store: Store, rows: Rows, location: str, tables: Mapping[str, ClassTable]
+    ) -> "MaskedImages":
         """Those of `images` whose row in the masks' store is not MISSING."""
         if not len(kept := np.flatnonzero(rows != MISSING)):
             raise UserError(f"No image has a mask in {location}. The mask of a.jpg is a.png, a_mask.png or a.npy.")
@@ -45,12 +49,18 @@ class MaskedImages:
             log.warning(
                 f"{len(images) - len(kept):,} of {len(images):,} images have no mask in {location}, and are left out."
             )
-        return cls(images.take(kept), plain_images(store, rows[kept]))
+        return cls(images.take(kept), plain_images(store, rows[kept]), tables)
 
     def mask(self, index: int, image_size: tuple[int, int]) -> np.ndarray:
         """(H, W) classes, at the mask's own size."""
         name = self.masks.name(index)
         try:
+            if self.legend is not None:
+                found = read_classes(
+                    self.legend, self.masks.read(index), name, self.ignore if self.ignore >= 0 else None
+                )
+                check_shape(found.shape, image_size, self.images.name(index))
+                return np.append(self.legend.values, self.ignore)[np.nan_to_num(found, nan=-1).astype(np.intp)]
             values = read_label(self.masks.read(index), name).classes()
             check_shape(values.shape, image_size, self.images.name(index))
             if not (values.min() >= 0 and float(values.max()) < MASK_VALUES and (values == values.round()).all()):
@@ -84,7 +94,18 @@ def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
         )
     train, held = open_train(training_split(splits, data.split, location)), open_held(held_split)
     log.info(f"Data: {len(train.images):,} images with masks to learn from; {len(held.images):,} to score on.")
-    check_palettes(train.masks, held.masks)
+    ignore = config.masks.ignore_value
+    declared = Declared(
+        how="--class-table ", table=config.masks.class_table, ignore=ignore, ignore_is_given=ignore != 255
+    )
+    legend = None
+    if found := choose_table(train.masks, train.tables, declared):
+        legend, ignore = found[1], -1 if ignored_by(found[1], declared) is None else ignore
+        tell_classes("The masks have", found[0], legend)
+        refuse_other_numbers(legend, held.tables, held_location)
+    if legend is None or not legend.by_colour:
+        check_palettes(train.masks, held.masks)
+    train, held = (replace(x, legend=legend, ignore=ignore) for x in (train, held))
     warn_of_shared(train.images, held.images)
     return train, held
 
@@ -92,16 +113,23 @@ def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
 def _beside(config: EvaluationConfig, location: str, flag: str) -> _Splits:
     """Where the masks lie in a folder or column beside the images'."""
     found, column = open_labelled(location, flag, config.data.image_column, for_masks=True), config.masks.mask_column
-    if column is not None and found.kind != "column":
-        raise UserError(f"--mask-column is {column!r}, but {location} is no table. Give a folder as --masks.")
-    names = [x for x in found.sources if (is_mask_name(x) if column is None else x == column.casefold())]
+    if column is None:
+        names = list(filter(is_mask_name, found.sources)) or likely_masks(found.sources)
+        names = names or list(found.sources if found.kind == "folder" else ())
+    else:
+        names = [x for x in found.sources if x == column.casefold()]
     if not names and (reason := next(filter(None, map(found.why_absent, ("masks", "annotations", "labels"))), None)):
         raise UserError(reason)
-    if not names or (len(names) > 1 and found.kind == "folder"):
-        remedy = "Name it with --mask-column" if found.kind == "column" else "Or give --masks and --eval-masks"
-        raise UserError(f"{location} needs one {found.kind} named {column or 'masks'}. {remedy}.")
+    if not names or (len(names) > 1 and found.kind != "column"):
+        raise UserError(
+            f"{location} needs one {found.kind} named {column or 'masks'}. Choose with --mask-column: "
+            f"{', '.join(names or found.sources) or 'it has none'}.{' Or give --masks.' * (found.kind == 'folder')}"
+        )
     name = next((x for x in MASK_NAMES if x in names), names[0])
-    return found.splits, lambda split: MaskedImages.of(found.images(split), *found.labels(split, name, name), location)
+    log.info(f"The masks of {location} are those of the {found.kind} {name}.")
+    return found.splits, lambda split: MaskedImages.of(
+        found.images(split), *found.labels(split, name, name), location, found.class_tables(name)
+    )
 
 
 def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _Splits:
@@ -110,7 +138,7 @@ def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _S
     if source.is_table:
         raise UserError(f"{location} is a table, so its masks come from --mask-column. Leave out {masks}.")
     refuse_table_settings(config.data, source)
-    refuse_unused(config.masks, "mask_column", "a table as --data")
+    refuse_unused(config.masks, "mask_column", "masks within --data, and no --masks")
     files = locate(masks, streaming=False, flag="--masks")
     if isinstance(files, Listing) and (rows := [at for at, x in enumerate(files.paths) if suffix(x) in LABEL_SUFFIXES]):
         found = Source(split_by_folders(files.store, files.paths, rows))
@@ -121,6 +149,7 @@ def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _S
         images, labels = source.splits[split](), found.splits[split]() if split in found.splits else every_image(found)
         keys = [below_shared_folder([x.name(at).replace(":", "/") for at in range(len(x))]) for x in (images, labels)]
         places = match_labels(keys[0], keys[1], labels.name)
-        return MaskedImages.of(images, labels.store, np.append(labels.rows, MISSING)[places], masks)
+        tables = tables_in(files) if isinstance(files, Listing) else {}
+        return MaskedImages.of(images, labels.store, np.append(labels.rows, MISSING)[places], masks, tables)
 
     return source.splits, open_split

@@ -1,5 +1,6 @@
 """What every format starts from and ends with."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +33,10 @@ class Trained:
     def tensors(self) -> dict[str, Tensor]:
         return on_cpu(self.backbone.state_dict())
 
+    def expected(self, images: Tensor) -> list[Tensor]:
+        """What an export's `results` must equal."""
+        return [self.backbone.forward_features(images)]
+
     def mean_and_std(self, scale: float = 1) -> tuple[list[float], list[float]]:
         preprocessing = self.description.preprocessing
         mean, std = ([float(f"{scale * x:.10g}") for x in values] for values in (preprocessing.mean, preprocessing.std))
@@ -51,24 +56,27 @@ class Export:
     """The modules that the snippet imports."""
     imports: str
     code: str
-    """Goes from `folder` and `rgb`, an (S, S, 3) uint8 array, to `features`, the backbone's last map."""
-    size: int
-    """S."""
+    """Goes from `folder` and `rgb`, an (H, W, 3) uint8 array, to the `results`."""
+    size: int | tuple[int, int]
+    """H and W."""
+    results: str = "[features]"
+    """An expression for the arrays that are checked: by default the backbone's last map."""
     notes: list[str] = field(default_factory=list)
 
     def snippet(self, folder: str, values: ValueMap | None = None, folder_imports: str = "") -> str:
         """`folder` is a Python expression. With `values`, it starts from `stored`, a file's own values."""
+        size = (self.size, self.size) if isinstance(self.size, int) else self.size
         if values is None:
-            image = _PHOTO.format(shape=(self.size, self.size, 3))
+            image = _PHOTO.format(shape=(*size, 3))
         else:
             image = _MAPPING.format(
                 **{name: list(getattr(values, name)) for name in ("low", "high", "mean")},
-                shape=(self.size, self.size, values.stored_bands),
+                shape=(*size, values.stored_bands),
                 bands=[band - 1 for band in values.bands],
                 marked="" if values.nodata is None else f" & (values != {values.nodata})",
                 opaque=" & (stored[..., -1:] != 0)" * values.has_opacity,
             )
-        code = self.code.strip() if values is None else self.code.strip().replace("rgb", "levels")
+        code = self.code.strip() if values is None else re.sub(r"(?<![\w'])rgb\b", "levels", self.code.strip())
         imports = f"{folder_imports}import numpy as np\n{self.imports.strip()}"
         return f"{imports}\n\nfolder = {folder}\n{image.strip()}\n{code}\n"
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +14,7 @@ from ssl_models.errors import UserError
 from ssl_models.exports.export import Export, Trained
 from ssl_models.nn.backbones import VGGFACE2
 
+INPUT = "images"
 _MOST_BYTES = 2**31 - 2**24
 _CODE = """
 session = onnxruntime.InferenceSession(f"{{folder}}/model.onnx")
@@ -31,38 +33,53 @@ class _BothOutputs(nn.Module):
         return self.backbone.forward_head(features), features
 
 
-def to_onnx(trained: Trained, _folder: str) -> Export:
+class CannotTrace(Exception):
+    """With torch's reason."""
+
+
+def onnx_bytes(
+    trained: Trained, module: nn.Module, outputs: Sequence[str], size: tuple[int, int], any_size: bool, **metadata: str
+) -> bytes:
+    """`module` is traced at `size`. The file also says how to preprocess, and what the weights derive from."""
     if not find_spec("onnxscript"):
         raise UserError("--format onnx needs ONNX's own packages: pip install onnxscript onnxruntime")
-    spec, preprocessing = trained.description.backbone, trained.description.preprocessing
-    if sum(x.nbytes for x in trained.backbone.state_dict().values()) > _MOST_BYTES:
-        raise UserError(f"This {spec.name} is larger than the 2 GiB that one ONNX file can hold. Use --format timm.")
-    axes = ["batch"] if spec.image_size or spec.name == VGGFACE2 else ["batch", None, "height", "width"]
-    # The tracer takes a side of 1 for a constant, so its example is large enough to leave a wider map.
-    side = preprocessing.image_size if len(axes) == 1 else max(preprocessing.image_size, 128)
+    description = trained.description
+    if sum(x.nbytes for x in module.state_dict().values()) > _MOST_BYTES:
+        raise CannotTrace("it is larger than the 2 GiB that one ONNX file can hold")
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
-                _BothOutputs(trained.backbone).eval(),
-                (torch.zeros(2, spec.channels, side, side),),
-                input_names=["images"],
-                output_names=["pooled", "features"],
-                dynamic_shapes=({axis: name for axis, name in enumerate(axes) if name},),
+                module.eval(),
+                (torch.zeros(2, description.backbone.channels, *size),),
+                input_names=[INPUT],
+                output_names=list(outputs),
+                dynamic_shapes=({0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"},),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
-        raise UserError(f"torch cannot write this {spec.name} as ONNX ({cause}). Use --format timm.") from None
-    program.model.metadata_props["preprocessing"] = json.dumps(preprocessing.to_json())
-    if trained.description.origins:
-        program.model.metadata_props["origins"] = json.dumps(trained.description.origins)
+        raise CannotTrace(str(error.__cause__ or error).strip().partition("\n")[0][:300]) from None
+    program.model.metadata_props.update(metadata, preprocessing=json.dumps(description.preprocessing.to_json()))
+    if description.origins:
+        program.model.metadata_props["origins"] = json.dumps(description.origins)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    return program.model_proto.SerializeToString()
+
+
+def to_onnx(trained: Trained, _folder: str) -> Export:
+    spec, preprocessing = trained.description.backbone, trained.description.preprocessing
+    any_size = not (spec.image_size or spec.name == VGGFACE2)
+    # The tracer takes a side of 1 for a constant, so its example is large enough to leave a wider map.
+    side = max(preprocessing.image_size, 128) if any_size else preprocessing.image_size
+    try:
+        content = onnx_bytes(trained, _BothOutputs(trained.backbone), ["pooled", "features"], (side, side), any_size)
+    except CannotTrace as error:
+        raise UserError(f"torch cannot write this {spec.name} as ONNX ({error}). Use --format timm.") from None
     mean, std = trained.mean_and_std()
     return Export(
-        files={"model.onnx": program.model_proto.SerializeToString()},
+        files={"model.onnx": content},
         needs=("onnxruntime",),
         imports="import onnxruntime",
         code=_CODE.format(mean=mean, std=std),

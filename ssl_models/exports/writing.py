@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,21 +46,27 @@ LARGEST_ERROR = 1e-4
 _NOT_INSTALLED = 77
 _BEFORE = "import importlib.util, sys\nif not all(map(importlib.util.find_spec, {needs})): sys.exit({status})\n"
 _AFTER = """
-features = features.detach().numpy() if hasattr(features, "detach") else features
-np.savez(sys.argv[1], image={image}, features=features)
+results = [x.detach().numpy() if hasattr(x, "detach") else x for x in {results}]
+np.savez(sys.argv[1], {image}, *results)
 """
 
 
 def write_export(trained: Trained, name: str, folder: Path, check: bool, python: str | None) -> None:
-    """Nothing is written unless the consumer, where it is installed, gives our features."""
     values, channels = trained.description.preprocessing.values, trained.description.backbone.channels
     if values and name not in ("timm", "onnx", *["torchvision"] * (channels == 3)):
         reason = "RGB" if name == "torchvision" else "8-bit RGB photos"
         raise trained.refuse(name, f"it takes {channels} channel(s) of {values.kind}, and that library takes {reason}")
-    export = FORMATS[name](trained, str(folder))
+    write_files(trained, FORMATS[name](trained, str(folder)), {"format": name}, folder, check, python)
+
+
+def write_files(
+    trained: Trained, export: Export, kind: Mapping[str, Any], folder: Path, check: bool, python: str | None
+) -> None:
+    """Nothing is written unless the consumer, where it is installed, gives our results. `kind` goes into the record."""
+    values = trained.description.preprocessing.values
     example = export.snippet("str(Path(__file__).parent)", values, "from pathlib import Path\n\n")
     files = {**export.files, "example.py": example.encode()}
-    record = {"format_version": FORMAT_VERSION, "format": name, "digest": digest(trained.tensors, trained.description)}
+    record = {"format_version": FORMAT_VERSION, **kind, "digest": digest(trained.tensors, trained.description)}
     _refuse_another_export(folder, record)
 
     error = _check(trained, export, python) if check else None
@@ -77,7 +83,7 @@ def write_export(trained: Trained, name: str, folder: Path, check: bool, python:
     for note in export.notes:
         log.info(note)
     if error is not None:
-        log.info(f"Checked in {export.needs[0]}: the features' relative error is {error:.1e}.")
+        log.info(f"Checked in {export.needs[0]}: the relative error is {error:.1e}.")
     elif check:
         log.info(f"Not checked, as {export.needs[0]} is not installed here. --check-with takes a Python that has it.")
 
@@ -111,7 +117,7 @@ def feature_error(trained: Trained, export: Export, folder: Path, python: str) -
     """The relative error of the consumer's features; None if `python` does not have the consumer."""
     values = trained.description.preprocessing.values
     program = _BEFORE.format(needs=export.needs, status=_NOT_INSTALLED) + export.snippet(repr(str(folder)), values)
-    program += _AFTER.format(image="stored" if values else "rgb")
+    program += _AFTER.format(results=export.results, image="stored" if values else "rgb")
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.npz")
         try:
@@ -126,19 +132,22 @@ def feature_error(trained: Trained, export: Export, folder: Path, python: str) -
             ending = "\n".join(f"  {line}" for line in ran.stderr.strip().splitlines()[-3:])
             raise UserError(
                 f"{export.needs[0]} failed to run the export, so nothing was written:\n{ending}\n"
-                "Mend that installation, or add --no-check."
+                "Fix that installation, or add --no-check."
             )
         with np.load(result) as found:
-            return relative_error(trained, found["image"], found["features"])
+            return relative_error(trained, *(found[f"arr_{at}"] for at in range(len(found))))
 
 
-def relative_error(trained: Trained, image: np.ndarray, features: np.ndarray) -> float:
-    """|theirs - ours| / |ours| for one (S, S, bands) image as stored, so that the preprocessing is checked too."""
+def relative_error(trained: Trained, image: np.ndarray, *results: np.ndarray) -> float:
+    """The largest |theirs - ours| / |ours| for one (H, W, bands) image as stored, which checks preprocessing too."""
     preprocessing = trained.description.preprocessing
     levels = 255 * shares(Raster(image), preprocessing.values) if preprocessing.values else image
     images = Standardize(preprocessing)(torch.from_numpy(levels).permute(2, 0, 1)[None])
     with torch.no_grad():
-        ours = trained.backbone.forward_features(images.contiguous()).numpy()
-    if ours.shape != features.shape:
+        expected = [x.numpy() for x in trained.expected(images.contiguous())]
+    if [x.shape for x in expected] != [x.shape for x in results]:
         return float("inf")
-    return float(np.linalg.norm(features - ours) / max(float(np.linalg.norm(ours)), 1e-30))
+    pairs = zip(results, expected, strict=True)
+    return float(
+        np.max([np.linalg.norm(theirs - ours) / max(float(np.linalg.norm(ours)), 1e-30) for theirs, ours in pairs])
+    )

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ssl_models.config.fields import flatten
 from ssl_models.config.shared import TrainingConfig, is_demo
 from ssl_models.console import log_to
-from ssl_models.data.batches import Batch, ImageBatch
+from ssl_models.data.batches import Batch
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.loader import Loading
 from ssl_models.data.randomness import Purpose, hash_keys
@@ -51,6 +51,10 @@ class Step:
     """Steps completed before this one."""
     batches: Iterator[Any]
     """This process's micro-batches, on the device."""
+
+
+def _makers(batches: Iterable[Any], render: Callable[[Any], Any] | None) -> list[Callable[[], tuple[Any, ...]]]:
+    return [partial(tuple if render is None else lambda batch: (render(batch),), batch) for batch in batches]
 
 
 class Run:
@@ -208,11 +212,23 @@ class Run:
         self._defer_signals()
         self._updater.backward(*inputs)
 
-    def backward_whole(self, batches: Iterable[ImageBatch], render: Callable[[ImageBatch], Any]) -> None:
-        """In place of `backward`, for a loss that needs the step's whole batch; see `Updater.backward_whole`."""
-        parts = [partial(render, batch) for batch in batches]
+    def backward_whole(self, batches: Iterable[Any], render: Callable[[Any], Any] | None = None) -> None:
+        """In place of `backward`, for a loss that needs the step's whole batch; see `Updater.backward_whole`.
+
+        `render` makes the model's one input from a batch. Without it, each of `batches` is a tuple of its inputs.
+        """
+        parts = _makers(batches, render)
         self._defer_signals()
         self._updater.backward_whole(parts)
+
+    def forward_again(self, batches: Iterable[Any], render: Callable[[Any], Any] | None = None) -> dict[str, Tensor]:
+        """After `optimizer_step`: the model's outputs for what `backward_whole` was given, with the same dropout."""
+        return self._updater.forward_again(_makers(batches, render))
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """The model's in the last step, as means over its micro-batches and processes."""
+        return self._updater.outputs
 
     def _defer_signals(self) -> None:
         # Compiling outlasts a launcher's patience, and before the first update there is nothing to save.

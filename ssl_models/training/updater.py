@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -145,6 +146,9 @@ class Updater:
         self._is_compiled = is_compiled(accelerator)
         self._exchange = choose_exchange(model, config)
         self._outputs: list[dict[str, Tensor]] = []
+        self._seed = 0
+        self.outputs: dict[str, Tensor] = {}
+        """The last step's, as means over its micro-batches and processes."""
 
     def backward(self, *inputs: Any) -> None:
         """One micro-batch through the model, whose `forward` returns a dictionary of scalars that holds "loss"."""
@@ -157,21 +161,17 @@ class Updater:
             self.accelerator.backward(outputs["loss"])
         self._outputs.append({name: value.detach() for name, value in outputs.items()})
 
-    def backward_whole(self, parts: Sequence[Callable[[], Any]]) -> None:
+    def backward_whole(self, parts: Sequence[Callable[[], tuple[Any, ...]]]) -> None:
         """The gradient of one loss over all micro-batches, in the memory of one (Gao et al. 2021).
 
-        `model(images, stage="embed")` gives "features" with a row for each sample, and `model(features, stage="loss")`
-        the scalars. Each of `parts` makes one micro-batch's images, the same at every call.
+        `model(*inputs, stage="embed")` gives "features", equally many rows for each micro-batch, and `model(features,
+        stage="loss")` the scalars. Each of `parts` makes one micro-batch's inputs, the same at every call.
         """
+        self._seed = torch.initial_seed()
         if len(parts) == 1:
-            return self.backward(parts[0]())
+            return self.backward(*parts[0]())
         self._buffers.take()
-        first_seed = torch.initial_seed()
-
-        def embed(index: int) -> Tensor:
-            torch.manual_seed(hash_keys(first_seed, index)[0])
-            return self.forward(parts[index](), stage="embed")["features"]
-
+        embed = partial(self._embed, parts)
         with self._exchanging(False):
             # Detached, and not under no_grad: that would compile a second graph, free to draw other dropout masks.
             later = [embed(index).detach() for index in range(1, len(parts))]
@@ -188,6 +188,26 @@ class Updater:
         if replays:
             self._replay(loss, features, first, embed)
         self._outputs = [{name: value.detach() for name, value in outputs.items()}] * len(parts)
+
+    def _embed(self, parts: Sequence[Callable[[], tuple[Any, ...]]], index: int) -> Tensor:
+        torch.manual_seed(hash_keys(self._seed, index)[0])
+        return self.forward(*parts[index](), stage="embed")["features"]
+
+    def forward_again(self, parts: Sequence[Callable[[], tuple[Any, ...]]]) -> dict[str, Tensor]:
+        """The scalars for the `parts` of the last `backward_whole`, with its random draws. No statistics change."""
+        self._buffers.take()
+        # A compiled model keeps its gradients on, and so its graph, for the reason given in `backward_whole`.
+        with self._exchanging(False), torch.set_grad_enabled(self._is_compiled):
+            if len(parts) == 1:
+                if self._is_compiled:
+                    torch.compiler.cudagraph_mark_step_begin()
+                torch.manual_seed(self._seed)
+                outputs = self.forward(*parts[0]())
+            else:
+                features = torch.cat([self._embed(parts, index).detach() for index in range(len(parts))])
+                outputs = self.forward(features.requires_grad_(self._is_compiled), stage="loss")
+        self._buffers.restore()
+        return {name: value.detach() for name, value in outputs.items()}
 
     def _replay(self, loss: Tensor, features: Tensor, first: Tensor, embed: Callable[[int], Tensor]) -> None:
         trained = [x for x in self.model.parameters() if x.requires_grad]
@@ -215,7 +235,7 @@ class Updater:
         names = list(self._outputs[0])
         local = torch.stack([torch.stack(list(outputs.values())) for outputs in self._outputs]).mean(0)
         values = all_sum(local) / self.accelerator.num_processes
-        self._outputs = []
+        self._outputs, self.outputs = [], dict(zip(names, values.unbind(), strict=True))
 
         scaler, one = self.accelerator.scaler, values.new_ones(())
         scale = one if scaler is None else scaler.scale(one)

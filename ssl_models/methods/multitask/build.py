@@ -1,6 +1,7 @@
 """From the settings of train_multitask to its data, network and schedule."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from ssl_models.methods.multitask.config import (
     MultiTaskConfig,
 )
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
+from ssl_models.methods.multitask.data.classes import find_class_weights
 from ssl_models.methods.multitask.data.reader import Cropping
 from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
 from ssl_models.methods.multitask.data.survey import check_labels, survey
@@ -53,6 +55,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
         log.info("This is the built-in demo, on drawn shapes. To train on your own images, add --data FOLDER.")
     source = open_dense_source(location, "--data", place.dataset, place.image_column)
     tasks = choose_tasks(place.tasks, source, location)
+    _check_weighting(config.optimizer.task_weighting, tasks)
     train, evaluation, samples = open_splits(place, source, tasks)
     with quietly():  # The mapping that the run takes depends on the weights, and comes later.
         values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).values
@@ -78,7 +81,14 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
     filled: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
     canvas_size = place.canvas_for(max(sides))
-    data = DenseData(train=train, evaluation=evaluation, samples=samples, canvas_size=canvas_size, cropping=cropping)
+    data = DenseData(
+        train=train,
+        evaluation=evaluation,
+        samples=samples,
+        canvas_size=canvas_size,
+        cropping=cropping,
+        class_weights=find_class_weights(train),
+    )
     return data, replace(
         config,
         data=replace(place, canvas_size=canvas_size, **filled),
@@ -87,6 +97,18 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
         output=replace(config.output, eval_every_steps=epochs * (len(train) // batch_size) if epochs else interval),
         monitor=replace(config.monitor, eval_every_epochs=None),
     )
+
+
+def _check_weighting(weighting: str, tasks: Sequence[Task]) -> None:
+    if weighting == "fixed":
+        if found := next((task for task in tasks if task.priority != 1), None):
+            raise UserError(f"Task {found.name}: priority needs --task-weighting uncertainty or famo. Give a weight.")
+    elif len(tasks) == 1:
+        raise UserError(f"--task-weighting {weighting} balances several tasks, and there is only one. Leave it out.")
+    else:
+        log.info(
+            f"The {weighting} weights cancel each task's own weight. To favour a task, give it priority=2 or more."
+        )
 
 
 def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask, Description, MultiTaskConfig]:
@@ -104,7 +126,7 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
         preprocessing = fit_to_data(preprocessing, data.train, config.data.pixels)
     backbone = replace(backbone, channels=preprocessing.channels)
     spec, parts = network_spec(config, name, data.train.tasks, size)
-    model = MultiTask(backbone, spec)
+    model = MultiTask(backbone, spec, config.optimizer.task_weighting, data.class_weights)
     if weights is not None and weights.tensors:
         load_start(model, name, weights, preprocessing)
     elif weights is None and config.data.data != DEMO_SHAPES:
@@ -172,6 +194,8 @@ def _network_settings(config: ArchitectureConfig, backbone: str) -> dict[str, An
     width = config.decoder_width or (SWINS[backbone].width if backbone in SWINS else NetworkSpec.decoder_width)
     head = config.head or ("transpose" if backbone in SWINS else "base")
     settings = {**config.parts(), "decoder_width": width, "head": head}
+    if config.architecture != "multi_decoder":
+        settings["task_statistics"] = correction(True) if config.task_statistics is None else config.task_statistics
     usual = {
         "decoder_heads": usual_decoder_heads(width),
         "decoder_prompts": 10 * (config.architecture != "multi_decoder"),

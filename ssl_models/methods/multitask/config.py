@@ -35,19 +35,19 @@ class DenseDataConfig(DataConfig):
     """The images and their labels."""
 
     data: str | None = field(default=None, metadata=FREE)
-    """A folder or archive that holds images/ and a folder for each task, a table with a column for each task, or the
-    folder of NYUD-v2 or PASCAL-Context. Unset: the built-in demo."""
+    """A folder or archive of images with their labels, as it was downloaded or exported, or a table with a column for
+    each task. Unset: the built-in demo."""
 
     tasks: tuple[str, ...] = ()
     """Each as NAME or NAME:OPTION=VALUE,... such as `rooms:classes=13,ignore=255 depth:scale=0.001 normals`. The
-    options: kind (classes, parts, saliency, edges, normals, depth), source, weight, classes, first, ignore, scale,
-    max_depth, positive_weight, tolerance, rescale. Unset: all of a benchmark's."""
+    options: kind (classes, parts, saliency, edges, normals, depth), source, weight, priority, classes, first, ignore,
+    table, class_weights, dice, scale, max_depth, positive_weight, tolerance, rescale. Unset: all of a benchmark's."""
 
     dataset: Literal["nyud", "pascalcontext"] | None = None
     """The benchmark in --data. Unset: known by its folders."""
 
     image_column: str | None = field(default=None, metadata=FREE)
-    """The column or folder that holds the images. Unset: found by its name."""
+    """The column, folder or file ending of the images. Unset: found by its name."""
 
     canvas_size: int | None = None
     """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset:
@@ -182,6 +182,10 @@ class ArchitectureConfig:
     """Two transposed convolutions and a 1x1 one; or a 1x1 convolution and a bilinear enlargement, which learns sooner.
     Unset: transpose for a Swin, as published, else base."""
 
+    task_statistics: bool | None = None
+    """Keep the running statistics of PGT's and TIT's BatchNorm apart for each task. The authors keep one average, which
+    scores worse. Unset: apart."""
+
     def __post_init__(self) -> None:
         require_range(self, "prompts", "decoder_prompts", low=0, high=256)
         require_range(self, "down_ratio", "reduction_ratio", "task_vector_size", "task_map_channels", low=1, high=1024)
@@ -207,6 +211,8 @@ class ArchitectureConfig:
         if self.architecture != "multi_decoder":
             if parts["decoder"] == "fusion":
                 raise UserError(f"--architecture {self.architecture} needs --decoder prompt or gate, and not fusion.")
+        elif self.task_statistics is not None:
+            raise UserError("The multi-decoder has a BatchNorm for each task. Leave out --task-statistics.")
         elif parts["prompts"] or self.decoder_prompts or parts["adapter"] != "none" or parts["decoder"] == "gate":
             raise UserError(
                 "The multi-decoder encodes once for all tasks, so it takes no --prompts, --decoder-prompts, --adapter "
@@ -233,6 +239,10 @@ class DenseOptimizerConfig(BackboneOptimizerConfig):
 
     decay_steps: int | None = None
     """The step at which the poly schedule would reach 0. Unset: the run's last."""
+
+    task_weighting: Literal["fixed", "uncertainty", "famo"] = "fixed"
+    """Each task's own weight, or weights that follow the losses, whatever their units. FAMO takes one more forward
+    pass in each step."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -286,7 +296,7 @@ class MultiTaskConfig(TrainingConfig):
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
         of_backbone = ("decoder_width", "decoder_heads", "output_stride", "small_stem")
         return {
-            "architecture": (*_OF_THE_ARCHITECTURE, *ONLY_WITH),
+            "architecture": (*_OF_THE_ARCHITECTURE, *ONLY_WITH, "task_statistics"),
             **{
                 part: [name for name, needs in ONLY_WITH.items() if needs[0] == part] for part in ("adapter", "decoder")
             },

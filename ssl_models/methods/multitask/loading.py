@@ -14,6 +14,7 @@ from ssl_models.data.views import Standardize
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
+from ssl_models.methods.multitask.weighting import PREFIX
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SWINS
 from ssl_models.preprocessing import Preprocessing
@@ -30,6 +31,9 @@ _SWIN_SIZE = 224
 
 
 class _NetworkDescription(Description):
+    def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _of_the_network(tensors)
+
     def usage(self, folder: Path) -> str:
         encoder = "" if self.prefix is None else f", and its encoder in {folder / BACKBONE_FOLDER}"
         height, width = self.network["image_size"]
@@ -38,6 +42,10 @@ class _NetworkDescription(Description):
             f"To load it:\n\nimport ssl_models, torch\nnetwork = ssl_models.load({str(folder)!r})\n"
             f"outputs = network(torch.randn(1, {self.backbone.channels}, {height}, {width}))\n"
         )
+
+
+def _of_the_network(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x for name, x in tensors.items() if not name.startswith(PREFIX)}
 
 
 def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, preprocessing: Preprocessing) -> Description:
@@ -73,7 +81,7 @@ def build_network(file: Path, tensors: Mapping[str, Tensor], description: Descri
         spec = NetworkSpec.from_json(description.network)
         with torch.random.fork_rng(devices=[]):
             network: Any = MultiTaskNetwork(description.backbone, spec)
-        network.load_state_dict(tensors)
+        network.load_state_dict(_of_the_network(tensors))
     except (RuntimeError, TypeError, KeyError, ValueError) as error:
         raise UserError(f"{file} does not hold the {description.method} network that it describes: {error}") from None
     network.preprocess = PreprocessWhole(description.preprocessing, spec.canvas_size)

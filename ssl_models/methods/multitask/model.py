@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl_models.distributed import all_sum, process_count
 from ssl_models.errors import UserError
-from ssl_models.methods.multitask.loss import task_loss
+from ssl_models.methods.multitask.loss import dice_loss, dice_sums, task_loss
 from ssl_models.methods.multitask.network.decoders import BaseHead, Fusion, GateDecoder, PromptDecoder, TransposeHead
 from ssl_models.methods.multitask.network.pyramid import Pyramid
 from ssl_models.methods.multitask.network.swin import SwinEncoder
 from ssl_models.methods.multitask.spec import NetworkSpec, round_up
+from ssl_models.methods.multitask.weighting import WEIGHTINGS
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
 from ssl_models.nn.swins import SWINS
 
@@ -38,6 +40,11 @@ class MultiTaskNetwork(nn.Module):
         owners, head = ["all"] if spec.conditional else self.tasks, BaseHead if spec.head == "base" else TransposeHead
         self.decoders = nn.ModuleDict({owner: _decoder(widths, spec) for owner in owners})
         self.heads = nn.ModuleDict({task.name: head(spec.decoder_width, task.outputs) for task in spec.tasks})
+
+    @property
+    def is_built_for_one_size(self) -> bool:
+        """Then other sizes are cut into tiles."""
+        return self._pyramid is not None and self._pyramid.tile is not None
 
     def forward(self, images: Tensor, tasks: Sequence[str] | None = None) -> dict[str, Tensor]:
         """Normalised images (B, 3, H, W) of any size -> the raw output (B, K, H, W) of `tasks`, by default of all."""
@@ -68,26 +75,60 @@ class MultiTaskNetwork(nn.Module):
 class MultiTask(MultiTaskNetwork):
     """The network with its losses, for training."""
 
-    def __init__(self, backbone: BackboneSpec, spec: NetworkSpec) -> None:
+    def __init__(
+        self,
+        backbone: BackboneSpec,
+        spec: NetworkSpec,
+        weighting: str = "fixed",
+        class_weights: Mapping[str, Sequence[float]] = {},
+    ) -> None:
         super().__init__(backbone, spec)
         if self._pyramid is not None:
             self._pyramid.freeze_unused(self.backbone, spec.image_size)
+        self.weighting = None if weighting == "fixed" else WEIGHTINGS[weighting](spec.tasks)
+        self.needs_whole_batch = weighting == "famo" or any(task.dice for task in spec.tasks)
+        self._weighted = tuple(class_weights)
+        for name, weights in class_weights.items():
+            self.register_buffer(f"class_weights_{name}", torch.tensor(weights), persistent=False)
 
-    def forward(  # type: ignore[override]
-        self, images: Tensor, labels: Mapping[str, Tensor], counts: Tensor, turns: Tensor
-    ) -> dict[str, Tensor]:
-        """`counts` is (T, 2), each task's `count_pixels`, as the mean over all micro-batches of the step."""
-        outputs = self.predict(images, self.tasks, turns)
+    def class_weights(self) -> dict[str, Tensor]:
+        return {name: getattr(self, f"class_weights_{name}") for name in self._weighted}
+
+    def forward(self, *inputs: Any, stage: str | None = None) -> dict[str, Tensor]:
+        """`inputs` are those of `_sums`. The stages are those of `backward_whole`, for a Dice term or FAMO."""
+        sums = inputs[0] if stage == "loss" else self._sums(*inputs)
+        if stage == "embed":
+            return {"features": sums}
+        with torch.autocast(sums.device.type, enabled=False):
+            return self._losses(all_sum(sums.mean(0)) / process_count() if self.needs_whole_batch else sums[0])
+
+    def _sums(self, images: Tensor, labels: Mapping[str, Tensor], counts: Tensor, turns: Tensor) -> Tensor:
+        """One row: each task's loss, its labelled pixels, and any `dice_sums`. Their mean over a step is the step's.
+
+        `counts` is (T, 2), each task's `count_pixels`, as the mean over all micro-batches of the step.
+        """
+        outputs, tasks, weights = self.predict(images, self.tasks, turns), self.spec.tasks, self.class_weights()
         with torch.autocast(images.device.type, enabled=False):
             losses = [
-                task_loss(task, outputs[task.name], labels[task.name], counts[index])
-                for index, task in enumerate(self.spec.tasks)
+                task_loss(task, outputs[task.name], labels[task.name], counts[index], weights.get(task.name))
+                for index, task in enumerate(tasks)
             ]
-        return {
-            "loss": torch.stack([task.weight * x for task, x in zip(self.spec.tasks, losses, strict=True)]).sum(),
-            "train/loss_sum": torch.stack(losses).sum(),
-            **{f"train/{name}": loss for name, loss in zip(self.tasks, losses, strict=True)},
-        }
+            dice = [dice_sums(outputs[task.name], labels[task.name]) for task in tasks if task.dice]
+            return torch.cat([torch.stack(losses), counts[:, 0], *dice])[None]
+
+    def _losses(self, sums: Tensor) -> dict[str, Tensor]:
+        tasks = self.spec.tasks
+        plain, pixels, *dice = sums.split([len(tasks), len(tasks), *(3 * x.outputs * bool(x.dice) for x in tasks)])
+        losses = [
+            x + task.dice * dice_loss(own) if task.dice else x for task, x, own in zip(tasks, plain, dice, strict=True)
+        ]
+        if self.weighting is None:
+            loss, logged = torch.stack([task.weight * x for task, x in zip(tasks, losses, strict=True)]).sum(), {}
+        else:
+            loss, weights = self.weighting(torch.stack(losses), pixels > 0)
+            logged = {f"task_weight/{name}": x for name, x in zip(self.tasks, weights, strict=True)}
+        named = {f"train/{name}": x for name, x in zip(self.tasks, losses, strict=True)}
+        return {"loss": loss, "train/loss_sum": torch.stack(losses).sum(), **named, **logged}
 
 
 def _decoder(widths: Sequence[int], spec: NetworkSpec) -> nn.Module:

@@ -37,18 +37,20 @@ class NetworkSpec:
     task_vector_size: int = 64
     task_map_channels: int = 16
     head: str = "transpose"
+    task_statistics: bool = False
+    """Whether the one decoder's BatchNorm keeps running statistics for each task."""
 
     @property
     def has_plain_encoder(self) -> bool:
         return not self.prompts and self.adapter == "none"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"tasks": tuple(task.to_json() for task in self.tasks)}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "NetworkSpec":
         values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
-        return cls(**{**values, "tasks": tuple(Task(**task) for task in stored["tasks"])})
+        return cls(**{**values, "tasks": tuple(map(Task.from_json, stored["tasks"]))})
 
     def frame(self, height: int, width: int) -> tuple[int, int]:
         """The size that an image is padded to when it is scored: the trained one, or as little more as holds it."""

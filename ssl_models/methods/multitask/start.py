@@ -10,6 +10,7 @@ from ssl_models.config.shared import OutputConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import EncoderConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.weighting import PREFIX
 from ssl_models.nn.backbones import check_name
 from ssl_models.nn.swins import NARROW, SWINS, merged_at_start, with_fitted_windows
 from ssl_models.preprocessing import Preprocessing
@@ -59,7 +60,7 @@ def load_start(
 ) -> None:
     own = network.state_dict()
     if is_whole := weights.description and weights.description.kind == "multitask":
-        offered = weights.tensors
+        offered = {name: x for name, x in weights.tensors.items() if not name.startswith(PREFIX)}
     elif backbone in SWINS:
         tensors = merged_at_start(unwrapped(weights.tensors))
         prefix = best_prefix(with_prefix(own, "backbone."), tensors)

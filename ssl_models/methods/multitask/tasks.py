@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from ssl_models.errors import UserError, did_you_mean
+from ssl_models.legend import MOST_CLASSES, Legend
 
-MOST_CLASSES = 1000
 MOST_TASKS = 32
 KINDS = {
     "classes": ("semseg", "segmentation", "seg", "semantic", "mask", "masks", "label", "labels", "annotations"),
@@ -20,17 +21,21 @@ KINDS = {
     "depth": ("depths",),
 }
 """Each kind, and the other names that imply it."""
+MASK_KINDS = ("classes", "parts", "saliency")
 WEIGHTS = {"classes": 1.0, "parts": 2.0, "saliency": 5.0, "edges": 50.0, "normals": 10.0, "depth": 1.0}
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "classes": {"classes": None, "first": 0, "ignore": 255},
-    "parts": {"classes": None, "first": 0, "ignore": 255},
+    "classes": {"classes": 0, "first": 0, "ignore": 255},
+    "parts": {"classes": 0, "first": 0, "ignore": 255},
     "saliency": {"ignore": None, "scale": None},
     "edges": {"ignore": None, "scale": None, "positive_weight": 0.9, "tolerance": 0.0075},
     "normals": {"rescale": True},
     "depth": {"ignore": None, "scale": 1.0, "max_depth": None},
 }
 """What each kind takes besides `source` and `weight`, with the defaults."""
-ADJUSTABLE = {"weight", "positive_weight", "tolerance", "max_depth"}
+_OF_CLASSES = {"table": None, "class_weights": 0.0, "dice": 0.0}
+_EXTRAS: dict[str, dict[str, Any]] = {"classes": _OF_CLASSES, "parts": _OF_CLASSES, "saliency": {"dice": 0.0}}
+"""Options that, like `priority`, are written down only where they are set."""
+ADJUSTABLE = {"weight", "priority", "class_weights", "dice", "positive_weight", "tolerance", "max_depth"}
 """The options of a benchmark's task that its files do not decide."""
 _SPELLINGS = {"loss_weight": "weight", "ignore_value": "ignore", "ignore_index": "ignore", "num_classes": "classes"}
 _SPELLINGS |= {"folder": "source", "column": "source", "type": "kind"}
@@ -46,6 +51,7 @@ class Task:
     weight: float
     """Of its loss."""
     classes: int = 0
+    """0 until a table or the labels have given their number."""
     first: int = 0
     """The stored value of the first class."""
     ignore: float | None = None
@@ -60,6 +66,22 @@ class Task:
     """How far a predicted edge may lie from the true one, as a share of the image's diagonal."""
     rescale: bool = False
     """Whether stored normals are brought to unit length."""
+    priority: float = 1.0
+    """Multiplies an automatic weight."""
+    class_weights: float = 0.0
+    """A class's pixels count by their share of all, to the power of minus this."""
+    dice: float = 0.0
+    """The weight of a Dice term in its loss."""
+    table: str | None = None
+    """Where its legend comes from."""
+    legend: Legend | None = field(default=None, compare=False, repr=False)
+    """Without one, the classes are numbers from `first` on."""
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The options that the user wrote."""
+
+    @cached_property
+    def full_legend(self) -> Legend:
+        return self.legend or Legend.numbered(self.first, self.classes)
 
     @property
     def has_classes(self) -> bool:
@@ -74,10 +96,23 @@ class Task:
         return 3 if self.kind == "normals" else 1
 
     def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("kind", "source", "weight", *_OPTIONS[self.kind])}
+        extras = [name for name, unset in _extras(self.kind).items() if getattr(self, name) != unset]
+        return {name: getattr(self, name) for name in ("kind", "source", "weight", *_OPTIONS[self.kind], *extras)}
+
+    def to_json(self) -> dict[str, Any]:
+        unset = {"priority": 1.0, "legend": None, **_OF_CLASSES}
+        return {name: x for name, x in asdict(self).items() if name != "given" and x != unset.get(name, ...)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Task":
+        return cls(**{**stored, "legend": Legend.from_json(stored["legend"]) if "legend" in stored else None})
 
     def __str__(self) -> str:
         return task_text(self.name, self.options())
+
+
+def _extras(kind: str) -> dict[str, Any]:
+    return {**_EXTRAS.get(kind, {}), "priority": 1.0}
 
 
 def task_text(name: str, options: Mapping[str, Any]) -> str:
@@ -126,11 +161,11 @@ def _refuse_changes(task: Task, given: Mapping[str, str]) -> None:
 
 
 def _build(name: str, given: dict[str, str], inherited: Mapping[str, Any]) -> Task:
-    implied = inherited.get("kind") or kind_of(name) or ("classes" if "classes" in given else None)
+    implied = inherited.get("kind") or kind_of(name) or ("classes" if given.keys() & {"classes", "table"} else None)
     kind = kind_of(given.pop("kind")) if "kind" in given else implied
     if kind is None:
         raise UserError(f"Task {name}: give its kind, one of {', '.join(KINDS)}, as in {name}:kind=depth.")
-    options = {"source": name, "weight": WEIGHTS[kind], **_OPTIONS[kind], **inherited, "kind": kind}
+    options = {"source": name, "weight": WEIGHTS[kind], **_OPTIONS[kind], **_extras(kind), **inherited, "kind": kind}
     for option, value in given.items():
         if option not in options:
             raise UserError(
@@ -141,18 +176,21 @@ def _build(name: str, given: dict[str, str], inherited: Mapping[str, Any]) -> Ta
             options[option] = _value(option, value)
         except ValueError as error:
             raise UserError(f"Task {name}: {option} is {value!r}; it must be {error}.") from None
-    if "classes" in options:
-        if options["classes"] is None:
-            raise UserError(f"Task {name}: give its number of classes, as in {name}:classes=13.")
-        if "ignore" not in given and not inherited and options["first"] + options["classes"] > 255:
-            options["ignore"] = None
-    return Task(name=name, **options)
+    if "classes" in options and "ignore" not in given and not inherited and options["first"] + options["classes"] > 255:
+        options["ignore"] = None
+    return Task(name=name, given=frozenset(given), **options)
 
 
 def _value(option: str, text: str) -> Any:
     """Raises a ValueError that says what was wanted."""
     if option == "source":
         return text.strip("/")
+    if option == "table":
+        if not text:
+            raise ValueError("a file, cityscapes, voc, camvid or none")
+        return text.lower() if text.lower() in ("none", "labels") else text
+    if option in ("class_weights", "dice") and text.lower() in ("true", "yes", "false", "no", "none", "0"):
+        return (0.5 if option == "class_weights" else 1.0) * (text.lower() in ("true", "yes"))
     if option == "rescale":
         if text.lower() not in ("true", "false", "yes", "no"):
             raise ValueError("true or false")
@@ -167,7 +205,7 @@ def _value(option: str, text: str) -> Any:
     low, high = {"classes": (2, MOST_CLASSES), "first": (0, 60_000)}.get(option, (-math.inf, math.inf))
     if math.isfinite(low) and not (number.is_integer() and low <= number <= high):
         raise ValueError(f"a whole number from {low} to {high:,}")
-    top = {"positive_weight": 1, "tolerance": 0.05}.get(option, math.inf)
+    top = {"positive_weight": 1, "tolerance": 0.05, "class_weights": 2}.get(option, math.inf)
     if not math.isfinite(number) or (option not in ("ignore", "first") and not 0 < number < top):
         raise ValueError("finite" if option == "ignore" else "above 0" + f" and below {top}" * math.isfinite(top))
     return int(number) if option in ("classes", "first", "ignore") and number.is_integer() else number

@@ -4,22 +4,29 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ssl_models.config.shared import DataConfig
 from ssl_models.data.check import Checks, Finding, Report, inspect_image, ranking
+from ssl_models.data.class_choice import implied_tables
+from ssl_models.data.class_tables import ClassTable
 from ssl_models.data.decode import SUFFIXES, BrokenImage
-from ssl_models.data.images import MISSING
+from ssl_models.data.folders import suffix
+from ssl_models.data.images import MISSING, Images
+from ssl_models.data.label_names import likely_masks, suggests_masks
 from ssl_models.data.labels import check_palettes
 from ssl_models.data.sources import in_tiles
 from ssl_models.errors import UserError
+from ssl_models.legend import MOST_CLASSES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
+from ssl_models.methods.multitask.data.classes import with_classes
 from ssl_models.methods.multitask.data.dense_images import DenseImages
-from ssl_models.methods.multitask.data.sources import DenseSource, choose_tasks, open_dense_source
-from ssl_models.methods.multitask.data.survey import constant_labels, extremes
-from ssl_models.methods.multitask.tasks import MOST_CLASSES, Task, kind_of, parse_tasks
+from ssl_models.methods.multitask.data.sources import DenseSource, UsersOwn, choose_tasks, open_dense_source
+from ssl_models.methods.multitask.data.survey import constant_labels, extremes, stored_value, stretching
+from ssl_models.methods.multitask.tasks import Task, kind_of, parse_tasks
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +40,7 @@ class _Seen(NamedTuple):
     pixels: dict[int, int]
     """Of each class."""
     problem: str | None = None
+    stretched: str | None = None
 
 
 def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) -> Checks:
@@ -51,10 +59,11 @@ def has_dense_labels(data: DataConfig, endings: Collection[str]) -> bool:
         source = open_dense_source(location, "--data", None, data.image_column)
         # A table's column of that name holds classes. A class folder named mask has no image for its files.
         names = set(source.sources) - (set() if SUFFIXES.intersection(endings) else {"label", "labels"})
-        if any(map(kind_of, names)):
+        if any(kind_of(name) or suggests_masks(name) for name in names):
             splits = open_for_check(source, (), location)
-            splits[min(splits)]()
-            return True
+            images = splits[min(splits)]()
+            files = [x.files for x in images.maps.values() if len(x.files)]
+            return any(map(kind_of, names)) or suffix(files[0].name(0)) not in ("jpg", "jpeg")
     return False
 
 
@@ -62,16 +71,24 @@ def open_for_check(source: DenseSource, texts: Sequence[str], location: str) -> 
     """Without `texts`, the tasks are those that the labels' folders or columns imply by their names."""
     if texts or isinstance(source, BenchmarkFolder):
         return source.splits(choose_tasks(texts, source, location))
-    any_class = f":classes={MOST_CLASSES},ignore=255"
-    kinds = {name: kind_of(name) for name in source.sources}
-    if unknown := [name for name, kind in kinds.items() if kind is None]:
+    kinds = {name: kind for name in source.sources if (kind := kind_of(name))}
+    texts = list(kinds)
+    if "classes" not in kinds.values() and len(masks := likely_masks(set(source.sources) - {*kinds})) == 1:
+        kinds[masks[0]] = "classes"
+        texts.append(f"segmentation:source={masks[0]}")
+    if unknown := [name for name in source.sources if name not in kinds]:
         log.warning(
             f"{', '.join(unknown)} in {location} are not checked. If they are labels, declare them with --tasks."
         )
-    log.info("Without --tasks, the labels' kinds follow from their names, and any class number passes.")
-    return source.splits(
-        parse_tasks(x + any_class * (kind in ("classes", "parts")) for x, kind in kinds.items() if kind)
-    )
+    log.info("Without --tasks, the labels' kinds follow from their names, and without a table any class number passes.")
+    tasks = parse_tasks(texts)
+    found = source.masks(tasks) if isinstance(source, UsersOwn) else ()
+    with_tables = {task: _by_table(task, masks, tables) for task, masks, tables in found}
+    return source.splits([with_tables.get(x) or replace(x, classes=MOST_CLASSES * x.has_classes) for x in tasks])
+
+
+def _by_table(task: Task, masks: Images, tables: Mapping[str, ClassTable]) -> Task | None:
+    return with_classes(task, masks, tables) if tables or implied_tables(masks) else None
 
 
 def inspect_sample(images: DenseImages, index: int) -> Finding:
@@ -87,7 +104,9 @@ def inspect_sample(images: DenseImages, index: int) -> Finding:
             seen[task.name] = _Seen(set(), {}, str(error))
         else:
             counts = np.bincount(label[~np.isnan(label)].astype(np.intp)).tolist() if task.has_classes else []
-            seen[task.name] = _Seen(extremes(label), {at + task.first: x for at, x in enumerate(counts) if x})
+            name, size = images.maps[task].files.name(images.maps[task].places[index]), finding.size[::-1]
+            stretched = None if label.shape[:2] == size else stretching(name, label.shape, size)
+            seen[task.name] = _Seen(extremes(label), {at: x for at, x in enumerate(counts) if x}, None, stretched)
     return finding._replace(more=seen)
 
 
@@ -104,14 +123,17 @@ def _of_task(task: Task, images: DenseImages, findings: Sequence[Finding], other
     wrong = [{"file": images.name(at), "reason": own.problem} for at, own in seen.items() if own.problem]
     problems = [constant_labels(task, values)] if len(values) < 2 and len(seen) > len(wrong) else []
     try:
-        check_palettes(*(x.maps[task].files for x in (*others, images) if task.has_classes))
+        check_palettes(
+            *(x.maps[task].files for x in (*others, images) if task.has_classes and not task.full_legend.by_colour)
+        )
     except UserError as error:
         problems.append(str(error))
     return {
         "kind": task.kind,
         "labels": len(seen),
-        "range": [min(values) + task.first, max(values) + task.first] if values else [],
-        "pixels": {str(number): pixels[number] for number in sorted(pixels)},
+        "range": [stored_value(task, end(values)) for end in (min, max)] if values else [],
+        "pixels": {task.full_legend.classes[at].name: pixels[at] for at in sorted(pixels)},
+        "stretched": [own.stretched for own in seen.values() if own.stretched],
         "wrong": wrong,
         "problems": problems,
     }
@@ -123,6 +145,8 @@ def describe_labels(report: Report) -> Iterator[str]:
         yield f"  {name} ({task['kind']}): {task['labels']:,} labels{span}"
         if task["pixels"]:
             yield f"    pixels of {len(task['pixels']):,} classes: {ranking(task['pixels'])}"
+        if stretched := task["stretched"]:
+            yield f"    {stretched[0]}" + f" So are {len(stretched) - 1:,} more." * (len(stretched) > 1)
         yield from (f"    {entry['reason']}" for entry in task["wrong"][:_MOST_SHOWN])
         if len(task["wrong"]) > _MOST_SHOWN:
             yield f"    {len(task['wrong']) - _MOST_SHOWN:,} more labels are wrong. --json lists them all."

@@ -10,7 +10,7 @@ import numpy as np
 
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
-from ssl_models.data.labels import WrongLabel, check_shape, read_label
+from ssl_models.data.labels import WrongLabel, check_shape, read_classes, read_label
 from ssl_models.data.levels import Decoded
 from ssl_models.data.tiles import TileStore, scene_shapes, tiled
 from ssl_models.errors import UserError
@@ -25,8 +25,6 @@ class Sample(NamedTuple):
     image: Decoded
     labels: np.ndarray
     """(H, W, L) float32: the channels of one task after another."""
-    stretched: bool = False
-    """Whether a label was stored at another size than the image."""
 
 
 @dataclass(frozen=True)
@@ -101,16 +99,15 @@ class DenseImages(Images):
         """With no side above `longest`. Raises `BrokenImage`, or a `UserError` for a label that cannot be right."""
         image, (width, height) = self.decode(index, longest, exact=True)
         labels = np.full((image.height, image.width, sum(x.label_channels for x in self.maps)), np.nan, np.float32)
-        first, stretched = 0, False
+        first = 0
         for task, files in self.maps.items():
             if files.places[index] != MISSING:
                 label = self.label(task, index, (height, width))
-                stretched |= label.shape[:2] != (height, width)
                 if label.shape[:2] != labels.shape[:2]:
                     label = label[_nearest(len(label), image.height)][:, _nearest(label.shape[1], image.width)]
                 labels[..., first : first + task.label_channels] = label
             first += task.label_channels
-        return Sample(image, labels, stretched)
+        return Sample(image, labels)
 
     def label(self, task: Task, index: int, size: tuple[int, int]) -> np.ndarray:
         """At its own size, for an image of that height and width."""
@@ -135,6 +132,8 @@ def decode_label(task: Task, content: bytes, name: str) -> np.ndarray:
     """A file that cannot be read raises `BrokenImage`, and one that does not suit the task `WrongLabel`."""
     if task.kind == "normals":
         return _normals(task, read_label(content, name, "colours").values)
+    if task.legend is not None:
+        return read_classes(task.legend, content, name, task.ignore)[..., None]
     if task.has_classes:
         return _classes(task, read_label(content, name).classes())[..., None]
     label = read_label(content, name, "levels")
@@ -151,7 +150,7 @@ def _classes(task: Task, values: np.ndarray) -> np.ndarray:
         ignored = "nothing" if task.ignore is None else task.ignore
         raise WrongLabel(
             f"holds {values[wrong][0]:g}, but the classes are {task.first} to {task.first + task.classes - 1} "
-            f"and {ignored} is ignored. Mend the file, or the task's classes, first or ignore"
+            f"and {ignored} is ignored. Fix the file, or the task's classes, first or ignore"
         )
     return classes
 

@@ -1,34 +1,38 @@
 """What `--data` may name for dense tasks, and the images that a run takes from it."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from ssl_models.config.shared import DataConfig
-from ssl_models.data.label_sources import LabelSource, open_labelled
+from ssl_models.data.class_choice import FROM_LABELS, refuse_other_numbers
+from ssl_models.data.class_tables import BUILT_IN, ClassTable
+from ssl_models.data.images import Images, JoinedStore, plain_images
+from ssl_models.data.label_names import likely_masks, suggests_masks, words
+from ssl_models.data.label_sources import LabelSource, masks_of, open_labelled
 from ssl_models.data.loader import load_batches
 from ssl_models.data.sampler import StepSampler
 from ssl_models.data.sources import Source, absolute, choose_splits, in_tiles
-from ssl_models.data.splits import hold_out, warn_of_shared
+from ssl_models.data.splits import WHOLE, hold_out, warn_of_shared
 from ssl_models.data.training_data import TrainingData, cached_if_wanted, tell_data
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder, find_benchmark
+from ssl_models.methods.multitask.data.classes import with_classes
 from ssl_models.methods.multitask.data.demo import DemoShapes
 from ssl_models.methods.multitask.data.dense_images import DenseImages, LabelFiles
 from ssl_models.methods.multitask.data.reader import Cropping, DenseReader
-from ssl_models.methods.multitask.tasks import BENCHMARKS, Task, kind_of, parse_tasks
+from ssl_models.methods.multitask.tasks import BENCHMARKS, MASK_KINDS, Task, kind_of, parse_tasks
 
-_TO_DECLARE = {
-    "classes": ":classes=COUNT",
-    "parts": ":classes=COUNT",
-    "depth": ":scale=METRES_FOR_1",
-    None: ":kind=KIND",
-}
+log = logging.getLogger(__name__)
+
+_TO_DECLARE = {"depth": ":scale=METRES_FOR_1", None: ":kind=KIND"}
 
 
 class DenseSource(Protocol):
@@ -40,27 +44,84 @@ class DenseSource(Protocol):
 
 
 @dataclass(frozen=True)
-class _UsersOwn:
+class UsersOwn:
     found: LabelSource
 
     @property
     def sources(self) -> Sequence[str]:
         return self.found.sources
 
-    def splits(self, tasks: Sequence[Task]) -> dict[str, Callable[[], DenseImages]]:
+    def sources_of(self, tasks: Sequence[Task]) -> dict[Task, list[str]]:
+        """The sources that may hold each task's labels. Where it names none, their names need not be the task's."""
+        named = {task.source.casefold() for task in tasks}
+        free, found = [source for source in self.sources if source not in named], {}
         for task in tasks:
-            if (source := task.source.casefold()) not in self.sources:
-                raise UserError(
-                    self.found.why_absent(source)
-                    or f"{self.found.location} has no {self.found.kind} {task.source} for the task {task.name}."
-                    f"{did_you_mean(source, self.sources)} It has: {', '.join(self.sources[:20]) or 'only images'}."
-                )
-        return {split: partial(self._select, split, tasks) for split in self.found.splits}
+            if (source := task.source.casefold()) in self.sources or source != task.name.casefold():
+                found[task] = [source] * (source in self.sources)
+            else:
+                own = [x for x in free if source in words(x) or kind_of(x) == task.kind]
+                found[task] = likely_masks(own) or own
+        lacking = [task for task in tasks if not found[task] and task.source.casefold() == task.name.casefold()]
+        if len(of_masks := [task for task in lacking if task.kind in MASK_KINDS]) == 1:
+            others = [x for x in free if not any(x in own for own in found.values()) and not _implies_other_labels(x)]
+            found[of_masks[0]] = likely_masks(others) or others * (self.found.kind != "column")
+        # Two tasks never share a source by chance.
+        guessed = [x for task, own in found.items() for x in own if x != task.source.casefold()]
+        return {task: own if len(own) != 1 or guessed.count(own[0]) < 2 else [] for task, own in found.items()}
 
-    def _select(self, split: str, tasks: Sequence[Task]) -> DenseImages:
+    def _sources(self, tasks: Sequence[Task]) -> dict[Task, str]:
+        found, candidates = self.found, self.sources_of(tasks)
+        for task, own in candidates.items():
+            if len(own) > 1:
+                choices = " or ".join(f"{task.name}:source={source}" for source in own[:8])
+                raise UserError(f"{found.location} has several kinds of labels that may be meant. Choose {choices}.")
+            if not own:
+                raise UserError(
+                    found.why_absent(task.source.casefold())
+                    or f"{found.location} has no {found.kind} {task.source} for the task {task.name}."
+                    f"{did_you_mean(task.source.casefold(), self.sources)} "
+                    f"It has: {', '.join(self.sources[:20]) or 'only images'}."
+                )
+        return {task: own[0] for task, own in candidates.items()}
+
+    def masks(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Images, Mapping[str, ClassTable]]]:
+        """For each task of classes: its label files, and the tables that may be its own."""
+        sources = {task: source for task, source in self._sources(tasks).items() if task.has_classes}
+        for task, source in sources.items():
+            tables = self.found.class_tables(source)
+            own = {name: table for name, table in tables.items() if source in name.casefold()}
+            is_certain = len(sources) == 1 or task.table is not None or self.found.kind == "COCO file"
+            if tables or not task.classes or task.table or self.found.kind != "column":
+                names = [WHOLE] if WHOLE in self.found.splits else sorted(self.found.splits)
+                splits = [masks_of(self.found, split, source, task.name) for split in names]
+                if count := sum(map(len, splits)):
+                    masks = plain_images(JoinedStore(splits), np.arange(count))
+                    yield task, masks, tables if task.table else own or (tables if is_certain else {})
+
+    def splits(self, tasks: Sequence[Task]) -> dict[str, Callable[[], DenseImages]]:
+        sources, found = self._sources(tasks), self.found
+        for task, source in sources.items():
+            if source != task.source.casefold():
+                log.info(f"The labels of {task.name} in {found.location} are those named {source}.")
+            if task.legend is not None and task.table not in (FROM_LABELS, *BUILT_IN):
+                refuse_other_numbers(task.legend, found.class_tables(source), found.location)
+        return {split: partial(self._select, split, sources) for split in found.splits}
+
+    def _select(self, split: str, sources: Mapping[Task, str]) -> DenseImages:
         images, location = self.found.images(split), self.found.location
-        maps = {task: LabelFiles.at(*self.found.labels(split, task.source.casefold(), task.name)) for task in tasks}
+        maps = {task: LabelFiles.at(*self.found.labels(split, x, task.name)) for task, x in sources.items()}
         return DenseImages.of(images, maps, f"{location} ({split})" if split else str(location))
+
+
+def _implies_other_labels(source: str) -> bool:
+    return any(kind_of(word) not in (None, "classes") for word in (source, *words(source)))
+
+
+def with_labels(tasks: Sequence[Task], source: DenseSource) -> list[Task]:
+    """Those of `tasks` that `source` has labels for."""
+    if isinstance(source, UsersOwn):
+        return [task for task, own in source.sources_of(tasks).items() if own]
+    return [task for task in tasks if task.source.casefold() in source.sources]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +129,7 @@ class DenseData(TrainingData):
     train: DenseImages
     evaluation: DenseImages | None
     cropping: Cropping
+    class_weights: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
         return load_batches(DenseReader(self.train, self.canvas_size, self.cropping), order, workers, device)
@@ -78,20 +140,30 @@ def open_dense_source(location: str, flag: str, dataset: str | None, image_colum
         if image_column is not None:
             raise UserError(f"--image-column is {image_column}, but the layout of {location} is known. Leave it out.")
         return DemoShapes() if location == DEMO_SHAPES or benchmark is None else benchmark
-    return _UsersOwn(open_labelled(location, flag, image_column))
+    return UsersOwn(open_labelled(location, flag, image_column))
 
 
 def choose_tasks(texts: Sequence[str], source: DenseSource, location: str) -> tuple[Task, ...]:
+    """With their classes. All processes call it."""
     if isinstance(source, BenchmarkFolder):
         known = BENCHMARKS[source.name].tasks
         return parse_tasks(texts or known, known)
     if not texts:
-        found = " ".join(name + _TO_DECLARE.get(kind_of(name), "") for name in source.sources[:12])
+        names = ["segmentation" if kind_of(x) is None and suggests_masks(x) else x for x in source.sources[:12]]
+        found = " ".join(name + _TO_DECLARE.get(kind_of(name), "") for name in dict.fromkeys(names))
         raise UserError(
             f"Say what the labels of {location} are, in the recipe or as in: --tasks {found or 'depth'}\n"
             "docs/multitask_data.md lists the kinds and their options."
         )
-    return parse_tasks(texts)
+    tasks = parse_tasks(texts)
+    if isinstance(source, UsersOwn):
+        settled = {task: with_classes(task, masks, tables) for task, masks, tables in source.masks(tasks)}
+    else:
+        open_ = [task for task in tasks if task.has_classes and (task.table or not task.classes)]
+        settled = {task: with_classes(task, source.splits([task])["train"]().maps[task].files, {}) for task in open_}
+    if bare := [task for task in tasks if task.has_classes and not settled.get(task, task).classes]:
+        raise UserError(f"No image of {location} has a label for {bare[0].name}. Add some, or leave out that task.")
+    return tuple(settled.get(task, task) for task in tasks)
 
 
 def open_splits(

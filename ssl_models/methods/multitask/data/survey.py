@@ -1,16 +1,19 @@
 """A look at a few labels of each task before a run, which shows a wrong declaration at once."""
 
 import logging
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ssl_models.data.decode import BrokenImage
+from ssl_models.data.decode import BrokenImage, open_image
 from ssl_models.data.images import MISSING
 from ssl_models.data.labels import check_palettes
 from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.data.dense_images import DenseImages, Sample
 from ssl_models.methods.multitask.spec import round_up
@@ -20,13 +23,16 @@ log = logging.getLogger(__name__)
 
 _LOOKED_AT, _LONGEST, _LARGEST_CROP = 16, 1024, 512
 _LARGE_DEPTH = 300
+_MOST_COMPARED, _MOST_BYTES_COMPARED = 2000, 1 << 28
 
 
 def check_labels(train: DenseImages, evaluation: DenseImages | None) -> None:
     """Refuse labels that nothing can be learned from, or that mean something else in each file."""
     for task, files in train.maps.items():
-        if task.has_classes:
+        if task.has_classes and not task.full_legend.by_colour:
             check_palettes(*(x.maps[task].files for x in (train, evaluation) if x))
+        for images in filter(None, (train, evaluation)):
+            on_main(partial(_compare_sizes, images, task))
         alone, labelled = replace(train, maps={task: files}), np.flatnonzero(files.places != MISSING)
         seen: set[float] = set()
         for index in labelled[permutation(len(labelled), Purpose.SUBSET)].tolist():
@@ -38,6 +44,40 @@ def check_labels(train: DenseImages, evaluation: DenseImages | None) -> None:
             raise UserError(constant_labels(task, seen))
 
 
+def _compare_sizes(images: DenseImages, task: Task) -> None:
+    """By the files' headers, for all pairs of a small data set, and an even sample of a large one."""
+    labels = images.maps[task]
+    labelled = np.flatnonzero(labels.places != MISSING)
+    chosen = labelled[:: len(labelled) // _MOST_COMPARED + 1]
+    chosen = chosen[:: int(images.store.byte_sizes(images.rows[chosen]).sum()) // _MOST_BYTES_COMPARED + 1]
+    stretched = []
+    for index in chosen.tolist():
+        with suppress(BrokenImage):
+            own = _size_in_header(labels.files.read(labels.places[index]))
+            if own is None or own != _size_in_header(images.read(index)):
+                if own is None and index not in chosen[:: len(chosen) // _LOOKED_AT + 1]:
+                    continue
+                size = images.decode(index, _LONGEST)[1][::-1]
+                if (shape := images.label(task, index, size).shape[:2]) != size:
+                    stretched.append(stretching(labels.files.name(labels.places[index]), shape, size))
+                    if len(stretched) > _LOOKED_AT:
+                        break
+    if stretched:
+        log.warning(f"{stretched[0]} {'So are other labels of ' + task.name + '.' if stretched[1:] else ''}".strip())
+
+
+def _size_in_header(content: bytes) -> tuple[int, int] | None:
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # The decoders say what is wrong.
+        return open_image(content).size
+    return None
+
+
+def stretching(name: str, label: tuple[int, ...], image: tuple[int, ...]) -> str:
+    """Each size is a height and a width."""
+    sizes = f"{label[1]}x{label[0]} pixels, and its image {image[1]}x{image[0]}"
+    return f"The label {name} is {sizes}, so it is stretched to fit."
+
+
 def extremes(labels: np.ndarray) -> set[float]:
     """Of (H, W, channels), in the channel that varies most."""
     if not len(known := labels[~np.isnan(labels[..., 0])]):
@@ -45,8 +85,13 @@ def extremes(labels: np.ndarray) -> set[float]:
     return set(max(zip(known.min(0).tolist(), known.max(0).tolist(), strict=True), key=lambda x: x[1] - x[0]))
 
 
+def stored_value(task: Task, value: float) -> float:
+    """What the files hold for a class's index."""
+    return task.full_legend.classes[int(value)].value if task.has_classes else value
+
+
 def constant_labels(task: Task, values: Iterable[float]) -> str:
-    held = "".join(f"hold only {value + task.first:g}" for value in values) or "have no known pixel"
+    held = "".join(f"hold only {stored_value(task, value):g}" for value in values) or "have no known pixel"
     if task.ignore is None or task.kind == "depth":
         return f"The labels of {task.name} {held}, so there is nothing to learn. Check the task's kind and source."
     return (
@@ -65,8 +110,6 @@ def survey(images: DenseImages) -> tuple[int, int]:
             raise UserError(f"No image to train on has a label for {task.name}. Add some, or leave out that task.")
         samples = _some(replace(images, maps={task: files}), labelled)
         sizes += [(sample.image.height, sample.image.width) for sample in samples]
-        if any(sample.stretched for sample in samples):
-            log.warning(f"Labels of {task.name} have another size than their images, and are stretched to fit them.")
         values = np.concatenate([sample.labels[..., 0].ravel() for sample in samples])
         _describe(task, len(labelled), len(samples), values)
     height, width = (min(round_up(int(side)), _LARGEST_CROP) for side in np.median(sizes, 0))

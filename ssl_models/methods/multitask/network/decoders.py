@@ -16,43 +16,55 @@ from ssl_models.nn.batch_norm import normalize_globally
 _MOMENTUM, _EPS = 0.1, 1e-5
 
 
+def _add_statistics(module: nn.Module, width: int) -> nn.Module:
+    module.register_buffer("running_mean", torch.zeros(width))
+    module.register_buffer("running_var", torch.ones(width))
+    return module
+
+
 class TaskBatchNorm(nn.Module):
     """BatchNorm over all processes, as if each task's maps had passed through it alone.
 
-    Each task is normalised by its own statistics, and all update one running average, in the order of `turns`.
+    In training, each task is normalised by its own statistics. Each of the tasks `apart` also has its own running
+    average. Without those, all update one in the order of `turns`, as the authors' do, though it then fits no task.
     """
 
-    running_mean: Tensor
-    running_var: Tensor
-
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, apart: Sequence[str] = ()) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
-        self.register_buffer("running_mean", torch.zeros(width))
-        self.register_buffer("running_var", torch.ones(width))
+        self.tasks = nn.ModuleDict({task: _add_statistics(nn.Module(), width) for task in apart})
+        if not apart:
+            _add_statistics(self, width)
 
-    def forward(self, x: Tensor, groups: int, turns: Tensor | None) -> Tensor:
-        """x: (groups * B, H, W, C). turns: (groups,), each one's place in the order."""
+    def forward(self, x: Tensor, tasks: Sequence[str], turns: Tensor | None) -> Tensor:
+        """x: (T * B, H, W, C). turns: (T,), each task's place in the order."""
+        groups, owners = len(tasks), [self.tasks[task] for task in tasks] if self.tasks else [self]
+        means, variances = ([owner.get_buffer(name) for owner in owners] for name in ("running_mean", "running_var"))
         if not self.training:
-            scale = self.weight * (self.running_var + _EPS).rsqrt()
-            return torch.addcmul(self.bias - self.running_mean * scale, x, scale).to(x.dtype)
+            scale = self.weight * (torch.stack(variances) + _EPS).rsqrt()
+            shift, rows = self.bias - torch.stack(means) * scale, x.reshape(len(owners), -1, x.shape[-1])
+            return torch.addcmul(shift[:, None], rows, scale[:, None]).to(x.dtype).view(x.shape)
         columns = x.reshape(groups, -1, x.shape[-1]).transpose(0, 1).flatten(1)  # (B * H * W, groups * C)
         y, *statistics = normalize_globally(
             columns, self.weight.repeat(groups), self.bias.repeat(groups), _EPS, process_count()
         )
         with torch.no_grad():
             turns = torch.arange(groups, device=x.device) if turns is None else turns
-            shares = _MOMENTUM * (1 - _MOMENTUM) ** (groups - 1 - turns[:, None]).to(self.running_mean.dtype)
-            for running, values in zip((self.running_mean, self.running_var), statistics, strict=True):
-                running.mul_((1 - _MOMENTUM) ** groups).add_((shares * values.view(groups, -1)).sum(0))
+            shares = _MOMENTUM * (1 - _MOMENTUM) ** (groups - 1 - turns[:, None]).to(means[0].dtype)
+            for running, values in zip((means, variances), (x.view(groups, -1) for x in statistics), strict=True):
+                if self.tasks:
+                    for average, own in zip(running, values, strict=True):
+                        average.mul_(1 - _MOMENTUM).add_(_MOMENTUM * own)
+                else:
+                    running[0].mul_((1 - _MOMENTUM) ** groups).add_((shares * values).sum(0))
         return y.unflatten(1, (groups, -1)).transpose(0, 1).reshape(x.shape)
 
 
 class Fusion(nn.Module):
-    def __init__(self, widths: Sequence[int], width: int) -> None:
+    def __init__(self, widths: Sequence[int], width: int, tasks_apart: Sequence[str] = ()) -> None:
         super().__init__()
         self.linears = nn.ModuleList(nn.Linear(inputs, width) for inputs in widths)
-        self.linear_fuse = nn.ModuleList([nn.Conv2d(len(widths) * width, width, 1), TaskBatchNorm(width)])
+        self.linear_fuse = nn.ModuleList([nn.Conv2d(len(widths) * width, width, 1), TaskBatchNorm(width, tasks_apart)])
 
     def forward(
         self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None
@@ -66,7 +78,7 @@ class Fusion(nn.Module):
                 weight, bias = part @ linear.get_parameter("weight"), part @ linear.get_parameter("bias")
                 bias = bias if levels else bias + mix.get_parameter("bias")
             levels.append(resized(F.linear(x, weight, bias), size))
-        return F.leaky_relu(norm(sum(levels[1:], levels[0]), len(tasks), turns))
+        return F.leaky_relu(norm(sum(levels[1:], levels[0]), tasks, turns))
 
 
 def resized(x: Tensor, size: tuple[int, int]) -> Tensor:
@@ -79,7 +91,8 @@ def resized(x: Tensor, size: tuple[int, int]) -> Tensor:
 class _AfterFusion(nn.Module):
     def __init__(self, widths: Sequence[int], spec: NetworkSpec) -> None:
         super().__init__()
-        self.transform, self.is_shared = Fusion(widths, spec.decoder_width), spec.has_plain_encoder
+        apart = [task.name for task in spec.tasks if spec.task_statistics]
+        self.transform, self.is_shared = Fusion(widths, spec.decoder_width, apart), spec.has_plain_encoder
 
     def fuse(self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None) -> Tensor:
         if self.is_shared and len(tasks) > 1:

@@ -19,7 +19,7 @@ class Pyramid:
 
     def __init__(self, backbone: Any, spec: BackboneSpec, image_size: tuple[int, int]) -> None:
         levels = list(getattr(backbone, "feature_info", ()))[-_LEVELS:]
-        self._tile, self._levels, self._hooks = spec.image_size, len(levels), None
+        self.tile, self._levels, self._hooks = spec.image_size, len(levels), None
         try:
             if not hasattr(backbone, "forward_intermediates"):
                 self._hooks = FeatureHooks(levels, backbone.named_modules())
@@ -42,8 +42,8 @@ class Pyramid:
 
     def __call__(self, backbone: Any, images: Tensor) -> list[Tensor]:
         """Each level's (B, h, w, D)."""
-        if self._tile is not None and images.shape[2:] != (self._tile, self._tile):
-            return self._by_tiles(backbone, images, self._tile)
+        if self.tile is not None and images.shape[2:] != (self.tile, self.tile):
+            return self._by_tiles(backbone, images, self.tile)
         if self._hooks is None:
             maps = backbone.forward_intermediates(
                 images, indices=self._levels, stop_early=True, intermediates_only=True

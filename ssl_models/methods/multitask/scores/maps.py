@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from ssl_models.evaluation.segmentation import predict_classes
+from ssl_models.legend import voc_colours
 from ssl_models.methods.multitask.tasks import Task
 
 _UNKNOWN_COLOUR = (224, 224, 192)
@@ -41,27 +42,24 @@ def as_file(task: Task, values: Tensor, name: str) -> tuple[str, bytes]:
         np.save(file, values[0].numpy())
         return f"{task.name}/{name}.npy", file.getvalue()
     if task.has_classes:
-        fits = task.first + task.classes <= 256
-        image = Image.fromarray((values[0] + task.first).numpy().astype(np.uint8 if fits else np.uint16))
+        numbers = task.full_legend.values
+        fits = numbers.max() < 256
+        image = Image.fromarray(numbers.astype(np.uint8 if fits else np.uint16)[values[0].long().numpy()])
         if fits:
-            image.putpalette(voc_colours(np.arange(256)).tobytes())
+            palette = voc_colours(np.arange(256))
+            palette[numbers] = task.full_legend.colours
+            image.putpalette(palette.tobytes())
     else:
         image = Image.fromarray(as_levels(task, values))
     image.save(file, "PNG")
     return f"{task.name}/{'img/' * (task.kind == 'edges')}{name}.png", file.getvalue()
 
 
-def voc_colours(numbers: np.ndarray) -> np.ndarray:
-    """PASCAL VOC's palette deals a number's bits to red, green and blue in turn, from their highest bit down."""
-    bits = (numbers[..., None] >> np.arange(24)).reshape(*numbers.shape, 8, 3) & 1
-    return (bits << np.arange(7, -1, -1)[:, None]).sum(-2).astype(np.uint8)
-
-
 def as_colours(task: Task, values: Tensor, like: Tensor | None = None) -> Tensor:
     """(3, H, W) in 0..1. Depths are coloured over the range of `like`, by default their own."""
     unknown, known = values.isnan().any(0), values.nan_to_num(0)
     if task.has_classes:
-        colours = torch.from_numpy(voc_colours(task.first + np.arange(task.classes)))[known[0].long()].permute(2, 0, 1)
+        colours = torch.from_numpy(task.full_legend.colours)[known[0].long()].permute(2, 0, 1)
     elif task.kind == "depth":
         span = (values if like is None or like.isnan().all() else like).nan_to_num(torch.nan, torch.nan, torch.nan)
         near, far = np.nanquantile(span.numpy(), [0.02, 0.98]) if not span.isnan().all() else (0, 1)

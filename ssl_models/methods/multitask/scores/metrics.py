@@ -40,6 +40,15 @@ def task_sums(task: Task, output: Tensor, label: Tensor) -> Tensor:
     return torch.stack([errors.where(known, 0).sum(dtype=exact), known.sum().to(exact)])
 
 
+def image_error(task: Task, output: Tensor, label: Tensor) -> Tensor:
+    """The share of wrong pixels in a mask, or else the task's own error. NaN without a labelled pixel."""
+    if task.has_classes or task.kind == "saliency":
+        known, values = known_pixels(label)
+        return ((output.argmax(1, keepdim=True) != values) & known).sum() / known.sum()
+    total, pixels = task_sums(task, output, label)
+    return (total / pixels).sqrt() if task.kind == "depth" else total / pixels
+
+
 def _histogram(bins: Tensor, counted: Tensor, size: int) -> Tensor:
     """(B, N) -> (B, size) int64. `bincount` would read its input's largest value to the host."""
     return bins.new_zeros(len(bins), size).scatter_add_(1, bins, counted.long())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ssl_models.config.fields import require_range
+from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.errors import UserError
 
 
@@ -26,7 +26,7 @@ class DenseEvaluationConfig:
     """The benchmark in --data. Unset: known by its folders, or by the network's tasks."""
 
     image_column: str | None = None
-    """The column or folder that holds the images. Unset: found by its name."""
+    """The column, folder or file ending of the images. Unset: found by its name."""
 
     canvas_size: int | None = None
     """Images with a longer side than this are shrunk, with their labels. Unset: as in training."""
@@ -45,7 +45,10 @@ class DenseEvaluationConfig:
     """How far an edge may lie from the true one, as a share of the image's diagonal. Unset: the task's own."""
 
     output_dir: str | None = None
-    """Also write every prediction into this folder."""
+    """Also write every prediction into this folder, and a picture of each task's worst images."""
+
+    worst: int | None = None
+    """How many images that picture shows beside their labels. Unset: 8."""
 
     json: str | None = None
     """Also write the scores to this file."""
@@ -61,6 +64,9 @@ class DenseEvaluationConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "batch_size", low=1)
+        require_range(self, "worst", low=0, high=64)
+        if self.output_dir is None:
+            refuse_unused(self, "worst", "--output-dir")
         require_range(self, "canvas_size", low=8, high=8192)
         require_range(self, "edge_tolerance", low=0, high=0.05, above=True)
         if not self.odsf and self.adjusts_edges:
@@ -99,7 +105,7 @@ class PredictionConfig:
     """Predict at full resolution, from overlapping tiles of this side; 0 does not. Unset: as in training."""
 
     pictures: bool = True
-    """Also draw each image beside its predictions."""
+    """Also draw each image beside its predictions, and with each mask laid over it."""
 
     num_workers: int | None = None
     """Threads that decode and write for each process. Unset: one for each core, up to 8."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,17 @@ from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import DenseDataConfig, MultiTaskConfig
 from ssl_models.methods.multitask.data.benchmarks import BOUNDARIES, BenchmarkFolder
 from ssl_models.methods.multitask.data.dense_images import DenseImages
-from ssl_models.methods.multitask.data.sources import open_dense_source, open_splits
+from ssl_models.methods.multitask.data.sources import open_dense_source, open_splits, with_labels
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.edges import THRESHOLDS, edge_counts, ods_f
+from ssl_models.methods.multitask.scores.examples import WorstImages, worst_sheet
 from ssl_models.methods.multitask.scores.maps import as_levels, as_map
 from ssl_models.methods.multitask.scores.metrics import MAIN, class_ious, delta_m
 from ssl_models.methods.multitask.scores.passes import Predicted, Sums, predictions
 from ssl_models.methods.multitask.tasks import ADJUSTABLE, BENCHMARKS, Task
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
-from ssl_models.methods.multitask.use.prediction_folder import PredictionFolder
+from ssl_models.methods.multitask.use.prediction_folder import WORST, PredictionFolder
 from ssl_models.training.checkpoints import BEST_FOLDER
 from ssl_models.training.hardware import cores_per_process, count_workers
 from ssl_models.weights.files import Description
@@ -43,6 +45,7 @@ log = logging.getLogger(__name__)
 
 TRUTH = "/truth"
 """Added to an edge task's name for a benchmark's boundaries. No task's own name can hold it."""
+_WORST = 8
 EdgeJob = tuple[str, np.ndarray, np.ndarray, float, bool]
 """A task's name, and the arguments of `edge_counts`."""
 
@@ -74,7 +77,7 @@ class ScoredImages:
         """Those of `tasks` that have labels here, and the images. With `boundaries`, a benchmark's are read too."""
         place, location = self.place, str(self.place.data)
         source = open_dense_source(location, "--data", place.dataset, place.image_column)
-        scored = [task for task in tasks if task.source.casefold() in source.sources]
+        scored = with_labels(tasks, source)
         if missing := ", ".join(task.source for task in tasks if task not in scored):
             if not scored:
                 raise UserError(f"{location} has labels for none of: {missing}. It has: {', '.join(source.sources)}.")
@@ -156,16 +159,20 @@ def _score(
     sums, share = Sums(tasks, accelerator.device), math.ceil(config.batch_size / accelerator.num_processes)
     edges = [task for task in tasks if task.kind == "edges" and config.odsf]
 
+    worst = WorstImages(tasks if folder else ())
+    predict = partial(
+        predictions,
+        network.to(accelerator.device),
+        preprocessing=description.preprocessing,
+        loading=loading,
+        batch_size=share,
+        canvas_size=config.canvas_size or network.spec.canvas_size,
+    )
+
     def edge_jobs() -> Iterator[EdgeJob]:
-        for found in predictions(
-            network.to(accelerator.device),
-            images,
-            description.preprocessing,
-            loading,
-            share,
-            config.canvas_size or network.spec.canvas_size,
-        ):
+        for found in predict(images=images):
             sums.add(found)
+            worst.add(found)
             for member, index in enumerate(found.indices):
                 if folder is not None:
                     folder.write(index, {task: _map(task, found, member) for task in tasks})
@@ -186,6 +193,10 @@ def _score(
             scores[f"{name}_odsF"] = ods_f(pooled)
     if not all(map(math.isfinite, scores.values())):
         raise UserError("The network's predictions are not finite, so there are no scores.")
+    for task, chosen in worst.gather(_WORST if config.worst is None else config.worst).items():
+        if folder is not None and accelerator.is_main_process:
+            folder.keep_worst(task, worst_sheet(task, chosen, images, predict, description.preprocessing))
+            log.info(f"{folder.folder / WORST / task.name}.jpg shows the {len(chosen)} worst image(s) of {task.name}.")
     with_classes = (task for task in tasks if task.has_classes and f"{task.name}_mIoU" in scores)
     return scores | {f"{task.name}_classes": _by_class(task, sums.by_task[task]) for task in with_classes}
 
@@ -198,9 +209,12 @@ def _count_edges(job: EdgeJob) -> tuple[str, np.ndarray]:
     return job[0], edge_counts(*job[1:])
 
 
-def _by_class(task: Task, confusion: torch.Tensor) -> dict[str, dict[str, float]]:
-    rows = zip(class_ious(confusion).tolist(), confusion.sum(1).tolist(), strict=True)
-    return {str(number): {"IoU": iou, "pixels": pixels} for number, (iou, pixels) in enumerate(rows, task.first)}
+def _by_class(task: Task, confusion: torch.Tensor) -> dict[str, dict[str, Any]]:
+    rows = zip(task.full_legend.classes, class_ious(confusion).tolist(), confusion.sum(1).tolist(), strict=True)
+    return {
+        str(entry.value): ({"name": entry.name} if task.legend else {}) | {"IoU": iou, "pixels": pixels}
+        for entry, iou, pixels in rows
+    }
 
 
 def read_scores(location: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +16,13 @@ from torchvision.transforms.functional import to_pil_image
 
 from ssl_models.config.fields import refuse_unused
 from ssl_models.config.shared import DataConfig
-from ssl_models.console import with_progress
+from ssl_models.console import quietly, with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.decode import ARRAY_SUFFIXES, SUFFIXES, BrokenImage
 from ssl_models.data.folders import FileStore, suffix
 from ssl_models.data.images import Images, plain_images
-from ssl_models.data.label_sources import IMAGE_FOLDERS
+from ssl_models.data.label_names import IMAGE_FOLDERS, suggests_masks
+from ssl_models.data.label_sources import LabelFolders, open_labelled
 from ssl_models.data.levels import Decoded, array_of, decode_as, in_0_to_255
 from ssl_models.data.scenes import Scene
 from ssl_models.data.sources import Source, absolute, every_image, open_source, refuse_table_settings
@@ -33,11 +34,13 @@ from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.demo import DemoShapes
 from ssl_models.methods.multitask.loading import open_network
+from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.maps import as_map
-from ssl_models.methods.multitask.tasks import Task, parse_tasks
+from ssl_models.methods.multitask.tasks import MASK_KINDS, Task, parse_tasks
 from ssl_models.methods.multitask.use.config import PredictionConfig
-from ssl_models.methods.multitask.use.prediction_folder import PICTURE_SIDE, PICTURES, PredictionFolder
+from ssl_models.methods.multitask.use.prediction_folder import OVERLAYS, PICTURE_SIDE, PICTURES, PredictionFolder
 from ssl_models.methods.multitask.use.stitching import stitch
+from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.hardware import cores_per_process
 from ssl_models.training.run_folder import default_folder
 
@@ -48,6 +51,43 @@ class _Predicted(NamedTuple):
     place: int
     picture: Image.Image
     maps: dict[Task, Tensor]
+
+
+class _Predictor:
+    """From a decoded image, or a scene and its tiles, to each task's map at the file's own size."""
+
+    def __init__(
+        self, network: MultiTaskNetwork, tasks: Sequence[Task], preprocessing: Preprocessing, accelerator: Accelerator
+    ) -> None:
+        self._network, self._tasks, self._accelerator = network.to(accelerator.device), tasks, accelerator
+        self._standardize, self._values = Standardize(preprocessing).to(accelerator.device), preprocessing.values
+
+    def _run(self, image: Decoded) -> tuple[Image.Image, dict[str, Tensor]]:
+        """A picture of the image, and the raw outputs."""
+        pixels = torch.from_numpy(array_of(image)).to(self._accelerator.device).permute(2, 0, 1)[None]
+        inputs = self._standardize(in_0_to_255(pixels, torch.get_default_dtype()))
+        frame, names = self._network.spec.frame(*inputs.shape[2:]), [task.name for task in self._tasks]
+        with torch.no_grad(), self._accelerator.autocast():
+            outputs = self._network.predict_in_frame(inputs, frame, names)
+        picture = image if isinstance(image, Image.Image) else to_pil_image(self._standardize.undo(inputs)[0])
+        return picture, {name: x[0] for name, x in outputs.items()}
+
+    def of_image(self, image: Decoded, size: tuple[int, int]) -> tuple[Image.Image, dict[Task, Tensor]]:
+        """`size` is the file's width and height."""
+        picture, outputs = self._run(image)
+        return picture, {task: as_map(task, outputs[task.name], size[::-1]) for task in self._tasks}
+
+    def of_scene(self, scene: Scene, tile: int) -> tuple[Image.Image, dict[Task, Tensor]]:
+        scale = min(PICTURE_SIDE / max(scene.shape), 1)
+        overview = Image.new("RGB", [math.ceil(x * scale) for x in scene.shape[::-1]])
+
+        def of_tile(top: int, left: int) -> dict[str, Tensor]:
+            picture, outputs = self._run(decode_as(scene.window(top, left, tile), self._values, tile)[0])
+            small = math.ceil(picture.width * scale), math.ceil(picture.height * scale)
+            overview.paste(picture.resize(small), (round(left * scale), round(top * scale)))
+            return outputs
+
+        return overview, stitch(scene.shape, tile, self._tasks, of_tile)
 
 
 def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
@@ -63,59 +103,10 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
     tile = description.settings.get("tile_size") if config.tile_size is None else config.tile_size
     if tile:
         refuse_unused(config, "canvas_size", "--tile-size 0")
-    broken, side = (
-        BrokenFiles(config.max_broken_share, "It is left out."),
-        config.canvas_size or network.spec.canvas_size,
-    )
-    standardize = Standardize(description.preprocessing).to(accelerator.device)
+    broken = BrokenFiles(config.max_broken_share, "It is left out.")
     threads = min(cores_per_process(), 8) if config.num_workers is None else config.num_workers
-    own = range(process_index(), len(images), process_count())
-    network.to(accelerator.device)
-
-    def read(index: int) -> tuple[int, Scene | tuple[Decoded, tuple[int, int]] | BrokenImage]:
-        try:
-            return index, Scene(images, index) if tile else images.decode(index, side, exact=True)
-        except BrokenImage as error:
-            return index, error
-
-    def inputs_of(image: Decoded) -> Tensor:
-        pixels = torch.from_numpy(array_of(image)).to(accelerator.device).permute(2, 0, 1)[None]
-        return standardize(in_0_to_255(pixels, torch.get_default_dtype()))
-
-    def outputs_of(inputs: Tensor) -> dict[str, Tensor]:
-        with torch.no_grad(), accelerator.autocast():
-            outputs = network.predict_in_frame(inputs, network.spec.frame(*inputs.shape[2:]), [x.name for x in tasks])
-        return {name: x[0] for name, x in outputs.items()}
-
-    def picture_of(image: Decoded, inputs: Tensor) -> Image.Image:
-        return image if isinstance(image, Image.Image) else to_pil_image(standardize.undo(inputs)[0])
-
-    def of_scene(index: int, scene: Scene, size: int) -> _Predicted:
-        scale = min(PICTURE_SIDE / max(scene.shape), 1)
-        overview = Image.new("RGB", [math.ceil(x * scale) for x in scene.shape[::-1]])
-
-        def of_tile(top: int, left: int) -> dict[str, Tensor]:
-            image = decode_as(scene.window(top, left, size), images.values, size)[0]
-            small = math.ceil(image.width * scale), math.ceil(image.height * scale)
-            inputs = inputs_of(image)
-            overview.paste(picture_of(image, inputs).resize(small), (round(left * scale), round(top * scale)))
-            return outputs_of(inputs)
-
-        return _Predicted(index, overview, stitch(scene.shape, size, tasks, of_tile))
-
-    def predicted() -> Iterator[_Predicted]:
-        for index, found in with_progress(in_threads(read, own, threads), len(own), "Images predicted"):
-            try:
-                if isinstance(found, BrokenImage):
-                    raise found
-                if isinstance(found, Scene):
-                    yield of_scene(index, found, tile or side)
-                else:
-                    outputs = outputs_of(inputs := inputs_of(found[0]))
-                    maps = {task: as_map(task, outputs[task.name], found[1][::-1]) for task in tasks}
-                    yield _Predicted(index, picture_of(found[0], inputs), maps)
-            except BrokenImage as error:
-                broken.note({images.name(index): str(error)})
+    predictor = _Predictor(network, tasks, description.preprocessing, accelerator)
+    found = _predictions(predictor, images, config.canvas_size or network.spec.canvas_size, tile, threads, broken)
 
     def write(found: _Predicted) -> None:
         folder.write(found.place, found.maps)
@@ -123,14 +114,38 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
             folder.draw(*found)
 
     with closing(PredictionFolder(place, network, description, images)) as folder:
-        for _ in in_threads(write, predicted(), 0 if tile else threads):
+        for _ in in_threads(write, found, 0 if tile else threads):
             pass
         broken.report(len(images))
     if len(broken.known) == len(images):
         raise UserError(f"None of the images in {config.data} can be read.")
-    pictures = f", and {PICTURES}/ shows them beside each image in that order" if config.pictures else ""
     names = ", ".join(task.name for task in tasks)
-    log.info(f"Predicted {len(images) - len(broken.known):,} image(s). {place} holds {names}{pictures}.")
+    log.info(f"Predicted {len(images) - len(broken.known):,} image(s). {place} holds {names}.")
+    if config.pictures:
+        overlays = f", and {OVERLAYS}/ lays the masks over it" * any(task.kind in MASK_KINDS for task in tasks)
+        log.info(f"{PICTURES}/ shows them beside each image in that order{overlays}.")
+
+
+def _predictions(
+    predictor: _Predictor, images: Images, side: int, tile: int | None, threads: int, broken: BrokenFiles
+) -> Iterator[_Predicted]:
+    """Of this process's share."""
+
+    def read(index: int) -> tuple[int, Scene | tuple[Decoded, tuple[int, int]] | BrokenImage]:
+        try:
+            return index, Scene(images, index) if tile else images.decode(index, side, exact=True)
+        except BrokenImage as error:
+            return index, error
+
+    own = range(process_index(), len(images), process_count())
+    for index, found in with_progress(in_threads(read, own, threads), len(own), "Images predicted"):
+        try:
+            if isinstance(found, BrokenImage):
+                raise found
+            made = predictor.of_scene(found, tile or side) if isinstance(found, Scene) else predictor.of_image(*found)
+            yield _Predicted(index, *made)
+        except BrokenImage as error:
+            broken.note({images.name(index): str(error)})
 
 
 def _open_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images:
@@ -154,10 +169,13 @@ def _without_labels(images: Images, root: str, tasks: Sequence[Task]) -> Images:
     names = [images.name(index) for index in range(len(images))]
     folders = [set(name.removeprefix(root).casefold().replace(":", "/").split("/")[:-1]) for name in names]
     is_dense = any(own & {*IMAGE_FOLDERS} for own in folders)
-    sources = {task.source.casefold() for task in tasks} if is_dense else set()
-    kept = np.flatnonzero([not own & sources for own in folders])
+    sources, labels = {task.source.casefold() for task in tasks} if is_dense else set(), set()
+    with suppress(UserError), quietly():
+        if isinstance(found := open_labelled(root, "--data", None), LabelFolders):
+            labels = found.paired_labels(filter(suggests_masks, found.sources))
+    kept = np.flatnonzero([not own & sources and name not in labels for name, own in zip(names, folders, strict=True)])
     if not len(kept):
         raise UserError(f"{root} holds only labels. Give a folder of images as --data.")
     if len(kept) < len(images):
-        log.info(f"{len(images) - len(kept):,} file(s) are labels, by their folders, and are left out.")
+        log.info(f"{len(images) - len(kept):,} file(s) are labels, by their names, and are left out.")
     return images.take(kept)

@@ -1,6 +1,5 @@
 """A folder of predictions, laid out as the authors' program does."""
 
-import io
 import json
 import logging
 import os
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
@@ -24,8 +22,9 @@ from ssl_models.data.workers import in_threads
 from ssl_models.distributed import on_main
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.scores.drawing import as_jpeg, legend, overlay, resized, stacked
 from ssl_models.methods.multitask.scores.maps import as_colours, as_file
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.methods.multitask.tasks import MASK_KINDS, Task
 from ssl_models.outputs import claim_folder
 from ssl_models.storage import write_atomically
 from ssl_models.weights.files import Description, digest
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD_FILE = "predictions.json"
-PICTURES = "side-by-side"
+PICTURES, OVERLAYS, WORST = "side-by-side", "overlays", "worst"
 PICTURE_SIDE = 640
 _LONGEST_STEM = 251
 """Bytes. File systems allow 255, with the suffix."""
@@ -77,6 +76,7 @@ class PredictionFolder:
             sources[name] = source
         tasks = {task.name: task.options() for task in network.spec.tasks}
         record = {"format_version": FORMAT_VERSION, "network": identity, "tasks": tasks, "images": sources}
+        record["classes"] = {task.name: task.full_legend.describe() for task in network.spec.tasks if task.has_classes}
         write_atomically(file, json.dumps(record, indent=2).encode())
 
     def write(self, index: int, maps: Mapping[Task, Tensor]) -> None:
@@ -85,14 +85,24 @@ class PredictionFolder:
             write_atomically(self.folder / path, content)
 
     def draw(self, index: int, image: Image.Image, maps: Mapping[Task, Tensor]) -> None:
-        """The image, and then each task's map."""
-        scale = min(1, PICTURE_SIDE / max(image.size))
-        size = max(1, round(image.height * scale)), max(1, round(image.width * scale))
-        tiles = [pil_to_tensor(image.resize(size[::-1])) / 255]
-        tiles += [as_colours(task, F.interpolate(x[None], size, mode="nearest-exact")[0]) for task, x in maps.items()]
-        content = io.BytesIO()
-        to_pil_image(torch.cat(tiles, 2)).save(content, "JPEG", quality=92, subsampling=0)
-        write_atomically(self.folder / PICTURES / f"{self._names[index]}.jpg", content.getvalue())
+        """The image beside each task's map, and with each mask laid over it."""
+        image, name = image.convert("RGB"), self._names[index]
+        small = _at_scale(image, min(1, PICTURE_SIDE / max(image.size)))
+        tiles = [pil_to_tensor(small) / 255]
+        tiles += [as_colours(task, resized(x, (small.height, small.width))) for task, x in maps.items()]
+        row = to_pil_image(torch.cat(tiles, 2))
+        legends = [line for task, x in maps.items() for line in legend(task, [x], row.width)]
+        write_atomically(self.folder / PICTURES / f"{name}.jpg", as_jpeg(stacked([row, *legends])))
+        for task in (task for task in maps if task.kind in MASK_KINDS):
+            picture = overlay(task, _at_scale(image, PICTURE_SIDE / max(image.size)), maps[task])
+            write_atomically(self.folder / OVERLAYS / task.name / f"{name}.jpg", as_jpeg(picture))
+
+    def keep_worst(self, task: Task, sheet: Image.Image) -> None:
+        write_atomically(self.folder / WORST / f"{task.name}.jpg", as_jpeg(sheet))
+
+
+def _at_scale(image: Image.Image, scale: float) -> Image.Image:
+    return image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
 
 
 def file_names(names: Sequence[str]) -> list[str]:

@@ -1,0 +1,94 @@
+"""A whole multi-task network as one ONNX file, with an output for each task."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from ssl_models.errors import UserError
+from ssl_models.exports.export import Export, Trained
+from ssl_models.exports.to_onnx import INPUT, CannotTrace, onnx_bytes
+from ssl_models.exports.writing import write_files
+from ssl_models.methods.multitask.loading import open_network
+from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.spec import STRIDE
+
+log = logging.getLogger(__name__)
+
+_CODE = """
+session = onnxruntime.InferenceSession(f"{{folder}}/model.onnx")
+inputs = ((rgb / 255 - {mean}) / {std}).transpose(2, 0, 1)[None].astype(np.float32)
+tasks = json.loads(session.get_modelmeta().custom_metadata_map["tasks"])
+outputs = dict(zip(tasks, session.run(list(tasks), {{"images": inputs}})))  # Each is (1, channels, height, width).
+"""
+_CLASSES = """classes = tasks[{name!r}]["classes"]
+mask = np.array([entry["value"] for entry in classes])[outputs[{name!r}][0].argmax(0)]
+"""
+_TRACED_SIZE = 16 * STRIDE + 5, 18 * STRIDE + 9
+"""The tracer takes a count of 1 for a constant, so even the last map has several windows in each direction."""
+
+
+class _AllTasks(nn.Module):
+    def __init__(self, network: MultiTaskNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.network(images).values())
+
+
+class _WholeNetwork(Trained):
+    def expected(self, images: Tensor) -> list[Tensor]:
+        return list(self.backbone(images).values())
+
+
+def export_network(location: str, folder: Path, size: Sequence[int] | None, check: bool, python: str | None) -> None:
+    """Without a `size`, for images of any size."""
+    network, description, _ = open_network(location)
+    if INPUT in network.tasks:
+        raise UserError(f"The task {INPUT} has the name of the ONNX file's input. Train it under another name.")
+    trained, tasks = _WholeNetwork(network, description), network.spec.tasks
+    fixed = (size[0], size[-1]) if size else None
+    if not fixed and network.is_built_for_one_size:
+        fixed = network.spec.image_size
+        log.info(
+            f"{description.backbone.name} is built for one size, so this export is too. --image-size takes another."
+        )
+    described = {
+        x.name: {"kind": x.kind} | ({"classes": x.full_legend.describe()} if x.has_classes else {}) for x in tasks
+    }
+    log.info("Tracing the network. For a Swin that takes a few minutes.")
+    try:
+        content = onnx_bytes(
+            trained, _AllTasks(network), network.tasks, fixed or _TRACED_SIZE, not fixed, tasks=json.dumps(described)
+        )
+    except CannotTrace as error:
+        remedy = "Use ssl_models.load" if fixed else "Give --image-size HEIGHT WIDTH, to export it for that size alone"
+        raise UserError(f"torch cannot write this network as ONNX ({error}). {remedy}.") from None
+    mean, std = trained.mean_and_std()
+    height, width = network.spec.image_size
+    export = Export(
+        files={"model.onnx": content},
+        needs=("onnxruntime",),
+        imports="import json\nimport onnxruntime",
+        code=_CODE.format(mean=mean, std=std)
+        + "".join([_CLASSES.format(name=x.name) for x in tasks if x.has_classes][:1]),
+        size=fixed or (height + STRIDE + 7, width - 3),
+        results="list(outputs.values())",
+        notes=[
+            f"It takes images of {fixed[0]}x{fixed[1]} pixels only."
+            if fixed
+            else f"It takes images of any size. Shrink those above {network.spec.canvas_size} pixels, as training did."
+        ],
+    )
+    write_files(
+        trained,
+        export,
+        {"format": "onnx", "whole_network": True, "size": np.array(fixed).tolist()},
+        folder,
+        check,
+        python,
+    )
