@@ -1,10 +1,14 @@
-"""The time of one search, once a store is loaded, for stores of two sizes.
+"""The time of a search, and the time and memory of finding duplicates, at two sizes each.
 
-python benchmarks/searching.py --videos 10000 100000
+python benchmarks/searching.py --videos 10000 100000 --duplicate-videos 1000 10000 --duplicate-images 10000 100000
 
-The features are random, and are written into a temporary folder: 2 kB for each frame.
+The features are random, and are written into a temporary folder: 2 kB for each frame. A planted copy has a cosine of
+0.7 with its source's frames, and 0.95 with its source image.
 """
 
+import json
+import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -12,62 +16,112 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
 from ssl_models.config.command_line import parse_flags
-from ssl_models.methods.tca.encoders import create_encoder
-from ssl_models.methods.tca.features.store import Entry, ShardedVideos, ShardWriter, Stored, shard_files
-from ssl_models.methods.tca.retrieval.embedding import Embedder
-from ssl_models.methods.tca.retrieval.index import Index
-from ssl_models.methods.tca.spec import USUAL, EncoderSpec
+from ssl_models.methods.tca.copies.calibration import calibrate
+from ssl_models.methods.tca.copies.queries import Query
+from ssl_models.methods.tca.copies.search import open_collection, search
+from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, StoreRecord
 from ssl_models.training.command import run_command
 
-_WIDTH, _QUERIES = 1024, 5
+_WIDTH, _QUERIES, _ONE_IN = 1024, 10, 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Searching:
     videos: tuple[int, ...] = (10_000, 100_000)
+    duplicate_videos: tuple[int, ...] = (1000, 10_000)
+    duplicate_images: tuple[int, ...] = (10_000, 100_000)
     frames: int = 20
     """Of each stored video."""
-    query_frames: int = 60
-    encoder: bool = False
-    """Search with an untrained transformer. Embedding the store with it takes long on a CPU."""
+    query_seconds: int = 60
+    """Of which 5 are a copy."""
+    image_width: int = 2048
 
 
-def measure(count: int, config: Searching, folder: Path) -> None:
-    writer, times = ShardWriter(folder, 0), torch.arange(float(max(config.frames, config.query_frames)))
-    pool = F.normalize(torch.randn(50_000, _WIDTH)).half()
-    for number in range(count):
-        frames = pool[torch.randint(len(pool), (config.frames,))]
-        writer.add(Stored(Entry(f"{number}.mp4", ""), frames, times[: config.frames]))
-    writer.flush()
-    spec = EncoderSpec(encoder="transformer", frame_width=_WIDTH, **USUAL["transformer"])
-    embedder, moments = (
-        Embedder(create_encoder(spec) if config.encoder else None, torch.device("cpu")),
-        [perf_counter()],
+def edited(rows: torch.Tensor, cosine: float) -> torch.Tensor:
+    return cosine * rows.float() + (1 - cosine**2) ** 0.5 * F.normalize(torch.randn(rows.shape), dim=-1)
+
+
+def write_store(folder: Path, count: int, frames: int) -> None:
+    """Every twentieth video is a copy of the one before it."""
+    writer, times, pool = (
+        ShardWriter(folder, 0),
+        torch.arange(float(frames)),
+        F.normalize(torch.randn(2, 4096, _WIDTH), dim=2),
     )
+    rows = pool[0, :frames]
+    for number in range(count):
+        first, second = torch.randint(pool.shape[1], (2, frames))
+        rows = edited(rows, 0.7) if number % _ONE_IN == 1 else _WIDTH**0.5 * pool[0, first] * pool[1, second]
+        writer.add(Stored(Entry(f"{number:06}.mp4", ""), rows, times))
+    writer.flush()
+    StoreRecord(weights="", backbone_digest="", image_size=0, pooling="imac", components=None, identity="made").write(
+        folder
+    )
+
+
+def write_embeddings(folder: Path, count: int, width: int) -> None:
+    rows = F.normalize(torch.randn(count, width))
+    rows[1::_ONE_IN] = edited(rows[: count - 1 : _ONE_IN], 0.95)
+    save_file({"embeddings": rows}, folder / "embeddings-00000.safetensors")
+    (folder / "names.json").write_text(json.dumps({"names": [f"{number:06}.jpg" for number in range(count)]}))
+    shards = [{"embeddings": "embeddings-00000.safetensors", "names": "names.json"}]
+    (folder / "index.json").write_text(json.dumps({"format_version": 1, "weights": "", "shards": shards}))
+
+
+def time_search(folder: Path, count: int, config: Searching) -> None:
+    write_store(folder, count, config.frames)
+    moments = [perf_counter()]
     for _ in range(2):
-        index = Index(videos := ShardedVideos(str(folder), shard_files(folder)), embedder)
+        collection = open_collection(str(folder))
+        threshold, _ = calibrate(collection, 0.05).score, collection.sketches
         moments.append(perf_counter())
-    seconds, found = [], 0
-    for source in torch.randint(count, (_QUERIES,)).tolist():
-        query = videos.frames(source)[torch.arange(config.query_frames) * config.frames // config.query_frames]
+    seconds, found, times = [], 0, np.arange(2 * config.query_seconds + 1) / 2
+    for source in (_ONE_IN * torch.randint(count // _ONE_IN, (_QUERIES,)) + 2).tolist():
+        frames = F.normalize(torch.randn(config.query_seconds, _WIDTH))
+        frames[-6:-1] = collection.videos.frames(source)[4:9]
+        query = Query(edited(frames.repeat_interleave(2, 0).expand(2, -1, -1), 0.7), times[:-1], times)
         began = perf_counter()
-        found += index.search(query, times, 10, 500, "chamfer")[0].video == videos.ids[source]
+        best = search(collection, collection.prepared(query), threshold, 10).hits[0]
         seconds.append(perf_counter() - began)
+        found += best.match and best.video == collection.videos.ids[source]
     print(
-        f"{count:,} videos: embedded in {moments[1] - moments[0]:.1f} s, loaded in {moments[2] - moments[1]:.2f} s, "
-        f"a query in {median(seconds):.3f} s (at most {max(seconds):.3f}); {found} of {_QUERIES} found their source."
+        f"{count:,} videos: indexed and calibrated in {moments[1] - moments[0]:.1f} s, loaded in "
+        f"{moments[2] - moments[1]:.1f} s, a query in {median(seconds):.3f} s (at most {max(seconds):.3f}); "
+        f"{found} of {_QUERIES} found their source."
+    )
+
+
+def time_duplicates(folder: Path, count: int, kind: str) -> None:
+    """Of the whole command, in a folder that has no index yet."""
+    began, flags = perf_counter(), ["--data", str(folder), "--json", str(file := folder / "groups.json")]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "ssl_models.scripts.find_duplicates", *flags], stdout=subprocess.DEVNULL
+    )
+    memory, groups = os.wait4(process.pid, 0)[2].ru_maxrss, json.loads(file.read_text())
+    right = sum([int(name[:6]) % _ONE_IN for name in sorted(group["items"])] == [0, 1] for group in groups)
+    print(
+        f"Duplicates among {count:,} {kind}: {perf_counter() - began:.0f} s and {memory / 1e6:.2f} GB; "
+        f"{right:,} of {(count + _ONE_IN - 2) // _ONE_IN:,} pairs found, and {len(groups) - right:,} other groups."
     )
 
 
 def main(config: Searching) -> None:
     torch.manual_seed(0)
-    for count in config.videos:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(count, config, Path(folder))
+    # A child's peak memory counts what this process held when it began, so the largest store comes last.
+    for kind, counts in (("videos", config.duplicate_videos), ("images", config.duplicate_images), ("", config.videos)):
+        for count in counts:
+            with tempfile.TemporaryDirectory() as name:
+                if kind == "images":
+                    write_embeddings(Path(name), count, config.image_width)
+                elif kind == "videos":
+                    write_store(Path(name), count, config.frames)
+                time_duplicates(Path(name), count, kind) if kind else time_search(Path(name), count, config)
 
 
 if __name__ == "__main__":

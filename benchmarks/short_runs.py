@@ -40,6 +40,8 @@ CHAINS: tuple[dict[str, str], ...] = (
         "--output-dir store",
         "search_videos": "search_videos --data store --query videos/0.mp4",
         "evaluate_retrieval": "evaluate_retrieval --data store --pairs pairs.csv",
+        "find_duplicates": "find_duplicates --data store --html duplicates.html",
+        "remove_videos": "remove_videos --data store --videos 0.mp4",
     },
     {"pretrain_barlow_twins": f"pretrain_barlow_twins {_PRETRAINING} --output-dir twins"},
     {"pretrain_vicreg": f"pretrain_vicreg {_PRETRAINING} --output-dir vicreg"},

@@ -1,4 +1,4 @@
-"""Score video retrieval by mAP: on FIVR, CC_WEB_VIDEO, EVVE, VCDB or your own labels, with or without an encoder.
+"""Score video retrieval by mAP and micro-AP: on FIVR, CC_WEB_VIDEO, EVVE, VCDB or your own labels.
 
 accelerate launch scripts/evaluate_retrieval.py --data STORE --pairs labels.csv --weights RUN --similarity chamfer
 """
@@ -68,7 +68,11 @@ def main(config: RetrievalConfig) -> None:
         encoder and encoder.to(accelerator.device), accelerator.device, config.max_frames, accelerator.autocast
     )
     scores = score(
-        protocol, embedder, config.similarity, BrokenFiles(config.max_broken_share, "It is left out.", "videos")
+        protocol,
+        embedder,
+        config.similarity,
+        BrokenFiles(config.max_broken_share, "It is left out.", "videos"),
+        micro=True,
     )
     if "queries" not in scores:
         raise UserError("The encoder's outputs are not finite, so there are no scores.")

@@ -56,6 +56,8 @@ _LAYOUTS: dict[Kind, _Layout] = {
 _RECORDS = {name: (kind, start) for kind, layout in _LAYOUTS.items() for name, start in layout.records.items()}
 _REPORTS = b"|".join([_then(b"protocol"), rb'\{\s*"[^\n]*": \{\s*"(images|videos)": \d+,\s*"total_bytes"'])
 _REPORTS += rb'|\[\s*\]\s*$|\[\s*\{\s*"video": "[^\n]*",\s*"score": [^\n]*,\s*"video_span"'
+PAGE_START = "<!DOCTYPE html>\n<!-- A report of ssl_models -->\n"
+_REPORTS += rb'|\[\s*\{\s*"items": \[|' + re.escape(PAGE_START).encode()
 _LOGS_AND_LITTER = re.compile(
     r".*\.(out|err|log|stdout|stderr|[oe]\d+)([.-]\d+)*|(.*[._-])?(log|out|err|stdout|stderr)([._-]\d+)*\.txt"
     r"|stdout|stderr|thumbs\.db|desktop\.ini",
@@ -119,21 +121,28 @@ def claim_folder(folder: Path, kind: Kind) -> IO[bytes]:
     return file
 
 
-def check_report(location: str | Path | None) -> None:
-    """Before any work: --json must name a new or empty file, or an earlier report, in a place that can be written."""
+def check_report(location: str | Path | None, flag: str = "--json") -> None:
+    """Before any work: `flag` must name a new or empty file, or an earlier report, in a place that can be written."""
     if location is None:
         return
     file = Path(location).expanduser().absolute()
     with writing_to(file):
         if file.exists() and not file.is_file():
             raise UserError(
-                f"--json is {location}, which is {'a folder' if file.is_dir() else 'no file'}. Name a file."
+                f"{flag} is {location}, which is {'a folder' if file.is_dir() else 'no file'}. Name a file."
             )
         if file.exists() and file.stat().st_size and not _begins(file, _REPORTS):
-            raise UserError(f"--json is {location}, which exists and is no report of ssl_models. Give another name.")
+            raise UserError(f"{flag} is {location}, which exists and is no report of ssl_models. Give another name.")
         nearest = next(parent for parent in file.parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"--json is {location}, but {nearest} is no folder that can be written. Give another place.")
+        raise UserError(f"{flag} is {location}, but {nearest} is no folder that can be written. Give another place.")
+
+
+def check_reports(as_json: str | None, as_page: str | None) -> None:
+    check_report(as_json)
+    check_report(as_page, "--html")
+    if as_json and as_page and Path(as_json).expanduser().resolve() == Path(as_page).expanduser().resolve():
+        raise UserError(f"--json and --html are both {as_json}. Give each its own file.")
 
 
 def write_report(location: str | Path | None, document: Any) -> None:

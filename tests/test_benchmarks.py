@@ -185,4 +185,4 @@ def test_the_video_benchmarks_run(tmp_path):
     flags = f"--method tca --frame-width 16 --stored-videos 64 --steps 1 --num-workers 1 --json {tmp_path / 'r.json'}"
     output("throughput.py", flags)
     assert min(json.loads((tmp_path / "r.json").read_text())["samples_per_second"].values()) > 0
-    assert "5 of 5 found" in output("searching.py", "--videos 50")
+    assert "10 of 10 found" in output("searching.py", "--videos 600 --duplicate-videos 40 --duplicate-images 40")

@@ -80,6 +80,10 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     for seed, split in enumerate(["train"] * 4 + ["val"] * 2):
         save(home / "scenes" / split / "images" / f"{seed}.png", picture(seed))
         save(home / "scenes" / split / "masks" / f"{seed}.png", labels_of(picture(seed))["rooms"].astype(np.uint8))
+        street = np.uint8([[128, 64, 128], [128, 128, 128], [0, 0, 0]])[np.asarray(picture(seed)).argmax(2)]
+        save(home / "CamVid" / split / f"{seed}.png", picture(seed))
+        save(home / "CamVid" / f"{split}_labels" / f"{seed}_L.png", street)
+    (home / "CamVid" / "class_dict.csv").write_text("name,r,g,b\nRoad,128,64,128\nSky,128,128,128\nVoid,0,0,0\n")
     for seed in range(3):
         write_video(home / "videos" / f"{seed}.mp4", scenes(10 * seed, 2))
     shutil.copy(home / "videos" / "1.mp4", home / "clip.mp4")

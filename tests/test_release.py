@@ -21,6 +21,8 @@ WITHOUT_A_FLAG = {
 }
 NOW_UNSET = {"export_weights": {"network": "student"}}
 """What they still mean for the runs of that release."""
+CORRECTED = {"search_videos": {"similarity": "chamfer"}}
+"""Defaults that gave wrong results, and remain as choices. Chamfer ranks a padded clip by its black frames."""
 
 
 @pytest.fixture
@@ -42,7 +44,7 @@ def test_every_flag_choice_default_and_recipe_is_still_there(name, capsys, monke
     defaults = {setting: was.get("default") for setting, was in released["settings"].items()}
     if not released["recipes"]:
         found = {setting: now["settings"][setting].get("default") for setting in defaults}
-        assert found | NOW_UNSET.get(name, {}) == defaults
+        assert found | NOW_UNSET.get(name, {}) | CORRECTED.get(name, {}) == defaults
         return
     for recipe, own in {None: {"data": "x"}, **released["recipes"]}.items():
         config, wanted = parse(script, ["--data", "x", *["--config", recipe] * bool(recipe)]), defaults | own

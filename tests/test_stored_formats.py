@@ -92,7 +92,14 @@ def test_the_later_methods_resume_to_the_same_losses_and_scores(stored, script, 
 
 def test_a_store_and_its_index_answer_a_query_and_take_new_videos(stored):
     flags = ["--data", stored / "store", "--query", stored / "video.mp4", "--json", stored / "found.json"]
-    assert "Embedding" not in Forked("search_videos", flags).wait().succeeded().output
+    black = [x.point(lambda _: 0) for x in scenes(0, 1)]
+    assert (
+        "no match"
+        in Forked("search_videos", [*flags[:2], "--query", write_video(stored / "a.mp4", black)]).wait().output
+    )
+    Forked("search_videos", flags).wait().succeeded()
+    assert json.loads((stored / "found.json").read_text())[0]["match"]
+    assert "Embedding" not in Forked("search_videos", [*flags, "--similarity", "chamfer"]).wait().succeeded().output
     found, wanted = (json.loads((stored / name).read_text()) for name in ("found.json", "hits.json"))
     assert {x["video"]: x["score"] for x in found} == pytest.approx({x["video"]: x["score"] for x in wanted}, abs=0.02)
     new = write_video(stored / "more" / "new.mp4", scenes(900, 1))

@@ -12,7 +12,7 @@ from ssl_models.console import console, printable
 from ssl_models.outputs import write_report
 
 FORMAT_VERSION = 1
-_PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP")
+_PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP", "micro_AP")
 
 
 def percent(name: str, shares: Tensor) -> dict[str, float]:

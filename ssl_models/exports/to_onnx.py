@@ -43,6 +43,8 @@ def onnx_bytes(
     """`module` is traced at `size`. The file also says how to preprocess, and what the weights derive from."""
     if not find_spec("onnxscript"):
         raise UserError("--format onnx needs ONNX's own packages: pip install onnxscript onnxruntime")
+    from onnx_ir.passes import PassError
+
     description = trained.description
     if sum(x.nbytes for x in module.state_dict().values()) > _MOST_BYTES:
         raise CannotTrace("it is larger than the 2 GiB that one ONNX file can hold")
@@ -58,7 +60,7 @@ def onnx_bytes(
                 dynamic_shapes=({0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"},),
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except (torch.onnx.OnnxExporterError, PassError) as error:
         raise CannotTrace(str(error.__cause__ or error).strip().partition("\n")[0][:300]) from None
     program.model.metadata_props.update(metadata, preprocessing=json.dumps(description.preprocessing.to_json()))
     if description.origins:

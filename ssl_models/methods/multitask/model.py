@@ -66,7 +66,7 @@ class MultiTaskNetwork(nn.Module):
         maps = self.backbone(images, tasks) if self._pyramid is None else self._pyramid(self.backbone, images)
         size = images.shape[2] // 4, images.shape[3] // 4
         if self.spec.conditional:
-            decoded = self.decoders["all"](maps, size, tasks, turns).chunk(len(tasks))
+            decoded = self.decoders["all"](maps, size, tasks, turns).unflatten(0, (len(tasks), -1)).unbind()
         else:
             decoded = [self.decoders[task](maps, size, [task], None) for task in tasks]
         return {task: self.heads[task](x) for task, x in zip(tasks, decoded, strict=True)}

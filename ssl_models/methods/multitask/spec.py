@@ -58,7 +58,8 @@ class NetworkSpec:
 
 
 def round_up(length: int) -> int:
-    return -(-length // STRIDE) * STRIDE
+    """Without dividing a negative number, which ONNX rounds the other way."""
+    return (length + STRIDE - 1) // STRIDE * STRIDE
 
 
 def usual_decoder_heads(width: int) -> tuple[int, int]:

@@ -41,7 +41,7 @@ class WindowAttention(nn.Module):
     def forward(self, x: Tensor, prompts: Tensor | None) -> Tensor:
         """x: (N, H, W, D). prompts: (T, P, D), each row for the next N / T maps."""
         (count, height, width, channels), size = x.shape, self.window
-        rows, columns = -(-height // size), -(-width // size)
+        rows, columns = (height + size - 1) // size, (width + size - 1) // size
         x = F.pad(x, (0, 0, 0, columns * size - width, 0, rows * size - height))
         if self.shift:
             x = x.roll((-self.shift, -self.shift), (1, 2))

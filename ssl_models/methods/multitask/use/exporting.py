@@ -73,7 +73,7 @@ def export_network(location: str, folder: Path, size: Sequence[int] | None, chec
     export = Export(
         files={"model.onnx": content},
         needs=("onnxruntime",),
-        imports="import json\nimport onnxruntime",
+        imports="import onnxruntime\nimport json",
         code=_CODE.format(mean=mean, std=std)
         + "".join([_CLASSES.format(name=x.name) for x in tasks if x.has_classes][:1]),
         size=fixed or (height + STRIDE + 7, width - 3),

@@ -1,8 +1,9 @@
 """From a video file to about one upright frame a second. PyAV is imported where it is used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Frame(NamedTuple):
     is_kept: bool
     pixels: Callable[[], Tensor]
     """(3, H, W) uint8, upright. Converting costs more than decoding, so it is done on request."""
+    thumbnail: Callable[[], np.ndarray]
+    """A few grey levels that are cheap to get, and show a cut."""
 
 
 class FrameSampler:
@@ -143,9 +146,27 @@ def decode_frames(file: str, damage: Damage | None = None) -> Iterator[Frame]:
             latest, is_kept = sampler(None if stamp is None or origin is None else stamp - origin)
             if latest > MOST_SECONDS:
                 raise BrokenVideo(f"it is longer than {MOST_SECONDS // 3600} hours; cut it into parts")
-            yield Frame(latest, is_kept, lambda frame=frame: _upright(frame, stretch))  # type: ignore[misc]
+            small = partial(frame.to_ndarray, format="gray", width=32, height=32, interpolation="AREA")
+            yield Frame(latest, is_kept, partial(_upright, frame, stretch), small)
         if latest is None:
             raise BrokenVideo("it is damaged, and no frame can be decoded" if str(damage) else "it has no frames")
+
+
+def frames_at(file: str, times: Sequence[float]) -> list[Tensor]:
+    """The upright frames nearest to some seconds since the first frame, found by seeking. Raises `BrokenVideo`."""
+    with _opened(file) as (container, stream):
+        start, found = float((stream.start_time or 0) * stream.time_base), []
+        for time in times:
+            with suppress(OSError):  # A raw stream cannot seek, and is read on from where it is.
+                container.seek(int((start + time) / stream.time_base), stream=stream)
+            nearest = None
+            for nearest, stamp in _sound_frames(container, stream, Damage()):  # noqa: B007
+                if stamp is None or stamp >= start + time - 0.02:
+                    break
+            if nearest is None:
+                raise BrokenVideo(f"it has no frame at {time:.1f} seconds")
+            found.append(_upright(nearest, float(stream.sample_aspect_ratio or 1)))
+        return found
 
 
 def _upright(frame: Any, stretch: float) -> Tensor:

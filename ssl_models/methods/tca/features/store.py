@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.methods.tca.features.videos import Videos
-from ssl_models.storage import write_atomically
+from ssl_models.storage import write_atomically, writing_to
 from ssl_models.weights.files import read_metadata, read_weights
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ BACKBONE_FILE = "backbone.safetensors"
 WHITENING_FILE = "whitening.safetensors"
 RAW_FOLDER = "unwhitened"
 """Holds the features of an extraction until it ends."""
+INDEX_FOLDER = "index"
 
 
 class Entry(NamedTuple):
@@ -77,9 +80,8 @@ class ShardWriter:
         }
         if vectors := [video.vector for video in videos if video.vector is not None]:
             tensors["vectors"] = torch.stack(vectors).to("cpu", torch.float16)
-        metadata = {"format_version": str(FORMAT_VERSION), "videos": json.dumps([video.entry for video in videos])}
         file = self._folder / f"shard-{self._number:06}{self._suffix}.safetensors"
-        write_atomically(file, safetensors.torch.save(tensors, metadata))
+        _write_shard(file, tensors, [video.entry for video in videos])
         self._waiting, self._bytes, self._number = [], 0, self._number + 1
 
 
@@ -90,6 +92,24 @@ def read_entries(file: Path) -> list[Entry]:
         return [Entry(*entry) for entry in json.loads(metadata["videos"])]
     except (KeyError, ValueError, TypeError):
         raise UserError(f"{file} is damaged. Remove it, and the command that wrote it will make it again.") from None
+
+
+def rewrite_shard(file: Path, is_kept: Sequence[bool]) -> None:
+    """In one step, without some of its videos. It is deleted if none is left."""
+    if not any(is_kept):
+        with writing_to(file):
+            return file.unlink()
+    tensors, videos = read_weights(file)[0], torch.tensor(is_kept)
+    frames = videos.repeat_interleave(tensors["lengths"])
+    for name, values in tensors.items():
+        if len(values):  # An index keeps no times.
+            tensors[name] = values[frames if name in ("frames", "times") else videos]
+    _write_shard(file, tensors, list(compress(read_entries(file), is_kept)))
+
+
+def _write_shard(file: Path, tensors: dict[str, Tensor], entries: Sequence[Entry]) -> None:
+    metadata = {"format_version": str(FORMAT_VERSION), "videos": json.dumps(entries)}
+    write_atomically(file, safetensors.torch.save(tensors, metadata))
 
 
 def newest_entries(files: Iterable[Path]) -> dict[str, tuple[Entry, int, int]]:
@@ -130,6 +150,16 @@ class ShardedVideos(Videos):
     def _rows(self, name: str, index: int) -> Tensor:
         return self._shards[self._shard[index]][name].narrow(0, int(self._starts[index]), int(self.lengths[index]))
 
+    def all_frames(self, indices: np.ndarray) -> Tensor:
+        """Those of many videos, end to end."""
+        lengths, shards = self.lengths[indices], self._shard[indices].repeat(self.lengths[indices])
+        rows = np.arange(lengths.sum()) + (self._starts[indices] - lengths.cumsum() + lengths).repeat(lengths)
+        found = torch.empty(len(rows), self.width, dtype=torch.float16)
+        for number in np.unique(self._shard[indices]).tolist():
+            own = np.flatnonzero(shards == number)
+            found[own] = self._shards[number]["frames"][rows[own]]
+        return found
+
     def vectors(self, indices: np.ndarray) -> Tensor:
         """(len(indices), D) float32."""
         found = torch.empty(len(indices), self._shards[0]["vectors"].shape[1])
@@ -155,6 +185,22 @@ class StoreRecord:
     unreadable: dict[str, str] = field(default_factory=dict)
     """The files that the last extraction skipped, with the reasons."""
 
+    def roots(self, name: str) -> list[str]:
+        """The folders that a video may have come from. There are several where one has moved, or lies in another."""
+        return [root for root, prefix in self.folders.items() if name.startswith(prefix) and self._owns(prefix, name)]
+
+    def _owns(self, prefix: str, name: str) -> bool:
+        """Unless the id begins with the name of another folder that was added from elsewhere."""
+        own = [Path(root) for root, other in self.folders.items() if other == prefix]
+        longer = [root for root, other in self.folders.items() if len(other) > len(prefix) and name.startswith(other)]
+        return all(any(Path(root).is_relative_to(x) for x in own) for root in longer)
+
+    def places(self, name: str) -> list[Path]:
+        return [Path(root, name.removeprefix(self.folders[root])) for root in self.roots(name)]
+
+    def file_of(self, name: str) -> Path | None:
+        return next((place for place in self.places(name) if os.path.isfile(place)), None)
+
     def write(self, folder: Path) -> None:
         document = {"format_version": FORMAT_VERSION, **asdict(self)}
         write_atomically(folder / RECORD_FILE, json.dumps(document, indent=2).encode())
@@ -175,7 +221,9 @@ class StoreRecord:
 def open_store(folder: Path) -> ShardedVideos:
     record, files = StoreRecord.read(folder), shard_files(folder)
     if not files:
-        raise UserError(f"{folder} holds no finished features. Run its extract_video_features.py command again.")
+        raise UserError(
+            f"{folder} holds no videos. extract_video_features.py adds some, or finishes a stopped extraction."
+        )
     if shard_files(folder / RAW_FOLDER):
         log.warning(f"An extraction into {folder} has not finished, so its newest videos are not there yet.")
     return ShardedVideos(str(folder), files, record.identity)

@@ -62,6 +62,10 @@ class Videos:
     def name(self, index: int) -> str:
         return f"{self.ids[index]} in {self.location}"
 
+    @cached_property
+    def names(self) -> "Names":
+        return Names(self.ids)
+
     def without_copies(self) -> Rows:
         return np.flatnonzero(self.originals == np.arange(len(self)))
 

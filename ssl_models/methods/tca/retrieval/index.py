@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.images import Rows
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.extraction.extractor import Extractor
 from ssl_models.methods.tca.features.store import (
+    INDEX_FOLDER,
     Entry,
     ShardedVideos,
     ShardWriter,
@@ -24,7 +27,7 @@ from ssl_models.methods.tca.features.store import (
     next_number,
     shard_files,
 )
-from ssl_models.methods.tca.features.videos import BrokenVideo, Names, Videos
+from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
 from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, similarities
 from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import Similarity
@@ -38,7 +41,6 @@ _FIRST_FIELDS = (
     "encoder frame_width features layers heads feedforward_width mlp identity_start output_width clusters groups "
     "expansion normalize_input dropout"
 )
-INDEX_FOLDER = "index"
 _ROWS_AT_ONCE = 8 * FRAMES_AT_ONCE
 
 
@@ -51,6 +53,35 @@ class Hit:
     query_span: tuple[float, float]
 
 
+Made = tuple[int, Tensor, Tensor | None]
+"""A video's index, and the rows and vector to keep for it."""
+
+
+def kept_for_each(
+    folder: Path, videos: Videos, activity: str, make: Callable[[Rows, BrokenFiles], Iterator[Made]]
+) -> tuple[ShardedVideos, Rows, Rows]:
+    """What `make` gives for each video, made once and kept in `folder`; the usable videos; and their places in it."""
+    entries = {index: Entry(videos.ids[index], videos.stamps[index]) for index in videos.without_copies().tolist()}
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        kept = {found[0] for found in newest_entries(shard_files(folder)).values()}
+        if len(missing := np.array([index for index, entry in entries.items() if entry not in kept], np.int64)):
+            log.info(f"{activity} {len(missing):,} video(s) once, into {folder}.")
+            writer, broken = ShardWriter(folder, next_number(folder)), BrokenFiles(1, "It is left out.", "videos")
+            for index, rows, vector in with_progress(make(missing, broken), len(missing), f"{activity} videos"):
+                writer.add(Stored(entries[index], rows, torch.zeros(0), vector))
+            writer.flush()
+            broken.report(len(videos))
+        if not (files := shard_files(folder)):
+            raise UserError(f"None of the videos of {videos.location} can be used.")
+    found = ShardedVideos(str(folder), files)
+    place = {entry: at for at, entry in enumerate(found.entries)}
+    known = [(index, place[entry]) for index, entry in entries.items() if entry in place]
+    indices, places = np.array(known, np.int64).reshape(-1, 2).T
+    return found, indices, places
+
+
 class Index:
     """Holds the videos' vectors in memory. Frames stay on disk, and only a shortlist's are read.
 
@@ -60,39 +91,25 @@ class Index:
     def __init__(self, videos: Videos, embedder: Embedder) -> None:
         self._videos, self._embedder, self._plain = videos, embedder, Embedder(None, embedder.device)
         self._encodes_frames = embedder.encoder is not None and embedder.encoder.spec.keeps_time
-        folder = _folder(videos, embedder)
-        with writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
-            self._add_missing(folder)
-            if not (files := shard_files(folder)):
-                raise UserError(f"None of the videos of {videos.location} can be used.")
-        self._kept = ShardedVideos(str(folder), files)
-        place = {entry: at for at, entry in enumerate(self._kept.entries)}
-        known = [(x, place[entry]) for x in videos.without_copies() if (entry := self._entry(x)) in place]
-        self._indices, self._places = np.array(known, np.int64).reshape(-1, 2).T
+        self._kept, self.indices, self._places = kept_for_each(
+            index_folder(videos, embedder), videos, "Embedding", self._embed
+        )
         self._vectors = self._kept.vectors(self._places).to(embedder.device)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
-    def _entry(self, index: int) -> Entry:
-        return Entry(self._videos.ids[index], self._videos.stamps[index])
-
-    def _add_missing(self, folder: Path) -> None:
-        videos, kept = self._videos, {found[0] for found in newest_entries(shard_files(folder)).values()}
-        missing = np.array([x for x in videos.without_copies() if self._entry(x) not in kept], np.int64)
-        if not len(missing):
-            return
-        log.info(f"Embedding {len(missing):,} video(s) once, into {folder}.")
-        writer, broken = ShardWriter(folder, next_number(folder)), BrokenFiles(1, "It is left out.", "videos")
-        parts = self._embedder.batches(videos, missing, broken)
-        for part in with_progress(parts, len(missing), "Videos embedded", lambda part: len(part.indices)):
+    def _embed(self, missing: Rows, broken: BrokenFiles) -> Iterator[Made]:
+        for part in self._embedder.batches(self._videos, missing, broken):
             rows = part.rows.split(part.lengths.tolist())
             for index, vector, own in zip(part.indices.tolist(), part.vectors.cpu(), rows, strict=True):
-                writer.add(Stored(self._entry(index), own if self._encodes_frames else own[:0], torch.zeros(0), vector))
-        writer.flush()
-        broken.report(len(videos))
+                yield index, own if self._encodes_frames else own[:0], vector
+
+    def frames(self, index: int) -> Tensor:
+        """Of one of `indices`: the encoder's, if they keep their time, or else the plain ones."""
+        if not self._encodes_frames:
+            return self._videos.frames(index)
+        return self._kept.frames(self._places[self.indices.searchsorted(index)])
 
     def search(
         self, frames: Tensor, times: Tensor, top: int, shortlist: int, kind: Similarity, skipped: int | None = None
@@ -102,24 +119,23 @@ class Index:
         cosines = self._vectors @ query.vectors[0].to(self._vectors.dtype)
         wanted = min((top if kind == "cosine" else max(top, shortlist)) + 1, len(cosines))
         listed = np.sort(cosines.topk(wanted).indices.cpu().numpy())
-        listed = listed[self._indices[listed] != skipped]
+        listed = listed[self.indices[listed] != skipped]
         if not len(listed):
             return []
         query = query if self._encodes_frames else self._plain([frames])
         scores = cosines[listed] if kind == "cosine" else self._rank_again(query, listed, kind)
         hits = []
         for at in scores.argsort(descending=True, stable=True)[:top].tolist():
-            index, span = int(self._indices[listed[at]]), matching_span(query.rows, self._rows(listed[at]))
+            index, span = int(self.indices[listed[at]]), matching_span(query.rows, self._rows(listed[at]))
             spans = _seconds(self._videos.times(index), span.video), _seconds(times, span.query)
             hits.append(Hit(self._videos.ids[index], round(float(scores[at]), 6), *spans))
         return hits
 
     def _rows(self, at: int) -> Tensor:
-        rows = self._kept.frames(self._places[at]) if self._encodes_frames else self._videos.frames(self._indices[at])
-        return unit_length(rows.to(self._embedder.device))
+        return unit_length(self.frames(self.indices[at]).to(self._embedder.device))
 
     def _rank_again(self, query: Embedded, listed: np.ndarray, kind: Similarity) -> Tensor:
-        blocks, scores = self._videos.lengths[self._indices[listed]].cumsum() // _ROWS_AT_ONCE, []
+        blocks, scores = self._videos.lengths[self.indices[listed]].cumsum() // _ROWS_AT_ONCE, []
         for part in np.split(listed, np.flatnonzero(np.diff(blocks)) + 1):
             rows = [self._rows(at) for at in part]
             stored = Embedded(part, self._vectors[part], torch.cat(rows), torch.tensor(list(map(len, rows))))
@@ -131,7 +147,7 @@ def _seconds(times: Tensor, frames: tuple[int, int]) -> tuple[float, float]:
     return round(float(times[frames[0]]), 2), round(float(times[frames[1]]), 2)
 
 
-def _folder(videos: Videos, embedder: Embedder) -> Path:
+def index_folder(videos: Videos, embedder: Embedder) -> Path:
     """Inside a store that may be written, else in the user's cache."""
     spec = embedder.encoder and stable_text(embedder.encoder.spec, "EncoderSpec", _FIRST_FIELDS)
     digest = hashlib.sha256(f"({videos.identity!r}, {spec})".encode())
@@ -143,18 +159,26 @@ def _folder(videos: Videos, embedder: Embedder) -> Path:
     return cache_folder() / INDEX_FOLDER / digest.hexdigest()[:16]
 
 
-def read_query(query: str, videos: Videos, device: torch.device) -> tuple[Tensor, Tensor, int | None]:
-    """Its frames, their times, and its place if it is a stored video."""
-    if (file := Path(query).expanduser()).is_file():
+def stored_query(query: str, videos: Videos) -> int | None:
+    """Its place if it is a stored video, and None for a file that can be searched for."""
+    if Path(query).expanduser().is_file():
         if not Path(videos.location).is_dir():
             raise UserError(f"{videos.location} does not say how its features were made. Give an id as --query.")
-        stored = Extractor.of_store(Path(videos.location)).extract(file, device)
-        return stored.frames, stored.times, None
+        return None
     # A path that leads nowhere must not pass for a stored video of the same name.
-    index = Names(videos.ids).find(query)
+    index = videos.names.find(query)
     if index is None or query.count("/") > videos.ids[index].count("/"):
         raise UserError(f"--query is {query}, which is neither a file nor the id of a video, such as {videos.ids[0]}.")
     try:
-        return videos.checked(index), videos.times(index), index
+        videos.checked(index)
     except BrokenVideo as error:
         raise UserError(f"Cannot use {videos.name(index)}: {error}.") from None
+    return index
+
+
+def read_query(query: str, videos: Videos, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Its frames and their times, as the store would hold them."""
+    if (index := stored_query(query, videos)) is not None:
+        return videos.frames(index), videos.times(index)
+    stored = Extractor.of_store(Path(videos.location)).extract(Path(query).expanduser(), device)
+    return stored.frames, stored.times

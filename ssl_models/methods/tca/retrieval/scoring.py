@@ -1,4 +1,4 @@
-"""Mean average precision, in bounded memory. The processes share the database."""
+"""Mean average precision and micro-AP, in bounded memory. The processes share the database."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,22 +13,30 @@ from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.images import Rows
 from ssl_models.distributed import gather_json, gather_rows, process_count, process_index
 from ssl_models.errors import UserError
+from ssl_models.methods.tca.copies.measures import pooled_ap
 from ssl_models.methods.tca.retrieval.embedding import Embedded, Embedder, joined, similarities
 from ssl_models.methods.tca.retrieval.protocols import Protocol, Question
 from ssl_models.methods.tca.spec import Similarity
 
 SCORES_AT_ONCE = 1 << 25
 _QUERY_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 1 << 17, 4096
+_STEPS = 200_000
 _NOTHING = np.zeros(0, np.int64)
+
+
+def _total(question: Question, unusable: Rows) -> int:
+    return len(np.setdiff1d(question.relevant, unusable)) if question.fixed_total is None else question.fixed_total
+
+
+def _is_ranked(question: Question, videos: Rows) -> np.ndarray:
+    return ~np.isin(videos, question.left_out) & (question.only is None or np.isin(videos, question.only))
 
 
 def average_precision(question: Question, ranking: Rows, unusable: Rows) -> float | None:
     """None where nothing is relevant."""
-    total = len(np.setdiff1d(question.relevant, unusable)) if question.fixed_total is None else question.fixed_total
-    if not total:
+    if not (total := _total(question, unusable)):
         return None
-    ranking = ranking[~np.isin(ranking, question.left_out)]
-    ranking = ranking if question.only is None else ranking[np.isin(ranking, question.only)]
+    ranking = ranking[_is_ranked(question, ranking)]
     ranks = np.flatnonzero(np.isin(ranking, question.relevant))
     found = np.arange(len(ranks))
     after = (found + 1) / (ranks + 1)
@@ -73,9 +81,40 @@ class Precisions:
         return {**means, **errors, "queries": queries, "queries_without_a_match": skipped}
 
 
-def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles) -> dict[str, float]:
+class PooledPairs:
+    """Micro-AP ranks the pairs of all queries together, so it also shows whether one threshold serves them all.
+
+    The pairs are counted by their similarity, in steps of 1e-5, which bounds the memory.
+    """
+
+    def __init__(self, protocol: Protocol) -> None:
+        names = sorted({x.names[0] for query in protocol.queries.tolist() for x in protocol.ask(query)})
+        self._protocol, self._counts = protocol, {name: np.zeros((2, _STEPS + 2), np.int64) for name in names}
+
+    def add(self, query: int, scores: np.ndarray, database: Rows, unusable: Rows) -> None:
+        """As in `Precisions`. The counts' last column holds the number of true pairs."""
+        steps = ((1 - scores.astype(np.float64).clip(-1, 1)) * _STEPS / 2).round().astype(np.intp)
+        for question in self._protocol.ask(query):
+            counts, is_ranked = self._counts[question.names[0]], _is_ranked(question, database)
+            np.add.at(counts[0], steps[is_ranked & np.isin(database, question.relevant)], 1)
+            np.add.at(counts[1], steps[is_ranked], 1)
+            counts[0, -1] += _total(question, unusable)
+
+    def means(self) -> dict[str, float]:
+        pooled = {
+            name: torch.stack(gather_rows(torch.from_numpy(x))).sum(0).numpy() for name, x in self._counts.items()
+        }
+        return {
+            name.replace("mAP", "micro_AP"): 100 * pooled_ap(x[0, :-1].cumsum(), x[1, :-1].cumsum(), x[0, -1])
+            for name, x in pooled.items()
+        }
+
+
+def score(
+    protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles, micro: bool = False
+) -> dict[str, float]:
     """All processes call it. Where the similarities are not finite, there is no mAP among the results."""
-    videos, precisions = protocol.videos, Precisions(protocol)
+    videos, precisions, pairs = protocol.videos, Precisions(protocol), PooledPairs(protocol) if micro else None
     own = protocol.database[process_index() :: process_count()]
 
     def database() -> Iterator[Embedded]:
@@ -90,9 +129,10 @@ def score(protocol: Protocol, embedder: Embedder, kind: Similarity, broken: Brok
             return {"videos": len(usable)}
         unusable = np.setdiff1d(protocol.database, usable)
         for at in range(process_index(), len(scores), process_count()):
-            precisions.add(int(queries.indices[at]), scores[at].numpy(), usable, unusable)
+            for measure in (precisions, pairs) if pairs else (precisions,):
+                measure.add(int(queries.indices[at]), scores[at].numpy(), usable, unusable)
     broken.report(len(videos))
-    return {**precisions.means(), "videos": len(usable), "absent": protocol.absent}
+    return {**precisions.means(), **(pairs.means() if pairs else {}), "videos": len(usable), "absent": protocol.absent}
 
 
 def _against_all(queries: Embedded, own_share: Iterable[Embedded], kind: Similarity) -> tuple[Rows, Tensor]:

@@ -1,0 +1,43 @@
+"""Take videos out of a feature store. No video file is touched.
+
+python scripts/remove_videos.py --data STORE --videos 2024/street.mp4 other.mp4
+
+python scripts/remove_videos.py --data STORE --missing
+
+The same command again finishes a removal that was stopped.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ssl_models.config.command_line import parse_flags
+from ssl_models.console import is_main_process
+from ssl_models.errors import UserError
+from ssl_models.training.command import run_command
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemovalConfig:
+    data: str
+    """A feature store."""
+
+    videos: tuple[str, ...] = ()
+    """Their ids, or the paths of their files."""
+
+    missing: bool = False
+    """Remove the videos whose file has gone."""
+
+    def __post_init__(self) -> None:
+        if not self.videos and not self.missing:
+            raise UserError("Say what to remove, with --videos ID... or --missing.")
+
+
+def main(config: RemovalConfig) -> None:
+    from ssl_models.methods.tca.features.removal import remove_videos
+
+    remove_videos(Path(config.data).expanduser().absolute(), config.videos, config.missing)
+
+
+if __name__ == "__main__" and is_main_process():
+    run_command(main, lambda: parse_flags(RemovalConfig, sys.argv[1:], __doc__), resumable=False)

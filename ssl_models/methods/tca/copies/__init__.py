@@ -1,0 +1,1 @@
+"""Deciding which videos are copies of which, and where."""

@@ -1,0 +1,100 @@
+"""The score above which a hit is a match, from searching stored videos in their own store."""
+
+import hashlib
+import json
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from ssl_models.console import with_progress
+from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.methods.tca.copies.collection import Collection
+from ssl_models.methods.tca.copies.scores import compare
+from ssl_models.methods.tca.extraction.whitening import ROWS_OF_A_VIDEO
+from ssl_models.storage import write_atomically
+
+FORMAT_VERSION = 1
+ASSUMED, _LOWEST = 0.4, 0.175
+"""A few stored videos may all be unlike each other, and say too little of a new one that resembles one of them."""
+_USUAL_QUERIES, _MOST_SECONDS, _SHORTLIST = 100, 120, 200
+_COPY_SHARE, _HIGHEST_SHARE = 0.3, 0.6
+"""Of the way from a store's usual score to that of an exact copy."""
+_LARGE, _GROWTH = 1000, 0.1
+
+
+class Threshold(NamedTuple):
+    score: float
+    origin: str
+    """Continues "The threshold is X, ..."."""
+
+
+class _Searches(NamedTuple):
+    best: list[float]
+    """Each query's best score, apart from its own copies."""
+    usual: float
+    ceiling: float
+
+
+def calibrate(collection: Collection, false_alarms: float) -> Threshold:
+    """Of n queries without a copy, the ceil((n + 1)(1 - `false_alarms`))-th smallest best score."""
+    needed, aim = math.ceil(1 / false_alarms - 1e-9) - 1, f"{100 * false_alarms:g}% of false alarms"
+    found = _searches(collection, max(_USUAL_QUERIES, 2 * needed)) if len(collection) >= needed else None
+    if found is None or len(found.best) < needed:
+        usable = len(found.best) if found else len(collection)
+        reason = f"calibrating it for {aim} takes {needed:,} videos that are not blank, and the store has {usable:,}"
+        return Threshold(ASSUMED, f"which is assumed: {reason}")
+    score = sorted(found.best)[math.ceil((len(found.best) + 1) * (1 - false_alarms) - 1e-9) - 1]
+    gain, origin = _unseen_gain(collection), f"calibrated on {len(found.best):,} stored videos for {aim}"
+    if score < _LOWEST:
+        return Threshold(round(gain * _LOWEST, 4), f"{origin}, and then raised to the lowest that is safe")
+    highest = found.usual + _HIGHEST_SHARE * (found.ceiling - found.usual)
+    return Threshold(round(max(score, min(gain * score, highest)), 4), origin)
+
+
+def _unseen_gain(collection: Collection) -> float:
+    """How much higher a new video scores than one that the whitening was fitted on.
+
+    A fit on few frames keeps all of each one, but only a share of a new frame, which is then made a unit vector again.
+    """
+    record = collection.record
+    if record is None or record.components is None or record.fitted_on_videos is None:
+        return 1
+    assert collection.extractor.whitening is not None
+    width = len(collection.extractor.whitening.mean)
+    return 1 + (math.sqrt(width / record.components) - 1) * max(
+        0, 1 - ROWS_OF_A_VIDEO * record.fitted_on_videos / width
+    )
+
+
+def _searches(collection: Collection, count: int) -> _Searches:
+    """Kept until the store changes or, for a large one, until its size has changed by a tenth."""
+    videos, file, size = collection.videos, collection.folder / "calibration.json", len(collection)
+    named = [(videos.ids[x], videos.stamps[x]) for x in collection.indices.tolist()] if size < _LARGE else None
+    content = hashlib.sha256(json.dumps(named).encode()).hexdigest()[:16]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        kept = json.loads(file.read_bytes())
+        is_current = (kept["format_version"], kept["content"], kept["queries"]) == (FORMAT_VERSION, content, count)
+        if is_current and abs(size - kept["videos"]) <= _GROWTH * kept["videos"]:
+            return _Searches(*kept["searches"])
+    found = _search_own(collection, count)
+    record = {"format_version": FORMAT_VERSION, "content": content, "videos": size, "queries": count}
+    write_atomically(file, json.dumps({**record, "searches": found}).encode())
+    return found
+
+
+def _search_own(collection: Collection, count: int) -> _Searches:
+    chosen = collection.indices[permutation(len(collection), Purpose.SUBSET)[:count]].tolist()
+    scores, ceilings = [], []
+    for index in with_progress(chosen, len(chosen), "Calibrating"):
+        query = collection.as_query(index).middle(_MOST_SECONDS)
+        others = np.setdiff1d(collection.shortlist(query, _SHORTLIST), [index])
+        if len(others) and (found := compare(collection, query, others)).counts.any():
+            scores.append(np.sort(found.scores())[::-1])
+            ceilings.append(found.ceiling())
+    if not scores:
+        return _Searches([], 0, 1)
+    usual, ceiling = float(np.median([x[min(len(x) // 2, 16)] for x in scores])), float(np.median(ceilings))
+    copy = usual + _COPY_SHARE * (ceiling - usual)
+    return _Searches([float(x[x <= copy].max(initial=usual)) for x in scores], usual, ceiling)
