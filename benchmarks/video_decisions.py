@@ -131,7 +131,7 @@ def scores_of(asked: list[Asked]) -> list[str]:
         for x in hit.spans
     ]
     shares = (
-        micro_ap(*map(np.array, zip(*pairs, strict=True)), len(true)),  # type: ignore[call-arg]
+        micro_ap(np.array([score for score, _ in pairs]), np.array([is_true for _, is_true in pairs]), len(true)),
         segment_scores(*long_enough)[2],
         localisation_ap(scored, true),
         np.mean([bool(found.get(pair)) for pair in true]),

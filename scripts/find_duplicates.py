@@ -34,8 +34,8 @@ class DuplicatesConfig:
     """Also draw the groups into this file, to look at in a browser."""
 
     threshold: float | None = None
-    """The score from which two frames or images are the same. A higher one gives fewer groups. Unset: 0.9 for images;
-    for videos it is calibrated on the store, and at least 0.35."""
+    """The score from which two frames or images are the same. A higher one gives fewer groups. Unset: found from
+    the data, and printed."""
 
     def __post_init__(self) -> None:
         require_range(self, "threshold", low=0, high=1, above=True)
@@ -52,8 +52,7 @@ def main(config: DuplicatesConfig) -> None:
     check_reports(config.json, config.html)
     kinds = kinds_in(folder := Path(config.data).expanduser())
     if "embeddings" in kinds:
-        threshold = config.threshold or duplicates.USUAL_COSINE
-        groups, count = duplicates.find_image_duplicates(folder, threshold, search_device())
+        groups, count, threshold = duplicates.find_image_duplicates(folder, config.threshold, search_device())
         kind, shown = "images", duplicates.show_image_groups(groups)
     elif folder.is_dir() and "a feature store" not in kinds:
         raise UserError(
@@ -62,7 +61,7 @@ def main(config: DuplicatesConfig) -> None:
         )
     else:
         collection = open_collection(config.data)
-        threshold = config.threshold or max(LEAST_SCORE, calibrate(collection, 0.05).score)
+        threshold = config.threshold or max(LEAST_SCORE, calibrate(collection, 0.05).among_stored)
         groups, count = find_video_duplicates(collection, threshold), len(collection)
         kind, shown = "videos", show_video_groups(collection, groups, threshold)
 

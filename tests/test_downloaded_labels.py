@@ -346,6 +346,8 @@ RED, BLUE = (255, 0, 0), (0, 16, 255)
         ("a.txt", "255 0 0\ttraffic light\n0 16 255\t\tsky\n", None, True),
         ("a.txt", "255 0 0 traffic light\n0 16 255\tsky\n", None, True),
         ("a.txt", "traffic light\nsky\n", None, False),
+        ("a.csv", "My classes\nName\ntraffic light\nsky\n", None, False),
+        ("a.csv", "Classes,\n3.0E+00,traffic light\n7,sky\n", [3, 7], False),
         ("a.txt", "3: traffic light\n7: sky\n", [3, 7], False),
         ("a.json", '{"3": "traffic light",\n\t"7": "sky"}', [3, 7], False),
         ("a.json", '{"traffic light": 3, "sky": 7}', [3, 7], False),
@@ -373,6 +375,7 @@ def test_tables_of_classes(name, text, values, has_colours):
         ("name,r,g,b\na,0,0,300\nb,1,1,1", "'300'"),
         ("a.jpg,cat\nb.jpg,dog", "lists images"),
         ("1,a\n1,b", "twice"),
+        ("name,r,g,b\na,n/a,0,0\nb,1,1,1\nc,2,2,2", "'n/a'"),
         ("", "fewer than two"),
     ],
 )

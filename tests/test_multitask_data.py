@@ -174,7 +174,7 @@ def test_a_table_equals_its_folder(tmp_path, form):
     ("change", "flags", "message"),
     [
         (lambda data: None, "", "--tasks depth:scale=.* edges normals rooms:kind=KIND"),
-        (lambda data: None, "--tasks room:classes=3", "no folder room .*Did you mean rooms"),
+        (lambda data: None, "--tasks a:classes=3,source=room", "no folder room .*Did you mean rooms"),
         (lambda data: (data / "images").rename(data / "shots"), None, "folder named images"),
         (
             lambda data: (data / "rooms").rename(data / "x") and save(data / "rooms/q.png", box(0, 1, 0, 1)),

@@ -113,7 +113,6 @@ def test_tasks_as_people_write_them(parse_file, text):
     ("texts", "message"),
     [
         ("rooms", "give its kind"),
-        ("semseg", "number of classes"),
         ("depth:classes=3", "no option of the kind depth"),
         ("depth:scale=0,001", "OPTION=VALUE"),
         ("depth:scale=-1", "above 0"),

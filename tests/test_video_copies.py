@@ -207,8 +207,9 @@ def test_many_queries_each_get_an_answer_in_words_json_and_a_page(home, tmp_path
         write_video(tmp_path / "in" / name, frames)
     (tmp_path / "in" / "broken.mp4").touch()
     flags = "--data", home / "store", "--json", tmp_path / "a.json", "--html", tmp_path / "a.html"
+    flags += "--threshold", "0.6"  # The assumed one suits a trained backbone.
     output = run("search_videos", *flags, "--query", tmp_path / "in", "0.mp4").succeeded().output
-    for words in ("which is assumed", "new.mp4: no match", "black.mp4: no match. It shows only blank", "It is skipped"):
+    for words in ("new.mp4: no match", "black.mp4: no match. It shows only blank", "It is skipped"):
         assert words in output
     found = {os.path.basename(x["query"]): x for x in json.loads((tmp_path / "a.json").read_text()) if x["match"]}
     assert {name: x["video"] for name, x in found.items()} == {
@@ -250,7 +251,9 @@ def test_duplicates_and_a_store_that_shrinks_to_one_video_and_to_none(home, tmp_
     assert (
         "1 match: 0.mp4" in run("search_videos", "--data", store, "--query", home / "videos" / ODD).succeeded().output
     )
-    assert "no other video" in run("search_videos", "--data", store, "--query", "0.mp4").succeeded().output
+    output = run("search_videos", "--data", store, "--query", "0.mp4").succeeded().output
+    assert "which is assumed" in output
+    assert "no match, as the store has no other video" in output
     assert "No duplicates" in run("find_duplicates", "--data", store, *flags).succeeded().output
     removal.remove_videos(store, ["0.mp4"], False)
     assert not list(store.rglob("shard-*"))

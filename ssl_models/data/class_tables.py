@@ -1,6 +1,8 @@
 """Tables of classes, as data sets and labelling tools write them: names, with numbers or colours or both."""
 
 import csv
+import io
+import json
 import logging
 import re
 from collections import Counter
@@ -31,7 +33,7 @@ _NUMBERS = ("pixel value", "value", "id", "idx", "index", "class id", "label id"
 _CHANNELS = (("r", "red"), ("g", "green"), ("b", "blue"))
 _HEX = re.compile(r"(?:#|0x)([0-9a-f]{6})(?:ff)?", re.IGNORECASE)
 _TRIPLE = re.compile(r"(?:rgba?)?[(\[]?\s*(\d+)[,; ]+(\d+)[,; ]+(\d+)(?:[,; ]+255)?\s*[)\]]?", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d{1,2})?")
 _CAMVID = (
     ("sky", (128, 128, 128)),
     ("building", (128, 0, 0)),
@@ -95,13 +97,15 @@ def read_class_table(content: bytes, name: str) -> ClassTable:
         raise NoTable(f"it is larger than {MOST_BYTES:,} bytes")
     try:
         text = decode_text(content)
-        if suffix(name) in ("json", "yaml", "yml"):  # JSON is YAML too, but for its tabs.
-            entries = list(_of_document(yaml.load(text.replace("\t", " "), yaml.BaseLoader)))
+        if suffix(name) == "json":
+            entries = list(_of_document(json.loads(text, parse_int=str, parse_float=str)))
+        elif suffix(name) in ("yaml", "yml"):
+            entries = list(_of_document(yaml.load(text, yaml.BaseLoader)))
         else:
-            entries = _of_lines([line for line in text.splitlines() if line.strip(" \t,;|")])
+            entries = _of_lines([line for line in io.StringIO(text, newline=None) if line.strip(" \t,;|\n")])
     except UnicodeError:
         raise NoTable("it is not UTF-8 text. Save it as 'CSV UTF-8'") from None
-    except (yaml.YAMLError, csv.Error, RecursionError) as error:
+    except (ValueError, yaml.YAMLError, csv.Error, RecursionError) as error:
         raise NoTable(f"it cannot be parsed ({' '.join(str(error).split())[:200]})") from None
     if len(entries) < 2:
         raise NoTable("it lists fewer than two classes")
@@ -146,9 +150,13 @@ def _of_lines(lines: Sequence[str]) -> list[Entry]:
     shapes = [(sum(map(_is_number, row)), any(map(_colour, row))) for row in rows]
     usual = Counter(reversed(shapes)).most_common(1)[0][0]
     first = shapes.index(usual)
-    headers = [at for at, row in enumerate(rows[: first + 5]) if _is_header(row) and shapes[at] == (0, False)]
-    header = rows[headers[-1]] if headers and (headers[-1] < first or usual == (0, False)) else []
-    first = max(first, headers[-1] + 1) if header else first
+    last = next((at for at in range(5) if usual == (0, False) and rows[at:] and _is_header(rows[at])), first - 1)
+    headers = [at for at, row in enumerate(rows[: last + 1]) if _is_header(row)]
+    header = rows[headers[-1]] if headers else []
+    if sum(map(bool, header)) > 1 or (header and usual == (0, False)):  # Otherwise it is a title.
+        first = headers[-1] + 1
+    else:
+        header = []
     if header and separator is None:
         header = []  # Words and numbers are told apart without one.
     return [_entry(row, list(map(plain_name, header)), bool(header)) for row in rows[first:]]
@@ -181,9 +189,10 @@ def _checked(levels: Sequence[str]) -> Colour:
 
 
 def _whole(cell: str, most: int) -> int:
-    if not (found := re.fullmatch(r"(\d{1,6})([.,]0+)?", cell)) or int(found[1]) > most:
+    number = float(cell.replace(",", ".")) if _is_number(cell) else -1
+    if number % 1 or not 0 <= number <= most:
         raise NoTable(f"{cell!r} is no whole number from 0 to {most:,}")
-    return int(found[1])
+    return int(number)
 
 
 def _entry(row: Sequence[str], header: Sequence[str], is_headed: bool) -> Entry:

@@ -74,7 +74,7 @@ def _endings(stem: str) -> list[str]:
 
 def tell_apart(files: Sequence[Parts], suffixes: Sequence[str]) -> list[tuple[str, Parts]] | None:
     """For files such as a.jpg and a_mask.png, each one's ending and its path without it. None if they form no sets."""
-    offered = [["", *_endings(parts[-1]), parts[-1]] for parts in files]
+    offered = [["", *_endings(parts[-1]), *parts[-1:] * parts[-1].isalpha()] for parts in files]
     counts = Counter(ending for own in offered for ending in set(own))
     least = max(2, len(files) / 20)
     offered = [[x for x in own if not x or counts[x] >= least or is_mask_name(x.lstrip("_. -"))] for own in offered]

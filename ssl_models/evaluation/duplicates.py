@@ -20,13 +20,14 @@ from ssl_models.data.decode import BrokenImage, open_image
 from ssl_models.data.folders import read_file
 from ssl_models.data.images import Rows
 from ssl_models.data.levels import decode_as
-from ssl_models.evaluation.embeddings import read_embeddings
+from ssl_models.errors import UserError
+from ssl_models.evaluation.embeddings import INDEX_FILE, read_embeddings
 from ssl_models.evaluation.page import Html, element, figure, row
 
 log = logging.getLogger(__name__)
 
-USUAL_COSINE = 0.9
 MOST_GROUPS_SHOWN, MOST_ITEMS_SHOWN = 200, 12
+_SAMPLED, _NEIGHBOUR, _LEAST_RANGE = 256, 5, (0.8, 0.97)
 _WIDEST, _BLOCK, _DOUBT = 512, 2048, 10
 
 
@@ -61,6 +62,13 @@ def comparable(embeddings: Tensor) -> Tensor:
     return F.normalize(rows)
 
 
+def usual_threshold(rows: Tensor) -> float:
+    """Halfway from 1 to what images that are merely similar reach: nine in ten have their fifth neighbour below that."""
+    sample = rows[:: len(rows) // _SAMPLED + 1]
+    similar = (sample @ rows.T).topk(min(_NEIGHBOUR + 1, len(rows))).values[:, -1].quantile(0.9)
+    return round(float(((1 + similar) / 2).clamp(*_LEAST_RANGE)), 2)
+
+
 def link_similar(rows: Tensor, least: float) -> Rows:
     """Each row's group, in which a chain of cosines of `least` or more leads from any member to any other."""
     labels, starts = np.arange(len(rows)), range(0, len(rows), _BLOCK)
@@ -75,14 +83,17 @@ def link_similar(rows: Tensor, least: float) -> Rows:
     return labels
 
 
-def find_image_duplicates(folder: Path, least: float, device: torch.device) -> tuple[list[Group], int]:
-    """And the number of images."""
+def find_image_duplicates(folder: Path, least: float | None, device: torch.device) -> tuple[list[Group], int, float]:
+    """With the number of images, and the threshold."""
+    if not (folder / INDEX_FILE).is_file():
+        raise UserError(f"The embeddings in {folder} are not finished. Run their embed_images.py command again.")
     names, embeddings = read_embeddings(folder)
-    groups = []
-    for own in members(link_similar(comparable(embeddings).to(device), least)):
+    rows, groups = comparable(embeddings).to(device), []
+    least = least or usual_threshold(rows)
+    for own in members(link_similar(rows, least)):
         items = sorted((names[index] for index in own), key=lambda name: (*(-x for x in _size(name)), len(name), name))
         groups.append(Group(items, items[0]))
-    return largest_first(groups), len(names)
+    return largest_first(groups), len(names), least
 
 
 def _size(name: str) -> tuple[int, int]:

@@ -155,6 +155,8 @@ def _relative(names: Sequence[str]) -> list[str]:
 
 def read_embeddings(folder: Path) -> tuple[list[str], Tensor]:
     """The names and rows of a finished folder."""
-    shards = json.loads((folder / INDEX_FILE).read_bytes())["shards"]
+    index = json.loads((folder / INDEX_FILE).read_bytes())
+    check_format_version(index["format_version"], FORMAT_VERSION, folder / INDEX_FILE)
+    shards = index["shards"]
     names = [name for shard in shards for name in json.loads((folder / shard["names"]).read_bytes())["names"]]
     return names, torch.cat([read_weights(folder / shard["embeddings"])[0]["embeddings"] for shard in shards])

@@ -8,7 +8,7 @@ from ssl_models.methods.tca.copies.queries import Query, edges_of
 
 _SPEEDS = np.array([1, 0.8, 1.25, 0.67, 1.5, 0.5, 2])
 _SHIFTS = np.array([0, -0.25, 0.25, -0.5, 0.5, -0.75, 0.75])
-_SEEDS, _MOST_SPANS = 8, 32
+_SEEDS, MOST_SPANS = 8, 32
 _OTHER_SPEED = 0.03
 """What each frame of a line at another speed than 1 must gain over it."""
 _SLACK = 0.2
@@ -37,7 +37,7 @@ class _Line(NamedTuple):
     score: float
 
 
-def find_spans(scores: np.ndarray, query: Query, times: np.ndarray, level: float) -> list[Span]:
+def find_spans(scores: np.ndarray, query: Query, times: np.ndarray, level: float, most: int = MOST_SPANS) -> list[Span]:
     """The best first. `scores` is (query frames, stored frames), and a frame counts where it exceeds `level`.
 
     A span is a straight stretch, at half to twice the speed. A stretch of the query is used twice only where the stored
@@ -45,7 +45,7 @@ def find_spans(scores: np.ndarray, query: Query, times: np.ndarray, level: float
     """
     scores, best, edges = scores.astype(np.float32), scores.max(1), edges_of(times)
     floor, spans = np.maximum(level, best - _SLACK), list[Span]()
-    for _ in range(_MOST_SPANS):
+    for _ in range(most):
         if (line := _best_line(scores, floor, query, times)) is None:
             break
         asked = query.edges[[line.first, line.last + 1]]

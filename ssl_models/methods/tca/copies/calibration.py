@@ -28,6 +28,8 @@ class Threshold(NamedTuple):
     score: float
     origin: str
     """Continues "The threshold is X, ..."."""
+    among_stored: float = 0
+    """What the calibration found, before any allowance for new videos."""
 
 
 class _Searches(NamedTuple):
@@ -48,9 +50,9 @@ def calibrate(collection: Collection, false_alarms: float) -> Threshold:
     score = sorted(found.best)[math.ceil((len(found.best) + 1) * (1 - false_alarms) - 1e-9) - 1]
     gain, origin = _unseen_gain(collection), f"calibrated on {len(found.best):,} stored videos for {aim}"
     if score < _LOWEST:
-        return Threshold(round(gain * _LOWEST, 4), f"{origin}, and then raised to the lowest that is safe")
+        return Threshold(round(gain * _LOWEST, 4), f"{origin}, and then raised to the lowest that is safe", score)
     highest = found.usual + _HIGHEST_SHARE * (found.ceiling - found.usual)
-    return Threshold(round(max(score, min(gain * score, highest)), 4), origin)
+    return Threshold(round(max(score, min(gain * score, highest)), 4), origin, score)
 
 
 def _unseen_gain(collection: Collection) -> float:

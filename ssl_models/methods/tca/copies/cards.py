@@ -26,4 +26,4 @@ def draw_cards(size: int) -> Tensor:
             cards.append(Image.new("RGB", (size, size), ground))
             font = ImageFont.load_default(max(size / divisor, 4))
             ImageDraw.Draw(cards[-1]).text((size / 2, size / 2), text, ink, font, "mm", align="center")
-    return torch.from_numpy(np.stack(cards)).permute(0, 3, 1, 2)
+    return torch.from_numpy(np.array(cards)).permute(0, 3, 1, 2)

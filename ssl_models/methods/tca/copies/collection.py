@@ -50,6 +50,7 @@ class Collection:
             StoreRecord.read(Path(videos.location)) if Path(videos.location, BACKBONE_FILE).is_file() else None
         )
         self._cards, self._centre, self._blank = self._background()
+        self._is_centred = bool(self._centre.any())
         self._signs = projection(self._cards.shape[1]).to(self.device)
         self._kept, self.indices, self._places = kept_for_each(self.folder, videos, "Indexing", self._sketch)
         self.frames = lru_cache(64)(self._frames)
@@ -101,7 +102,8 @@ class Collection:
             return False
 
     def _unit(self, frames: Tensor) -> Tensor:
-        return F.normalize(F.normalize(frames, dim=-1) - self._centre, dim=-1)
+        rows = F.normalize(frames, dim=-1)
+        return F.normalize(rows.sub_(self._centre), dim=-1) if self._is_centred else rows
 
     def blankness(self, rows: Tensor) -> Tensor:
         """Each unit row's highest cosine with a card."""
@@ -109,7 +111,7 @@ class Collection:
 
     def _informative(self, frames: Tensor) -> Tensor:
         rows = self._unit(frames)
-        return rows * (self.blankness(rows) < self._blank)[:, None]
+        return rows.index_fill_(0, (self.blankness(rows) >= self._blank).nonzero()[:, 0], 0)
 
     def _frames(self, index: int) -> Frames:
         times = self.videos.times(index)

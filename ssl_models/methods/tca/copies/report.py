@@ -36,7 +36,7 @@ def in_words(name: str, answer: Answer, threshold: float) -> str:
 
 
 def _file(collection: Collection, name: str) -> Path | None:
-    return collection.record and collection.record.file_of(name)
+    return collection.record.file_of(name) if collection.record else None
 
 
 def _length(collection: Collection, index: int) -> float:
@@ -86,7 +86,9 @@ def show_video_groups(collection: Collection, groups: Sequence[Group], threshold
         for name in group.items[1:MOST_ITEMS_SHOWN]:
             query, kept = collection.as_query(places[name]), places[group.keep]
             videos = np.setdiff1d(np.union1d(collection.shortlist(query, 32), [kept]), [places[name]])
-            spans = spans_of(collection, compare(collection, query, videos), int(videos.searchsorted(kept)), threshold)
+            spans = spans_of(
+                collection, compare(collection, query, videos), int(videos.searchsorted(kept)), threshold / 2
+            )
             sides = [(x, _file(collection, x), _length(collection, places[x])) for x in (name, group.keep)]
             yield element("h3", name)
             yield from _pair(sides, sorted(spans))

@@ -20,7 +20,7 @@ _SAME, _ALIKE = 0.7, 0.5
 """The cosines from which two frames are the same, and from which one may be an edit of the other."""
 _MANY, _MOST_COMPARED, _FRAMES_COMPARED = 3, 12, 64
 _OWN_SHARE, _WHOLE_SHARE = 0.3, 0.8
-_ROWS_AT_ONCE, _PRODUCTS_AT_ONCE = 1 << 14, 1 << 24
+_ROWS_AT_ONCE, _PRODUCTS_AT_ONCE = 1 << 11, 1 << 24
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ssl_models.data.images import Rows
-from ssl_models.methods.tca.copies.alignment import Span, find_spans
+from ssl_models.methods.tca.copies.alignment import MOST_SPANS, Span, find_spans
 from ssl_models.methods.tca.copies.collection import Collection
 from ssl_models.methods.tca.copies.queries import Query, read_file
 from ssl_models.methods.tca.copies.scores import Comparison, compare
@@ -96,16 +96,17 @@ def _compared(
     return compare(collection, query, videos) if len(videos := videos[videos != skipped]) else None
 
 
-def spans_of(collection: Collection, found: Comparison, at: int, level: float) -> list[Span]:
+def spans_of(collection: Collection, found: Comparison, at: int, level: float, most: int = MOST_SPANS) -> list[Span]:
     """Those shared with `found.videos[at]`, the best first."""
     rows, times = collection.frames(int(found.videos[at]))
     step = math.ceil(len(rows) * found.query.views[..., 0].numel() / _MOST_CELLS)
-    return find_spans(found.matrix(at, rows[::step]), found.query, times[::step], level)
+    return find_spans(found.matrix(at, rows[::step]), found.query, times[::step], level, most)
 
 
 def _decided(collection: Collection, found: Comparison, at: int, score: float, threshold: float) -> Decided:
     match = score > threshold
-    spans = spans_of(collection, found, at, max(0.8 * threshold, score / 2) if match else score - 0.1)
+    level, most = (max(0.8 * threshold, score / 2), MOST_SPANS) if match else (score - 0.1, 1)
+    spans = spans_of(collection, found, at, level, most)
     best = spans[0] if spans else Span((0, 0), (0, 0), score)
     name = collection.videos.ids[found.videos[at]]
     return Decided(name, round(score, 6), best.video_span, best.query_span, match, tuple(sorted(spans)) * match)
