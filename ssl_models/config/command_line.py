@@ -19,6 +19,10 @@ from ssl_models.errors import UserError, did_you_mean
 
 C = TypeVar("C")
 T = TypeVar("T", bound=TrainingConfig)
+_COMMON = (
+    *("data", "tasks", "teacher", "weights", "pretrained", "protocol", "output_dir", "backbone", "image_size"),
+    *("epochs", "batch_size", "learning_rate", "base_learning_rate"),
+)
 _PLACEHOLDERS = {int: "INT", float: "FLOAT", str: "STR", Path: "PATH"}
 
 
@@ -157,18 +161,20 @@ def help_texts(cls: Any) -> dict[str, str]:
     return texts
 
 
-def for_help(cls: Any, default: Any = None) -> type:
+def for_help(cls: Any, default: Any = None, lifted: list[Any] | None = None) -> type:
     """A twin of `cls` that tyro shows without a docstring's line breaks, and without Python's None.
 
-    Its defaults are the values of `default`, if that is given.
+    Its defaults are the values of `default`, if that is given. The settings that most users need leave their groups
+    for `lifted`, and come first.
     """
+    is_top, lifted = lifted is None, [] if lifted is None else lifted
     texts, plain, marked = help_texts(cls), get_type_hints(cls), get_type_hints(cls, include_extras=True)
     twins = []
     for setting in fields(cls):
         name, hint = setting.name, marked[setting.name]
         value = setting.default if default is None else getattr(default, name)
         if is_dataclass(plain[name]):
-            hint, value = for_help(plain[name], None if value is MISSING else value), MISSING
+            hint, value = for_help(plain[name], None if value is MISSING else value, lifted), MISSING
         elif plain[name] == bool | None:  # As `_spell_out_switches` makes it.
             switch = tyro.conf.arg(help=texts.get(name), help_behavior_hint="" if value is None else None)
             hint, value = Annotated[bool, switch], bool(value)
@@ -179,7 +185,14 @@ def for_help(cls: Any, default: Any = None) -> type:
                 help_behavior_hint="" if value in (None, ()) else None,
             )
             hint = Annotated[hint, shown]
-        twins.append((name, hint, field(default=value)))
+        is_common = name in _COMMON and not is_top and not is_dataclass(plain[name])
+        (lifted if is_common else twins).append((name, hint, field(default=value)))
+    if is_top:  # A group may have the name of a setting, and then keeps it only as its title.
+        taken = {name for name, *_ in lifted}
+        twins = [
+            (f"{x}_", Annotated[hint, tyro.conf.arg(name=x)], y) if x in taken else (x, hint, y) for x, hint, y in twins
+        ]
+        twins = sorted(lifted, key=lambda twin: _COMMON.index(twin[0])) + twins
     return make_dataclass(cls.__name__, twins, kw_only=True, namespace={"__doc__": cls.__doc__})
 
 

@@ -29,6 +29,7 @@ class Grouping(NamedTuple):
     """Whether biases, norms and position embeddings go without weight decay and LARS's scaling."""
     lars_trust: float | None = None
     lars_eps: float = 0.0
+    lars_clip: bool = False
     heads_first: float = 0.0
     """The share of the run in which the rates whose names begin with "backbone_" are 0."""
 
@@ -124,6 +125,9 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     lars_trust: float | None = None
     """LARS scales a layer's gradient to this share of its weights' norm. Unset: 0.001."""
 
+    lars_clip: bool = False
+    """Take LARS's factor as the layer's learning rate, but no more than the scheduled one, as solo-learn does."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "base_learning_rate", low=0)
@@ -136,7 +140,8 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         if self.optimizer is not None:
             return self.optimizer in ADAPTIVE
         highest = max(self.base_learning_rate or 0, self.backbone_learning_rate or 0)
-        return self.lars_trust is None and self.base_learning_rate != 0 and highest < _TOO_HIGH_FOR_ADAM
+        is_lars = self.lars_trust is not None or self.lars_clip
+        return not is_lars and self.base_learning_rate != 0 and highest < _TOO_HIGH_FOR_ADAM
 
     def for_trained_weights(self, batch_size: int | None) -> Self:
         """With the defaults that do them no harm."""
@@ -174,6 +179,7 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
             spares_biases=own.optimizer != "sgd",
             lars_trust=own.lars_trust,
             lars_eps=1e-8,
+            lars_clip=own.lars_clip,
             heads_first=own.heads_first or 0,
         )
 

@@ -46,6 +46,18 @@ class PretrainingBackboneConfig(BackboneConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GrowthConfig:
+    """Smaller views early in the run."""
+
+    grow_from: int | None = None
+    """The views have this side in the first third of the run, and reach --image-size in the last third. That takes less
+    time. Unset: they never change."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "grow_from", low=8)
+
+
+@dataclass(frozen=True, kw_only=True)
 class MonitorConfig:
     """The evaluations made during training."""
 
@@ -77,7 +89,9 @@ class PretrainingConfig(TrainingConfig):
         """A learning rate for LARS is thousands of times too high for Adam."""
         if (flags.get("optimizer") in ADAPTIVE) == (recipe.get("optimizer", cls().optimizer.optimizer) in ADAPTIVE):
             return {}
-        return {"optimizer": [x for x in recipe if x.endswith(("learning_rate", "weight_decay", "lars_trust"))]}
+        return {
+            "optimizer": [x for x in recipe if x.endswith(("learning_rate", "weight_decay", "lars_trust", "lars_clip"))]
+        }
 
     def check_together(self) -> None:
         self.optimizer.check_frozen(self.backbone.drop_path)
@@ -86,6 +100,7 @@ class PretrainingConfig(TrainingConfig):
             refuse_unused(self.optimizer, "heads_first", "a --backbone-learning-rate above 0")
         if self.optimizer.optimizer not in (None, "lars"):
             refuse_unused(self.optimizer, "lars_trust", "--optimizer lars")
+            refuse_unused(self.optimizer, "lars_clip", "--optimizer lars")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ def comparable(embeddings: Tensor) -> Tensor:
 
 
 def usual_threshold(rows: Tensor) -> float:
-    """Halfway from 1 to what images that are merely similar reach: nine in ten have their fifth neighbour below that."""
+    """Halfway from 1 to what merely similar images reach: nine in ten have their fifth neighbour below that."""
     sample = rows[:: len(rows) // _SAMPLED + 1]
     similar = (sample @ rows.T).topk(min(_NEIGHBOUR + 1, len(rows))).values[:, -1].quantile(0.9)
     return round(float(((1 + similar) / 2).clamp(*_LEAST_RANGE)), 2)

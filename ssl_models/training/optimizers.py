@@ -17,7 +17,8 @@ class Lars(torch.optim.Optimizer):
     """SGD with momentum and layer-wise rates (You, Gitman and Ginsburg 2017).
 
     With g = gradient + weight_decay * w, each tensor's g is scaled by trust * |w| / (|g| + eps) where
-    both norms are positive. A group whose `trust` is None is plain SGD.
+    both norms are positive. A group whose `trust` is None is plain SGD. With `clip`, that factor is divided by the
+    learning rate and kept at or below 1.
 
     As with torch's fused optimizers, a step changes nothing while the attribute `found_inf` holds 1.
     """
@@ -30,9 +31,10 @@ class Lars(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         trust: float | None = 0.001,
         eps: float = 1e-8,
+        clip: bool = False,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust, "eps": eps}
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | {"clip": clip})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -48,7 +50,8 @@ class Lars(torch.optim.Optimizer):
                 continue
             directions = list(torch._foreach_add([w.grad for w in weights], weights, alpha=group["weight_decay"]))
             if group["trust"] is not None:
-                _scale_to_trust(directions, weights, group["trust"], group["eps"])
+                limit = max(group["lr"], 1e-30) if group.get("clip") else None
+                _scale_to_trust(directions, weights, group["trust"], group["eps"], limit)
             sgd(
                 weights,
                 directions,
@@ -73,9 +76,13 @@ class Lars(torch.optim.Optimizer):
         return state["velocity"]
 
 
-def _scale_to_trust(directions: list[Tensor], weights: list[Tensor], trust: float, eps: float) -> None:
+def _scale_to_trust(
+    directions: list[Tensor], weights: list[Tensor], trust: float, eps: float, limit: float | None
+) -> None:
     weight_norm, direction_norm = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, directions))
-    scale = torch.where((weight_norm > 0) & (direction_norm > 0), trust * weight_norm / (direction_norm + eps), 1)
+    scale = trust * weight_norm / (direction_norm + eps)
+    scale = scale if limit is None else scale.clamp(max=limit) / limit
+    scale = torch.where((weight_norm > 0) & (direction_norm > 0), scale, 1)
     torch._foreach_mul_(directions, list(scale.unbind()))
 
 
@@ -108,7 +115,7 @@ def build_optimizer(
     if config.optimizer in ADAPTIVE:  # Only torch's fused forms skip a step with no read from the device.
         kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
         return kind(groups, lr=0.0, betas=(float(momentum), 0.999), weight_decay=decay, fused=True)
-    return Lars(groups, 0.0, momentum, decay, grouping.lars_trust, grouping.lars_eps)
+    return Lars(groups, 0.0, momentum, decay, grouping.lars_trust, grouping.lars_eps, grouping.lars_clip)
 
 
 def set_apart(optimizer: torch.optim.Optimizer, part: nn.Module, rate: str | None = None, share: float = 1) -> None:
