@@ -39,19 +39,18 @@ from ssl_models.weights.files import with_prefix
 
 BACKBONE, SIZE, BATCH_SIZE, SNAPSHOTS, SEEDS = "resnet10_narrow", 32, 128, 4, (1, 2, 3)
 _TUNED = "--off-diagonal-weight 0.03 --smallest-crop 0.3 --solarize-probability 0"
-_ADAMW = "--optimizer adamw --base-learning-rate 8e-3"
 TRIALS = {
     "lightly": {
         "published": "",
         "our recipe's values": f"{_TUNED} --base-learning-rate 4",
-        "AdamW": f"{_TUNED} {_ADAMW}",
-        "AdamW, mild crops": f"{_TUNED} {_ADAMW} --smallest-crop 0.5",
+        "AdamW": f"{_TUNED} --optimizer adamw --base-learning-rate 8e-3",
+        "higher learning rate": f"{_TUNED} --base-learning-rate 8",
     },
     "ours": {
         "default": "",
         "growing": "--grow-from 16",
-        "AdamW": _ADAMW,
-        "AdamW, growing": f"{_ADAMW} --grow-from 16",
+        "growing, higher learning rate": "--grow-from 16 --base-learning-rate 8",
+        "growing, mild crops": "--grow-from 16 --crop-area 0.5 1",
     },
 }
 """Ours add to the recipe cifar10_cpu."""

@@ -196,6 +196,22 @@ def test_kaggle_layouts(tmp_path, files):
     check(write(tmp_path, files, COLOURS), [0, 1, NAN, 2])
 
 
+@pytest.mark.parametrize(
+    ("names", "tasks"),
+    [
+        ("void a b c", "segmentation"),
+        ("rest a b c", "segmentation:ignore=0"),
+        ("a b c", "segmentation:first=1,ignore=0"),
+    ],
+)
+def test_a_list_of_names_whose_classes_begin_at_1(tmp_path, names, tasks):
+    put(
+        write(tmp_path, ["{split}/images/{n}.jpg", "{split}/masks/{n}.png"], [0, 1, 2, 3]) / "classes.txt",
+        names.replace(" ", "\n"),
+    )
+    assert check(tmp_path, [NAN, 0, 1, 2], tasks).legend.names == ["a", "b", "c"]
+
+
 def test_a_split_without_masks_is_left_out(tmp_path):
     write(tmp_path, ["train/{n}.jpg", "train_masks/{n}_mask.png"], [0, 1, 0, 1])
     save(tmp_path / "test/9.jpg", Image.new("RGB", (64, 32)))

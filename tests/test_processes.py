@@ -82,7 +82,7 @@ def test_compiling_by_regions_gives_the_eager_gradients(train, alone, tmp_path, 
     environment |= {"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION": "true", "ACCELERATE_DYNAMO_USE_DYNAMIC": "false"}
     probe = {"float64": True, "gradients": tmp_path / "gradients"}
     output = train(tmp_path, SHORT, processes=processes, environment=environment, **probe).succeeded().output
-    assert "CUDA graphs rest" in output
+    assert "CUDA graphs are not used" in output
     assert_same_gradients(tmp_path, alone)
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=train.method.weight_error)
 

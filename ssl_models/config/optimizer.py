@@ -23,7 +23,7 @@ class Grouping(NamedTuple):
     """The peak "learning_rate", and any others by name, such as "backbone_learning_rate" and "bias_learning_rate"."""
     weight_decay: float
     scales_with_batch: bool = False
-    """Then the rates are those for a batch of 256."""
+    """Then the learning rates are those for a batch of 256."""
     layer_decay: float = 1.0
     spares_biases: bool = False
     """Whether biases, norms and position embeddings go without weight decay and LARS's scaling."""
@@ -31,7 +31,7 @@ class Grouping(NamedTuple):
     lars_eps: float = 0.0
     lars_clip: bool = False
     heads_first: float = 0.0
-    """The share of the run in which the rates whose names begin with "backbone_" are 0."""
+    """The share of the run in which the learning rates whose names begin with "backbone_" are 0."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -173,7 +173,7 @@ class RunConfig:
     """Samples in one optimizer step, over all processes and accumulation. Unset: 64, or fewer for tiny data."""
 
     gradient_accumulation_steps: int | None = None
-    """Parts that each process splits its share into; BatchNorm sees one part at a time. Unset: the fewest that
+    """Micro-batches for each process in a step; BatchNorm sees one at a time. Unset: the fewest that
     respect --max-batch-per-device."""
 
     max_batch_per_device: int = field(default=256, metadata=FREE)

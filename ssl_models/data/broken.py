@@ -37,5 +37,5 @@ class BrokenFiles:
             listing = "check_data lists them all. " if self._kind == "images" else ""
             raise UserError(
                 f"{len(self.known):,} of {samples:,} {self._kind} have proved unreadable, more than --max-broken-share "
-                f"{self.max_share:g}. {listing}Mend or remove them, or raise that share."
+                f"{self.max_share:g}. {listing}Fix or remove them, or raise that share."
             )

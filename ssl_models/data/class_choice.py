@@ -117,7 +117,15 @@ def _numbered(table: ClassTable, first: int) -> list[Entry]:
 
 
 def _fitted(table: ClassTable, sample: Sequence[tuple[bytes, str]], declared: Declared) -> Legend:
-    entries = _numbered(table, declared.first or 0)
+    try:
+        return _fitted_from(_numbered(table, declared.first or 0), sample, declared)
+    except NoTable:
+        if not declared.first or table[0].value != UNNUMBERED:
+            raise
+        return _fitted_from(_numbered(table, 0), sample, declared)  # The rows before the first class are ignored ones.
+
+
+def _fitted_from(entries: list[Entry], sample: Sequence[tuple[bytes, str]], declared: Declared) -> Legend:
     if min(entry.value for entry in entries) == 1:  # As in ADE20K.
         entries.insert(0, Entry(0, "background") if declared.first == 0 else _NOT_LISTED)
     given = [entry for entry in entries if not declared.ignore_is_given or entry.value != declared.ignore]
@@ -125,7 +133,7 @@ def _fitted(table: ClassTable, sample: Sequence[tuple[bytes, str]], declared: De
     classes = given if declared.count == len(given) else classes
     if declared.count not in (None, len(classes)) or not 2 <= len(classes) <= MOST_CLASSES:
         raise NoTable(f"it has {len(classes):,} classes, and not {declared.count or f'2 to {MOST_CLASSES:,}'}")
-    if declared.first not in (None, least := min(entry.value for entry in classes)) and table[0].value != UNNUMBERED:
+    if declared.first not in (None, least := min(entry.value for entry in classes)):
         raise NoTable(f"its first class is {least}, and not {declared.first}")
     counts = Counter(entry.name for entry in classes)
     legend = Legend(

@@ -1,4 +1,4 @@
-"""A fast lane: plain JPEGs travel as files, and the device decodes them. Pillow decodes all others, as ever."""
+"""JPEG decoding on the GPU: the workers send plain JPEGs as files. Pillow decodes all other images."""
 
 import io
 import warnings

@@ -29,7 +29,7 @@ _SPLIT = r"(?:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:\d{4})?"
 _FUSED = re.compile(rf"(?P<first>{_SPLIT})[_. -]*(?P<after>.+)|(?P<before>.+?)[_. -]+(?P<last>{_SPLIT})")
 _WORD_START = re.compile(r"(?<![_. -])[_. -]+(?=[^\W\d_])|(?<=\d)(?=[^\W\d_])")
 _FIRST_WORD = re.compile(r"[^\W\d_]+[_. -]*")
-_MOST_WORDS = 3
+_MOST_WORDS, _STRETCHES, _STRETCH = 3, 16, 256
 
 
 def words(name: str) -> list[str]:
@@ -74,6 +74,10 @@ def _endings(stem: str) -> list[str]:
 
 def tell_apart(files: Sequence[Parts], suffixes: Sequence[str]) -> list[tuple[str, Parts]] | None:
     """For files such as a.jpg and a_mask.png, each one's ending and its path without it. None if they form no sets."""
+    if len(files) > _STRETCHES * _STRETCH:  # Most large folders hold only images, which a few stretches show.
+        starts = range(0, len(files), len(files) // _STRETCHES)
+        if not any(tell_apart(files[at : at + _STRETCH], suffixes[at : at + _STRETCH]) for at in starts):
+            return None
     offered = [["", *_endings(parts[-1]), *parts[-1:] * parts[-1].isalpha()] for parts in files]
     counts = Counter(ending for own in offered for ending in set(own))
     least = max(2, len(files) / 20)

@@ -109,7 +109,7 @@ class RandomViews(nn.Module):
 
     Args:
         groups: Views that share a size and are returned as one tensor.
-        preprocessing: Gives the mean and deviation.
+        preprocessing: Gives the mean and standard deviation.
     """
 
     area: Tensor

@@ -26,7 +26,7 @@ class NetworkConfig(BackboneConfig):
     """Side of the network's input, in pixels. Unset: that of --weights, else 224."""
 
     preprocessing: PreprocessingName | None = None
-    """The mean, deviation and resizing. Unset: that of --weights, else imagenet."""
+    """The mean, standard deviation and resizing. Unset: that of --weights, else imagenet."""
 
     features: Literal["backbone", "projector"] = "backbone"
     """The backbone's pooled output, or that of the projector of a Barlow Twins or VICReg run."""
@@ -57,16 +57,17 @@ class ClassesConfig:
     """knn: a vote weighs exp(cosine / temperature)."""
 
     probe_rates: tuple[float, ...] = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-    """quick_probe and dense: the rates tried at once. The one with the lowest training loss is scored."""
+    """quick_probe and dense: the learning rates tried at once. The one with the lowest training loss is scored."""
 
     weight_decay: float | None = None
     """L2 penalty. Unset: 1 / samples for quick_probe and dense, 1e-6 for linear, 0 for finetune."""
 
     base_learning_rate: float | None = None
-    """The classifier's rate for a batch of 256; scaled by batch size / 256. Unset: 0.3 for linear, 0.5 for finetune."""
+    """The classifier's learning rate for a batch of 256; scaled by batch size / 256. Unset: 0.3 for linear, 0.5 for
+    finetune."""
 
     backbone_learning_rate: float = 0.005
-    """finetune: the backbone's rate for a batch of 256."""
+    """finetune: the backbone's learning rate for a batch of 256."""
 
     crop_area: tuple[float, float] = (0.08, 1.0)
     """linear and finetune: smallest and largest share of the image's area in a training view."""

@@ -53,7 +53,7 @@ def figure(pictures: Iterable[Image.Image | None], caption: str) -> Html:
 
 def _picture(picture: Image.Image | None) -> Html:
     if picture is None:
-        return element("span", "file not found", attributes=' class="absent"')
+        return element("span", "cannot be shown", attributes=' class="absent"')
     content, small = io.BytesIO(), picture.convert("RGB")
     small.thumbnail(_SIDES)
     small.save(content, "JPEG", quality=80)

@@ -1,4 +1,4 @@
-"""Logistic regression on cached features, by SGD at several rates at once."""
+"""Logistic regression on cached features, by SGD at several learning rates at once."""
 
 import math
 from collections.abc import Sequence
@@ -18,18 +18,18 @@ _FEWEST_STEPS, _FEWEST_EPOCHS = 1000, 10
 
 @dataclass(frozen=True)
 class Probe:
-    """One classifier for each of R rates."""
+    """One classifier for each of R learning rates."""
 
     mean: Tensor
     weights: Tensor
     """(R, D, classes), for features less their mean."""
     biases: Tensor
     objectives: Tensor
-    """(R,) the penalised loss on the training features; infinite where a rate diverged."""
+    """(R,) the penalised loss on the training features; infinite where a learning rate diverged."""
 
     @property
     def best(self) -> int:
-        """Chosen without a look at the evaluation images. Of rates that differ only by rounding, the first."""
+        """Chosen without a look at the evaluation images. Of learning rates that differ only by rounding, the first."""
         return int((self.objectives <= self.objectives.min() * (1 + 1e-4)).nonzero()[0])
 
     def logits(self, features: Tensor, rate: int) -> Tensor:
@@ -52,7 +52,7 @@ def fit_probe(
         features: (N, D) on the host. They are overwritten, since a copy may not fit.
         labels: (N,) from 0.
         classes: How many there are.
-        rates: Peaks of a cosine schedule.
+        rates: The peak learning rates of a cosine schedule.
         device: Takes one batch at a time.
         weight_decay: Unset, it is 1 / N, which is scikit-learn's C = 1.
         epochs: Unset, at least 10 and at least 1,000 steps.

@@ -110,7 +110,7 @@ def prepare_model(model: nn.Module, accelerator: Accelerator, accumulation_steps
             compile_apart(block)
     one_pass = accumulation_steps == accelerator.num_processes == 1
     if plugin.mode in _WITHOUT_CUDA_GRAPHS and not one_pass:
-        log.info("CUDA graphs rest: they need one process, and a step of one part.")
+        log.info("CUDA graphs are not used, as they need one process and no gradient accumulation.")
     mode = _options(accelerator, cuda_graphs=one_pass).get("mode", plugin.mode)
     accelerator.state.dynamo_plugin = replace(plugin, mode=mode, use_regional_compilation=False)
     try:

@@ -14,7 +14,7 @@ from ssl_models.errors import UserError
 
 
 class Lars(torch.optim.Optimizer):
-    """SGD with momentum and layer-wise rates (You, Gitman and Ginsburg 2017).
+    """SGD with momentum and layer-wise learning rates (You, Gitman and Ginsburg 2017).
 
     With g = gradient + weight_decay * w, each tensor's g is scaled by trust * |w| / (|g| + eps) where
     both norms are positive. A group whose `trust` is None is plain SGD. With `clip`, that factor is divided by the
@@ -119,7 +119,7 @@ def build_optimizer(
 
 
 def set_apart(optimizer: torch.optim.Optimizer, part: nn.Module, rate: str | None = None, share: float = 1) -> None:
-    """The parameters of `part` take another of a `Schedule`'s rates, or a share of their own."""
+    """The parameters of `part` take another of a `Schedule`'s learning rates, or a share of their own."""
     chosen, groups = set(part.parameters()), []
     for group in optimizer.param_groups:
         apart = {**group, "rate": rate or group["rate"], "rate_share": group["rate_share"] * share}

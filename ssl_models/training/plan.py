@@ -94,7 +94,7 @@ def _accumulation_steps(config: RunConfig, batch_size: int, processes: int, earl
     fitting = [steps for steps in possible if share // steps <= config.max_batch_per_device]
     if not fitting:
         raise UserError(
-            f"--batch-size {batch_size} cannot be split into equal parts of 2 or more that respect "
+            f"--batch-size {batch_size} cannot be split into equal micro-batches of 2 or more that respect "
             f"--max-batch-per-device {config.max_batch_per_device}. Change one of the two."
         )
     return earlier if earlier is not None and earlier in fitting else fitting[0]

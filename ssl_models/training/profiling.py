@@ -34,7 +34,7 @@ class Profiler:
         self._began = self._seconds = self._waited = 0.0
         self._trace: profile | None = None
         if self._traced.stop > plan.total_steps:
-            log.warning(f"--profile needs {self._traced.stop - first_step} steps, and fewer are left. It rests.")
+            log.warning(f"--profile needs {self._traced.stop - first_step} steps, and fewer are left, so it is off.")
             self._timed = self._traced = range(0)
 
     def begin_step(self, index: int) -> None:

@@ -158,8 +158,8 @@ def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str) -
         raise UserError(f"The run in {folder} has no checkpoint left to extend. Start another from it with --weights.")
     if accumulation not in (None, plan.accumulation_steps):
         log.warning(
-            f"Each step now has {plan.accumulation_steps} part(s), not {accumulation}. The samples are the same, "
-            "but BatchNorm sees them in other groups, so the weights will differ from an unbroken run's."
+            f"Each step now has {plan.accumulation_steps} micro-batch(es), not {accumulation}. The samples are the "
+            "same, but BatchNorm sees them in other groups, so the weights will differ from an unbroken run's."
         )
     checkpoint = (Path(earlier["checkpoint"]).expanduser(), state) if state else None
     precision = on_main(lambda: recorded_precision(checkpoint[0].absolute().parent.parent)) if checkpoint else None

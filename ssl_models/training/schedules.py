@@ -52,7 +52,9 @@ def _fitting(config: OptimizerConfig, warmup: float, length: float, instead: flo
     if warmup < length:
         return warmup
     if instead is None:
-        log.warning(f"--warmup-epochs {config.warmup_epochs:g} fills this run, so the rates never reach their peak.")
+        log.warning(
+            f"--warmup-epochs {config.warmup_epochs:g} fills this run, so the learning rates never reach their peak."
+        )
         return warmup
     log.info(f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so at most a tenth of it warms up.")
     return instead
@@ -105,7 +107,7 @@ def polynomial(config: OptimizerConfig, plan: Plan, decay_steps: int | None) -> 
     warmup = max(_fitting(config, config.warmup_epochs or 0, plan.epochs, plan.epochs / 10) * plan.steps_per_epoch, 1)
     if (length := decay_steps or plan.total_steps) < plan.total_steps:
         raise UserError(
-            f"--decay-steps is {length:,}, so the rate would be 0 before step {plan.total_steps:,}. Raise it."
+            f"--decay-steps is {length:,}, so the learning rate would be 0 before step {plan.total_steps:,}. Raise it."
         )
     return _for_each_rate(
         config, plan, lambda step, peak: peak * (1 - step / length) ** 0.9 * min((step + 1) / warmup, 1)

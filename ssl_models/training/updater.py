@@ -39,9 +39,9 @@ def prepare_for_training(
         for buffer in model.buffers():
             dist.broadcast(buffer, 0)
     elif config.gradient_compression in ("fp16", "bf16"):
-        log.info(f"One process exchanges no gradients, so --gradient-compression {config.gradient_compression} rests.")
+        log.info("--gradient-compression has no effect, as one process exchanges no gradients.")
     if processes == 1 and config.merges_steps:
-        log.info("One process has no steps to merge, so --adasum rests.")
+        log.info("--adasum has no effect, as one process has no steps to merge.")
     if accelerator.device.type == "cuda" and accelerator.mixed_precision != "no":
         fold_stems(model)
     if is_compiled(accelerator):

@@ -68,7 +68,7 @@ def _preprocessing(description: Description) -> str:
     text = (
         f"Take the central {own.crop_share:.1%} of {side}, and resize it to {own.image_size}x{own.image_size} "
         f"pixels ({own.interpolation}, antialiased). From its {'channels' if own.values else 'RGB values'} in 0..1, "
-        f"subtract the mean ({mean}) and divide by the deviation ({std})."
+        f"subtract the mean ({mean}) and divide by the standard deviation ({std})."
     )
     if values := own.values:
         ranges = ", ".join(

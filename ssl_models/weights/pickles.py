@@ -22,7 +22,7 @@ INERT = (
     "numpy.dtype",
     "numpy.ndarray",
 )
-"""What programs store beside their tensors, as settings and rates. Each is read as an object that does nothing."""
+"""What programs store beside their tensors, such as their settings. Each is read as an object that does nothing."""
 
 
 def read_pickled_tensors(file: Path) -> dict[str, Tensor]:

@@ -230,7 +230,7 @@ def resolved(config: C, spec: BackboneSpec, weights: StartingWeights | None) -> 
 def choose_preprocessing(
     weights: StartingWeights | None, image_size: int, name: PreprocessingName | None = None
 ) -> Preprocessing:
-    """Unless a `name` is given, trained weights keep the mean and deviation that they know."""
+    """Unless a `name` is given, trained weights keep the mean and standard deviation that they know."""
     known = weights.preprocessing if weights else None
     if name is None and known is not None and known.face_name is None:
         return Preprocessing.for_size(image_size).with_pixels_of(known)

@@ -34,8 +34,8 @@ class TwinsConfig:
     """Side of a view, in pixels."""
 
     preprocessing: PreprocessingName | None = None
-    """The mean, deviation and resizing: ImageNet's; the masked-face program's; or BGR in 0..255, as VGGFace2's weights
-    expect. Unset: that of --weights, else imagenet."""
+    """The mean, standard deviation and resizing: ImageNet's; the masked-face program's; or BGR in 0..255, as VGGFace2's
+    weights expect. Unset: that of --weights, else imagenet."""
 
     augment: bool = True
     """Without it, the images of an identity pair are only resized."""

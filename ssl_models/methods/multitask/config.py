@@ -228,8 +228,8 @@ class DenseOptimizerConfig(BackboneOptimizerConfig):
     """AdamW, Adam, or SGD with momentum."""
 
     learning_rate: float | None = None
-    """The peak rate; it is not scaled by the batch size. Unset: 1e-4 for a Swin with trained weights, else 5e-4; for
-    SGD 20 times that."""
+    """The peak learning rate; it is not scaled by the batch size. Unset: 1e-4 for a Swin with trained weights, else
+    5e-4; for SGD 20 times that."""
 
     schedule: Literal["poly", "cosine"] = "poly"
     """Poly falls at each step, with a power of 0.9. Cosine changes once an epoch, as in the published recipes."""

@@ -32,7 +32,7 @@ def count_pixels(label: Tensor, class_weights: Tensor | None = None) -> Tensor:
 def mean_counts(
     tasks: Sequence[Task], batches: Sequence[Mapping[str, Tensor]], class_weights: Mapping[str, Tensor] = {}
 ) -> Tensor:
-    """(T, 2) for one step's labels. The mean over its parts of the losses that these divide is the whole batch's."""
+    """(T, 2) for one step's labels. Divided by these, the micro-batches' losses average to the whole batch's."""
     counts = torch.stack(
         [torch.stack([count_pixels(labels[x.name], class_weights.get(x.name)) for x in tasks]) for labels in batches]
     )

@@ -154,14 +154,14 @@ class ContrastConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TcaOptimizerConfig(OptimizerConfig):
-    """The optimizer. Its rate falls along a cosine, once an epoch."""
+    """The optimizer. Its learning rate falls along a cosine, once an epoch."""
 
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     """The authors use Adam."""
 
     learning_rate: float | None = None
-    """The peak rate; it is scaled by neither the batch size nor the number of processes. Unset: 0.128 divided by the
-    features' width, which is 1.25e-4 for 1,024."""
+    """The peak learning rate; it is scaled by neither the batch size nor the number of processes. Unset: 0.128 divided
+    by the features' width, which is 1.25e-4 for 1,024."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -34,7 +34,7 @@ class VicregModelConfig:
     """Of the mean squared difference between the two views' embeddings."""
 
     variance_weight: float = 25.0
-    """Of the amount by which a dimension's deviation over the batch falls short of 1."""
+    """Of the amount by which a dimension's standard deviation over the batch falls short of 1."""
 
     covariance_weight: float = 1.0
     """Of the squared covariances between dimensions."""

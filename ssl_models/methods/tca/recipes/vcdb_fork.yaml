@@ -1,4 +1,4 @@
-# The defaults of the later fork, for one process. For each further one it adds 128 pairs and 1e-5 to the rate.
+# The defaults of the later fork, for one process. For each further one it adds 128 pairs and 1e-5 to the learning rate.
 feedforward_width: 4096
 identity_start: false
 negatives: 16

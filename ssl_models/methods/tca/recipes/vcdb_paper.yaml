@@ -1,5 +1,5 @@
 # The authors' recipe, for VCDB's features and vcdb.pickle. They used 8 GPUs of one machine with 64 pairs each. There
-# their --use-adasum averages the gradients and multiplies the rate of 1e-5 by 8.
+# their --use-adasum averages the gradients and multiplies the learning rate of 1e-5 by 8.
 feedforward_width: 2048
 identity_start: false
 negatives: 16
