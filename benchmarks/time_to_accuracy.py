@@ -5,8 +5,8 @@ python benchmarks/time_to_accuracy.py --data IMAGES --eval-data OTHER_IMAGES --o
 Every run is a fresh process with the same backbone, projector, precision, threads and allocator, and reads the same
 folder of JPEG files. Its clock includes start-up. It saves its backbone a few times, and those are scored afterwards.
 
-Each side has four trials with seed 0, which are scored on the test split of --data. Each side's best, and our default
-recipe, then run with three further seeds, and are scored on --eval-data. Finished runs are kept, and not repeated.
+Each side's trials have seed 0, and are scored on the test split of --data. Each side's best then runs with three
+further seeds, and is scored on --eval-data. Finished runs are kept, and not repeated.
 """
 
 import json
@@ -23,7 +23,6 @@ from statistics import mean
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from safetensors.torch import load_file
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import DataConfig
@@ -31,11 +30,12 @@ from ssl_models.data.images import Images
 from ssl_models.data.sources import open_source
 from ssl_models.data.splits import scored_split, training_split
 from ssl_models.data.views import Standardize
+from ssl_models.errors import UserError
 from ssl_models.evaluation.knn import knn_predict
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.command import run_command
-from ssl_models.weights.files import with_prefix
+from ssl_models.weights.files import read_weights, with_prefix
 
 BACKBONE, SIZE, BATCH_SIZE, SNAPSHOTS, SEEDS = "resnet10_narrow", 32, 128, 4, (1, 2, 3)
 _TUNED = "--off-diagonal-weight 0.03 --smallest-crop 0.3 --solarize-probability 0"
@@ -46,14 +46,9 @@ TRIALS = {
         "AdamW": f"{_TUNED} --optimizer adamw --base-learning-rate 8e-3",
         "higher learning rate": f"{_TUNED} --base-learning-rate 8",
     },
-    "ours": {
-        "default": "",
-        "growing": "--grow-from 16",
-        "growing, higher learning rate": "--grow-from 16 --base-learning-rate 8",
-        "growing, mild crops": "--grow-from 16 --crop-area 0.5 1",
-    },
+    "ours": {"default": ""},
 }
-"""Ours add to the recipe cifar10_cpu."""
+"""Ours add to the recipe cifar10_cpu, at the stride of 32 that a stock network has."""
 
 Curve = list[tuple[float, float]]
 """Seconds since the command began, and k-NN accuracy in percent."""
@@ -68,7 +63,6 @@ class Race:
     output_dir: Path
     epochs: int = 4
     """Of every run."""
-    only_trials: bool = False
 
 
 @cache
@@ -85,7 +79,10 @@ def pixels_of(images: Images) -> torch.Tensor:
 
 def knn_accuracy(file: Path, train: Images, test: Images) -> float:
     backbone, standardize = create_backbone(BackboneSpec(name=BACKBONE)), Standardize(Preprocessing(image_size=SIZE))
-    backbone.load_state_dict(with_prefix(load_file(file), "backbone."))
+    tensors, description = read_weights(file)
+    if description and (description.backbone.output_stride not in (None, 32) or description.backbone.small_stem):
+        raise UserError(f"{file} is not the network that the other side has: {description.backbone}.")
+    backbone.load_state_dict(with_prefix(tensors, "backbone."))
     backbone.eval().to(memory_format=torch.channels_last)
     with torch.no_grad():
         bank, queries = (
@@ -101,13 +98,15 @@ def run_once(config: Race, side: str, trial: str, seed: int) -> Curve:
         interval = config.epochs * (len(train) // BATCH_SIZE) // SNAPSHOTS
         flags = f"--epochs {config.epochs} --seed {seed} --save-every-steps {interval} {TRIALS[side][trial]}"
         if side == "ours":  # lightly's loop evaluates nothing, so ours does next to nothing.
-            flags += " --config cifar10_cpu --keep-last 9 --holdout-share 0 --validate-every-epochs 0"
+            flags += (
+                " --config cifar10_cpu --output-stride 32 --keep-last 9 --holdout-share 0 --validate-every-epochs 0"
+            )
             program = ["-m", "ssl_models.scripts.pretrain_barlow_twins", "--eval-samples", "8", "--knn-bank-size", "8"]
         else:
             program = [str(Path(__file__).with_name("time_to_accuracy_lightly.py"))]
         places = ["--data", str(config.output_dir / "images"), "--output-dir", str(folder)]
         if folder.exists():
-            raise SystemExit(f"{folder} holds a run that was stopped, whose time would be wrong. Remove it.")
+            raise UserError(f"{folder} holds a run that was stopped, whose time would be wrong. Remove it.")
         began, environment = time.time(), os.environ | {"ACCELERATE_MIXED_PRECISION": "no"}
         command = [sys.executable, *program, *places, *shlex.split(flags)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
@@ -146,16 +145,10 @@ def main(config: Race) -> None:
     for index in range(len(train)):
         (folder / f"{index:06}.jpg").write_bytes(train.read(index))
     trials = {side: {trial: run_once(config, side, trial, 0)[-1] for trial in own} for side, own in TRIALS.items()}
-    if config.only_trials:
-        return
-    theirs = max(trials["lightly"], key=lambda trial: trials["lightly"][trial][1])
-    # Of ours, the quickest of those within a point of the best.
-    best = max(accuracy for _, accuracy in trials["ours"].values())
-    ours = min((x for x in trials["ours"] if trials["ours"][x][1] >= best - 1), key=lambda x: trials["ours"][x][0])
-    runs = dict.fromkeys([("lightly", theirs), ("ours", "default"), ("ours", ours)])
+    runs = [(side, max(own.items(), key=lambda trial: trial[1][1])[0]) for side, own in trials.items()]
     rounds = [[run_once(config, *run, seed) for run in runs] for seed in SEEDS]
     curves = {", ".join(run): list(own) for run, own in zip(runs, zip(*rounds, strict=True), strict=True)}
-    seconds, target = map(mean, zip(*(curve[-1] for curve in curves[f"lightly, {theirs}"]), strict=True))
+    seconds, target = map(mean, zip(*(curve[-1] for curve in curves[", ".join(runs[0])]), strict=True))
     plot(curves, target, config.output_dir / "time_to_accuracy.png")
     print(f"lightly ends at {target:.1f}% after {seconds:.0f} s. The share of that time in which each seed gets there:")
     for name, own in list(curves.items())[1:]:

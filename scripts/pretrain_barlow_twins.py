@@ -19,7 +19,6 @@ def main(config: BarlowTwinsConfig) -> TrainingResult:
     from ssl_models.methods.barlow_twins.monitor import TwinMonitor
     from ssl_models.methods.barlow_twins.views import TwinViews
     from ssl_models.training.compiling import prepare_views
-    from ssl_models.training.growth import Growth
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
@@ -29,14 +28,12 @@ def main(config: BarlowTwinsConfig) -> TrainingResult:
     model, data, description, config = build_barlow_twins(config)
     preprocessing = description.preprocessing
     views = prepare_views(TwinViews(config.views, preprocessing), accelerator)
-    growth = Growth(config.growth, views, description.backbone)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         rates = cosine_from_zero(config.optimizer, run.plan)
         monitor = TwinMonitor(model, data, config, preprocessing, run.loading, run.plan.batch_size)
 
         for step in run.steps(monitor):
-            growth.begin_step(step.index, run.plan.total_steps)
             run.backward_whole(step.batches, views.twins)
             run.optimizer_step(**rates(step.index))
         return run.finish()

@@ -17,7 +17,6 @@ def main(config: CloveConfig) -> TrainingResult:
     from ssl_models.methods.clove.build import build_clove
     from ssl_models.methods.clove.monitor import CloveMonitor
     from ssl_models.training.compiling import prepare_views
-    from ssl_models.training.growth import Growth
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
@@ -26,7 +25,6 @@ def main(config: CloveConfig) -> TrainingResult:
     accelerator = make_accelerator(config.run)
     model, data, description, config = build_clove(config)
     views = prepare_views(multi_crop(config.views, description.preprocessing), accelerator)
-    growth = Growth(config.growth, views, description.backbone)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         rates = warmup_cosine(config.optimizer, run.plan)
@@ -34,7 +32,6 @@ def main(config: CloveConfig) -> TrainingResult:
         monitor = CloveMonitor(model, data, config, description.preprocessing, run.loading)
 
         for step in run.steps(monitor):
-            growth.begin_step(step.index, run.plan.total_steps)
             for batch in step.batches:
                 run.backward(*views(batch))
             applied = run.optimizer_step(**rates(step.index), teacher_momentum=momentum(step.index))

@@ -17,7 +17,6 @@ def main(config: VicregConfig) -> TrainingResult:
     from ssl_models.evaluation.monitor import FeatureMonitor
     from ssl_models.methods.vicreg.build import build_vicreg
     from ssl_models.training.compiling import prepare_views
-    from ssl_models.training.growth import Growth
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
@@ -28,7 +27,6 @@ def main(config: VicregConfig) -> TrainingResult:
     preprocessing = description.preprocessing
     pair = two_views(config.views, config.views.image_size, config.views.crop_area)
     views = prepare_views(RandomViews([pair], preprocessing), accelerator)
-    growth = Growth(config.growth, views, description.backbone)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         rates = warmup_cosine(config.optimizer, run.plan)
@@ -36,7 +34,6 @@ def main(config: VicregConfig) -> TrainingResult:
         monitor = FeatureMonitor(model.backbone, data, config.monitor, preprocessing, run.loading, pooled_views=scored)
 
         for step in run.steps(monitor):
-            growth.begin_step(step.index, run.plan.total_steps)
             run.backward_whole(step.batches, lambda batch: views(batch).views[0])
             run.optimizer_step(**rates(step.index))
         return run.finish()

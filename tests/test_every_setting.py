@@ -135,7 +135,6 @@ CHANGES = {
     "trained_blocks": ("", "1"),
     "lars_trust": ("--optimizer lars", "0.01"),
     "lars_clip": ("--optimizer lars", "True"),
-    "grow_from": ("", "16"),
     "heads_first": ("", "0.3"),
     "teacher": None,  # test_distill.py
     "teacher_image_size": ("", "24"),

@@ -46,18 +46,6 @@ class PretrainingBackboneConfig(BackboneConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrowthConfig:
-    """Smaller views early in the run."""
-
-    grow_from: int | None = None
-    """The views have this side in the first third of the run, and reach --image-size in the last third. That takes less
-    time. Unset: they never change."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "grow_from", low=8)
-
-
-@dataclass(frozen=True, kw_only=True)
 class MonitorConfig:
     """The evaluations made during training."""
 

@@ -138,11 +138,6 @@ class RandomViews(nn.Module):
                 name, torch.tensor(rows, dtype=torch.get_default_dtype())[:, None], name != "turning_chances"
             )
 
-    def resize(self, size: int) -> None:
-        """Give the first group's views another side."""
-        if size != self.groups[0][0].size:
-            self.groups[0] = tuple(replace(spec, size=size) for spec in self.groups[0])
-
     def compile_rendering(self, **options: Any) -> None:
         """`options` go to `torch.compile`."""
         self._render = torch.compile(self.render, **options)

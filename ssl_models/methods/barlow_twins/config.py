@@ -11,7 +11,6 @@ from ssl_models.config.fields import UNUSED, filled, flag, require_range
 from ssl_models.config.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
 from ssl_models.config.pretraining import (
     AugmentationConfig,
-    GrowthConfig,
     MonitorConfig,
     PretrainingConfig,
 )
@@ -124,7 +123,6 @@ class ValidationConfig(MonitorConfig):
 @dataclass(frozen=True, kw_only=True)
 class BarlowTwinsConfig(PretrainingConfig):
     views: TwinsConfig = field(default_factory=TwinsConfig)
-    growth: GrowthConfig = field(default_factory=GrowthConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
     optimizer: TwinsOptimizerConfig = field(default_factory=TwinsOptimizerConfig)
     monitor: ValidationConfig = field(default_factory=ValidationConfig)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.config.optimizer import CosineOptimizerConfig
-from ssl_models.config.pretraining import GrowthConfig, MultiCropConfig, PretrainingConfig
+from ssl_models.config.pretraining import MultiCropConfig, PretrainingConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).parent / "recipes"
@@ -62,6 +62,5 @@ class CloveModelConfig:
 @dataclass(frozen=True, kw_only=True)
 class CloveConfig(PretrainingConfig):
     views: MultiCropConfig = field(default_factory=MultiCropConfig)
-    growth: GrowthConfig = field(default_factory=GrowthConfig)
     model: CloveModelConfig = field(default_factory=CloveModelConfig)
     optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)

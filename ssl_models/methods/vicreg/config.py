@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ssl_models.config.fields import require_range
 from ssl_models.config.optimizer import CosineOptimizerConfig
-from ssl_models.config.pretraining import AugmentationConfig, GrowthConfig, PretrainingConfig
+from ssl_models.config.pretraining import AugmentationConfig, PretrainingConfig
 from ssl_models.errors import UserError
 
 RECIPES = Path(__file__).with_name("recipes")
@@ -48,6 +48,5 @@ class VicregModelConfig:
 @dataclass(frozen=True, kw_only=True)
 class VicregConfig(PretrainingConfig):
     views: VicregViewsConfig = field(default_factory=VicregViewsConfig)
-    growth: GrowthConfig = field(default_factory=GrowthConfig)
     model: VicregModelConfig = field(default_factory=VicregModelConfig)
     optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)
