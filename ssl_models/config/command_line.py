@@ -169,7 +169,7 @@ def for_help(cls: Any, default: Any = None, lifted: list[Any] | None = None) -> 
     """
     is_top, lifted = lifted is None, [] if lifted is None else lifted
     texts, plain, marked = help_texts(cls), get_type_hints(cls), get_type_hints(cls, include_extras=True)
-    twins = []
+    twins: list[Any] = []
     for setting in fields(cls):
         name, hint = setting.name, marked[setting.name]
         value = setting.default if default is None else getattr(default, name)

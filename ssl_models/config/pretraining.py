@@ -88,7 +88,8 @@ class PretrainingConfig(TrainingConfig):
             refuse_unused(self.optimizer, "heads_first", "a --backbone-learning-rate above 0")
         if self.optimizer.optimizer not in (None, "lars"):
             refuse_unused(self.optimizer, "lars_trust", "--optimizer lars")
-            refuse_unused(self.optimizer, "lars_clip", "--optimizer lars")
+            if self.optimizer.lars_clip:
+                raise UserError("--lars-clip only applies with --optimizer lars. Add that, or --no-lars-clip.")
 
 
 @dataclass(frozen=True, kw_only=True)
