@@ -26,7 +26,7 @@ def main(config: DistillConfig) -> TrainingResult:
     model, teacher, data, description, config = build_student(config)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
-        rates = warmup_cosine(config.optimizer, run.plan)
+        schedule = warmup_cosine(config.optimizer, run.plan)
         stored = TeacherFeatures(teacher, config, data, run.folder, run.loading)
         targets = Targets(config, description.preprocessing, teacher, stored, accelerator)
         monitor = DistillMonitor(model, stored, data, config, description.preprocessing, run.loading)
@@ -35,7 +35,7 @@ def main(config: DistillConfig) -> TrainingResult:
             examples, of_step = targets(step.batches)
             while examples:
                 run.backward(*examples.pop(0), of_step)
-            model.remember(of_step, applied=run.optimizer_step(**rates(step.index)))
+            model.remember(of_step, applied=run.optimizer_step(**schedule(step.index)))
         return run.finish()
 
 

@@ -30,12 +30,12 @@ def main(config: BarlowTwinsConfig) -> TrainingResult:
     views = prepare_views(TwinViews(config.views, preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
-        rates = cosine_from_zero(config.optimizer, run.plan)
+        schedule = cosine_from_zero(config.optimizer, run.plan)
         monitor = TwinMonitor(model, data, config, preprocessing, run.loading, run.plan.batch_size)
 
         for step in run.steps(monitor):
             run.backward_whole(step.batches, views.twins)
-            run.optimizer_step(**rates(step.index))
+            run.optimizer_step(**schedule(step.index))
         return run.finish()
 
 

@@ -27,14 +27,14 @@ def main(config: CloveConfig) -> TrainingResult:
     views = prepare_views(multi_crop(config.views, description.preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
-        rates = warmup_cosine(config.optimizer, run.plan)
+        schedule = warmup_cosine(config.optimizer, run.plan)
         momentum = Cosine(peak=config.model.teacher_momentum, end=1.0, total_steps=run.plan.total_steps)
         monitor = CloveMonitor(model, data, config, description.preprocessing, run.loading)
 
         for step in run.steps(monitor):
             for batch in step.batches:
                 run.backward(*views(batch))
-            applied = run.optimizer_step(**rates(step.index), teacher_momentum=momentum(step.index))
+            applied = run.optimizer_step(**schedule(step.index), teacher_momentum=momentum(step.index))
             model.update_teacher(momentum(step.index), applied)
         return run.finish()
 

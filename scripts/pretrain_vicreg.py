@@ -29,13 +29,13 @@ def main(config: VicregConfig) -> TrainingResult:
     views = prepare_views(RandomViews([pair], preprocessing), accelerator)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
-        rates = warmup_cosine(config.optimizer, run.plan)
+        schedule = warmup_cosine(config.optimizer, run.plan)
         scored = RandomViews([pair], preprocessing)  # Not the compiled ones: the batch sizes differ.
         monitor = FeatureMonitor(model.backbone, data, config.monitor, preprocessing, run.loading, pooled_views=scored)
 
         for step in run.steps(monitor):
             run.backward_whole(step.batches, lambda batch: views(batch).views[0])
-            run.optimizer_step(**rates(step.index))
+            run.optimizer_step(**schedule(step.index))
         return run.finish()
 
 

@@ -36,12 +36,12 @@ def main(config: MultiTaskConfig) -> TrainingResult:
     optimizer = build_optimizer(model, config.optimizer, is_shared_encoder)
 
     with Run(accelerator, config, model, optimizer, data, description) as run:
-        rates = learning_rates(config.optimizer, run.plan)
+        schedule = learning_rates(config.optimizer, run.plan)
         monitor = DenseMonitor(model, data, config.monitor, preprocessing, run.loading)
 
         for step in run.steps(monitor):
             turns = task_turns(len(tasks), config.run.seed, step.index // run.plan.steps_per_epoch, accelerator.device)
-            train_step(run, model, [views(batch) for batch in step.batches], turns, rates(step.index))
+            train_step(run, model, [views(batch) for batch in step.batches], turns, schedule(step.index))
         return run.finish()
 
 

@@ -34,7 +34,7 @@ def main(config: TcaConfig) -> TrainingResult:
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
         is_over = run.step == run.plan.total_steps
         features = None if is_over else data.on_device(config.data.features_on_device, accelerator.device)
-        rates = epoch_cosine(config.optimizer, run.plan)
+        schedule = epoch_cosine(config.optimizer, run.plan)
         monitor = RetrievalMonitor(model.encoder, data.evaluation, run.loading)
         encode_keys = compiled_if_wanted(model.encode_keys, accelerator)
         rows = torch.arange(run.plan.micro_batch_size, device=accelerator.device)
@@ -42,12 +42,14 @@ def main(config: TcaConfig) -> TrainingResult:
         for step in run.steps(monitor):
             keys, families = [], []
             for number, batch in enumerate(step.batches):
-                part, is_first = unpack(batch, features, data.reader.windows.longest), not number
-                run.backward(part.anchors, part.positives, part.families, rows < is_first * accelerator.is_main_process)
+                videos, is_first = unpack(batch, features, data.reader.windows.longest), not number
+                run.backward(
+                    videos.anchors, videos.positives, videos.families, rows < is_first * accelerator.is_main_process
+                )
                 with accelerator.autocast():
-                    keys.append(encode_keys(part.negatives))
-                families.append(part.negative_families)
-            applied = run.optimizer_step(**rates(step.index))
+                    keys.append(encode_keys(videos.negatives))
+                families.append(videos.negative_families)
+            applied = run.optimizer_step(**schedule(step.index))
             model.remember(torch.stack(keys), torch.stack(families), step.index, applied)
             model.follow(applied)
         return run.finish()

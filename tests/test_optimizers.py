@@ -62,7 +62,7 @@ def test_any_run_has_a_schedule_that_reaches_its_peak(steps, steps_per_epoch, wa
 
 def settings_by_parameter(model, config, *in_backbone):
     """(learning rate at the peak, weight decay) for each name."""
-    names, peaks = {x: name for name, x in model.named_parameters()}, config.grouping().rates
+    names, peaks = {x: name for name, x in model.named_parameters()}, config.grouping().learning_rates
     groups = build_optimizer(model, config, *in_backbone).param_groups
     return {names[x]: (peaks[g["rate"]] * g["rate_share"], g["weight_decay"]) for g in groups for x in g["params"]}
 
@@ -91,7 +91,7 @@ def test_a_recipes_rates_for_lars_do_not_reach_adamw(method, tmp_path):
     script, recipe = ROOT / "scripts" / f"pretrain_{method}.py", tmp_path / "recipe.yaml"
     recipe.write_text("base_learning_rate: 3\nweight_decay: 1e-7\nlars_trust: 0.002\n")
     adamw = parse(script, ["--config", str(recipe), "--optimizer", "adamw"]).optimizer.grouping()
-    assert (adamw.rates, adamw.weight_decay) == ({"learning_rate": 5e-4}, 0.04)
+    assert (adamw.learning_rates, adamw.weight_decay) == ({"learning_rate": 5e-4}, 0.04)
     recipe.write_text("base_learning_rate: 3\n")
     assert parse(script, ["--config", str(recipe), "--optimizer", "sgd"]).optimizer.base_learning_rate == 3
 

@@ -17,7 +17,7 @@ def test_the_published_recipe_makes_solo_learns_updates():
     config = parse(ROOT / "scripts/pretrain_barlow_twins.py", ["--config", "cifar10_published"]).optimizer
     for size in (1e-2, 1e2):  # With and without the clipping.
         layer = torch.nn.Linear(30, 20).double()
-        optimizer, rates, wanted = build_optimizer(layer, config), config.grouping().rates, []
+        optimizer, rates, wanted = build_optimizer(layer, config), config.grouping().learning_rates, []
         for group in optimizer.param_groups:
             group["lr"] = rates[group["rate"]]
         for weight in layer.parameters():

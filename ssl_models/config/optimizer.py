@@ -11,15 +11,15 @@ USUAL_MOMENTUM, USUAL_WEIGHT_DECAY = 0.9, 1e-4
 _TOO_HIGH_FOR_ADAM = 0.05
 
 
-def _by_square_root(rate: float, batch_size: int | None) -> float:
-    """The base learning rate that gives `rate` at a batch of 256, and grows only as the square root of a larger one."""
-    return float(f"{rate * min(256 / (batch_size or 256), 1) ** 0.5:.2g}")
+def _by_square_root(learning_rate: float, batch_size: int | None) -> float:
+    """The base that gives `learning_rate` at a batch of 256, and grows only as the square root of a larger one."""
+    return float(f"{learning_rate * min(256 / (batch_size or 256), 1) ** 0.5:.2g}")
 
 
 class Grouping(NamedTuple):
     """How an optimizer treats different parameters."""
 
-    rates: dict[str, float]
+    learning_rates: dict[str, float]
     """The peak "learning_rate", and any others by name, such as "backbone_learning_rate" and "bias_learning_rate"."""
     weight_decay: float
     scales_with_batch: bool = False
@@ -90,17 +90,17 @@ class BackboneOptimizerConfig(OptimizerConfig):
             if is_used and self.freezes_backbone:
                 raise UserError(f"{name} has no effect on a backbone that --backbone-learning-rate 0 freezes.")
 
-    def rates_with(self, learning_rate: float | None) -> dict[str, float]:
-        rates = {"learning_rate": learning_rate, "backbone_learning_rate": self.backbone_learning_rate}
-        return {name: rate for name, rate in rates.items() if rate is not None}
+    def learning_rates_with(self, learning_rate: float | None) -> dict[str, float]:
+        learning_rates = {"learning_rate": learning_rate, "backbone_learning_rate": self.backbone_learning_rate}
+        return {name: learning_rate for name, learning_rate in learning_rates.items() if learning_rate is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
-    usual_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
-    usual_adam_rate: ClassVar[float] = 5e-4
+    usual_learning_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
+    usual_adam_learning_rate: ClassVar[float] = 5e-4
     usual_weight_decay: ClassVar[float] = 1e-5
 
     optimizer: Literal["lars", "sgd", "adam", "adamw"] | None = None  # type: ignore[assignment]
@@ -145,13 +145,15 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
 
     def for_trained_weights(self, batch_size: int | None) -> Self:
         """With the defaults that do them no harm."""
-        rate = _by_square_root(2e-3, batch_size) if self.base_learning_rate is None else self.base_learning_rate
+        learning_rate = (
+            _by_square_root(2e-3, batch_size) if self.base_learning_rate is None else self.base_learning_rate
+        )
         waits = None if self.freezes_backbone else 0.1
         return filled(
             self,
             optimizer="adamw",
-            base_learning_rate=rate,
-            backbone_learning_rate=float(f"{rate / 10:g}"),
+            base_learning_rate=learning_rate,
+            backbone_learning_rate=float(f"{learning_rate / 10:g}"),
             heads_first=waits,
         )
 
@@ -161,7 +163,8 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         return filled(
             self,
             optimizer=name,
-            base_learning_rate=self.usual_rates.get(name) or _by_square_root(self.usual_adam_rate, batch_size),
+            base_learning_rate=self.usual_learning_rates.get(name)
+            or _by_square_root(self.usual_adam_learning_rate, batch_size),
             momentum=USUAL_MOMENTUM,
             weight_decay=0.04 if name == "adamw" else self.usual_weight_decay,
             lars_trust=0.001 if name == "lars" else None,
@@ -172,7 +175,7 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         if own.heads_first:
             own = filled(own, backbone_learning_rate=own.base_learning_rate)
         return Grouping(
-            rates=own.rates_with(own.base_learning_rate),
+            learning_rates=own.learning_rates_with(own.base_learning_rate),
             weight_decay=own.decay,
             scales_with_batch=True,
             layer_decay=own.layer_decay,
@@ -203,7 +206,7 @@ class CosineOptimizerConfig(PretrainingOptimizerConfig):
 class AdamwOptimizerConfig(CosineOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
-    usual_adam_rate: ClassVar[float] = 2e-3
+    usual_adam_learning_rate: ClassVar[float] = 2e-3
 
     optimizer: Literal["lars", "sgd", "adam", "adamw"] = "adamw"
     """SGD decays every parameter; the others spare biases and norms. A change to or from Adam or AdamW drops a recipe's

@@ -242,7 +242,7 @@ class OutputConfig:
     """How many of the newest checkpoints are kept."""
 
     keep_every_epochs: int | None = field(default=None, metadata=FREE)
-    """Keep a checkpoint for good at this interval; 0 keeps none. Unset: a tenth of the run, at least 10."""
+    """Keep a checkpoint permanently at this interval; 0 keeps none. Unset: a tenth of the run, at least 10."""
 
     wandb_project: str | None = field(default=None, metadata=FREE)
     """Also send the settings, logged values and pictures to this Weights & Biases project. Needs wandb."""

@@ -104,30 +104,33 @@ def score_quick_probe(config: EvaluationConfig, embedder: Embedder) -> dict[str,
     indices, features = fill(embedder.stream(train), len(train), keep=process_index() == 0)
 
     def fit_and_score() -> dict[str, Any]:
-        rates, labels = config.classes.probe_rates, torch.from_numpy(train.labels)[indices]
+        learning_rates, labels = config.classes.probe_rates, torch.from_numpy(train.labels)[indices]
         probe = fit_probe(
             features,
             labels,
             len(train.classes),
-            rates,
+            learning_rates,
             embedder.device,
             config.classes.weight_decay,
             config.run.epochs,
             config.run.seed,
         )
         wanted = torch.from_numpy(held.labels)[held_indices].to(embedder.device)
-        ranks = [label_ranks(probe.logits(held_features, at), wanted).cpu() for at in range(len(rates))]
+        ranks = [label_ranks(probe.logits(held_features, at), wanted).cpu() for at in range(len(learning_rates))]
         return {
             **percent("probe_top1", ranks[probe.best] <= 1),
             **percent("probe_top5", ranks[probe.best] <= 5),
-            "probe_rate": rates[probe.best],
+            "probe_rate": learning_rates[probe.best],
             "images": len(wanted),
             "train_images": len(labels),
             "classes_learned": len(train.classes),
             **shared,
             "rates": {
-                f"{rate:g}": {"training_loss": float(loss), "probe_top1": 100 * float((found <= 1).double().mean())}
-                for rate, loss, found in zip(rates, probe.objectives, ranks, strict=True)
+                f"{learning_rate:g}": {
+                    "training_loss": float(loss),
+                    "probe_top1": 100 * float((found <= 1).double().mean()),
+                }
+                for learning_rate, loss, found in zip(learning_rates, probe.objectives, ranks, strict=True)
                 if loss.isfinite()
             },
         }

@@ -48,9 +48,16 @@ def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
             f"Apart from --ignore-value {ignored}, the masks show fewer than 2 classes at the size of the feature map. "
             "For masks of 0 and 255, add --ignore-value -1; for small objects, raise --image-size."
         )
-    rates = config.classes.probe_rates
+    learning_rates = config.classes.probe_rates
     probe = fit_probe(
-        rows[:, 1:], labels, len(values), rates, device, config.classes.weight_decay, config.run.epochs, config.run.seed
+        rows[:, 1:],
+        labels,
+        len(values),
+        learning_rates,
+        device,
+        config.classes.weight_decay,
+        config.run.epochs,
+        config.run.seed,
     )
     best, values, counts = probe.best, values.to(device), torch.zeros(3, MASK_VALUES, dtype=torch.int64, device=device)
 
@@ -73,7 +80,7 @@ def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     return {
         "dense_miou": scores["miou"],
         "dense_pixel_accuracy": scores["pixel_accuracy"],
-        "probe_rate": rates[best],
+        "probe_rate": learning_rates[best],
         "images": len(indices),
         "train_cells": len(labels),
         "classes": {

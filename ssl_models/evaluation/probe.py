@@ -32,15 +32,15 @@ class Probe:
         """Chosen without a look at the evaluation images. Of learning rates that differ only by rounding, the first."""
         return int((self.objectives <= self.objectives.min() * (1 + 1e-4)).nonzero()[0])
 
-    def logits(self, features: Tensor, rate: int) -> Tensor:
-        return (features.to(self.mean) - self.mean) @ self.weights[rate] + self.biases[rate]
+    def logits(self, features: Tensor, index: int) -> Tensor:
+        return (features.to(self.mean) - self.mean) @ self.weights[index] + self.biases[index]
 
 
 def fit_probe(
     features: Tensor,
     labels: Tensor,
     classes: int,
-    rates: Sequence[float],
+    learning_rates: Sequence[float],
     device: torch.device,
     weight_decay: float | None = None,
     epochs: int | None = None,
@@ -52,7 +52,7 @@ def fit_probe(
         features: (N, D) on the host. They are overwritten, since a copy may not fit.
         labels: (N,) from 0.
         classes: How many there are.
-        rates: The peak learning rates of a cosine schedule.
+        learning_rates: The peak learning rates of a cosine schedule.
         device: Takes one batch at a time.
         weight_decay: Unset, it is 1 / N, which is scikit-learn's C = 1.
         epochs: Unset, at least 10 and at least 1,000 steps.
@@ -61,10 +61,10 @@ def fit_probe(
     count = len(features)
     decay = 1 / count if weight_decay is None else weight_decay
     mean, basis, penalty = _whiten(features, decay, device)
-    weights = mean.new_zeros(len(mean), len(rates), classes)
-    biases = mean.new_zeros(len(rates), classes)
+    weights = mean.new_zeros(len(mean), len(learning_rates), classes)
+    biases = mean.new_zeros(len(learning_rates), classes)
     velocities = torch.zeros_like(weights), torch.zeros_like(biases)
-    peaks, penalty = mean.new_tensor(rates)[:, None], penalty[:, None, None]
+    peaks, penalty = mean.new_tensor(learning_rates)[:, None], penalty[:, None, None]
 
     def logits(rows: Tensor) -> Tensor:
         return (rows @ weights.flatten(1)).unflatten(1, biases.shape) + biases  # (B, R, classes)
@@ -86,7 +86,8 @@ def fit_probe(
     for rows, wanted in zip(features.split(_BATCH), labels.split(_BATCH), strict=True):
         objectives -= logits(rows.to(device)).log_softmax(2)[torch.arange(len(rows)), :, wanted].sum(0) / count
     if not objectives.isfinite().any():
-        raise UserError(f"The probe diverged at each of --probe-rates {' '.join(map(str, rates))}. Give lower ones.")
+        given = " ".join(map(str, learning_rates))
+        raise UserError(f"The probe diverged at each of --probe-rates {given}. Give lower ones.")
     return Probe(mean, basis @ weights.transpose(0, 1), biases, objectives.nan_to_num(torch.inf, torch.inf))
 
 
@@ -101,12 +102,12 @@ def _whiten(features: Tensor, decay: float, device: torch.device) -> tuple[Tenso
     for part in parts:
         centred = part.to(device) - mean
         covariance += (centred.T @ centred).cpu() / len(features)
-    deviation = covariance.diagonal().sqrt()
-    deviation = deviation.where(deviation > 0, 1)
-    variances, directions = torch.linalg.eigh(covariance / deviation / deviation[:, None])
+    std = covariance.diagonal().sqrt()
+    std = std.where(std > 0, 1)
+    variances, directions = torch.linalg.eigh(covariance / std / std[:, None])
     # Directions with less variance than this are ruled by the penalty, which a larger scale would make unstable.
     damped = variances.clamp(min=0) + max(30 * decay, 1e-5)
-    basis = (directions / deviation[:, None] / damped.sqrt()).to(mean)
+    basis = (directions / std[:, None] / damped.sqrt()).to(mean)
     for part in parts:
         part.copy_((part.to(device) - mean) @ basis)
     return mean, basis, (decay / damped).to(mean)

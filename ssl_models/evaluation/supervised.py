@@ -38,8 +38,8 @@ from ssl_models.training.schedules import epoch_cosine
 log = logging.getLogger(__name__)
 
 _PUBLISHED: dict[str, dict[str, Any]] = {
-    "linear": {"method": "a linear probe", "epochs": 100, "rate": 0.3, "weight_decay": 1e-6},
-    "finetune": {"method": "fine-tuning", "epochs": 20, "rate": 0.5, "weight_decay": 0.0},
+    "linear": {"method": "a linear probe", "epochs": 100, "learning_rate": 0.3, "weight_decay": 1e-6},
+    "finetune": {"method": "fine-tuning", "epochs": 20, "learning_rate": 0.5, "weight_decay": 0.0},
 }
 _BATCH_SIZE = 256
 _FIRST_SETTINGS = (
@@ -119,11 +119,11 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
 
     with Run(accelerator, config, model, build_optimizer(model, sgd), data, description) as run:
         passes = Passes(model, run.loading, config.network.eval_batch_size or DEFAULT_BATCH, canvas_size)
-        rates = epoch_cosine(sgd, run.plan)
+        schedule = epoch_cosine(sgd, run.plan)
         for step in run.steps(_Accuracy(passes, held, ranks)):
             for batch in step.batches:
                 run.backward(views(batch).views[0], labels(train, batch))
-            run.optimizer_step(**rates(step.index))
+            run.optimizer_step(**schedule(step.index))
         run.finish()
     counts = {"train_images": len(train), "classes_learned": len(train.classes), **shared}
     return {**on_main(lambda: _scores(run.folder, config.protocol)), **counts, "run": str(run.folder)}
@@ -143,7 +143,7 @@ def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> 
         classes=replace(
             settings,
             subset=settings.subset and str(Path(settings.subset).expanduser().absolute()),
-            base_learning_rate=settings.base_learning_rate or published["rate"],
+            base_learning_rate=settings.base_learning_rate or published["learning_rate"],
             weight_decay=published["weight_decay"] if settings.weight_decay is None else settings.weight_decay,
         ),
     )

@@ -147,8 +147,8 @@ class RunStorage:
         self._folder, self._updater, self._identity = folder, updater, identity
         self._description = replace(description, settings=identity["settings"])
         self._checkpoints, self._best = Checkpoints(folder), BestWeights(folder)
-        rate = "--learning-rate" if "learning_rate" in identity["settings"] else "--base-learning-rate"
-        self.remedy_for_divergence = f"Lower {rate}, and start again in another --output-dir."
+        setting = "--learning-rate" if "learning_rate" in identity["settings"] else "--base-learning-rate"
+        self.remedy_for_divergence = f"Lower {setting}, and start again in another --output-dir."
 
     def restore(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
         if not checkpoint.is_dir():

@@ -30,7 +30,7 @@ R = TypeVar("R")
 
 _SMALLER = (
     "Add --activation-checkpointing, or lower --max-batch-per-device, which keeps the batch size and accumulates its "
-    "parts. Or else lower --batch-size, --image-size or --eval-batch-size."
+    "micro-batches. Or else lower --batch-size, --image-size or --eval-batch-size."
 )
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
 

@@ -104,12 +104,12 @@ def build_optimizer(
             is_spared = grouping.spares_biases and (parameter.ndim <= 1 or own in tokens)
             wanted = ["backbone_bias_learning_rate"] * bool(own and is_spared) + ["bias_learning_rate"] * is_spared
             wanted += ["backbone_learning_rate"] * bool(own)
-            rate = next((x for x in wanted if x in grouping.rates), "learning_rate")
-            members[rate, shares.get(own, 1.0), is_spared].append(parameter)
+            learning_rate = next((x for x in wanted if x in grouping.learning_rates), "learning_rate")
+            members[learning_rate, shares.get(own, 1.0), is_spared].append(parameter)
     groups = [
-        {"params": found, "rate": rate, "rate_share": share, "is_spared": spared}
+        {"params": found, "rate": learning_rate, "rate_share": share, "is_spared": spared}
         | ({"weight_decay": 0.0, "trust": None} if spared else {})
-        for (rate, share, spared), found in members.items()
+        for (learning_rate, share, spared), found in members.items()
     ]
     momentum, decay = USUAL_MOMENTUM if config.momentum is None else config.momentum, grouping.weight_decay
     if config.optimizer in ADAPTIVE:  # Only torch's fused forms skip a step with no read from the device.
@@ -118,11 +118,13 @@ def build_optimizer(
     return Lars(groups, 0.0, momentum, decay, grouping.lars_trust, grouping.lars_eps, grouping.lars_clip)
 
 
-def set_apart(optimizer: torch.optim.Optimizer, part: nn.Module, rate: str | None = None, share: float = 1) -> None:
+def set_apart(
+    optimizer: torch.optim.Optimizer, part: nn.Module, learning_rate: str | None = None, share: float = 1
+) -> None:
     """The parameters of `part` take another of a `Schedule`'s learning rates, or a share of their own."""
     chosen, groups = set(part.parameters()), []
     for group in optimizer.param_groups:
-        apart = {**group, "rate": rate or group["rate"], "rate_share": group["rate_share"] * share}
+        apart = {**group, "rate": learning_rate or group["rate"], "rate_share": group["rate_share"] * share}
         for own, is_chosen in ((group, False), (apart, True)):
             if members := [x for x in group["params"] if (x in chosen) == is_chosen]:
                 groups.append({**own, "params": members})

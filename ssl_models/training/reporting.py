@@ -170,10 +170,10 @@ class RunProgress:
         }
 
     def _speed(self, timing: "_Timing") -> str:
-        rate = timing.steps * self._plan.batch_size / timing.seconds
+        speed = timing.steps * self._plan.batch_size / timing.seconds
         left = timedelta(seconds=round(self._seconds_left()))
         waiting = timing.waited / timing.seconds
-        return f"{rate:,.{int(rate < 100)}f} {self._unit}/s, {left} left, {waiting:.0%} waiting for data"
+        return f"{speed:,.{int(speed < 100)}f} {self._unit}/s, {left} left, {waiting:.0%} waiting for data"
 
     def _seconds_left(self) -> float:
         return (self._plan.total_steps - self._step) * self._whole.seconds / self._whole.steps

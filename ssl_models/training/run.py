@@ -196,14 +196,14 @@ class Run:
         torch.manual_seed(
             hash_keys(Purpose.DROPOUT, self._config.run.seed, self.step, self.accelerator.process_index)[0]
         )
-        for part in range(self.plan.accumulation_steps):
+        for number in range(self.plan.accumulation_steps):
             began = perf_counter()
             batch = next(batches, None)
             self._progress.waited(perf_counter() - began)
             if batch is None:
                 raise UserError("The stream has no images for one of the processes. Use fewer, or more shards.")
             self.broken.note(batch.broken)
-            if (self.step, part) == (self._first_step, 0) and is_compiled(self.accelerator):
+            if (self.step, number) == (self._first_step, 0) and is_compiled(self.accelerator):
                 self._compiling.enter_context(showing_compilation(self._progress.tell))
             yield batch
 
@@ -217,9 +217,9 @@ class Run:
 
         `render` makes the model's one input from a batch. Without it, each of `batches` is a tuple of its inputs.
         """
-        parts = _makers(batches, render)
+        makers = _makers(batches, render)
         self._defer_signals()
-        self._updater.backward_whole(parts)
+        self._updater.backward_whole(makers)
 
     def forward_again(self, batches: Iterable[Any], render: Callable[[Any], Any] | None = None) -> dict[str, Tensor]:
         """After `optimizer_step`: the model's outputs for what `backward_whole` was given, with the same dropout."""

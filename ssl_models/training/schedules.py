@@ -31,20 +31,20 @@ class Cosine:
         return self.end + (self.peak - self.end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _for_each_rate(config: OptimizerConfig, plan: Plan, formula: Callable[[int, float], float]) -> Schedule:
+def _schedule(config: OptimizerConfig, plan: Plan, formula: Callable[[int, float], float]) -> Schedule:
     """`formula` takes the step and a peak."""
     grouping = config.grouping()
     scale = plan.batch_size / 256 if grouping.scales_with_batch else 1
     waiting = grouping.heads_first * plan.total_steps
 
-    def rates(step: int) -> dict[str, float]:
+    def learning_rates(step: int) -> dict[str, float]:
         released = min(max((step + 1) / waiting - 1, 0), 1) if waiting else 1
         return {
             name: formula(step, peak * scale) * (released if name.startswith("backbone_") else 1)
-            for name, peak in grouping.rates.items()
+            for name, peak in grouping.learning_rates.items()
         }
 
-    return rates
+    return learning_rates
 
 
 def _fitting(config: OptimizerConfig, warmup: float, length: float, instead: float | None) -> float:
@@ -68,7 +68,7 @@ def warmup_cosine(config: CosineOptimizerConfig, plan: Plan) -> Schedule:
     def formula(step: int, peak: float) -> float:
         return Cosine(peak=peak, end=peak / config.warmup_multiplier, total_steps=steps, warmup_steps=warmup)(step)
 
-    return _for_each_rate(config, plan, formula)
+    return _schedule(config, plan, formula)
 
 
 def cosine_from_zero(config: OptimizerConfig, plan: Plan) -> Schedule:
@@ -77,14 +77,14 @@ def cosine_from_zero(config: OptimizerConfig, plan: Plan) -> Schedule:
     if config.warmup_epochs is not None:
         warmup = _fitting(config, round(config.warmup_epochs * plan.steps_per_epoch), plan.total_steps, None)
     cosine = Cosine(peak=1, end=0.001, total_steps=plan.total_steps, warmup_steps=warmup)
-    return _for_each_rate(config, plan, lambda step, peak: peak * (step / warmup if step < warmup else cosine(step)))
+    return _schedule(config, plan, lambda step, peak: peak * (step / warmup if step < warmup else cosine(step)))
 
 
 def epoch_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
     """TCA's and the probes': half a cosine down to zero, constant within an epoch, times a linear warm-up."""
     warmup = max(_fitting(config, config.warmup_epochs or 0, plan.epochs, None) * plan.steps_per_epoch, 1)
     cosine = Cosine(peak=1, end=0, total_steps=math.ceil(plan.epochs))
-    return _for_each_rate(
+    return _schedule(
         config, plan, lambda step, peak: peak * cosine(step // plan.steps_per_epoch) * min((step + 1) / warmup, 1)
     )
 
@@ -99,7 +99,7 @@ def late_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
             return first + epoch * (peak - first) / warmup
         return Cosine(peak=peak, end=last, total_steps=math.ceil(plan.epochs), warmup_steps=warmup)(epoch)
 
-    return _for_each_rate(config, plan, formula)
+    return _schedule(config, plan, formula)
 
 
 def polynomial(config: OptimizerConfig, plan: Plan, decay_steps: int | None) -> Schedule:
@@ -109,6 +109,4 @@ def polynomial(config: OptimizerConfig, plan: Plan, decay_steps: int | None) -> 
         raise UserError(
             f"--decay-steps is {length:,}, so the learning rate would be 0 before step {plan.total_steps:,}. Raise it."
         )
-    return _for_each_rate(
-        config, plan, lambda step, peak: peak * (1 - step / length) ** 0.9 * min((step + 1) / warmup, 1)
-    )
+    return _schedule(config, plan, lambda step, peak: peak * (1 - step / length) ** 0.9 * min((step + 1) / warmup, 1))

@@ -161,20 +161,20 @@ class Updater:
             self.accelerator.backward(outputs["loss"])
         self._outputs.append({name: value.detach() for name, value in outputs.items()})
 
-    def backward_whole(self, parts: Sequence[Callable[[], tuple[Any, ...]]]) -> None:
+    def backward_whole(self, micro_batches: Sequence[Callable[[], tuple[Any, ...]]]) -> None:
         """The gradient of one loss over all micro-batches, in the memory of one (Gao et al. 2021).
 
         `model(*inputs, stage="embed")` gives "features", equally many rows for each micro-batch, and `model(features,
-        stage="loss")` the scalars. Each of `parts` makes one micro-batch's inputs, the same at every call.
+        stage="loss")` the scalars. Each of `micro_batches` makes one micro-batch's inputs, the same at every call.
         """
         self._seed = torch.initial_seed()
-        if len(parts) == 1:
-            return self.backward(*parts[0]())
+        if len(micro_batches) == 1:
+            return self.backward(*micro_batches[0]())
         self._buffers.take()
-        embed = partial(self._embed, parts)
+        embed = partial(self._embed, micro_batches)
         with self._exchanging(False):
             # Detached, and not under no_grad: that would compile a second graph, free to draw other dropout masks.
-            later = [embed(index).detach() for index in range(1, len(parts))]
+            later = [embed(index).detach() for index in range(1, len(micro_batches))]
             self._buffers.restore()  # Those count when they are replayed.
             first = embed(0)  # This one keeps its graph, and needs no replay.
         replays = first.requires_grad
@@ -187,24 +187,26 @@ class Updater:
                 loss.backward()
         if replays:
             self._replay(loss, features, first, embed)
-        self._outputs = [{name: value.detach() for name, value in outputs.items()}] * len(parts)
+        self._outputs = [{name: value.detach() for name, value in outputs.items()}] * len(micro_batches)
 
-    def _embed(self, parts: Sequence[Callable[[], tuple[Any, ...]]], index: int) -> Tensor:
+    def _embed(self, micro_batches: Sequence[Callable[[], tuple[Any, ...]]], index: int) -> Tensor:
         torch.manual_seed(hash_keys(self._seed, index)[0])
-        return self.forward(*parts[index](), stage="embed")["features"]
+        return self.forward(*micro_batches[index](), stage="embed")["features"]
 
-    def forward_again(self, parts: Sequence[Callable[[], tuple[Any, ...]]]) -> dict[str, Tensor]:
-        """The scalars for the `parts` of the last `backward_whole`, with its random draws. No statistics change."""
+    def forward_again(self, micro_batches: Sequence[Callable[[], tuple[Any, ...]]]) -> dict[str, Tensor]:
+        """The scalars for the inputs of the last `backward_whole`, with its random draws. No statistics change."""
         self._buffers.take()
         # A compiled model keeps its gradients on, and so its graph, for the reason given in `backward_whole`.
         with self._exchanging(False), torch.set_grad_enabled(self._is_compiled):
-            if len(parts) == 1:
+            if len(micro_batches) == 1:
                 if self._is_compiled:
                     torch.compiler.cudagraph_mark_step_begin()
                 torch.manual_seed(self._seed)
-                outputs = self.forward(*parts[0]())
+                outputs = self.forward(*micro_batches[0]())
             else:
-                features = torch.cat([self._embed(parts, index).detach() for index in range(len(parts))])
+                features = torch.cat(
+                    [self._embed(micro_batches, index).detach() for index in range(len(micro_batches))]
+                )
                 outputs = self.forward(features.requires_grad_(self._is_compiled), stage="loss")
         self._buffers.restore()
         return {name: value.detach() for name, value in outputs.items()}
@@ -228,8 +230,8 @@ class Updater:
     def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if is_last and self._exchange.by_ddp else self.accelerator.no_sync(self.prepared)
 
-    def step(self, rates: Mapping[str, float]) -> Tensor:
-        """Returns, as a boolean on the device, whether the step was applied. `rates` come from a `Schedule`."""
+    def step(self, scheduled: Mapping[str, float]) -> Tensor:
+        """Returns, as a boolean on the device, whether the step was applied. `scheduled` comes from a `Schedule`."""
         if len(self._outputs) != self.accumulation_steps:
             raise RuntimeError(f"a step takes {self.accumulation_steps} micro-batches, not {len(self._outputs)}")
         names = list(self._outputs[0])
@@ -247,14 +249,14 @@ class Updater:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), self._max_norm, norm)
         norm = self._exchange.common_norm(norm)
         buffers = self._buffers.flat()
-        checked = [values, *(part for part in buffers if part.is_floating_point())]
-        sound = torch.stack([part.isfinite().all() for part in checked]).all()
-        applied = sound & norm.isfinite()
+        checked = [values, *(tensor for tensor in buffers if tensor.is_floating_point())]
+        is_finite = torch.stack([tensor.isfinite().all() for tensor in checked]).all()
+        applied = is_finite & norm.isfinite()
 
         for group in self.optimizer.param_groups:
-            group["lr"] = rates[group["rate"]] * group["rate_share"]
-            if "weight_decay" in rates and not group["is_spared"]:
-                group["weight_decay"] = rates["weight_decay"]
+            group["lr"] = scheduled[group["rate"]] * group["rate_share"]
+            if "weight_decay" in scheduled and not group["is_spared"]:
+                group["weight_decay"] = scheduled["weight_decay"]
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
         self._exchange.step(self.optimizer, applied)
         self.optimizer.zero_grad()
@@ -262,7 +264,7 @@ class Updater:
         if scaler is not None:
             scaler.update()
         # While the loss scale is still falling, a gradient that overflows is routine.
-        failed = ~applied & ~(sound & (scale > 1))
+        failed = ~applied & ~(is_finite & (scale > 1))
         self.means.add([*names, "gradient_norm"], torch.cat([values, norm[None]]), applied, failed)
         self.epoch_means.add(names, values, applied, failed)
         return applied

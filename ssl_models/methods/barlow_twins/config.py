@@ -70,7 +70,7 @@ class BarlowTwinsModelConfig:
 class TwinsOptimizerConfig(PretrainingOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
-    usual_rates: ClassVar[dict[str, float]] = {"lars": 1.0, "sgd": 0.0048}
+    usual_learning_rates: ClassVar[dict[str, float]] = {"lars": 1.0, "sgd": 0.0048}
     usual_weight_decay: ClassVar[float] = 1e-6
 
     optimizer: Literal["lars", "sgd", "adam", "adamw"] | None = None
@@ -104,8 +104,8 @@ class TwinsOptimizerConfig(PretrainingOptimizerConfig):
     def grouping(self) -> Grouping:
         shared, biases = super().grouping(), self.resolved().bias_learning_rate
         names = ["bias_learning_rate", *["backbone_bias_learning_rate"] * bool(shared.heads_first)]
-        rates = shared.rates | ({} if biases is None else dict.fromkeys(names, biases))
-        return shared._replace(rates=rates, spares_biases=True, lars_eps=0)
+        learning_rates = shared.learning_rates | ({} if biases is None else dict.fromkeys(names, biases))
+        return shared._replace(learning_rates=learning_rates, spares_biases=True, lars_eps=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,7 +82,7 @@ class Clove(nn.Module):
         self.teacher_projector = deepcopy(self.projector).requires_grad_(False)
 
     def forward(self, views: Sequence[Tensor], boxes: Tensor) -> dict[str, Tensor]:
-        """The loss and its parts; see `clove_loss`.
+        """The loss and its terms; see `clove_loss`.
 
         Args:
             views: The global views (2 * B, 3, S, S) and, if any, the local ones (L * B, 3, s, s), view-major.

@@ -67,19 +67,19 @@ class MaskedViews:
 def dinov2_optimizer(model: Dinov2, config: Dinov2Config) -> torch.optim.Optimizer:
     optimizer = build_optimizer(model, config.optimizer)
     set_apart(optimizer, model.backbone.patch_embed, share=_PATCH_EMBEDDING_SHARE)
-    set_apart(optimizer, model.head.prototypes, rate="prototype_learning_rate")
+    set_apart(optimizer, model.head.prototypes, learning_rate="prototype_learning_rate")
     return optimizer
 
 
 def dinov2_schedule(config: Dinov2Config, plan: Plan) -> Schedule:
     """Beside the learning rates: "weight_decay", "teacher_temperature" and "teacher_momentum"."""
-    rates, steps = warmup_cosine(config.optimizer, plan), plan.total_steps
+    learning_rates, steps = warmup_cosine(config.optimizer, plan), plan.total_steps
     decay = Cosine(peak=config.optimizer.decay, end=config.optimizer.final_weight_decay or 0, total_steps=steps)
     kept = filled(config.model, teacher_momentum=min(max(1 - 20 / steps, 0), 0.994)).teacher_momentum
     momentum, (low, high) = Cosine(peak=kept or 0, end=1, total_steps=steps), config.model.teacher_temperature
 
     def values(step: int) -> dict[str, float]:
-        own = rates(step)
+        own = learning_rates(step)
         return own | {
             "prototype_learning_rate": own["learning_rate"] * (step >= _PROTOTYPES_WAIT * steps),
             "weight_decay": decay(step),

@@ -43,13 +43,13 @@ class Targets:
     @torch.no_grad()
     def __call__(self, batches: Iterable[ImageBatch]) -> tuple[list[Example], Tensor]:
         """Also the (N, D) pooled features of the step's batch over all processes, in its order."""
-        parts = list(batches)
-        views = [[render(batch).views[0] for batch in parts] for render in self._views]
+        micro_batches = list(batches)
+        views = [[render(batch).views[0] for batch in micro_batches] for render in self._views]
         if self._config.views.mixup:
-            shares = [uniform(batch.keys, FIRST_OWN_DRAW, 1) for batch in parts]
+            shares = [uniform(batch.keys, FIRST_OWN_DRAW, 1) for batch in micro_batches]
             views = [mixed(images, shares) for images in views]
         if self._config.teaching.cache_teacher:
-            taught = [(self._cached(batch), None) for batch in parts]
+            taught = [(self._cached(batch), None) for batch in micro_batches]
         else:
             with self._accelerator.autocast():
                 taught = list(map(self._teach, views[-1]))
@@ -65,24 +65,24 @@ class Targets:
         return (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=device.type == "cuda")
 
 
-def whole_batch(parts: list[Tensor]) -> Tensor:
+def whole_batch(micro_batches: list[Tensor]) -> Tensor:
     """From each process's micro-batches, the step's batch in an order that does not depend on how it was divided."""
-    return all_stack(torch.stack(parts), process_count()).transpose(0, 1).flatten(0, 2)
+    return all_stack(torch.stack(micro_batches), process_count()).transpose(0, 1).flatten(0, 2)
 
 
-def mixed(parts: list[Tensor], shares: list[Tensor]) -> list[Tensor]:
+def mixed(micro_batches: list[Tensor], shares: list[Tensor]) -> list[Tensor]:
     """Mixup (Zhang et al. 2018): each image takes its (B, 1) share of its neighbour in the step's shuffled batch.
 
     Neighbours lie in the same micro-batch, and need no exchange, unless its size is odd.
     """
-    size = len(parts[0])
+    size = len(micro_batches[0])
     if size % 2 == 0:
-        others = [images.unflatten(0, (-1, 2)).flip(1).flatten(0, 1) for images in parts]
+        others = [images.unflatten(0, (-1, 2)).flip(1).flatten(0, 1) for images in micro_batches]
     else:
-        whole = whole_batch(parts)
+        whole = whole_batch(micro_batches)
         neighbours = (torch.arange(len(whole), device=whole.device) ^ 1) % len(whole)
-        others = [whole[own] for own in neighbours.view(len(parts), -1, size)[:, process_index()]]
+        others = [whole[own] for own in neighbours.view(len(micro_batches), -1, size)[:, process_index()]]
     return [
         images.lerp(other, share[..., None, None].to(images.dtype)).contiguous(memory_format=torch.channels_last)
-        for images, other, share in zip(parts, others, shares, strict=True)
+        for images, other, share in zip(micro_batches, others, shares, strict=True)
     ]

@@ -137,12 +137,12 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
             raise UserError("--backbone-learning-rate 0 would freeze the prompts or adapters too. Give a small one.")
         freeze(model.backbone)
 
-    rate = (1e-4 if weights and name in SWINS else 5e-4) * (20 if config.optimizer.optimizer == "sgd" else 1)
+    learning_rate = (1e-4 if weights and name in SWINS else 5e-4) * (20 if config.optimizer.optimizer == "sgd" else 1)
     resolved = replace(
         config,
         encoder=replace(start.resolved(encoder, backbone, weights), pretrained=False, drop_path=spec.drop_path),
         network=replace(config.network, **parts),
-        optimizer=replace(config.optimizer, learning_rate=config.optimizer.learning_rate or rate),
+        optimizer=replace(config.optimizer, learning_rate=config.optimizer.learning_rate or learning_rate),
     )
     return model, describe(architecture, backbone, spec, preprocessing), resolved
 

@@ -249,7 +249,7 @@ class DenseOptimizerConfig(BackboneOptimizerConfig):
         require_range(self, "learning_rate", "decay_steps", low=0, above=True)
 
     def grouping(self) -> Grouping:
-        return Grouping(self.rates_with(self.learning_rate), self.decay, layer_decay=self.layer_decay)
+        return Grouping(self.learning_rates_with(self.learning_rate), self.decay, layer_decay=self.layer_decay)
 
 
 @dataclass(frozen=True, kw_only=True)

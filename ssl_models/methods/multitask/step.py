@@ -12,16 +12,18 @@ from ssl_models.methods.multitask.weighting import Famo, Uncertainty
 from ssl_models.training.run import Run
 
 
-def train_step(run: Run, model: MultiTask, views: Sequence[View], turns: Tensor, rates: Mapping[str, float]) -> None:
+def train_step(
+    run: Run, model: MultiTask, views: Sequence[View], turns: Tensor, learning_rates: Mapping[str, float]
+) -> None:
     """`views` are this process's micro-batches."""
     counts = mean_counts(model.spec.tasks, [view.labels for view in views], model.class_weights())
-    parts = [(images, labels, counts, turns) for images, labels in views]
+    micro_batches = [(images, labels, counts, turns) for images, labels in views]
     if model.needs_whole_batch:
-        run.backward_whole(parts)
+        run.backward_whole(micro_batches)
     else:
-        for part in parts:
-            run.backward(*part)
-    applied, present = run.optimizer_step(**rates), counts[:, 0] > 0
+        for inputs in micro_batches:
+            run.backward(*inputs)
+    applied, present = run.optimizer_step(**learning_rates), counts[:, 0] > 0
 
     def losses(outputs: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([outputs[f"train/{name}"] for name in model.tasks])
@@ -29,4 +31,4 @@ def train_step(run: Run, model: MultiTask, views: Sequence[View], turns: Tensor,
     if isinstance(model.weighting, Uncertainty):
         model.weighting.update(losses(run.outputs), present & applied)
     elif isinstance(model.weighting, Famo):
-        model.weighting.update(losses(run.outputs), losses(run.forward_again(parts)), present, applied)
+        model.weighting.update(losses(run.outputs), losses(run.forward_again(micro_batches)), present, applied)

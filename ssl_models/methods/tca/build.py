@@ -18,7 +18,7 @@ from ssl_models.weights.files import Description, absolute_or_hub_id
 
 log = logging.getLogger(__name__)
 
-_EPOCHS, _LARGEST_BANK, _RATE_AT_WIDTH_1 = 20, 65_536, 0.128
+_EPOCHS, _LARGEST_BANK, _LEARNING_RATE_AT_WIDTH_1 = 20, 65_536, 0.128
 
 
 def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaConfig]:
@@ -39,12 +39,12 @@ def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaC
     sizes = {name: getattr(spec, name) for name in ("encoder", *USUAL[spec.encoder])}
     momentum = config.optimizer.momentum
     momentum = USUAL_MOMENTUM if config.optimizer.optimizer == "sgd" and momentum is None else momentum
-    rate = config.optimizer.learning_rate or _RATE_AT_WIDTH_1 / spec.frame_width
+    learning_rate = config.optimizer.learning_rate or _LEARNING_RATE_AT_WIDTH_1 / spec.frame_width
     resolved = replace(
         config,
         network=EncoderConfig(weights=config.network.weights and absolute_or_hub_id(config.network.weights), **sizes),
         contrast=contrast,
-        optimizer=replace(config.optimizer, momentum=momentum, learning_rate=rate),
+        optimizer=replace(config.optimizer, momentum=momentum, learning_rate=learning_rate),
         run=replace(run, epochs=run.epochs or (None if run.max_steps else _EPOCHS)),
     )
     return model, describe(spec), resolved

@@ -46,14 +46,14 @@ class Tca(nn.Module):
     def remember(self, keys: Tensor, families: Tensor, step: int, applied: Tensor) -> None:
         """Put a step's negatives of all processes into the bank, after those of the earlier steps.
 
-        `keys` is (parts, n, D) and `families` (parts, n). The bank wraps around, and keeps the newest.
+        `keys` is (micro-batches, n, D) and `families` (micro-batches, n). The bank wraps around, and keeps the newest.
         """
         keys, families = (all_stack(x, process_count()).transpose(0, 1).flatten(0, 2) for x in (keys, families))
         size, lost = len(self.bank), max(len(keys) - len(self.bank), 0)
         slots = (torch.arange(lost, len(keys), device=keys.device) + step * len(keys) % size) % size
-        sound = applied & keys.isfinite().all()
+        is_usable = applied & keys.isfinite().all()
         for stored, new in ((self.bank, keys), (self.bank_families, families)):
-            stored.index_copy_(0, slots, torch.where(sound, new[lost:].to(stored.dtype), stored[slots]))
+            stored.index_copy_(0, slots, torch.where(is_usable, new[lost:].to(stored.dtype), stored[slots]))
 
     def follow(self, applied: Tensor) -> None:
         """Move the key encoder's weights towards the encoder's."""

@@ -22,8 +22,8 @@ def vicreg_loss(first: Tensor, second: Tensor, config: VicregModelConfig, proces
         centred = views - over_processes(views.mean(1, keepdim=True), processes) / processes
         products = [mean_products(view, view, processes) for view in centred]
         unbiased = rows / (rows - 1)
-        deviations = (unbiased * torch.stack([diagonal for diagonal, _ in products]) + _EPS).sqrt()
-        variance = (1 - deviations).relu().mean()
+        stds = (unbiased * torch.stack([diagonal for diagonal, _ in products]) + _EPS).sqrt()
+        variance = (1 - stds).relu().mean()
         covariance = unbiased**2 * (products[0][1] + products[1][1]) / width
     loss = config.invariance_weight * invariance + config.variance_weight * variance
     return {

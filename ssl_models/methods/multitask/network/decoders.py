@@ -106,7 +106,7 @@ class PromptDecoder(_AfterFusion):
     def __init__(self, widths: Sequence[int], spec: NetworkSpec) -> None:
         super().__init__(widths, spec)
         width, depths, blocks = spec.decoder_width, spec.decoder_depths, sum(spec.decoder_depths)
-        rates = (spec.decoder_drop_path * (1 - index / max(blocks - 1, 1)) for index in range(blocks))
+        drop_paths = (spec.decoder_drop_path * (1 - index / max(blocks - 1, 1)) for index in range(blocks))
         shape, dropouts = (
             (spec.decoder_window, min(spec.image_size) // 4),
             (spec.decoder_dropout, spec.decoder_attention_dropout),
@@ -115,7 +115,7 @@ class PromptDecoder(_AfterFusion):
         for depth, heads in zip(depths, spec.decoder_heads, strict=True):
             attentions = (WindowAttention(width, heads, *shape, index % 2 == 1, *dropouts) for index in range(depth))
             self.layers.append(
-                Stage([Block(x, next(rates), spec.decoder_mlp_ratio, spec.decoder_dropout) for x in attentions])
+                Stage([Block(x, next(drop_paths), spec.decoder_mlp_ratio, spec.decoder_dropout) for x in attentions])
             )
         names = [task.name for task in spec.tasks]
         self.all_prompt_embeddings = Prompts(names, spec.decoder_prompts, depths, [width] * len(depths))

@@ -159,12 +159,12 @@ class SwinEncoder(nn.Module):
         super().__init__()
         names = [task.name for task in spec.tasks]
         self.widths, self.is_plain = [form.width << stage for stage in range(4)], spec.has_plain_encoder
-        rates = (spec.drop_path * index / (sum(form.depths) - 1) for index in range(sum(form.depths)))
+        drop_paths = (spec.drop_path * index / (sum(form.depths) - 1) for index in range(sum(form.depths)))
         self.patch_embed, self.layers = _Stem(channels, form.width), nn.ModuleList()
         for stage, (width, depth, heads) in enumerate(zip(self.widths, form.depths, form.heads, strict=True)):
             side, adapter = min(spec.image_size) // (4 << stage), _adapter_maker(spec, names, width)
             attentions = (WindowAttention(width, heads, WINDOW, side, index % 2 == 1, 0, 0) for index in range(depth))
-            blocks = [Block(attention, next(rates), adapter=adapter) for attention in attentions]
+            blocks = [Block(attention, next(drop_paths), adapter=adapter) for attention in attentions]
             self.layers.append(Stage(blocks, PatchMerging(width // 2) if stage else None))
         self.all_prompt_embeddings = Prompts(names, spec.prompts, form.depths, self.widths)
         reset_linear_layers(self)

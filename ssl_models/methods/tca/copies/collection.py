@@ -79,7 +79,7 @@ class Collection:
 
     def _find_background(self) -> dict[str, Tensor]:
         usable = self._index.indices if self._index else self.videos.without_copies()
-        sample = [self._stored(x) for x in usable[:: len(usable) // _SAMPLED_VIDEOS + 1].tolist() if self._is_sound(x)]
+        sample = [self._stored(x) for x in usable[:: len(usable) // _SAMPLED_VIDEOS + 1].tolist() if self._is_usable(x)]
         sample = [F.normalize(x[:: len(x) // _SAMPLED_FRAMES + 1]) for x in sample]
         width = sample[0].shape[1] if sample else self.videos.width
         cards, centre = torch.zeros(1, width, device=self.device), torch.zeros(width, device=self.device)
@@ -95,7 +95,7 @@ class Collection:
         usual = (F.normalize(torch.cat(sample) - centre) @ cards.T).amax(1).quantile(0.4)
         return {"cards": cards, "centre": centre, "blank": ((1 + usual) / 2).clamp(_BLANK, 0.98)}
 
-    def _is_sound(self, index: int) -> bool:
+    def _is_usable(self, index: int) -> bool:
         try:
             return len(self.videos.checked(index)) > 0
         except BrokenVideo:

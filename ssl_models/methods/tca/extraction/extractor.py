@@ -100,7 +100,7 @@ class Extractor:
     features: FrameFeatures
     description: Description
     whitening: Whitening | None
-    """None until it is fitted, or for good if the record has no components."""
+    """None until it is fitted, or always if the record has no components."""
     record: StoreRecord
 
     @classmethod
