@@ -106,6 +106,8 @@ def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
     earlier = [x for x in commands(PAGES["multitask"]) if "nyud_pgt" in x[1]] if page == "multitask_scores" else []
     for number, (script, flags) in enumerate([*earlier, *commands(PAGES[page])]):
         flags = [re.sub("^/datasets", "datasets", flag) for flag in flags] + TINY.get(script.stem, "").split()
+        if "--epochs" in flags:  # TINY sets the length.
+            del flags[flags.index("--epochs") : flags.index("--epochs") + 2]
         if "--weights" in flags and script.stem.startswith("pretrain"):
             flags = re.sub(r" --backbone resnet18| --output-stride 32", "", " ".join(flags)).split()
         for run in (tmp_path / flag for flag in flags if flag.startswith("runs/")):
