@@ -21,7 +21,7 @@ def forward(network: Any, images: Tensor, task: str) -> Tensor:
     for index, stage in enumerate(encoder.layers):
         x = _stage(stage, stage.downsample(x), encoder.all_prompt_embeddings, index, task)
         maps.append(x)
-    x = _fuse(decoder.transform, maps)
+    x = _fuse(decoder.transform, maps, task)
     if network.spec.decoder == "gate":
         x = _gate(decoder, x, task)
     else:
@@ -77,11 +77,12 @@ def _attend(attention: Any, x: Tensor, prompts: Tensor | None) -> Tensor:
     return (x.roll((shift, shift), (1, 2)) if shift else x)[:, :height, :width]
 
 
-def _fuse(fusion: Any, maps: list[Tensor]) -> Tensor:
+def _fuse(fusion: Any, maps: list[Tensor], task: str) -> Tensor:
     projected = (linear(x).permute(0, 3, 1, 2) for linear, x in zip(fusion.linears, maps, strict=True))
     mix, norm = fusion.linear_fuse
     x = mix(torch.cat([F.interpolate(x, maps[0].shape[1:3], mode="bilinear") for x in projected], 1))
-    return F.leaky_relu(F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.training))
+    kept = norm.tasks[task] if norm.tasks else norm
+    return F.leaky_relu(F.batch_norm(x, kept.running_mean, kept.running_var, norm.weight, norm.bias, norm.training))
 
 
 def _gate(decoder: Any, x: Tensor, task: str) -> Tensor:

@@ -50,7 +50,11 @@ def gradients(network):
     return {name: parameter.grad for name, parameter in network.named_parameters()}
 
 
-@pytest.mark.parametrize("spec", [PGT, TIT, replace(TIT, adapter="none")], ids=["pgt", "tit", "plain encoder"])
+@pytest.mark.parametrize(
+    "spec",
+    [PGT, TIT, replace(TIT, adapter="none"), replace(TIT, task_statistics=True)],
+    ids=["pgt", "tit", "plain encoder", "task statistics"],
+)
 def test_one_pass_for_all_tasks_equals_a_plain_pass_for_each(spec):
     torch.manual_seed(0)
     ours, (images, labels), turns = stirred(MultiTask(MICRO, spec)), random_batch(2), torch.tensor([2, 0, 3, 1])
