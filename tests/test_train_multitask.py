@@ -119,16 +119,15 @@ def test_a_plain_swin_encoder_is_the_same_in_torchvision_at_a_size_that_pads(swi
 @pytest.mark.slow
 def test_each_optimizer_with_clipping_is_torchs(train_dense, tmp_path, name, kind):
     flags = f"{SWIN} --optimizer {name} --max-gradient-norm 0.5 --weight-decay 0.1 --max-steps 2 --learning-rate 1e-30"
-    train_dense(tmp_path / "start", f"{flags} --max-steps 1", float64=True).succeeded()
-    train_dense(tmp_path, f"{flags} --learning-rate 0.01", float64=True, gradients=tmp_path / "gradients").succeeded()
-    names = [name for name, _ in ssl_models.load(tmp_path).named_parameters()]
-    first, last = (
-        torch.cat([stored_state(run)[name].flatten() for name in names]) for run in (tmp_path / "start", tmp_path)
-    )
+    start, run = tmp_path / "start", tmp_path / "run"
+    train_dense(start, f"{flags} --max-steps 1", float64=True).succeeded()
+    train_dense(run, f"{flags} --learning-rate 0.01", float64=True, gradients=tmp_path / "gradients").succeeded()
+    names = [name for name, _ in ssl_models.load(run).named_parameters()]
+    first, last = (torch.cat([stored_state(own)[name].flatten() for name in names]) for own in (start, run))
     optimizer = kind([first], weight_decay=0.1, **({"momentum": 0.9} if name == "sgd" else {}))
     for step, gradient in sorted(load_file(tmp_path / "gradients").items()):
-        assert metrics(tmp_path, "gradient_norm")[int(step)] > 1 > gradient.norm().item() == pytest.approx(0.5)
-        first.grad, optimizer.param_groups[0]["lr"] = gradient, metrics(tmp_path, "learning_rate")[int(step)]
+        assert metrics(run, "gradient_norm")[int(step)] > 1 > gradient.norm().item() == pytest.approx(0.5)
+        first.grad, optimizer.param_groups[0]["lr"] = gradient, metrics(run, "learning_rate")[int(step)]
         optimizer.step()
     assert_close(first, last, rtol=0, atol=1e-9)
 
