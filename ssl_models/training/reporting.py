@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from torchvision.transforms.functional import to_pil_image
 from ssl_models.console import NOT_BESIDE_A_BAR, Bar
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
+from ssl_models.training.launcher import how_launched
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ _FILE_NAME = "metrics.jsonl"
 EVALUATION = "eval/"
 """The prefix of an evaluation's scores."""
 _SECONDS_BEFORE_ESTIMATE = 5
+_SLOW_STEP_SECONDS = 4
+"""With one process, Accelerate's launcher leaves 5 seconds after Ctrl-C to end the step and save."""
 _SHOWN = ("val_loss", "val_top1", "val_top5")
 
 
@@ -152,6 +156,11 @@ class RunProgress:
             self._estimated = True
             if left := self._plan.total_steps - self._step:
                 log.info(f"At this speed the remaining {left:,} steps will take about {_spoken(self._seconds_left())}.")
+                if self._seconds_left() / left > _SLOW_STEP_SECONDS and how_launched().has_launcher:
+                    log.info(
+                        f"To stop and save, run `kill -USR1 {os.getpid()}`. With steps this slow, Ctrl-C may lose "
+                        "the work since the last checkpoint."
+                    )
         self.bar.update(self._loss + self._speed(self._whole), self._step)
 
     def report(self, means: Mapping[str, float]) -> dict[str, float]:
