@@ -92,19 +92,20 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
         for name, value in now["settings"].items()
         if name not in unchecked and value != before[name] and not (value is False and before[name] is None)
     ]
+    other_data = [name for name, fingerprint in now["data"].items() if fingerprint != earlier["data"].get(name)]
     if changes:
+        changes += [f"  The data set of {flag(name)} differs too, and some defaults follow it." for name in other_data]
         # The first release had other defaults for trained weights.
         raise (UserError if "trained_blocks" in earlier["settings"] else OtherData)(
             f"The run in {folder} cannot continue with settings that would change its result:\n"
             + "\n".join(changes)
             + f"\nRestore them (its config.yaml works as --config), or {_ANOTHER_FOLDER}."
         )
-    for name, fingerprint in now["data"].items():
-        if fingerprint != earlier["data"][name]:
-            raise OtherData(
-                f"The data set of {flag(name)} is not the one that the run in {folder} began with: samples were added, "
-                f"removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
-            )
+    if other_data:
+        raise OtherData(
+            f"The data set of {flag(other_data[0])} is not the one that the run in {folder} began with: samples were "
+            f"added, removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
+        )
     confirm_same_data()
     was, wanted = earlier["total_steps"], now["total_steps"]
     if wanted < was or (wanted > was and not config.output.extend):

@@ -102,7 +102,7 @@ class UsersOwn:
         sources, found = self._sources(tasks), self.found
         for task, source in sources.items():
             if source != task.source.casefold():
-                log.info(f"The labels of {task.name} in {found.location} are those named {source}.")
+                log.info(f'The labels of {task.name} are read from the "{source}" masks in {found.location}.')
             if task.legend is not None and task.table not in (FROM_LABELS, *BUILT_IN):
                 refuse_other_numbers(task.legend, found.class_tables(source), found.location)
         return {split: partial(self._select, split, sources) for split in found.splits}
