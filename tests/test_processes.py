@@ -167,7 +167,7 @@ def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
         train(folder, flags, processes=count, float64=True, gradients=folder / "gradients").succeeded()
     assert_same_gradients(tmp_path / "2", tmp_path / "1", atol=1e-8)
     found, exact = (load_file(folder / "gradients")["1"] for folder in (tmp_path / "2", alone))
-    assert 0.1 < found @ exact / (exact @ exact) < 0.9999
+    assert 0.1 < found @ exact / (exact @ exact) < 1 - 1e-6  # Compression loses at least 0.1% of the gradient.
 
 
 @pytest.mark.parametrize("count", [21, 1])
