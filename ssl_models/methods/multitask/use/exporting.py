@@ -60,7 +60,7 @@ def export_network(location: str, folder: Path, size: Sequence[int] | None, chec
     described = {
         x.name: {"kind": x.kind} | ({"classes": x.full_legend.describe()} if x.has_classes else {}) for x in tasks
     }
-    log.info("Tracing the network. For a Swin that takes a few minutes.")
+    log.info("Tracing the network, which can take a few minutes.")
     try:
         content = onnx_bytes(
             trained, _AllTasks(network), network.tasks, fixed or _TRACED_SIZE, not fixed, tasks=json.dumps(described)
