@@ -124,7 +124,7 @@ class RandomViews(nn.Module):
             raise ValueError("the views of a group must share one size")
         self.groups, self.preprocessing = [tuple(group) for group in groups], preprocessing
         self.standardize = Standardize(preprocessing)
-        self._render = self.render
+        self.prepared_render = self.render
         specs = [spec for group in groups for spec in group]
         self._turns = any(spec.vertical_flip or spec.turn for spec in specs)
         for name, rows in {
@@ -139,13 +139,13 @@ class RandomViews(nn.Module):
             )
 
     def compile_rendering(self, **options: Any) -> None:
-        """`options` go to `torch.compile`."""
-        self._render = torch.compile(self.render, **options)
+        """Compiles `prepared_render`, which is otherwise `render`. `options` go to `torch.compile`."""
+        self.prepared_render = torch.compile(self.render, **options)
 
     @torch.no_grad()
     def forward(self, batch: ImageBatch) -> ViewBatch:
         draws = self.draw(batch.keys, batch.sizes)
-        views = self._render(batch.canvas(), draws)
+        views = self.prepared_render(batch.canvas(), draws)
         return ViewBatch(views, geometry.crop_boxes(draws.crops, draws.flipped, batch.sizes, draws.orientation))
 
     def draw(self, keys: Tensor, sizes: Tensor) -> Draws:

@@ -36,7 +36,6 @@ class Targets:
         self._config, self._network, self._stored, self._accelerator = config, teacher.network, stored, accelerator
         self._teach = compiled_if_wanted(self._features, accelerator)
         view = two_views(config.views, config.views.image_size, config.views.crop_area)[0]
-        # An image's key decides its view, so each network gets the same one at its own size and normalisation.
         kinds = dict.fromkeys([preprocessing, *[teacher.preprocessing] * (not config.teaching.cache_teacher)])
         self._views = [prepare_views(RandomViews([[replace(view, size=x.image_size)]], x), accelerator) for x in kinds]
 
@@ -44,7 +43,7 @@ class Targets:
     def __call__(self, batches: Iterable[ImageBatch]) -> tuple[list[Example], Tensor]:
         """Also the (N, D) pooled features of the step's batch over all processes, in its order."""
         micro_batches = list(batches)
-        views = [[render(batch).views[0] for batch in micro_batches] for render in self._views]
+        views = [list(images) for images in zip(*map(self._render, micro_batches), strict=True)]
         if self._config.views.mixup:
             shares = [uniform(batch.keys, FIRST_OWN_DRAW, 1) for batch in micro_batches]
             views = [mixed(images, shares) for images in views]
@@ -55,6 +54,11 @@ class Targets:
                 taught = list(map(self._teach, views[-1]))
         examples: list[Example] = [(images, *own) for images, own in zip(views[0], taught, strict=True)]
         return examples, whole_batch([pooled for pooled, _ in taught])
+
+    def _render(self, batch: ImageBatch) -> list[Tensor]:
+        """The same view for each network, at its own size and normalisation."""
+        canvas, draws = batch.canvas(), self._views[0].draw(batch.keys, batch.sizes)
+        return [views.prepared_render(canvas, draws)[0] for views in self._views]
 
     def _features(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         found = features(self._network, images)
