@@ -69,7 +69,8 @@ def test_a_step_that_inductor_compiles_has_no_host_sync_or_recompile_and_replays
     if train.method.takes_images:
         assert counts["graph_replays"] == 2  # Forward and backward.
         assert counts["graphs_recorded"] == 3  # torch records an empty one too, which keeps its memory pool alive.
-        assert counts["launches"] <= 400
+        # DINOv2 draws its masks outside the graphs too, as all methods draw their views.
+        assert counts["launches"] <= (450 if train.method.script == "pretrain_dinov2" else 400)
     else:  # A batch of videos has a new size each time, and each size would need graphs of its own.
         assert counts["graphs_recorded"] == 0
 

@@ -63,11 +63,14 @@ def test_a_run_that_began_in_float32_resumes_in_it_unless_bf16_is_asked_for(trai
 @pytest.mark.compiled
 @pytest.mark.slow_repeat
 @pytest.mark.slow
-def test_a_compiled_run_resumes_uncompiled(train, unbroken, tmp_path):
-    compiled = train(tmp_path, environment={"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"}, signal=[2, signal.SIGTERM])
-    assert "float32, compiled" in compiled.output
-    train(tmp_path, signal=[3, signal.SIGTERM])
-    assert_close(stored_state(tmp_path), stored_state(unbroken, 3), rtol=1e-3, atol=1e-3)
+def test_a_compiled_run_resumes_uncompiled(train, tmp_path):
+    """In float64, since in float32 a rounding can cross a ReLU's corner and change a gradient by a tenth."""
+    whole, parts, stop = tmp_path / "whole", tmp_path / "parts", [2, signal.SIGTERM]
+    compiled = train(parts, environment={"ACCELERATE_DYNAMO_BACKEND": "AOT_EAGER"}, float64=True, signal=stop)
+    assert ", compiled" in compiled.output
+    for folder in (whole, parts):
+        train(folder, float64=True, signal=[3, signal.SIGTERM])
+    assert_close(stored_state(parts, 3), stored_state(whole, 3), rtol=0, atol=train.method.weight_error)
 
 
 @pytest.mark.compiled
