@@ -16,9 +16,8 @@ from torch.testing import assert_close
 from torchvision.transforms.functional import to_tensor
 
 import ssl_models
-from ssl_models.methods.distill import loss
+from ssl_models.methods.distill import loss, targets
 from ssl_models.methods.distill.monitor import neighbour_matches
-from ssl_models.methods.distill.targets import mixed
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +59,7 @@ def test_the_dense_relations_ignore_a_rotation():
 def test_mixup_does_not_depend_on_the_micro_batches(size):
     images, shares = torch.randn(6, 3, 2, 2), torch.rand(6, 1)
     wanted = images.lerp(images[[1, 0, 3, 2, 5, 4]], shares[..., None, None])
-    assert_close(torch.cat(mixed(list(images.split(size)), list(shares.split(size)))), wanted)
+    assert_close(torch.cat(targets.mixed(list(images.split(size)), list(shares.split(size)))), wanted)
 
 
 def test_neighbour_matching_needs_no_common_space_and_is_low_by_chance():
@@ -119,6 +118,16 @@ def test_the_cached_rows_are_the_teachers_features_of_those_images(teacher, tmp_
     mean, std = (torch.tensor(network.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
     cached = load_file(tmp_path / ".run/teacher_features/training.safetensors")["features"]
     assert_close(cached, network((pixels - mean) / std), rtol=0, atol=1e-4)
+
+
+def test_both_networks_get_the_same_view_at_their_own_sizes(teacher, images, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(targets, "mixed", lambda views, _: seen.extend(views) or views)
+    settings = {"backbone": "test_resnet", "image_size": 32, "max_steps": 1, "batch_size": 16, "num_workers": 0}
+    ssl_models.train("distill", data=images, teacher=teacher, mixed_precision="no", output_dir=tmp_path, **settings)
+    assert [view.shape[-1] for view in seen] == [32, 56]
+    coarse = [F.adaptive_avg_pool2d(view, 4).flatten(2) for view in seen]
+    assert F.cosine_similarity(*((x - x.mean(2, keepdim=True)).flatten(1) for x in coarse)).min() > 0.98
 
 
 @pytest.mark.parametrize(
