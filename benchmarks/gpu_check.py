@@ -32,7 +32,7 @@ from ssl_models.training.command import run_command
 FORMAT_VERSION = 1
 _SECONDS = 510
 _UNFINISHED = "unfinished"
-_REHEARSAL = {"image_size": 56, "batch_size": 2, "num_workers": 0, "steps": 1, "stored_videos": 64}
+_REHEARSAL = {"batch_size": 2, "num_workers": 0, "steps": 1, "stored_videos": 64}
 _RIVAL = {"warmup_steps": 17, "steps": 16}
 _TARGETS = {"clove": "1,800 a second", "barlow_twins": "3,200 a second", "pgt": "65 ms", "tit": "65 ms"}
 _TARGETS |= {
@@ -108,13 +108,17 @@ def time_cold_start(settings: dict[str, Any], limit: float) -> Result:
     return {"seconds_to_first_step": timing["seconds_to_first_step"]}
 
 
+def job_settings(check: Check, method: str, **given: Any) -> dict[str, Any]:
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "gpu_check" / method)}
+    given |= {"data": check.data, "seconds": 6, "environment": cache}
+    if check.rehearse:  # DINOv2 takes whole patches of 14 pixels, and the dense networks take multiples of 32.
+        given |= {**_REHEARSAL, "image_size": 56 if method in ("dinov2", "distill") else 64}
+    return choose_settings(method, given)
+
+
 def list_jobs(check: Check) -> dict[str, Job]:
     """The most important first."""
-
-    def settings(method: str, **given: Any) -> dict[str, Any]:
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "gpu_check" / method)}
-        given |= {"data": check.data, "seconds": 6, "environment": cache, **(_REHEARSAL if check.rehearse else {})}
-        return choose_settings(method, given)
+    settings = partial(job_settings, check)
 
     def timed(method: str, side: str, **given: Any) -> Job:
         return Job(partial(apart, partial(train, side), settings(method, **given)), 75)

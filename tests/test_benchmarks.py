@@ -147,6 +147,12 @@ def test_results_from_other_hardware_are_kept_apart_and_another_file_is_left_alo
     assert file.read_text() == "[1]"
 
 
+@pytest.mark.parametrize("method", sides.METHODS)
+def test_every_method_accepts_the_rehearsals_settings(method, images, tmp_path):
+    settings = gpu_check.job_settings(gpu_check.Check(data=images, rehearse=True), method)
+    assert sides.files_and_config(settings, tmp_path)[1].run.batch_size == 2
+
+
 @pytest.mark.slow
 def test_the_first_job_covers_every_script_and_gives_a_broken_ones_own_error(tmp_path):
     assert next(iter(gpu_check.list_jobs(gpu_check.Check()))) == "scripts"
