@@ -111,8 +111,9 @@ def time_cold_start(settings: dict[str, Any], limit: float) -> Result:
 def job_settings(check: Check, method: str, **given: Any) -> dict[str, Any]:
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "gpu_check" / method)}
     given |= {"data": check.data, "seconds": 6, "environment": cache}
-    if check.rehearse:  # DINOv2 takes whole patches of 14 pixels, and the dense networks take multiples of 32.
-        given |= {**_REHEARSAL, "image_size": 56 if method in ("dinov2", "distill") else 64}
+    if check.rehearse:
+        # DINOv2 takes patches of 14 pixels, and lightly's masks need 40 of them. Dense tasks take multiples of 32.
+        given |= {**_REHEARSAL, "image_size": 98 if method in ("dinov2", "distill") else 64}
     return choose_settings(method, given)
 
 
