@@ -3,6 +3,7 @@
 python benchmarks/gpu_counts.py --data FOLDER --json FILE
 
 An eager row takes half a minute, and a compiled one several. The last column is a model of an H100, not a measurement.
+The distillation rows download their teacher, DINOv2-small.
 """
 
 import json
@@ -24,17 +25,22 @@ from ssl_models.training.command import run_command
 
 _ROOT = Path(__file__).parents[1]
 _PHOTOS = "--data photos.txt --batch-size 256"
+_VIT = "--backbone vit_small_patch14_dinov2 --prototypes 65536"
 _DENSE = "--data builtin:shapes --tasks segmentation:classes=40 depth normals edges --backbone swin_t"
 _DENSE += " --image-size 448 576 --batch-size 2"
 _COMMANDS = {
     "clove": f"pretrain_clove --config imagenet_200ep {_PHOTOS}",
     "barlow_twins": f"pretrain_barlow_twins --config imagenet --projector-widths 2048 4096 8192 {_PHOTOS}",
+    "vicreg": f"pretrain_vicreg --backbone resnet50 {_PHOTOS}",
+    "dinov2": f"pretrain_dinov2 {_VIT} --data photos.txt --batch-size 128",
+    "distill": f"distill --teacher facebook/dinov2-small --backbone resnet50 {_PHOTOS}",
     "pgt": f"train_multitask --architecture pgt {_DENSE}",
     "tit": f"train_multitask --architecture tit {_DENSE}",
     "tca": "train_tca --config vcdb_fork --data features.hdf5 --pairs pairs.csv",
 }
 _MODES = {"eager": [], "compiled": ["--compile", "default"], "graphs": ["--compile", "reduce-overhead"]}
-_USUAL = ("clove:eager", "clove:compiled", "barlow_twins:eager", "barlow_twins:compiled", "pgt:eager", "pgt:graphs")
+_PRETRAINING = ("clove", "barlow_twins", "vicreg", "dinov2", "distill")
+_USUAL = tuple(f"{method}:{mode}" for method in _PRETRAINING for mode in ("eager", "compiled"))
 _HEADER = "| bf16, with the views | launches | in CUDA graphs | syncs | recompiles | TFLOP | library GB | other GB "
 _HEADER += "| peak GiB | modelled ms |"
 
@@ -45,7 +51,7 @@ class Counting:
     """A folder of photos, repeated as often as needed. Unset: made JPEGs."""
     json: Path | None = None
     """Write all counts to this file, those of each kernel too."""
-    rows: tuple[str, ...] = (*_USUAL, "tit:graphs", "tca:compiled")
+    rows: tuple[str, ...] = (*_USUAL, "pgt:eager", "pgt:graphs", "tit:graphs", "tca:compiled")
     """Each is METHOD:MODE, where the mode is eager, compiled or graphs."""
 
     def __post_init__(self) -> None:
