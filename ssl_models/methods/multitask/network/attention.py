@@ -53,7 +53,8 @@ class WindowAttention(nn.Module):
         if prompts is not None:
             extra = self._project(prompts, count, rows * columns)
             keys_and_values = torch.cat([keys_and_values, extra.to(qkv.dtype)], 3)
-            bias = F.pad(bias, (0, prompts.shape[1]))
+            # Not F.pad: for a padded lookup, torch 2.11's Inductor writes C++ that does not compile.
+            bias = torch.cat([bias, bias.new_zeros(*bias.shape[:2], prompts.shape[1])], 2)
         key, value = keys_and_values.unbind()
         dropout = self.attention_dropout if self.training else 0.0
         x = _attend(query, key, value, bias[None].to(query.dtype), dropout)
