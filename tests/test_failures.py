@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import signal
 import time
+from multiprocessing import resource_sharer
+from multiprocessing.connection import Client
 
 import numpy as np
 import pytest
@@ -40,6 +42,21 @@ def without_shared_memory(folder):
 
     torch.UntypedStorage._share_fd_cpu_ = full
     torch.testing.assert_close(batches_with(2, folder), batches_with(0, folder))
+
+
+def interrupted_while_taking_a_batch(folder):
+    def hang_up(ident):
+        Client(ident[0], authkey=multiprocessing.current_process().authkey).close()
+        time.sleep(0.5)
+        raise KeyboardInterrupt
+
+    resource_sharer._resource_sharer.get_connection = hang_up
+    with pytest.raises(KeyboardInterrupt):
+        batches_with(2, folder)
+
+
+def test_a_worker_prints_no_traceback_when_its_parent_is_interrupted(tmp_path):
+    assert not call_apart(interrupted_while_taking_a_batch, write_images(tmp_path, 6)).succeeded().output
 
 
 def test_workers_run_whatever_pythons_start_method(tmp_path):

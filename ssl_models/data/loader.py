@@ -70,7 +70,7 @@ def load_batches(
                 prefetch_factor=READ_AHEAD if workers else None,
                 multiprocessing_context=PROCESSES if workers else None,
                 collate_fn=_ready_to_send,
-                worker_init_fn=partial(end_with_parent, os.getpid(), closed),
+                worker_init_fn=partial(_begin_worker, os.getpid(), closed),
                 generator=torch.Generator(),  # Otherwise starting a loader would draw from the model's generator.
             )
             batches = map(_raise_if_error, loader)
@@ -124,7 +124,17 @@ def _ready_to_send(batch: Any) -> Any:
     return batch
 
 
-def end_with_parent(parent: int, closed: Any, _worker: int = 0) -> None:
+def _begin_worker(parent: int, closed: Any, _worker: int) -> None:
+    def report(kind: type[BaseException], *details: Any) -> None:
+        """A signal, or another worker's death, can make the parent hang up while it takes a batch. It says why."""
+        if not issubclass(kind, ConnectionError | EOFError):
+            sys.__excepthook__(kind, *details)
+
+    sys.excepthook = report  # The thread that hands shared memory over calls it.
+    end_with_parent(parent, closed)
+
+
+def end_with_parent(parent: int, closed: Any) -> None:
     """Deaf to SIGTERM, a worker stuck in a read must end itself."""
 
     def watch() -> None:
