@@ -18,7 +18,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from ssl_models.distributed import chain_collectives
+from ssl_models import distributed
 from ssl_models.errors import UserError
 from ssl_models.nn.blocks import compile_apart, repeated_blocks
 from ssl_models.storage import cache_folder
@@ -46,17 +46,19 @@ def is_compiled(accelerator: Accelerator) -> bool:
 
 class _ChainCollectives(CustomGraphPass):
     def __call__(self, graph: torch.fx.Graph) -> None:
-        chain_collectives(graph)
+        distributed.chain_collectives(graph)
 
     def uuid(self) -> str:
-        """Part of the cache's key."""
-        return inspect.getsource(chain_collectives)
+        """Part of the cache's key, which would not notice a change in the collectives' backward pass either."""
+        return inspect.getsource(distributed)
 
 
 def configure_compiler() -> None:
     # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
     torch._dynamo.config.optimize_ddp = False
     inductor_config.post_grad_custom_post_pass = _ChainCollectives()
+    # Otherwise our BatchNorm keeps the traced backward pass out of the cache, and each resume derives it again.
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     # A graph whose sizes vary would be recorded anew for each. Partitioning would also take loop indices for such
     # sizes, and so leave nearly every kernel outside the CUDA graphs.
     inductor_config.triton.cudagraph_skip_dynamic_graphs = True
