@@ -105,5 +105,6 @@ def test_the_tuned_path_learns_as_eager_float32_does(tmp_path, gpu):
     runs = [Launched("pretrain_clove", ["--output-dir", tmp_path / x], environment=visible, **ways[x]) for x in ways]
     assert ["bf16, compiled" in run.wait().succeeded().output for run in runs] == [False, True]
     (first, plain), (_, tuned) = (metrics(tmp_path / name, "eval/knn_top1").values() for name in ways)
+    print(f"k-NN accuracy: {first:.1f} untrained, {plain:.1f} eager in float32, {tuned:.1f} compiled in bf16")
     assert tuned > first + 5
     assert tuned == pytest.approx(plain, abs=4)
