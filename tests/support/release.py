@@ -48,8 +48,8 @@ RUNS = {
     ),
 }
 """Each run's script, its data, and the flags that made it. The first four are older than this file."""
-IN_FLOAT32 = {"finetune"}
-"""In float64 its starting weights would have another digest."""
+IN_FLOAT32 = {"finetune", "linear", "distill"}
+"""In float64 their starting weights or teachers would have another digest."""
 
 
 def run(stored, script, flags, **probe):
@@ -100,7 +100,11 @@ def resumed_change(stored, name):
         stored, script, f"--config {name}/config.yaml {data} --output-dir {name}", float64=name not in IN_FLOAT32
     ).output
     assert "Resuming at step 2" in output
-    before, after = (load_file(stored / name / f"checkpoints/step-{step}/model.safetensors") for step in (2, 4))
+    return change_of_weights(stored / name)
+
+
+def change_of_weights(folder):
+    before, after = (load_file(folder / f"checkpoints/step-{step}/model.safetensors") for step in (2, 4))
     assert before.keys() == after.keys()
     return sum(
         np.random.default_rng(zlib.crc32(key.encode())).standard_normal((8, x.size)) @ (x - before[key]).ravel()
