@@ -13,7 +13,7 @@ import tifffile
 
 import ssl_models
 from ssl_models.config.command_line import parse_flags
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.levels import array_of
 from ssl_models.data.sources import open_splits
 from ssl_models.evaluation.monitor import fixed_subset

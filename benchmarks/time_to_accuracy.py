@@ -25,7 +25,7 @@ import torch
 from matplotlib.figure import Figure
 
 from ssl_models.config.command_line import parse_flags
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.images import Images
 from ssl_models.data.sources import open_source
 from ssl_models.data.splits import scored_split, training_split

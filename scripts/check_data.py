@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Literal
 
 from ssl_models.config.command_line import parse_flags
+from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import refuse_unused
-from ssl_models.config.shared import DataConfig, PixelsConfig
+from ssl_models.config.pixels import PixelsConfig
 from ssl_models.console import is_main_process, quietly
 from ssl_models.errors import UserError
 from ssl_models.outputs import check_report

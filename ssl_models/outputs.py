@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
-from ssl_models.compatibility import correction
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
 
@@ -187,7 +186,6 @@ def without_outputs(paths: Sequence[str], outputs: set[str], location: object) -
     """The rows of `paths` that are not `outputs` and lie in none of them."""
     folders = tuple(f"{output}/" for output in outputs)
     rows = [row for row, path in enumerate(paths) if path not in outputs and not path.startswith(folders)]
-    if not correction(len(rows) < len(paths)):
-        return list(range(len(paths)))
-    log.info(f"{len(paths) - len(rows):,} file(s) in {location} were written by ssl_models, and are not data.")
+    if len(rows) < len(paths):
+        log.info(f"{len(paths) - len(rows):,} file(s) in {location} were written by ssl_models, and are not data.")
     return rows

@@ -59,6 +59,8 @@ class Preprocessing:
     """As in timm: "squash" keeps that share of each side, and so changes the aspect."""
     values: ValueMap | None = None
     """None for 8-bit RGB photos."""
+    as_photos: bool = False
+    """Whether the weights were trained on every file as the 8-bit picture that a viewer shows, whatever it stored."""
 
     @property
     def channels(self) -> int:
@@ -80,7 +82,7 @@ class Preprocessing:
         each = list(zip(values.low, values.high, values.mean, values.std, strict=True))
         mean = tuple((centre + shift * spread - low) / (high - low) for low, high, centre, spread in each)
         std = tuple(scale * spread / (high - low) for low, high, _, spread in each)
-        return replace(self, mean=mean, std=std, values=values)
+        return replace(self, mean=mean, std=std, values=values, as_photos=False)
 
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self)

@@ -1,10 +1,12 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 from stub_gpu.build import why_unsupported
+from support import recorded_jobs
 from support.dense import write_dense
 from support.files import write_images
 from support.gpu import call_on_stub, has_gpu
@@ -80,6 +82,14 @@ def private_caches(tmp_path_factory):
 @pytest.fixture
 def real_data():
     return Path(os.environ["SSL_MODELS_TEST_DATA"])
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """A copy of the folders that ae64c93 wrote, beside the data that they were made from."""
+    folder = shutil.copytree(recorded_jobs.RECORDED, tmp_path / "recorded")
+    recorded_jobs.write_data(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -85,17 +85,16 @@ def test_the_heads_learn_first_and_frozen_blocks_have_no_optimizer_state(twins_r
     assert {name.split("/")[1].removeprefix("backbone.") for name in state if "/backbone." in name} == changed
 
 
-def test_a_run_that_began_with_the_earlier_defaults_keeps_them(twins_run, images, tmp_path):
+def test_a_resume_keeps_the_defaults_of_its_start_but_not_a_flag_that_is_left_out(twins_run, images, tmp_path):
     train, flags = Trainer(method_named("pretrain_clove"), images), f"--weights {twins_run} --max-steps 4"
-    train(tmp_path / "whole", f"{flags} --optimizer lars --save-every-steps 2").succeeded()
+    train(tmp_path / "whole", f"{flags} --base-learning-rate 0.003 --save-every-steps 2").succeeded()
     stopped = shutil.copytree(
         tmp_path / "whole", tmp_path / "run", ignore=shutil.ignore_patterns("step-4", "summary.*")
     )
-    train(stopped, flags).refused("--optimizer", "was lars")
+    train(stopped, flags).refused("--base-learning-rate", "was 0.003")
     file = stopped / "checkpoints/step-2/state.json"
     state = json.loads(file.read_text())
-    for name in ("trained_blocks", "heads_first", "freeze_batch_norm"):
-        del state["identity"]["settings"][name]
+    state["identity"]["chosen"].remove("base_learning_rate")  # As if that had been the default then.
     file.write_text(json.dumps(state))
-    assert "continues as it began" in train(stopped, flags).succeeded().output
+    train(stopped, flags).succeeded()
     assert_same_run(stopped, tmp_path / "whole")

@@ -15,7 +15,7 @@ from support.files import write_images
 from support.processes import ROOT, Forked, call_apart
 from support.scripts import parse
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.loader import load_batches
 from ssl_models.data.readers import BatchReader
 from ssl_models.data.sources import open_source

@@ -18,8 +18,7 @@ from support.files import encoded, picture, write_images
 from support.processes import Forked
 from webdataset import TarWriter
 
-from ssl_models import compatibility
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.identities import IdentityPairs
 from ssl_models.data.sources import open_splits
 from ssl_models.errors import UserError
@@ -240,24 +239,3 @@ def test_scoring_counts_the_files_in_both_splits_and_prints_no_top5_for_two_clas
     scores = json.loads((tmp_path / "a.json").read_text())
     assert "1 of the 5 images to score on are also among those to learn from" in output
     assert (scores["shared_images"], scores["probe_top5"], "top5" in output) == (1, 100, False)
-
-
-def test_a_released_run_continues_with_the_labels_that_it_began_with(tmp_path):
-    stored = shutil.copytree(release.STORED, tmp_path / "stored")
-    names = sorted(file.relative_to(stored / "images") for file in stored.glob("images/*/*"))
-    pd.DataFrame({"file_name": names, "label": range(len(names))}).to_csv(stored / "images/metadata.csv")
-    wanted = json.loads((stored / "release.json").read_text())["changes"]["clove"]
-    assert release.resumed_change(stored, "clove") == pytest.approx(wanted, rel=1e-5)
-    assert "This continues as it began" in (stored / "clove/train.log").read_text()
-
-
-def test_other_data_is_refused_under_both_readings():
-    def job():
-        readings.append(compatibility.correction(True))
-        raise compatibility.OtherData(f"attempt {len(readings)}")
-
-    readings = []
-    with pytest.raises(UserError, match="attempt 1"):
-        compatibility.with_either_reading(job)
-    assert readings == [True, False]
-    assert compatibility.correction(True)

@@ -8,8 +8,8 @@ from support.processes import ROOT
 PACKAGE = ROOT / "ssl_models"
 LAYERS = [
     {"errors", "legend", "preprocessing"},
-    {"compatibility", "config", "console", "distributed", "in_hand", "signals", "storage"},
-    {"outputs"},
+    {"config", "console", "distributed", "in_hand", "signals", "storage"},
+    {"outputs", "migrations"},
     {"nn"},
     {"data", "weights"},
     {"training", "exports"},

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.files import write_images
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.folders import FileStore
 from ssl_models.data.images import Images
 from ssl_models.data.loader import load_batches

@@ -9,11 +9,11 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
 from support.files import assert_same_run, metrics, stored_state
 from support.methods import Trainer, method_named
 from support.processes import Forked
 from support.rasters import grey, with_noise, write_rasters, write_tiff
+from support.release import STORED
 from support.transformers_models import save_transformers
 
 import ssl_models
@@ -26,7 +26,6 @@ from ssl_models.methods.multitask.data.dense_images import Sample
 from ssl_models.methods.multitask.data.reader import Cropping
 from ssl_models.methods.multitask.tasks import parse_tasks
 from ssl_models.methods.multitask.use.stitching import stitch
-from ssl_models.weights.files import read_metadata
 
 TURNS = "--vertical-flip-probability 0.5 --turn-probability 0.5"
 SHORT = f"{TURNS} --max-steps 4 --save-every-steps 2"
@@ -101,19 +100,18 @@ def test_rgb_weights_are_adapted_as_timm_adapts_them(bands, resnet_run, tmp_path
     torch.testing.assert_close(torch.as_tensor(embedded[0]), theirs(inputs[None])[0], atol=1e-4, rtol=1e-4)
 
 
-def test_weights_of_the_first_release_read_files_as_they_did(resnet_run, tmp_path):
-    file = shutil.copytree(resnet_run / "backbone", tmp_path / "old") / "model.safetensors"
-    save_file(load_file(file), file, {name: x for name, x in read_metadata(file).items() if name != "kind"})
+def test_weights_that_were_trained_on_every_file_as_a_photo_still_read_files_so(tmp_path):
     deep, flat = (write_rasters(tmp_path / str(x), 4, lambda y, x=x: y * x) for x in (np.uint16(257), np.uint8(1)))
-    found = [torch.as_tensor(ssl_models.embed(file, data, num_workers=0)[1]) for data in (deep, flat)]
+    found = [ssl_models.embed(STORED / "clove/backbone", data, num_workers=0)[1] for data in (deep, flat)]
     assert torch.equal(*found)
 
 
-def test_a_run_that_read_its_files_as_photos_goes_on_so(tmp_path):
+def test_a_run_that_read_its_files_as_photos_goes_on_only_so(tmp_path):
     clove = Trainer(method_named("pretrain_clove"), write_rasters(tmp_path / "data", 16, lambda x: x * np.uint16(200)))
     clove(tmp_path / "whole", "--max-steps 2 --save-every-steps 1 --as-photos").succeeded()
     shutil.copytree(tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("step-2", "summary.json"))
-    assert "continues as it began" in clove(tmp_path / "cut", "--max-steps 2").succeeded().output
+    clove(tmp_path / "cut", "--max-steps 2").refused("is not the one that the run")
+    clove(tmp_path / "cut", "--max-steps 2 --as-photos").succeeded()
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 

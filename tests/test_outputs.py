@@ -14,7 +14,7 @@ from support.files import picture, read_embeddings, write_images
 from support.processes import Forked
 from support.videos import scenes, write_video
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.sources import every_image, open_source
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.features.store import open_store

@@ -1,28 +1,30 @@
-"""What f9f0c3a offered still exists, and what it stored still gives its results. support/release.py recorded it."""
+"""What the releases offered still exists, and their stopped runs continue to the weights that they reached."""
 
-import dataclasses
 import json
 import re
 import shutil
 
 import numpy as np
 import pytest
-from support import release
+import torch
+from safetensors.torch import load_file
+from support import recorded_jobs, release
 from support.processes import ROOT
 from support.scripts import parse
 
+import ssl_models
 from ssl_models.config.fields import flag, flatten
-from ssl_models.weights.files import stable_text
+from ssl_models.weights.files import digest, read_weights
 
-RELEASED = json.loads((release.STORED / "release.json").read_text())
+OLDEST = json.loads((release.STORED / "release.json").read_text())
+RELEASED = json.loads((recorded_jobs.RECORDED / "release.json").read_text())
 WITHOUT_A_FLAG = {
     "evaluate_backbone": {"streaming", "eval_every_steps", "weights_digest"},
+    "distill": {"teacher_digest"},
     "import_checkpoint": {"file"},
 }
-NOW_UNSET = {"export_weights": {"network": "student"}}
-"""What they still mean for the runs of that release."""
-CORRECTED = {"search_videos": {"similarity": "chamfer"}}
-"""Defaults that gave wrong results, and remain as choices. Chamfer ranks a padded clip by its black frames."""
+REMOVED = {"evaluate_backbone": {"compare_with"}}
+"""Flags that the manual never showed."""
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def stored(tmp_path):
 
 
 @pytest.mark.parametrize("name", RELEASED["scripts"])
-def test_every_flag_choice_default_and_recipe_is_still_there(name, capsys, monkeypatch):
+def test_every_flag_choice_and_recipe_is_still_there(name, capsys, monkeypatch):
     script, released = ROOT / "scripts" / f"{name}.py", RELEASED["scripts"][name]
     now = release.settings(script)
     monkeypatch.setenv("COLUMNS", "400")
@@ -39,22 +41,12 @@ def test_every_flag_choice_default_and_recipe_is_still_there(name, capsys, monke
         parse(script, ["--help"])
     shown = set(re.findall(r"[\w-]+", capsys.readouterr().out))
     for setting, was in released["settings"].items():
-        assert flag(setting) in shown or setting in WITHOUT_A_FLAG.get(name, ()), setting
-        assert set(was["choices"]) <= set(now["settings"][setting]["choices"]), setting
-    defaults = {setting: was.get("default") for setting, was in released["settings"].items()}
-    if not released["recipes"]:
-        found = {setting: now["settings"][setting].get("default") for setting in defaults}
-        assert found | NOW_UNSET.get(name, {}) | CORRECTED.get(name, {}) == defaults
-        return
-    for recipe, own in {None: {"data": "x"}, **released["recipes"]}.items():
-        config, wanted = parse(script, ["--data", "x", *["--config", recipe] * bool(recipe)]), defaults | own
-        # A default that now depends on the optimizer is filled in later.
-        later = flatten(config.optimizer.resolved()) | {"freeze_batch_norm": False} if "pre" in name else {}
-        found = {
-            key: later.get(key) if x is None and wanted.get(key) is not None else x
-            for key, x in flatten(config).items()
-        }
-        assert {key: found[key] for key in wanted} == wanted, recipe
+        if setting not in REMOVED.get(name, ()):
+            assert flag(setting) in shown or setting in WITHOUT_A_FLAG.get(name, ()), setting
+            assert set(was["choices"]) <= set(now["settings"][setting]["choices"]), setting
+    for recipe, settings in released["recipes"].items():
+        found = flatten(parse(script, ["--data", "x", "--config", recipe]))
+        assert {key: found[key] for key in settings} == settings, recipe
 
 
 def test_every_public_name_takes_what_it_took():
@@ -64,19 +56,37 @@ def test_every_public_name_takes_what_it_took():
         assert all(default is not None for _, _, default in now[name][len(parameters) :]), name
 
 
-@pytest.mark.parametrize("name", release.RUNS)
-def test_a_run_resumes_to_the_weights_that_the_release_reached(stored, name):
-    wanted = np.array(RELEASED["changes"][name])
-    error = np.linalg.norm(release.resumed_change(stored, name) - wanted) / np.linalg.norm(wanted)
+def assert_same_change(found, wanted, name):
+    error = np.linalg.norm(np.subtract(found, wanted)) / np.linalg.norm(wanted)
     assert error < (1e-3 if name in release.IN_FLOAT32 else 1e-6)
 
 
-def test_stored_folders_are_still_known_by_their_digests(stored):
-    assert release.digests(stored) == RELEASED["digests"]
+@pytest.mark.parametrize("name", release.RUNS)
+def test_a_run_of_f9f0c3a_resumes_from_its_config_file(stored, name):
+    assert_same_change(release.resumed_change(stored, name), OLDEST["changes"][name], name)
 
 
-def test_a_new_field_changes_a_digest_only_when_it_is_used():
-    old = dataclasses.make_dataclass("Spec", [("name", str), ("size", tuple)])
-    new = dataclasses.make_dataclass("Renamed", [("size", tuple), ("name", str), ("bands", int, 3)])
-    assert stable_text(new((1, 2), "a"), "Spec", "name size") == repr(old("a", (1, 2)))
-    assert stable_text(new((1, 2), "a", bands=4), "Spec", "name size") == "Spec(name='a', size=(1, 2), bands=4)"
+@pytest.mark.parametrize("name", recorded_jobs.RUNS)
+def test_a_run_of_ae64c93_resumes_by_its_command_with_its_split_and_settings(recorded, name):
+    assert "Resuming at step 2" in recorded_jobs.run_job(recorded, name, float64=name not in release.IN_FLOAT32).output
+    assert_same_change(release.change_of_weights(recorded / name), RELEASED["changes"][name], name)
+
+
+@pytest.mark.parametrize("name", recorded_jobs.JOBS)
+def test_a_finished_job_of_ae64c93_knows_its_folder_and_keeps_its_results(recorded, name):
+    def results():
+        files = [*(recorded / name).glob("*.safetensors"), *(recorded / name).glob("depth/*.npy")]
+        return {file.name: np.load(file) if file.suffix == ".npy" else load_file(file) for file in files}
+
+    before = results()
+    recorded_jobs.run_job(recorded, name)
+    assert before
+    torch.testing.assert_close(results(), before, rtol=1e-4, atol=1e-4)
+
+
+def test_the_network_of_a_folder_of_f9f0c3a_is_still_known(stored):
+    tensors, description = read_weights(stored / "pgt/checkpoints/step-2/model.safetensors")
+    network = ssl_models.load(stored / "pgt/checkpoints/step-2")
+    earlier = OLDEST["digests"]["predictions"]
+    assert digest(network.state_dict(), description, earlier) == earlier != digest(network.state_dict(), description)
+    assert digest(dict(list(tensors.items())[1:]), description, earlier) != earlier

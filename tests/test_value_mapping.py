@@ -12,7 +12,8 @@ from support.files import picture, write_images
 from support.rasters import DICOM, grey, opened, with_noise, write_rasters, write_tiff
 
 from ssl_models import Preprocessing, RandomViews, UserError, ViewSpec, pack_images
-from ssl_models.config.shared import DataConfig, PixelsConfig
+from ssl_models.config.data import DataConfig
+from ssl_models.config.pixels import PixelsConfig
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.own_loop import Preprocess

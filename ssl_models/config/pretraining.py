@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import FREE, refuse_unused, require_range
 from ssl_models.config.optimizer import ADAPTIVE, PretrainingOptimizerConfig
-from ssl_models.config.shared import BackboneConfig, DataConfig, TrainingConfig
+from ssl_models.config.shared import BackboneConfig, TrainingConfig
 from ssl_models.errors import UserError
 
 

@@ -5,132 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ssl_models.config.fields import FREE, flatten, refuse_unused, require_range
-from ssl_models.errors import UserError
-from ssl_models.preprocessing import canvas_for
+import tyro
 
-DEMO_DATA = "builtin:digits"
+from ssl_models.config.data import SourceConfig
+from ssl_models.config.fields import FREE, UNUSED, flatten, refuse_unused, require_range
+
 LENGTHS = ("epochs", "max_steps")
 """The two settings that give a run's length."""
-
-
-def is_demo(location: str | None) -> bool:
-    return location is None or location.startswith("builtin:")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SourceConfig:
-    """Where the samples come from, whatever they are."""
-
-    # The paths are free because a resume compares the data itself, wherever it has moved.
-    data: str | None = field(default=None, metadata=FREE)
-    """A folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set, WebDataset shards or a
-    Hub id. Unset: the built-in demo."""
-
-    eval_data: str | None = field(default=None, metadata=FREE)
-    """Images to evaluate on. Unset: the validation or test split of --data, else images held out of it."""
-
-    holdout_share: float = 0.05
-    """Share of the images kept out of training when there is nothing else to evaluate on: at most 1,000 images, and
-    none if that would be fewer than 20."""
-
-    num_workers: int | None = field(default=None, metadata=FREE)
-    """Decoding workers for each process. Unset: from the device and the number of cores."""
-
-    max_broken_share: float = field(default=0.01, metadata=FREE)
-    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "holdout_share", low=0, high=0.5)
-        require_range(self, "max_broken_share", low=0, high=1)
-        require_range(self, "num_workers", low=0, high=256)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PixelsConfig:
-    """How stored values become the input. What is unset comes from the weights, or else is found from the data."""
-
-    bands: tuple[int, ...] = field(default=(), metadata={"one_by_one": True})
-    """The bands that become the network's channels, counted from 1. Unset: all."""
-
-    value_range: tuple[float, ...] = ()
-    """LOW HIGH: values beyond these are clipped. Give one pair for all channels, or one for each."""
-
-    mean: tuple[float, ...] = ()
-    """For all channels or for each: in stored units, or as shares of the range if all lie in 0..1."""
-
-    std: tuple[float, ...] = ()
-    """The standard deviation, given in the same way."""
-
-    nodata: float | None = None
-    """A value that marks a pixel without data, beside NaN and what a GeoTIFF or DICOM file declares."""
-
-    colour: bool | None = None
-    """The three channels are red, green and blue, so pictures show them so, and pretraining may change their hue.
-    Unset: as the files say."""
-
-    as_photos: bool = field(default=False, metadata=FREE)
-    """Read every file as the 8-bit RGB picture that a viewer shows, whatever it stores."""
-
-    def __post_init__(self) -> None:
-        ends = self.value_range
-        if len(ends) % 2 or not all(-1e30 < low < high < 1e30 for low, high in zip(ends[::2], ends[1::2], strict=True)):
-            raise UserError(f"--value-range is {' '.join(map(str, ends))}. Give LOW HIGH, the lower one first.")
-        if not all(1 <= band <= 1024 for band in self.bands) or len(self.bands) > 1024:
-            raise UserError(f"--bands is {' '.join(map(str, self.bands))}. They count from 1, up to 1,024.")
-        if not all(abs(x) < 1e30 for x in self.mean) or not all(0 < x < 1e30 for x in self.std):
-            raise UserError("--mean must be finite, and --std finite and above 0.")
-        if self.nodata is not None and not abs(self.nodata) <= 1e30:
-            raise UserError("NaN, infinity and values beyond 1e30 always count as no data. Leave out --nodata.")
-        if self.as_photos and self.maps_values:
-            raise UserError("--as-photos leaves no use for --bands, --value-range, --nodata or --colour.")
-
-    @property
-    def maps_values(self) -> bool:
-        return bool(self.bands or self.value_range) or self.nodata is not None or self.colour is not None
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataConfig(SourceConfig):
-    """Where the images come from."""
-
-    split: str | None = field(default=None, metadata=FREE)
-    """The split of --data to train on. Unset: 'train', or everything where there are no splits."""
-
-    eval_split: str | None = field(default=None, metadata=FREE)
-    """The split to evaluate on. Unset: the first of validation, val, valid and test."""
-
-    image_column: str | None = field(default=None, metadata=FREE)
-    """The column of a table that holds the images. Unset: found by its type or name."""
-
-    label_column: str | None = field(default=None, metadata=FREE)
-    """The column of a table, list or metadata.csv with the classes or identities. Unset: found by type or name."""
-
-    streaming: bool = False
-    """Read shards or a Hub data set as a stream, without a copy on disk. Needs --max-steps."""
-
-    canvas_size: int | None = None
-    """Images with a longer side than this are shrunk as they are decoded. Unset: --tile-size, else 16/7 of the image
-    size."""
-
-    tile_size: int | None = None
-    """Cut each image into square tiles of this side, at full resolution, and take those as the samples."""
-
-    cache_in_memory: bool = field(default=False, metadata=FREE)
-    """Read the files' bytes into memory once, in each training process."""
-
-    pixels: PixelsConfig = field(default_factory=PixelsConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "canvas_size", "tile_size", low=8, high=8192)
-        if self.streaming and self.tile_size:
-            raise UserError("--tile-size cannot take a stream. Leave out either it or --streaming.")
-        if self.streaming and self.cache_in_memory:
-            raise UserError("--cache-in-memory cannot hold a stream. Leave out either it or --streaming.")
-
-    def canvas_for(self, image_size: int) -> int:
-        return self.canvas_size or self.tile_size or canvas_for(image_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,6 +144,14 @@ class TrainingConfig:
     data: SourceConfig = field(default_factory=SourceConfig)
     run: RunConfig = field(default_factory=RunConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
+
+    chosen: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), metadata=UNUSED)
+    """The names of the settings that the user gave, noted before the others are filled in."""
+
+    @property
+    def method(self) -> str:
+        """The method's name, as its runs store it and as their default folder begins."""
+        raise NotImplementedError
 
     @classmethod
     def flatten_file(cls, entries: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ssl_models.config.fields import leaves
 from ssl_models.config.shared import TrainingConfig
 from ssl_models.errors import UserError, check_format_version, did_you_mean
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 1 << 20
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _UNSET = ("", "~", "null", "none")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.console import with_progress
 from ssl_models.data.channel_report import channel_lines, describe_channels
 from ssl_models.data.contact_sheet import SIDE, draw_sheet

@@ -23,9 +23,7 @@ HEIC_REMEDY = "pip install pillow-heif"
 
 SUFFIXES = {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jp2"}
 SUFFIXES |= {"ppm", "pgm", "pbm", "pnm"}
-LATER_SUFFIXES = {"apng", "dds", "dib", "j2c", "j2k", "jif", "jpf", "jpx", "pcx", "pjpeg", "qoi", "sgi", "tga"}
-"""Those that the first release passed over."""
-SUFFIXES |= LATER_SUFFIXES
+SUFFIXES |= {"apng", "dds", "dib", "j2c", "j2k", "jif", "jpf", "jpx", "pcx", "pjpeg", "qoi", "sgi", "tga"}
 DICOM_SUFFIXES = {"dcm", "dicom", "ima"}
 ARRAY_SUFFIXES = {"npy", *DICOM_SUFFIXES}
 """These count as images only where there are hardly any others, since they also hold labels, features and reports."""

@@ -14,11 +14,9 @@ from time import perf_counter
 
 import numpy as np
 
-from ssl_models.compatibility import correction
 from ssl_models.data.decode import (
     ARRAY_SUFFIXES,
     DICOM_SUFFIXES,
-    LATER_SUFFIXES,
     MAX_FILE_BYTES,
     SUFFIXES,
     UNREADABLE_SUFFIXES,
@@ -59,15 +57,15 @@ def is_hidden(name: str) -> bool:
 def image_suffixes(suffixes: Sequence[str], read: Callable[[int], bytes] | None = None) -> set[str]:
     """Those that count as images among these. With `read`, DICOM files count that have a number or no suffix."""
     counts = Counter(suffixes)
-    known = SUFFIXES if correction(LATER_SUFFIXES & counts.keys()) else SUFFIXES - LATER_SUFFIXES
+    known = SUFFIXES
     bare, most_photos = {x for x in counts if not x.strip("0123456789")}, sum(counts[x] for x in known) * 10
     if read and sum(counts[x] for x in bare) > most_photos:
         rows = [row for row, ending in enumerate(suffixes) if ending in bare]
         with suppress(BrokenImage):
-            if correction(is_dicom(read(rows[len(rows) // 2]))):
+            if is_dicom(read(rows[len(rows) // 2])):
                 return bare | DICOM_SUFFIXES
     arrays = max(DICOM_SUFFIXES, {"npy"}, key=lambda own: sum(counts[x] for x in own))
-    return arrays if correction(sum(counts[x] for x in arrays) > most_photos) else known
+    return arrays if sum(counts[x] for x in arrays) > most_photos else known
 
 
 def image_rows(

@@ -16,7 +16,6 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from ssl_models.compatibility import correction
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.levels import Decoded, decode_as
 from ssl_models.errors import UserError
@@ -88,9 +87,7 @@ class Images:
         cls, store: Store, rows: Rows, names: Sequence[str | None], declared: Collection[str] = ()
     ) -> "Images":
         """A `declared` name is a class, whatever it says."""
-        given = {name: name for name in set(names)}
-        meant = {name: name if name in declared else class_name(name) for name in given}
-        meant = meant if correction(meant != given) else given
+        meant = {name: name if name in declared else class_name(name) for name in set(names)}
         if words := sorted(name for name, own in meant.items() if name and own is None and name[0] != "-"):
             log.info(f"Images that are labelled {' or '.join(words)} count as having no label.")
         classes = sorted({name for name in meant.values() if name is not None})

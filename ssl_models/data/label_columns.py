@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow.compute as pc
 from PIL import Image
 
-from ssl_models.compatibility import correction
 from ssl_models.data.class_tables import ClassTable
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
@@ -71,7 +70,7 @@ class LabelColumns:
         if isinstance(table.features[column], _ARRAYS):
             as_image = column.casefold() == self._images
             store = _ArrayStore(table, column, title, as_image)
-            if not correction(as_image and not store.holds_photos()):
+            if not as_image or store.holds_photos():
                 return store
         if isinstance(table.features[column], datasets.Image):
             table = table.cast_column(column, datasets.Image(decode=False))

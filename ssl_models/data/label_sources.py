@@ -12,7 +12,6 @@ from typing import Protocol
 
 import numpy as np
 
-from ssl_models.compatibility import correction
 from ssl_models.data.class_tables import ClassTable, tables_in
 from ssl_models.data.coco import NAMED_AS_COCO, CocoLabels, coco_files
 from ssl_models.data.csv_files import decode_text
@@ -223,9 +222,9 @@ class LabelFolders:
         rows = self._rows.tolist()
         members = _grouped(listing.splits.get(listing.paths[x], (*self._keys[x][:-1], WHOLE)[0]) for x in rows)
         if not is_split_layout(members):
-            if correction(listed := self._listed_splits(listing)):
+            if listed := self._listed_splits(listing):
                 return listed
-            if not correction(is_split_layout(deeper := _grouped(map(self._split_folder, rows)))):
+            if not is_split_layout(deeper := _grouped(map(self._split_folder, rows))):
                 return {**members, WHOLE: list(range(len(rows)))}
             members = deeper
         if loose := members.pop(WHOLE, None):

@@ -11,7 +11,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ssl_models.compatibility import correction
 from ssl_models.data.csv_files import SEPARATORS, Table, find_table, plain_name, read_text, split_cells
 from ssl_models.data.decode import ARRAY_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
 from ssl_models.data.folders import FileStore, Listing, Splits, image_rows, split_by_folders, suffix
@@ -123,16 +122,14 @@ def _from_table(
     arrays = {at for at in table.known if any(suffix(_cell(row, at)) == "npy" for row in rows[:1])}  # Beside images.
     path = min(table.known, key=lambda at: (table.heading(at) not in map(plain_name, _PATH_NAMES), at in arrays, at))
     split = table.column(_SPLIT_NAMES, path)
-    split = split if correction(any(map(is_split_name, {_split_name(_cell(row, split)) for row in rows}))) else None
+    split = split if any(map(is_split_name, {_split_name(_cell(row, split)) for row in rows})) else None
     label = table.column(LABEL_NAMES if label_column is None else [label_column], path)
     others = [at for at, name in enumerate(table.header) if name and at not in (path, split)]
     names = ", ".join(table.header[at] for at in others)
     if label is None and label_column is not None:
         raise UserError(f"--label-column is {label_column!r}, which is no column of {file}: {names}.")
     if label is None and len(others) == 1:
-        label = (
-            None if correction(table.heading(others[0]) in _CAPTION_NAMES or others[0] in table.known) else others[0]
-        )
+        label = None if table.heading(others[0]) in _CAPTION_NAMES or others[0] in table.known else others[0]
         if label is not None and wants_labels:
             log.info(f"The labels are those in the column {names} of {file}.")
     if label is None and others and wants_labels:

@@ -9,7 +9,6 @@ from typing import Any
 
 import yaml
 
-from ssl_models.compatibility import correction
 from ssl_models.config.yaml_files import check_aliases
 from ssl_models.data.archives import ENDINGS
 from ssl_models.data.csv_files import read_text
@@ -33,7 +32,7 @@ def declared_splits(root: Path, paths: Sequence[str], wanted: str | None) -> dic
     here = {name: files for name, (_, files) in found.items() if any(x.lower().endswith(_DATA) for x in files)}
     if wanted is not None and wanted not in here:
         raise UserError(f"{root} has no files of a configuration {wanted!r}. It has: {', '.join(here) or 'none'}.")
-    if not correction(here):
+    if not here:
         return {}
     defaults = [name for name in here if len(here) == 1 or name == "default" or found[name][0].get("default")]
     if wanted is None and len(defaults) != 1:

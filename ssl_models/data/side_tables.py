@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ssl_models.compatibility import correction
 from ssl_models.data.csv_files import MAX_BYTES, decode_text
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.folders import Listing, Splits, image_rows, split_by_folders, suffix
@@ -42,7 +41,6 @@ def open_listing(listing: Listing, label_column: str | None) -> Splits:
     tables = {row: _read(listing, row, label_column) for row in side_tables(listing.paths)}
     finder = _Finder(listing.paths) if tables else None
     found = {row: own for row, x in tables.items() if finder and (own := finder.match(listing, row, x))}
-    found = found if correction(found) else {}
     rows = image_rows(listing.paths, listing.location, found, listing.store.read)
     labels = {image: x.label for own in found.values() for image, x in own if x.label}
     if label_column is not None and not labels:

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
+from ssl_models.config.data import DEMO_DATA, DataConfig, is_demo
 from ssl_models.config.fields import refuse_unused
-from ssl_models.config.shared import DEMO_DATA, DataConfig, is_demo
 from ssl_models.data import archives
 from ssl_models.data.decode import SUFFIXES
 from ssl_models.data.folders import FileStore, Listing, Splits, suffix, walk

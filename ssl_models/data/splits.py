@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from ssl_models.compatibility import correction
 from ssl_models.data.identities import by_identity
 from ssl_models.data.images import Images, Rows, count_shared
 from ssl_models.data.randomness import Purpose, hash_keys, permutation
@@ -23,7 +22,6 @@ WHOLE = ""
 _TRAINING = ("train", "training")
 _EVALUATION = ("validation", "val", "valid", "dev", "test", "testing", "eval", "evaluation")
 """`datasets`' words for these splits, the preferred first."""
-_LATER_WORDS = {"dev", "eval", "evaluation"}
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_TRAINING + _EVALUATION)})(?![a-z])")
 _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
 S = TypeVar("S", bound=Images)
@@ -48,9 +46,8 @@ def _words(names: Collection[str]) -> dict[str, str]:
         parts = {name: _WORD.split(name.lower(), maxsplit=1) for name in names if _WORD.search(name.lower())}
         rests = [{(a, b) for a, word, b in parts.values() if word in kind} for kind in (_TRAINING, _EVALUATION)]
         paired = {name: word for name, (a, word, b) in parts.items() if (a, b) in rests[0] & rests[1]}
-        found = paired if correction(paired) else found
-    later = _LATER_WORDS & {*found.values()}
-    return found if correction(later) else {name: word for name, word in found.items() if word not in later}
+        found = paired or found
+    return found
 
 
 def _first(names: Collection[str], kinds: tuple[str, ...], besides: str | None = None) -> str | None:
@@ -66,8 +63,6 @@ def is_split_layout(folders: Collection[str]) -> bool:
 def splits_of_shards(paths: Sequence[str]) -> list[str]:
     """The split that each table file's path names, as in `data/train-00000-of-00002.parquet`; else all are `WHOLE`."""
     words = [_WORD.findall(path.lower()) for path in paths]
-    before = [next((x for x in reversed(own) if x not in _LATER_WORDS), "other") for own in words]
-    before = before if len({*before}) > 1 and {*before} & {*_TRAINING} else [WHOLE] * len(paths)
     named = [found[1] if (found := _SHARD.search(path)) else None for path in paths]
     by_names = "train" in named  # Then train_extra is a split of its own.
     now = [
@@ -75,8 +70,7 @@ def splits_of_shards(paths: Sequence[str]) -> list[str]:
         for name, own in zip(named, words, strict=True)
     ]
     is_split = len({*now}) > 1 and ({*now} & {*_TRAINING} or ("other" not in now and any(map(is_split_name, now))))
-    now = now if is_split else [WHOLE] * len(paths)
-    return now if correction(now != before) else before
+    return now if is_split else [WHOLE] * len(paths)
 
 
 def warn_of_shared(train: Images, scored: Images) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from datasets.distributed import split_dataset_by_node
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import Images, MemoryStore
 from ssl_models.data.randomness import Purpose, hash_keys

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ssl_models.compatibility import correction
 from ssl_models.data.folders import suffix
 from ssl_models.data.rasters import as_npy, reading
 from ssl_models.data.splits import is_split_name
@@ -26,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.folders import read_file
 from ssl_models.data.images import LABEL_NAMES, Images, Rows
@@ -164,9 +163,9 @@ class Columns:
         label = _find_column(single, config.label_column, "--label-column", datasets.ClassLabel, LABEL_NAMES, location)
         if label is None and _KEY in features:
             dotted = [name for usual in LABEL_NAMES for name in single if name.lower().endswith(f".{usual}")]
-            label = dotted[0] if correction(dotted) else None
+            label = dotted[0] if dotted else None
         column, key = inner.get(label or "", (label, None))
-        images = firsts[image] if correction(len(firsts[image]) > 1) else [image]
+        images = firsts[image]
         return cls(images, column, key, getattr(features.get(label or ""), "names", None) or (), _array_type(kind))
 
     def cell(self, row: Mapping[str, Any]) -> Any:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 import numpy as np
 import torch
 
+from ssl_models.config.data import DEMO_DATA, DataConfig, SourceConfig
 from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
-from ssl_models.config.shared import DEMO_DATA, DataConfig, SourceConfig
 from ssl_models.data.batches import BatchPacker
 from ssl_models.data.device_jpeg import JpegReader
 from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities

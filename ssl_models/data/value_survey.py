@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ssl_models.compatibility import correction
 from ssl_models.config.fields import flag
-from ssl_models.config.shared import PixelsConfig
+from ssl_models.config.pixels import PixelsConfig
 from ssl_models.data.channel_report import PHOTO_VALUES, report_input
 from ssl_models.data.images import Images
 from ssl_models.data.levels import known_values, misfit, shares
@@ -34,17 +33,15 @@ def fit_to_data(
     images: Images,
     config: PixelsConfig,
     *,
-    keeps_photos: bool = False,
     drops_noise: bool = False,
     shows_channels: bool = True,
 ) -> Preprocessing:
     """`usual`, which the weights know or a new network would take, for these images. All processes call it.
 
-    With `keeps_photos`, files are read as photos wherever they can be, as the first release read them. With
-    `drops_noise`, unset --bands leave out those without a picture, which RGB weights cannot learn to ignore.
+    With `drops_noise`, unset --bands leave out those without a picture, which RGB weights cannot learn to ignore.
     """
     is_asked = bool(usual.values or config.maps_values)
-    is_needed = is_asked or (not config.as_photos and correction(on_main(lambda: has_more_than_photos(images))))
+    is_needed = is_asked or (not config.as_photos and on_main(lambda: has_more_than_photos(images)))
     if config.as_photos and usual.values:
         raise UserError(
             f"The weights take {form(usual.values.kind, usual.values.stored_bands)}. Leave out --as-photos."
@@ -52,7 +49,7 @@ def fit_to_data(
 
     def survey() -> dict[str, Any]:
         seen = list(sample_values(images) if is_needed else ())
-        is_mapped = bool(seen) and (is_asked or not _are_read_as_photos(seen, images, keeps_photos))
+        is_mapped = bool(seen) and (is_asked or not _are_read_as_photos(seen, images, usual.as_photos))
         fitted = usual.taking(_value_map(seen, usual.values, config)) if is_mapped else usual
         is_free = not (usual.values or config.bands or config.value_range[2:] or config.mean[1:] or config.std[1:])
         if drops_noise and is_free and fitted.values and (bands := _with_a_picture(seen, fitted.values)):
@@ -80,13 +77,13 @@ def _disagreement(seen: Sequence[Seen]) -> str | None:
     )
 
 
-def _are_read_as_photos(seen: Sequence[Seen], images: Images, keeps_photos: bool) -> bool:
+def _are_read_as_photos(seen: Sequence[Seen], images: Images, trained_as_photos: bool) -> bool:
     problem = _disagreement(seen)
     if 2 * sum(x.is_photo for x in seen) > len(seen) or (problem and all(x.is_viewable for x in seen)):
         if problem:
             log.warning(f"The files differ: {problem}. All are read as 8-bit photos, which can lose content.")
         return True
-    if keeps_photos and is_readable_as_photo(images):
+    if trained_as_photos and is_readable_as_photo(images):
         log.warning(
             f"These weights were trained on files read as 8-bit photos, so {seen[0].name} and the others are read "
             "so too, which can lose their content. To map their values, give --bands or --value-range."

@@ -8,7 +8,6 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from ssl_models.compatibility import correction
 from ssl_models.data.archives import DAMAGE
 from ssl_models.data.decode import SUFFIXES
 from ssl_models.data.folders import is_hidden, suffix
@@ -38,15 +37,7 @@ def is_webdataset(archive: Path) -> bool:
     fields = {field for _, own in samples for field in own}
     is_regular = len(fields) <= min(_MOST_FIELDS, 4 + max((len(own) for _, own in samples), default=0))
     is_regular &= len({key for key, _ in samples}) == len(samples)
-    found = is_regular and (labelled or 2 * whole > len(samples))
-    before = _was_taken_for_one([f"{key}.{field}" for key, field, _ in files[:12]])
-    return found if correction(found != before) else before
-
-
-def _was_taken_for_one(names: Sequence[str]) -> bool:
-    stems = {name.rpartition(".")[0] for name in names if suffix(name) in SUFFIXES}
-    beside = [name for name in names if suffix(name) not in SUFFIXES and name.rpartition(".")[0] in stems]
-    return any(suffix(name) == "cls" or "/" not in name for name in beside)
+    return is_regular and (labelled or 2 * whole > len(samples))
 
 
 def fields_of(shards: Sequence[Path], only_starts: bool) -> dict[str, list[str]]:

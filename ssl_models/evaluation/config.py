@@ -5,8 +5,10 @@ from typing import Literal
 
 import tyro
 
+from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import FREE, flag, flatten, leaves, require_range
-from ssl_models.config.shared import BackboneConfig, DataConfig, OutputConfig, PixelsConfig, RunConfig, TrainingConfig
+from ssl_models.config.pixels import PixelsConfig
+from ssl_models.config.shared import BackboneConfig, OutputConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
@@ -209,6 +211,10 @@ class EvaluationConfig(TrainingConfig):
     classes: ClassesConfig = field(default_factory=ClassesConfig)
     identities: IdentitiesConfig = field(default_factory=IdentitiesConfig)
     masks: MasksConfig = field(default_factory=MasksConfig)
+
+    @property
+    def method(self) -> str:
+        return {"linear": "a linear probe", "finetune": "fine-tuning"}.get(self.protocol, self.protocol)
 
     def check_together(self) -> None:
         defaults = flatten(EvaluationConfig())

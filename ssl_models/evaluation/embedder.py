@@ -10,7 +10,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ssl_models.config.shared import DataConfig, PixelsConfig
+from ssl_models.config.data import DataConfig
+from ssl_models.config.pixels import PixelsConfig
 from ssl_models.console import quietly
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.broken import BrokenFiles
@@ -47,19 +48,19 @@ class Network:
     description: Description
     config: NetworkConfig
     """With its unset settings filled in."""
-    is_of_first_release: bool
 
     def fitted_to(self, images: Images, pixels: PixelsConfig) -> "Network":
         """Itself, or for data that need another input, the same weights with that. All processes call it."""
         usual, is_trained = self.description.preprocessing, self.config.weights is not None
-        fitted = fit_to_data(usual, images, pixels, keeps_photos=self.is_of_first_release, drops_noise=is_trained)
+        fitted = fit_to_data(usual, images, pixels, drops_noise=is_trained)
         if fitted.channels == usual.channels:
             return replace(self, description=replace(self.description, preprocessing=fitted))
         with quietly():
             return open_network(self.config, fitted)
 
-    def digest(self) -> str:
-        return digest(nn.Sequential(self.backbone, self.projector).state_dict(), self.description)
+    def digest(self, stored: str | None = None) -> str:
+        """See `weights.files.digest`."""
+        return digest(nn.Sequential(self.backbone, self.projector).state_dict(), self.description, stored)
 
     def summary(self) -> dict[str, Any]:
         own, values = self.config, self.description.preprocessing.to_json().get("values")
@@ -88,7 +89,6 @@ def open_network(config: NetworkConfig, preprocessing: Preprocessing | None = No
         projector=_projector(weights, width) if config.features == "projector" else nn.Identity(),
         description=Description(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
         config=replace(start.resolved(config, spec, weights), image_size=preprocessing.image_size),
-        is_of_first_release=bool(weights and weights.is_of_first_release),
     )
 
 

@@ -18,7 +18,7 @@ from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EmbeddingConfig
 from ssl_models.evaluation.embedder import Embedder, open_network
-from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder
+from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder, stored_network
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.pictures import feature_colours, png_grid, tiles
 from ssl_models.outputs import claim_folder
@@ -44,7 +44,11 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     embedder = Embedder(accelerator, network, config.source, config.batch_size)
     embedder.fit_to(images)
     identity = on_main(
-        lambda: {"network": embedder.network.digest(), "data": images.fingerprint(), "names": images.names_digest()}
+        lambda: {
+            "network": embedder.network.digest(stored_network(folder)),
+            "data": images.fingerprint(),
+            "names": images.names_digest(),
+        }
     )
     stored = EmbeddingFolder(folder, images, config.shard_size, identity)
     pictures = {

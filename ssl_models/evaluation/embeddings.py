@@ -15,7 +15,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ssl_models.compatibility import OtherData, confirm_same_data
 from ssl_models.data.images import Images, Rows, plain_images
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
@@ -45,10 +44,9 @@ class EmbeddingFolder:
     def write(self, embedder: Embedder, about: Mapping[str, Any]) -> dict[str, Any]:
         """Embed what is missing, also the files that could not be read earlier, and return the index."""
         if (unread := on_main(self._finished_shards)) is None:
-            raise OtherData(
+            raise UserError(
                 f"{self.folder} holds embeddings of other images, weights or settings. Give another --output-dir."
             )
-        confirm_same_data()
         if unread:
             log.info(f"{len(unread):,} of {len(self._shards):,} shard(s) in {self.folder} are already finished.")
         for shard, whole in zip(self._shards, self._parts, strict=True):
@@ -140,6 +138,14 @@ class EmbeddingFolder:
         }
         write_atomically(self.folder / INDEX_FILE, json.dumps(index, indent=2).encode())
         return index
+
+
+def stored_network(folder: Path) -> str | None:
+    """Return the digest of the network whose embeddings the folder holds, if it holds any."""
+    for shard in sorted(folder.glob("embeddings-*.safetensors")):
+        with suppress(KeyError, ValueError, IndexError):
+            return json.loads(read_metadata(shard)["identity"])[0]["network"]
+    return None
 
 
 def _indices(shard: Path) -> Rows:

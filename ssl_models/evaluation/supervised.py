@@ -27,28 +27,21 @@ from ssl_models.evaluation.passes import Measure, Passes
 from ssl_models.evaluation.probe import label_ranks
 from ssl_models.nn.frozen import freeze
 from ssl_models.training.compiling import prepare_views
+from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.monitor import Monitor
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.reporting import read_lines
-from ssl_models.training.resume import shaping_settings
 from ssl_models.training.run import Run
 from ssl_models.training.schedules import epoch_cosine
 
 log = logging.getLogger(__name__)
 
 _PUBLISHED: dict[str, dict[str, Any]] = {
-    "linear": {"method": "a linear probe", "epochs": 100, "learning_rate": 0.3, "weight_decay": 1e-6},
-    "finetune": {"method": "fine-tuning", "epochs": 20, "learning_rate": 0.5, "weight_decay": 0.0},
+    "linear": {"epochs": 100, "learning_rate": 0.3, "weight_decay": 1e-6},
+    "finetune": {"epochs": 20, "learning_rate": 0.5, "weight_decay": 0.0},
 }
 _BATCH_SIZE = 256
-_FIRST_SETTINGS = (
-    "streaming holdout_share canvas_size seed epochs max_steps batch_size gradient_accumulation_steps "
-    "max_gradient_norm gradient_compression powersgd_rank protocol weights_digest backbone weights small_stem "
-    "output_stride image_size preprocessing features label_percent neighbours temperature probe_rates weight_decay "
-    "base_learning_rate backbone_learning_rate crop_area flip_probability gallery metric groups group_column masks "
-    "eval_masks mask_column ignore_value"
-)
 
 
 class Classifier(nn.Module):
@@ -89,9 +82,7 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
     config = replace(config, data=replace(config.data, canvas_size=canvas_size))
     settings, device = config.classes, accelerator.device
     preprocessing = replace(network.description.preprocessing, interpolation="bilinear")
-    description = replace(
-        network.description, method=_PUBLISHED[config.protocol]["method"], preprocessing=preprocessing
-    )
+    description = replace(network.description, method=config.method, preprocessing=preprocessing)
 
     is_linear = config.protocol == "linear"
     model = Classifier(freeze(network.backbone) if is_linear else network.backbone, network.width, len(train.classes))
@@ -133,7 +124,7 @@ def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> 
     published, run, settings = _PUBLISHED[config.protocol], config.run, config.classes
     config = replace(
         config,
-        weights_digest=network.digest(),
+        weights_digest=network.digest(config.weights_digest),
         network=network.config,
         run=replace(
             run,
@@ -156,11 +147,8 @@ def _resolve(config: EvaluationConfig, network: Network, data: TrainingData) -> 
 
 
 def _digest(config: EvaluationConfig, data: TrainingData) -> str:
-    """Of format 1's settings in their order, and of a later one only where it differs from its default."""
-    settings, defaults, names = shaping_settings(config), shaping_settings(EvaluationConfig()), _FIRST_SETTINGS.split()
-    names += sorted(name for name in settings.keys() - names if settings[name] != defaults[name])
-    identity = [{name: settings[name] for name in names}, on_main(data.fingerprints)]
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]
+    identity = [shaping_settings(config), on_main(data.fingerprints)]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _scores(folder: Path, protocol: str) -> dict[str, float]:

@@ -66,8 +66,8 @@ def write_files(
     values = trained.description.preprocessing.values
     example = export.snippet("str(Path(__file__).parent)", values, "from pathlib import Path\n\n")
     files = {**export.files, "example.py": example.encode()}
+    _refuse_another_export(folder, trained, kind)
     record = {"format_version": FORMAT_VERSION, **kind, "digest": digest(trained.tensors, trained.description)}
-    _refuse_another_export(folder, record)
 
     error = _check(trained, export, python) if check else None
     record |= {"relative_error": error, "backbone": trained.description.backbone.to_json()}
@@ -105,11 +105,13 @@ def _check(trained: Trained, export: Export, python: str | None) -> float | None
     return error
 
 
-def _refuse_another_export(folder: Path, record: dict[str, Any]) -> None:
+def _refuse_another_export(folder: Path, trained: Trained, kind: Mapping[str, Any]) -> None:
     """The same export again may replace itself."""
     check_folder(folder, "an export")
     with suppress(OSError, ValueError):
-        if not json.loads((folder / RECORD_FILE).read_bytes()).items() >= record.items():
+        earlier = json.loads((folder / RECORD_FILE).read_bytes())
+        wanted = {**kind, "digest": digest(trained.tensors, trained.description, earlier.get("digest"))}
+        if not earlier.items() >= wanted.items():
             raise UserError(f"{folder} already holds another export. Give another --output-dir.")
 
 

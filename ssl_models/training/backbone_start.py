@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from ssl_models.compatibility import correction
 from ssl_models.config.fields import filled, flag, flatten
 from ssl_models.config.pretraining import PretrainingConfig, ViewChangesConfig
 from ssl_models.data.identities import PairRule
@@ -100,9 +99,9 @@ class BackboneStart(Generic[P]):
             if found := [x for x in heads if start.load_if_whole(getattr(model, x), self.weights, f"{x}.")]:
                 log.info(f"They also gave the {' and '.join(found)}.")
 
-    def describe(self, method: str, citation: str) -> Description:
+    def describe(self, citation: str) -> Description:
         return Description(
-            method=method,
+            method=self.config.method,
             citation=citation,
             backbone=self.spec,
             prefix="backbone.",
@@ -122,7 +121,7 @@ def _refuse_colour_changes(settings: Mapping[str, Any]) -> None:
 
 def _for_trained_weights(config: P, backbone: Any) -> P:
     """LARS and SGD come from recipes for training from scratch, which keep all their defaults."""
-    if not correction(config.optimizer.is_adam_wanted):
+    if not config.optimizer.is_adam_wanted:
         if not config.optimizer.freezes_backbone:
             log.warning(
                 "With LARS or SGD, --weights are trained on as new ones would be, which can ruin them. For gentle "

@@ -15,9 +15,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ssl_models.compatibility import OtherData
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
+from ssl_models.migrations.runs import upgrade_state
 from ssl_models.storage import rename_durably, write_atomically, write_durably, writing_to
 from ssl_models.training.monitor import Best
 from ssl_models.training.updater import Updater
@@ -26,7 +26,7 @@ from ssl_models.weights.files import FILE_NAME, Description, on_cpu, read_metada
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 SUMMARY_FILE = "summary.json"
@@ -102,11 +102,11 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
                 raise DamagedCheckpoint(f"{name} has {len(content):,} of its {check['bytes']:,} bytes")
             if zlib.crc32(content) != check["crc32"]:
                 raise DamagedCheckpoint(f"the content of {name} has changed")
+        return upgrade_state(state)
     except OSError as error:
         raise DamagedCheckpoint(f"{Path(error.filename or checkpoint).name}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedCheckpoint(f"{STATE_FILE} is not whole") from None
-    return state
 
 
 def read_best(run_folder: Path) -> Description | None:
@@ -155,7 +155,10 @@ class RunStorage:
             raise UserError(f"This machine cannot see {checkpoint}. Put --output-dir on a file system that all share.")
         tensors, earlier = read_weights(checkpoint / FILE_NAME)
         if earlier and earlier.backbone.arguments != self._description.backbone.arguments:
-            raise OtherData(f"--weights now have other model_args than {checkpoint}. Give another --output-dir.")
+            raise UserError(
+                f"{checkpoint} was built with other model_args than --weights now give, so its run cannot continue. "
+                f"To keep what it has learned, start a run in another --output-dir with --weights {checkpoint}."
+            )
         self._updater.model.load_state_dict(tensors)
         self._updater.load_state(read_weights(checkpoint / OPTIMIZER_FILE)[0], state["updater"])
         on_main(lambda: self._forget_after(state["step"]))

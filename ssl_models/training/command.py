@@ -16,7 +16,7 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ssl_models.compatibility import with_either_reading
+from ssl_models.config.shared import TrainingConfig
 from ssl_models.console import is_main_process, printable, showing_messages
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.in_hand import worker_died
@@ -71,7 +71,7 @@ def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: 
 def run_job(main: Callable[[C], R], config: C) -> R:
     """`main(config)`, with smaller micro-batches if need be. A lack of memory becomes a `UserError`."""
     try:
-        return with_either_reading(lambda: _run_until_it_fits(main, config))
+        return _run_until_it_fits(main, config)
     except UserError:
         raise
     except Exception as error:
@@ -95,6 +95,10 @@ def _is_connected() -> bool:
 
 
 def _run_until_it_fits(main: Callable[[Any], R], config: Any) -> R:
+    if isinstance(config, TrainingConfig):
+        from ssl_models.training.earlier_run import with_stored_settings
+
+        config = with_stored_settings(config)
     while True:
         try:
             return main(config)

@@ -78,12 +78,6 @@ def _sensible_precision(on_gpu: bool, on_cpu: bool) -> str:
     return "bf16" if on_cpu and any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16"))) else "no"
 
 
-def keep_float32(accelerator: Accelerator) -> None:
-    """For a run that began in float32. It does not change to bf16 half-way only because this CPU has it."""
-    if accelerator.device.type == "cpu" and not how_launched().chose_precision:
-        accelerator.state._mixed_precision, accelerator.native_amp = "no", False
-
-
 def _has_bf16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 

@@ -8,28 +8,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ssl_models.compatibility import OtherData, confirm_same_data
-from ssl_models.config.fields import flag, flatten, leaves
+from ssl_models.config.fields import flag
 from ssl_models.config.shared import LENGTHS, OutputConfig, TrainingConfig
 from ssl_models.data.sources import absolute
 from ssl_models.data.training_data import RunData
 from ssl_models.distributed import on_main, process_count
 from ssl_models.errors import UserError, check_format_version
+from ssl_models.migrations.runs import upgrade_summary
 from ssl_models.training.checkpoints import FORMAT_VERSION, SUMMARY_FILE, Checkpoints, DamagedCheckpoint, read_state
+from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.gradient_exchange import powersgd_rank
 from ssl_models.training.plan import DEFAULT_EPOCHS, Plan, make_plan, resolve_output
-from ssl_models.training.run_folder import recorded_precision
 from ssl_models.weights.files import FILE_NAME
 
 log = logging.getLogger(__name__)
 
 _ANOTHER_FOLDER = "give another --output-dir to start a new run"
-
-
-def shaping_settings(config: TrainingConfig) -> dict[str, Any]:
-    """The settings that can change a run's result."""
-    free = {field.name for field, _ in leaves(type(config)) if field.metadata.get("free")}
-    return {name: value for name, value in flatten(config).items() if name not in free}
 
 
 def find_earlier_work(folder: Path, output: OutputConfig) -> dict[str, Any]:
@@ -75,6 +69,7 @@ def _read_summary(folder: Path) -> dict[str, Any] | None:
     try:
         summary = json.loads((folder / SUMMARY_FILE).read_bytes())
         check_format_version(summary["format_version"], FORMAT_VERSION, folder / SUMMARY_FILE)
+        summary = upgrade_summary(summary)
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return summary if (folder / FILE_NAME).is_file() else None
@@ -84,29 +79,26 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
     """Compare two identities: "method", "settings", "data" fingerprints and "total_steps"."""
     if earlier["method"] != now["method"]:
         raise UserError(f"{folder} holds a {earlier['method']} run; {_ANOTHER_FOLDER}.")
-    # A setting that an older release lacked had, in effect, its default.
-    before = {**shaping_settings(type(config)()), **earlier["settings"]}
+    before = earlier["settings"]
     unchecked = (*LENGTHS, "gradient_accumulation_steps") if config.run.gradient_accumulation_steps is None else LENGTHS
     changes = [
-        f"  {flag(name)} ({name}) was {_shown(before[name])} and is now {_shown(value)}"
+        f"  {flag(name)} ({name}) was {_shown(before.get(name))} and is now {_shown(value)}"
         for name, value in now["settings"].items()
-        if name not in unchecked and value != before[name] and not (value is False and before[name] is None)
+        if name not in unchecked and value != before.get(name)
     ]
     other_data = [name for name, fingerprint in now["data"].items() if fingerprint != earlier["data"].get(name)]
     if changes:
         changes += [f"  The data set of {flag(name)} differs too, and some defaults follow it." for name in other_data]
-        # The first release had other defaults for trained weights.
-        raise (UserError if "trained_blocks" in earlier["settings"] else OtherData)(
+        raise UserError(
             f"The run in {folder} cannot continue with settings that would change its result:\n"
             + "\n".join(changes)
             + f"\nRestore them (its config.yaml works as --config), or {_ANOTHER_FOLDER}."
         )
     if other_data:
-        raise OtherData(
+        raise UserError(
             f"The data set of {flag(other_data[0])} is not the one that the run in {folder} began with: samples were "
             f"added, removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
         )
-    confirm_same_data()
     was, wanted = earlier["total_steps"], now["total_steps"]
     if wanted < was or (wanted > was and not config.output.extend):
         name = next(name for name in LENGTHS if now["settings"][name] is not None)
@@ -132,8 +124,6 @@ class RunStart:
     """The folder to continue from, and its state."""
     summary: dict[str, Any] | None
     """Set if the run has already finished."""
-    precision: str | None = None
-    """What the run of `checkpoint` trained in, if that is known."""
 
 
 def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str) -> RunStart:
@@ -147,6 +137,7 @@ def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str) -
     identity = {
         "method": method,
         "settings": shaping_settings(resolved),
+        "chosen": records[0]["chosen"] if records else list(config.chosen),
         "data": on_main(data.fingerprints),
         "total_steps": plan.total_steps,
     }
@@ -163,10 +154,7 @@ def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str) -
             "same, but BatchNorm sees them in other groups, so the weights will differ from an unbroken run's."
         )
     checkpoint = (Path(earlier["checkpoint"]).expanduser(), state) if state else None
-    precision = on_main(lambda: recorded_precision(checkpoint[0].absolute().parent.parent)) if checkpoint else None
-    return RunStart(
-        config=resolved, plan=plan, identity=identity, checkpoint=checkpoint, summary=None, precision=precision
-    )
+    return RunStart(config=resolved, plan=plan, identity=identity, checkpoint=checkpoint, summary=None)
 
 
 def _resolve(config: TrainingConfig, plan: Plan, folder: Path) -> TrainingConfig:

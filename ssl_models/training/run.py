@@ -13,8 +13,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ssl_models.config.data import is_demo
 from ssl_models.config.fields import flatten
-from ssl_models.config.shared import TrainingConfig, is_demo
+from ssl_models.config.shared import TrainingConfig
 from ssl_models.console import log_to
 from ssl_models.data.batches import Batch
 from ssl_models.data.broken import BrokenFiles
@@ -30,11 +31,12 @@ from ssl_models.training import hardware
 from ssl_models.training.checkpoints import BEST_FOLDER, RunStorage, read_best
 from ssl_models.training.command import TrainingResult
 from ssl_models.training.compiling import is_compiled, showing_compilation
+from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.monitor import Monitor, Scores, Verdict
 from ssl_models.training.plan import Intervals
 from ssl_models.training.profiling import Profiler
 from ssl_models.training.reporting import EVALUATION, MetricsLog, RunProgress
-from ssl_models.training.resume import RunStart, open_run, shaping_settings
+from ssl_models.training.resume import RunStart, open_run
 from ssl_models.training.run_folder import choose_folder, record_setup
 from ssl_models.training.updater import Updater
 from ssl_models.weights.export import where_and_how
@@ -72,7 +74,7 @@ class Run:
         data: RunData,
         description: Description,
     ) -> None:
-        self.accelerator, self.folder = accelerator, choose_folder(config, description.method)
+        self.accelerator, self.folder = accelerator, choose_folder(config)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)
         self.broken = BrokenFiles(config.data.max_broken_share, kind=data.kind)
         self.step, self._monitor = 0, Monitor()
@@ -85,8 +87,6 @@ class Run:
         with ExitStack() as self._resources:
             on_main(self._claim_folder)
             start = open_run(config, self.folder, data, description.method)
-            if start.precision == "float32":
-                hardware.keep_float32(accelerator)
             hardware.announce(accelerator)
             self._config, self.plan, self._finished_before = start.config, start.plan, bool(start.summary)
             self._intervals = Intervals(self._config.output, self.plan)

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ssl_models import __version__
-from ssl_models.config.shared import TrainingConfig, is_demo
+from ssl_models.config.data import is_demo
+from ssl_models.config.shared import TrainingConfig
 from ssl_models.config.yaml_files import dump_settings
 from ssl_models.storage import write_atomically
 
@@ -23,14 +24,14 @@ _LONGEST_NAME = 200
 _LIBRARIES = ("torch", "torchvision", "accelerate", "timm", "pillow", "numpy", "datasets", "safetensors")
 
 
-def choose_folder(config: TrainingConfig, method: str) -> Path:
+def choose_folder(config: TrainingConfig) -> Path:
     if config.output.output_dir is not None:
         return Path(config.output.output_dir).expanduser().absolute()
     if config.output.resume is not None:
         for parent in Path(config.output.resume).expanduser().absolute().parents:
             if parent.name == "checkpoints":
                 return parent.parent
-    return default_folder(method, config.data.data)
+    return default_folder(config.method, config.data.data)
 
 
 def default_folder(job: str, data: str | None) -> Path:
@@ -51,13 +52,6 @@ def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[st
     write_atomically(folder / "environment.json", json.dumps(environment, indent=2).encode())  # It marks the folder.
     write_atomically(folder / "config.yaml", dump_settings(settings).encode())
     write_atomically(folder / "source.zip", _source())
-
-
-def recorded_precision(folder: Path) -> str | None:
-    """That of the run's latest start, if the folder still has its record."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / "environment.json").read_bytes())["hardware"]["precision"]
-    return None
 
 
 def _commit() -> str | None:

@@ -292,7 +292,6 @@ class Updater:
             fresh = torch.empty_like(weight if tensor.shape == weight.shape else tensor, device=weight.device)
             self.optimizer.state[weight][kind] = fresh.copy_(tensor)
         self.means.load_state(values["tally"])
-        if "epoch_tally" in values:
-            self.epoch_means.load_state(values["epoch_tally"])
+        self.epoch_means.load_state(values["epoch_tally"])
         if self.accelerator.scaler is not None and values["loss_scaler"]:
             self.accelerator.scaler.load_state_dict(values["loss_scaler"])

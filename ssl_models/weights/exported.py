@@ -23,7 +23,7 @@ from ssl_models.weights.names import (
 )
 from ssl_models.weights.pickles import read_numpy_pickle, read_pickled_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "export.json"
 _FILES = {"detectron2": "model.pkl", "mmdetection": "model.pth", "onnx": "model.onnx"}
 _RULES: dict[str, Rules] = {

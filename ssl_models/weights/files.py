@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ssl_models.errors import UserError, check_format_version
+from ssl_models.migrations.digests import earlier_digest
+from ssl_models.migrations.weights import upgrade_description
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SWINS, fresh_last_norm
 from ssl_models.preprocessing import Preprocessing
@@ -24,11 +26,11 @@ _HUB_ID = re.compile(r"(hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(
 _FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
 _NESTED_STEM = re.compile(r"\bconv1\.([01]\.[01]|2)\.(?=\w+$)")
 _STEM_LAYERS = {"0.0": 0, "0.1": 1, "1.0": 3, "1.1": 4, "2": 6}
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "model.safetensors"
 TEACHER_PREFIX = "teacher_backbone."
 """In a run whose teacher is its student's moving average."""
-_FOR_NO_IMAGES = Preprocessing.for_size(224)  # Format 1 stores one for every kind.
+_FOR_NO_IMAGES = Preprocessing.for_size(224)
 
 Kind = Literal["backbone", "multitask", "video"]
 
@@ -90,8 +92,6 @@ class Description:
     """The monitor's "first" and "last", for the weights that a run ends with."""
     origins: list[dict[str, str]] = field(default_factory=list)
     """The trained networks that these derive from: the "role", "name", "library" and "licence" of each."""
-    is_of_first_release: bool = field(default=False, compare=False)
-    """That read every file as an 8-bit photo."""
 
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Those of a checkpoint that a finished run's file holds."""
@@ -113,11 +113,7 @@ class Description:
             "backbone": self.backbone.to_json(),
             "preprocessing": self.preprocessing.to_json(),
         }
-        del stored["is_of_first_release"]
-        if not self.origins:
-            del stored["origins"]
-        kind = stored.pop("kind")  # An entry of its own, which earlier releases pass over.
-        return {"format": "pt", "format_version": str(FORMAT_VERSION), "kind": kind, "ssl_models": json.dumps(stored)}
+        return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(stored)}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "Description | None":
@@ -126,13 +122,8 @@ class Description:
             return None
         check_format_version(metadata.get("format_version"), FORMAT_VERSION, file)
         try:
-            stored = json.loads(metadata["ssl_models"])
-            parts = stored_parts(stored)
-            network = stored.get("network", {})  # In files without a kind, only this shows it.
-            kind: Any = metadata.get(
-                "kind", "video" if "frame_width" in network else "multitask" if network else "backbone"
-            )
-            return cls(kind=kind, is_of_first_release="kind" not in metadata, **{**stored, **parts})
+            stored = upgrade_description(metadata)
+            return cls(**{**stored, **stored_parts(stored)})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"The metadata of {file} is damaged ({error!r}). Copy the file again.") from None
 
@@ -162,27 +153,24 @@ def serialize(tensors: Mapping[str, Tensor], description: Description | None = N
     return safetensors.torch.save(copies, description.to_metadata() if description else None)
 
 
-def stable_text(spec: Any, title: str, first_fields: str) -> str:
-    """A dataclass as text for a digest, which users' folders hold and which must therefore never change.
+def digest(tensors: Mapping[str, Tensor], description: Description, stored: str | None = None) -> str:
+    """Return a short text that differs for networks that give other features.
 
-    `title` and `first_fields` are the class's name and fields in format 1. A later field counts only where it differs
-    from its default.
+    `stored` is the digest that a folder already holds. It is returned if it stands for this same network.
     """
-    names = first_fields.split()
-    names += sorted(x.name for x in fields(spec) if x.name not in names and getattr(spec, x.name) != x.default)
-    return f"{title}({', '.join(f'{name}={getattr(spec, name)!r}' for name in names)})"
+    backbone = description.backbone.to_json()
+    preprocessing = description.preprocessing.to_json()
+    found = hashlib.sha256(json.dumps([backbone, preprocessing], sort_keys=True).encode())
+    for content in _contents(tensors):
+        found.update(content)
+    current = found.hexdigest()[:16]
+    if stored not in (None, current) and stored == earlier_digest(_contents(tensors), backbone, preprocessing):
+        return stored
+    return current
 
 
-def digest(tensors: Mapping[str, Tensor], description: Description) -> str:
-    """Differs for networks that give other features."""
-    backbone = stable_text(description.backbone, "BackboneSpec", "name small_stem output_stride image_size")
-    preprocessing = stable_text(
-        description.preprocessing, "Preprocessing", "image_size crop_share mean std interpolation crop_mode"
-    )
-    found = hashlib.sha256(f"({backbone}, {preprocessing})".encode())
-    for tensor in tensors.values():
-        found.update(tensor.cpu().numpy().tobytes())
-    return found.hexdigest()[:16]
+def _contents(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
+    return (tensor.cpu().numpy().tobytes() for tensor in tensors.values())
 
 
 def find_weights(path: str | PathLike[str]) -> Path:

@@ -18,7 +18,6 @@ from huggingface_hub.repocard import metadata_load
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
-from ssl_models.compatibility import correction
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.nn.backbones import (
@@ -71,10 +70,6 @@ class StartingWeights:
     """None where the weights do not say."""
     preprocessing: Preprocessing | None = None
     licence: str | None = None
-
-    @property
-    def is_of_first_release(self) -> bool:
-        return bool(self.description and self.description.is_of_first_release)
 
     def origins(self, role: str) -> list[dict[str, str]]:
         """For the `Description` of what is made from them: these weights, and those that they derive from."""
@@ -149,7 +144,7 @@ def _timm_spec(architecture: str, arguments: Mapping[str, Any], location: str) -
     return BackboneSpec(
         name=architecture,
         output_stride=arguments.get("output_stride"),
-        arguments=json.dumps(kept) if correction(kept) else "",
+        arguments=json.dumps(kept) if kept else "",
     )
 
 

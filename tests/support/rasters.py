@@ -6,7 +6,7 @@ import numpy as np
 import pydicom
 import tifffile
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.sources import open_source
 from support.files import picture
 

@@ -1,22 +1,13 @@
-"""What a release offers and computes, as JSON. tests/test_release.py compares today's with that of a released commit.
-
-To record one, copy this file and tests/version_1/ into its checkout, and run from its tests/ folder:
-    PYTHONPATH=.. python -m support.release
-That makes the runs in RUNS that are missing, and writes version_1/release.json.
-"""
+"""What a release offers, as JSON, and the stopped runs in version_1/ that f9f0c3a and earlier commits wrote."""
 
 import dataclasses
 import inspect
 import json
-import shutil
-import tempfile
 import zlib
 from contextlib import chdir
-from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import numpy as np
-from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import ssl_models
@@ -111,50 +102,3 @@ def change_of_weights(folder):
         for key, x in after.items()
         if x.dtype.kind == "f"
     ).tolist()
-
-
-def digests(stored):
-    """By these, each job tells its own folder from that of other weights."""
-    run(stored, "embed_images", "--weights clove/backbone --data images --output-dir new/embeddings")
-    with safe_open(stored / "new/embeddings/embeddings-00000.safetensors", "np") as shard:
-        embedded = json.loads(shard.metadata()["identity"])[0]
-    run(stored, "predict_multitask", "--weights pgt/checkpoints/step-2 --data images --output-dir new/predictions")
-    run(stored, "export_weights", "--weights clove/backbone --format timm --no-check --output-dir new/export")
-    run(stored, "extract_video_features", "--data video.mp4 --like store --output-dir new/store")
-    run(stored, "search_videos", "--data new/store --query video.mp4 --weights tca/checkpoints/step-2")
-    run(stored, "evaluate_backbone", " ".join(RUNS["finetune"][1:]))
-    store = json.loads((stored / "new/store/store.json").read_text())
-    (export,) = (json.loads(x.read_text()) for x in (stored / "new/export").glob("*.json") if x.name != "config.json")
-    return {
-        "embeddings": [embedded["network"], embedded["data"]],
-        "predictions": json.loads((stored / "new/predictions/predictions.json").read_text())["network"],
-        "export": export["digest"],
-        "store": [store["backbone_digest"], store["identity"]],
-        "index": [folder.name for folder in (stored / "new/store/index").iterdir()],
-        "probe": [folder.name for folder in (stored / "runs").iterdir()],
-    }
-
-
-def _make_run(scratch, name):
-    stored = shutil.copytree(STORED, scratch / f"making_{name}")
-    run(stored, RUNS[name][0], f"{' '.join(RUNS[name][1:])} --output-dir {name}")
-    shutil.copytree(stored / name / "checkpoints/step-2", STORED / name / "checkpoints/step-2")
-    (STORED / name / "config.yaml").write_text((stored / name / "config.yaml").read_text().replace(f"{stored}/", ""))
-
-
-def record(scratch):
-    for name in RUNS:
-        if not (STORED / name).exists():
-            _make_run(scratch, name)
-    release = {
-        "scripts": {script.stem: settings(script) for script in sorted(ROOT.glob("scripts/[a-z]*.py"))},
-        "signatures": signatures(),
-        "digests": digests(shutil.copytree(STORED, scratch / "digests")),
-        "changes": {name: resumed_change(shutil.copytree(STORED, scratch / name), name) for name in RUNS},
-    }
-    (STORED / "release.json").write_text(json.dumps(release) + "\n")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as directory:
-        record(Path(directory))

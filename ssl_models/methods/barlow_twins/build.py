@@ -1,14 +1,13 @@
 """From the settings of Barlow Twins to its network and data."""
 
 from ssl_models.data.training_data import TrainingData
-from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
+from ssl_models.methods.barlow_twins.config import METHOD, BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.backbone_start import BackboneStart
 from ssl_models.weights.files import Description
 
-METHOD = "Barlow Twins"
 _CITATION = (
     "Zbontar, Jing, Misra, LeCun and Deny, Barlow Twins: Self-Supervised Learning via Redundancy Reduction, 2021"
 )
@@ -27,4 +26,4 @@ def build_barlow_twins(config: BarlowTwinsConfig) -> tuple[BarlowTwins, Training
     start = BackboneStart(config, views.image_size, preprocessing=views.preprocessing, pair_rule=rule)
     model = BarlowTwins(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    return model, start.data, start.describe(METHOD, _CITATION), start.config
+    return model, start.data, start.describe(_CITATION), start.config

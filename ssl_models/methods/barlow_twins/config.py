@@ -17,6 +17,7 @@ from ssl_models.config.pretraining import (
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import PreprocessingName
 
+METHOD = "Barlow Twins"
 RECIPES = Path(__file__).parent / "recipes"
 _WIDEST = 65_536
 
@@ -126,6 +127,10 @@ class BarlowTwinsConfig(PretrainingConfig):
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
     optimizer: TwinsOptimizerConfig = field(default_factory=TwinsOptimizerConfig)
     monitor: ValidationConfig = field(default_factory=ValidationConfig)
+
+    @property
+    def method(self) -> str:
+        return METHOD
 
     def check_together(self) -> None:
         super().check_together()

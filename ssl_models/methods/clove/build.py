@@ -7,14 +7,13 @@ from timm.layers import DropPath
 from ssl_models.config.pretraining import MultiCropConfig
 from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import RandomViews, two_views
-from ssl_models.methods.clove.config import CloveConfig
+from ssl_models.methods.clove.config import METHOD, CloveConfig
 from ssl_models.methods.clove.model import Clove
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.backbone_start import BackboneStart
 from ssl_models.weights.files import Description
 
-METHOD = "CLoVE"
 _CITATION = (
     "Silva, Pedrini and Ramírez Rivera, Self-supervised Learning of Contextualized Local Visual Embeddings, 2023"
 )
@@ -38,7 +37,7 @@ def build_clove(config: CloveConfig) -> tuple[Clove, TrainingData, Description, 
             part.drop_prob = 0.0
 
     heads = replace(config.model, attention_temperature=config.model.temperature)
-    return model, start.data, start.describe(METHOD, _CITATION), replace(start.config, views=views, model=heads)
+    return model, start.data, start.describe(_CITATION), replace(start.config, views=views, model=heads)
 
 
 def view_pair(config: MultiCropConfig, preprocessing: Preprocessing) -> RandomViews:

@@ -9,6 +9,7 @@ from ssl_models.config.optimizer import CosineOptimizerConfig
 from ssl_models.config.pretraining import MultiCropConfig, PretrainingConfig
 from ssl_models.errors import UserError
 
+METHOD = "CLoVE"
 RECIPES = Path(__file__).parent / "recipes"
 
 
@@ -64,3 +65,7 @@ class CloveConfig(PretrainingConfig):
     views: MultiCropConfig = field(default_factory=MultiCropConfig)
     model: CloveModelConfig = field(default_factory=CloveModelConfig)
     optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)
+
+    @property
+    def method(self) -> str:
+        return METHOD

@@ -50,7 +50,7 @@ def build_dinov2(config: Dinov2Config) -> tuple[Dinov2, TrainingData, Descriptio
     config = replace(
         config, views=views, model=heads, optimizer=filled(config.optimizer, final_weight_decay=last_decay)
     )
-    return model, data, replace(start.describe("DINOv2", _CITATION), prefix=TEACHER_PREFIX), config
+    return model, data, replace(start.describe(_CITATION), prefix=TEACHER_PREFIX), config
 
 
 class MaskedViews:

@@ -104,6 +104,10 @@ class Dinov2Config(PretrainingConfig):
     model: Dinov2ModelConfig = field(default_factory=Dinov2ModelConfig)
     optimizer: Dinov2OptimizerConfig = field(default_factory=Dinov2OptimizerConfig)
 
+    @property
+    def method(self) -> str:
+        return "DINOv2"
+
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
         return {**super().followers(flags, recipe), "image_size": ["local_crop_size"]}

@@ -43,7 +43,7 @@ def build_student(config: DistillConfig) -> tuple[Student, Teacher, TrainingData
     model = Student(start.backbone, pooled, cells if loss.dense_weight else None, loss)
     start.load_weights(model, ["global_head", *["dense_head"] * bool(loss.dense_weight)])
 
-    description = start.describe("distillation", _CITATION)
+    description = start.describe(_CITATION)
     config = replace(start.config, teaching=teaching, views=filled(config.views, mixup=is_live), loss=loss)
     return model, teacher, data, replace(description, origins=teacher.origins + description.origins), config
 

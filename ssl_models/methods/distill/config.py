@@ -101,6 +101,10 @@ class DistillConfig(PretrainingConfig):
     loss: DistillLossConfig = field(default_factory=DistillLossConfig)
     optimizer: AdamwOptimizerConfig = field(default_factory=AdamwOptimizerConfig)
 
+    @property
+    def method(self) -> str:
+        return "distillation"
+
     def check_together(self) -> None:
         super().check_together()
         live = {"mixup": self.views.mixup, "dense_weight": self.loss.dense_weight, "dense_loss": self.loss.dense_loss}

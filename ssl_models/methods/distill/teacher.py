@@ -86,7 +86,7 @@ def open_teacher(config: DistillConfig) -> Teacher:
         network=network,
         preprocessing=preprocessing,
         location=weights.location,
-        digest=digest(network.state_dict(), described),
+        digest=digest(network.state_dict(), described, config.teaching.teacher_digest),
         origins=origins,
     )
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssl_models.compatibility import correction
 from ssl_models.config.fields import flag, refuse_unused
 from ssl_models.console import quietly
 from ssl_models.data.randomness import Purpose, permutation
@@ -27,7 +26,7 @@ from ssl_models.methods.multitask.data.classes import find_class_weights
 from ssl_models.methods.multitask.data.reader import Cropping
 from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
 from ssl_models.methods.multitask.data.survey import check_labels, survey
-from ssl_models.methods.multitask.loading import METHODS, describe
+from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec, usual_decoder_heads
 from ssl_models.methods.multitask.start import find_start, load_start
@@ -65,7 +64,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
         refuse_unused(views, "normals_y", "--turn-probability and a task of normals")
     elif views.normals_y is None:
         raise UserError("To turn the normals, say where their y points in an image: --normals-y up, or down.")
-    if not Checkpoints(choose_folder(config, METHODS[config.network.architecture])).newest_first():
+    if not Checkpoints(choose_folder(config)).newest_first():
         check_labels(train, evaluation)
     sides = views.image_size or (usual if dataset is None else BENCHMARKS[dataset].image_size)
     cropping = Cropping(
@@ -116,9 +115,7 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
     architecture, size, encoder = config.network.architecture, data.cropping.size, config.encoder
     encoder = replace(encoder, backbone=SHORT_NAMES.get((encoder.backbone or "").lower(), encoder.backbone))
     usual = start.DEFAULT_BACKBONE if architecture == "multi_decoder" else SHORT_NAMES["swin_t"]
-    weights = find_start(
-        encoder, encoder.backbone or usual, choose_folder(config, METHODS[architecture]), config.output
-    )
+    weights = find_start(encoder, encoder.backbone or usual, choose_folder(config), config.output)
     name = encoder.backbone or (weights.backbone.name if weights and weights.backbone else usual)
     backbone = _choose_backbone(replace(encoder, backbone=name), weights, config.network, size)
     preprocessing = start.choose_preprocessing(weights, min(size))
@@ -154,7 +151,7 @@ def _choose_backbone(
         refuse_unused(config, "output_stride", "a convolutional --backbone")
         if config.small_stem:
             raise UserError("--small-stem needs a convolutional --backbone. Leave it out.")
-        if weights and weights.backbone and correction(weights.backbone.arguments):
+        if weights and weights.backbone and weights.backbone.arguments:
             raise UserError(
                 f"--weights {weights.location} need timm's model_args {weights.backbone.arguments}, and a multi-task "
                 "Swin has only the standard form."
@@ -195,7 +192,7 @@ def _network_settings(config: ArchitectureConfig, backbone: str) -> dict[str, An
     head = config.head or ("transpose" if backbone in SWINS else "base")
     settings = {**config.parts(), "decoder_width": width, "head": head}
     if config.architecture != "multi_decoder":
-        settings["task_statistics"] = correction(True) if config.task_statistics is None else config.task_statistics
+        settings["task_statistics"] = config.task_statistics is not False
     usual = {
         "decoder_heads": usual_decoder_heads(width),
         "decoder_prompts": 10 * (config.architecture != "multi_decoder"),

@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 import tyro
 
+from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import FREE, UNUSED, flag, refuse_unused, require_range
 from ssl_models.config.optimizer import BackboneOptimizerConfig, Grouping
-from ssl_models.config.shared import BackboneConfig, DataConfig, RunConfig, TrainingConfig
+from ssl_models.config.shared import BackboneConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.sections import flatten_sections
 from ssl_models.methods.multitask.spec import STRIDE
 
 DEMO_SHAPES = "builtin:shapes"
+METHODS = {"multi_decoder": "Multi-decoder", "pgt": "PGT", "tit": "TIT"}
 RECIPES = Path(__file__).with_name("recipes")
 _OF_THE_ARCHITECTURE = ("prompts", "adapter", "decoder")
 ONLY_WITH = {
@@ -287,6 +289,10 @@ class MultiTaskConfig(TrainingConfig):
     network: ArchitectureConfig = field(default_factory=ArchitectureConfig)
     optimizer: DenseOptimizerConfig = field(default_factory=DenseOptimizerConfig)
     monitor: DenseMonitorConfig = field(default_factory=DenseMonitorConfig)
+
+    @property
+    def method(self) -> str:
+        return METHODS[self.network.architecture]
 
     @classmethod
     def flatten_file(cls, entries: dict[str, Any], path: Path) -> dict[str, Any]:

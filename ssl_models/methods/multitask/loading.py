@@ -12,6 +12,7 @@ from ssl_models.data.levels import in_0_to_255
 from ssl_models.data.own_loop import ImageLike, pack_images
 from ssl_models.data.views import Standardize
 from ssl_models.errors import UserError
+from ssl_models.methods.multitask.config import METHODS
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.weighting import PREFIX
@@ -22,7 +23,6 @@ from ssl_models.weights.export import BACKBONE_FOLDER
 from ssl_models.weights.files import FILE_NAME, Description
 from ssl_models.weights.loading import read_own_weights
 
-METHODS = {"multi_decoder": "Multi-decoder", "pgt": "PGT", "tit": "TIT"}
 _CITATIONS = {
     "pgt": "Lu, Sirejiding, Ding, Wang and Lu, Prompt Guided Transformer for Multi-Task Dense Prediction, 2024",
     "tit": "Lu et al., Task Indicating Transformer for Task-conditional Dense Predictions, 2024",

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from ssl_models.config.data import SourceConfig
 from ssl_models.config.fields import FREE, refuse_unused, require_range
 from ssl_models.config.optimizer import Grouping, OptimizerConfig
-from ssl_models.config.shared import RunConfig, SourceConfig, TrainingConfig
+from ssl_models.config.shared import RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.spec import USUAL, LossName
 
 DEMO_CLIPS = "builtin:clips"
+METHOD = "TCA"
 RECIPES = Path(__file__).with_name("recipes")
 
 
@@ -209,6 +211,10 @@ class TcaConfig(TrainingConfig):
     contrast: ContrastConfig = field(default_factory=ContrastConfig)
     optimizer: TcaOptimizerConfig = field(default_factory=TcaOptimizerConfig)
     monitor: RetrievalMonitorConfig = field(default_factory=RetrievalMonitorConfig)
+
+    @property
+    def method(self) -> str:
+        return METHOD
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:

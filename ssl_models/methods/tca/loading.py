@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ssl_models.errors import UserError
+from ssl_models.methods.tca.config import METHOD
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.weights.files import FILE_NAME, Description, with_prefix
 from ssl_models.weights.loading import read_own_weights
 
-METHOD = "TCA"
 _CITATION = "Shao, Wen, Zhao and Xue, Temporal Context Aggregation for Video Retrieval with Contrastive Learning, 2021"
 _ENCODER = "encoder."
 

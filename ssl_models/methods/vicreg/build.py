@@ -16,4 +16,4 @@ def build_vicreg(config: VicregConfig) -> tuple[Vicreg, TrainingData, Descriptio
     start = BackboneStart(config, config.views.image_size)
     model = Vicreg(start.backbone, start.width, config.model)
     start.load_weights(model, ["projector"])
-    return model, start.data, start.describe("VICReg", _CITATION), start.config
+    return model, start.data, start.describe(_CITATION), start.config

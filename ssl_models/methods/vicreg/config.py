@@ -50,3 +50,7 @@ class VicregConfig(PretrainingConfig):
     views: VicregViewsConfig = field(default_factory=VicregViewsConfig)
     model: VicregModelConfig = field(default_factory=VicregModelConfig)
     optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)
+
+    @property
+    def method(self) -> str:
+        return "VICReg"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.check import Checks, Finding, Report, inspect_image, ranking
 from ssl_models.data.class_choice import implied_tables
 from ssl_models.data.class_tables import ClassTable

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from ssl_models.compatibility import correction
 from ssl_models.data.class_choice import (
     FROM_LABELS,
     Declared,
@@ -50,8 +49,6 @@ def with_classes(task: Task, masks: Images, tables: Mapping[str, ClassTable]) ->
         return task
     is_plain = not legend.by_colour and all(entry.value == task.ignore for entry in legend.ignored)
     is_plain &= legend.values.tolist() == list(range(task.first, task.first + task.classes))
-    if not is_plain and task.classes and task.table is None and not correction(True):
-        return task
     tell_classes(f"Task {task.name} has", "its labels" if origin == FROM_LABELS else origin, legend)
     ignore = ignored_by(legend, declared)
     if origin == FROM_LABELS and ignore is not None and "ignore" not in task.given:

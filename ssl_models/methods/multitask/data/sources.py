@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ssl_models.config.shared import DataConfig
+from ssl_models.config.data import DataConfig
 from ssl_models.data.class_choice import FROM_LABELS, refuse_other_numbers
 from ssl_models.data.class_tables import BUILT_IN, ClassTable
 from ssl_models.data.images import Images, JoinedStore, plain_images

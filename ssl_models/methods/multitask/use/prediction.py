@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
+from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import refuse_unused
-from ssl_models.config.shared import DataConfig
 from ssl_models.console import quietly, with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.decode import ARRAY_SUFFIXES, SUFFIXES, BrokenImage

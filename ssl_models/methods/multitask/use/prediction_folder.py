@@ -25,13 +25,14 @@ from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.drawing import as_jpeg, legend, overlay, resized, stacked
 from ssl_models.methods.multitask.scores.maps import as_colours, as_file
 from ssl_models.methods.multitask.tasks import MASK_KINDS, Task
+from ssl_models.migrations.predictions import upgrade_record
 from ssl_models.outputs import claim_folder
 from ssl_models.storage import write_atomically
 from ssl_models.weights.files import Description, digest
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "predictions.json"
 PICTURES, OVERLAYS, WORST = "side-by-side", "overlays", "worst"
 PICTURE_SIDE = 640
@@ -54,17 +55,12 @@ class PredictionFolder:
 
     def _claim(self, network: MultiTaskNetwork, description: Description, images: Images) -> None:
         self._lock.enter_context(claim_folder(self.folder, "predictions"))
-        identity, file = digest(network.state_dict(), description), self.folder / RECORD_FILE
-        try:
-            earlier: Any = json.loads(file.read_bytes()) if file.exists() else {"network": identity, "images": {}}
-        except (OSError, ValueError) as error:
-            raise UserError(f"{file} is damaged ({error}). Give another --output-dir.") from None
-        check_format_version(earlier.get("format_version", FORMAT_VERSION), FORMAT_VERSION, file)
-        if earlier["network"] != identity:
+        file = self.folder / RECORD_FILE
+        earlier = self._read_record(file) if file.exists() else {"network": None, "images": {}}
+        identity = digest(network.state_dict(), description, earlier["network"])
+        if earlier["network"] not in (None, identity):
             raise UserError(f"{self.folder} already holds another network's predictions. Give another --output-dir.")
-        if "images" not in earlier:
-            log.warning(f"{file} does not say which images were predicted. Files of the same names are replaced.")
-        sources = earlier.get("images", {})
+        sources = earlier["images"]
         checksums = with_progress(in_threads(images.checksum, range(len(images)), 8), len(images), "Images checked")
         for index, (name, checksum) in enumerate(zip(self._names, checksums, strict=True)):
             source = [images.name(index), checksum]
@@ -78,6 +74,14 @@ class PredictionFolder:
         record = {"format_version": FORMAT_VERSION, "network": identity, "tasks": tasks, "images": sources}
         record["classes"] = {task.name: task.full_legend.describe() for task in network.spec.tasks if task.has_classes}
         write_atomically(file, json.dumps(record, indent=2).encode())
+
+    def _read_record(self, file: Path) -> dict[str, Any]:
+        try:
+            record = json.loads(file.read_bytes())
+            check_format_version(record["format_version"], FORMAT_VERSION, file)
+            return upgrade_record(record, self.folder)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{file} is damaged ({error!r}). Give another --output-dir.") from None
 
     def write(self, index: int, maps: Mapping[Task, Tensor]) -> None:
         for task, values in maps.items():

@@ -210,7 +210,11 @@ def _check_unchanged(config: ExtractionConfig, folder: Path) -> None:
     # A name gives the same weights again, and is not fetched to prove it. A run's folder may have trained on.
     if config.weights is not None and (config.weights != record.weights or Path(config.weights).is_absolute()):
         again = _new_extractor(replace(config, image_size=record.image_size, pca=None, pca_components=None))
-        changed += [] if again.record.backbone_digest == record.backbone_digest else ["weights"]
+        if (
+            digest(again.features.backbone.state_dict(), again.description, record.backbone_digest)
+            != record.backbone_digest
+        ):
+            changed.append("weights")
     if changed:
         raise UserError(
             f"The store in {folder} was made with another {' and '.join(map(flag, changed))}, and features cannot be "

@@ -8,11 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ssl_models.compatibility import correction
 from ssl_models.data.images import Rows
 from ssl_models.methods.tca.features.videos import Videos
 
-_UNRELATED_FOLDERS = ("background", "distractors", "negatives")
 _UNRELATED = re.compile(r"(background|distractor|negative)s?([ _-]?(data ?set|set|videos|clips|\d+))*")
 
 
@@ -72,8 +70,7 @@ def by_folders(videos: Videos) -> Relations:
     """Videos at the top, or below a folder such as background/, are related to none."""
     folders = [(index, videos.ids[index].rpartition("/")[0]) for index in videos.without_copies()]
     names = {name for _, folder in folders for name in folder.casefold().split("/")}
-    later = set(filter(_UNRELATED.fullmatch, names)).difference(_UNRELATED_FOLDERS)
-    unrelated = {*_UNRELATED_FOLDERS, *(later if correction(later) else ())}
+    unrelated = set(filter(_UNRELATED.fullmatch, names))
     return Relations(grouped(x for x in folders if x[1] and unrelated.isdisjoint(x[1].casefold().split("/"))))
 
 

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ssl_models.config.shared import SourceConfig
+from ssl_models.config.data import SourceConfig
 from ssl_models.data.images import Rows
 from ssl_models.data.loader import load_batches
 from ssl_models.data.randomness import Purpose, hash_keys

@@ -1,10 +1,11 @@
 """The search: a collection's embeddings, computed once for each encoder and kept, and the query."""
 
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -33,14 +34,9 @@ from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import Similarity
 from ssl_models.nn.precision import unit_length
 from ssl_models.storage import cache_folder, writing_to
-from ssl_models.weights.files import stable_text
 
 log = logging.getLogger(__name__)
 
-_FIRST_FIELDS = (
-    "encoder frame_width features layers heads feedforward_width mlp identity_start output_width clusters groups "
-    "expansion normalize_input dropout"
-)
 _ROWS_AT_ONCE = 8 * FRAMES_AT_ONCE
 
 
@@ -149,7 +145,7 @@ def _seconds(times: Tensor, frames: tuple[int, int]) -> tuple[float, float]:
 
 def index_folder(videos: Videos, embedder: Embedder) -> Path:
     """Inside a store that may be written, else in the user's cache."""
-    spec = embedder.encoder and stable_text(embedder.encoder.spec, "EncoderSpec", _FIRST_FIELDS)
+    spec = embedder.encoder and json.dumps(asdict(embedder.encoder.spec), sort_keys=True)
     digest = hashlib.sha256(f"({videos.identity!r}, {spec})".encode())
     for tensor in embedder.encoder.state_dict().values() if embedder.encoder else ():
         digest.update(tensor.cpu().numpy().tobytes())

@@ -1,0 +1,19 @@
+"""The settings that a multi-task run of format 1 may lack, with the values that describe what that run did."""
+
+from typing import Any
+
+_MISSING = {
+    "normals_y": None,
+    "momentum": None,
+    "backbone_learning_rate": None,
+    "layer_decay": 1.0,
+    "task_weighting": "fixed",
+    "task_statistics": None,
+}
+
+
+def upgrade(method: str, settings: dict[str, Any]) -> dict[str, Any]:
+    upgraded = _MISSING | settings
+    if method != "Multi-decoder" and upgraded["task_statistics"] is None:
+        upgraded["task_statistics"] = False  # Its tasks shared the decoder's BatchNorm statistics.
+    return upgraded

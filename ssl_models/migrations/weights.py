@@ -1,0 +1,23 @@
+"""The metadata of a `model.safetensors`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def upgrade_description(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Return the fields of a `Description`, as JSON holds them."""
+    description = json.loads(metadata["ssl_models"])
+    if int(metadata["format_version"]) > 1:
+        return description
+    if "kind" in metadata:
+        return {**description, "kind": metadata["kind"]}
+    # The releases that stored no kind also read every file as an 8-bit photo, so that is what these weights know.
+    preprocessing = {**description["preprocessing"], "as_photos": True}
+    return {**description, "kind": _kind_of(description.get("network", {})), "preprocessing": preprocessing}
+
+
+def _kind_of(network: Mapping[str, Any]) -> str:
+    if not network:
+        return "backbone"
+    return "video" if "frame_width" in network else "multitask"
