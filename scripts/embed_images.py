@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ssl_models.config.command_line import parse_flags
 from ssl_models.config.shared import RunConfig
-from ssl_models.evaluation.config import EmbeddingConfig
+from ssl_models.evaluation.embedding_config import EmbeddingConfig
 from ssl_models.training.command import run_command
 
 

@@ -10,7 +10,7 @@ from support import recorded_jobs
 from support.dense import write_dense
 from support.files import write_images
 from support.gpu import call_on_stub, has_gpu
-from support.methods import METHODS, Trainer
+from support.methods import FIRST_IS_QUICK, METHODS, Trainer
 from support.videos import clips, write_store
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -19,7 +19,7 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--require-stub", action="store_true", help="fail, and do not skip, where the stub GPU cannot run")
 
 
@@ -28,28 +28,29 @@ def method_of(item):
     return found if found in METHODS else None
 
 
-def pytest_collection_modifyitems(items):
-    """Only what applies to each method. The longest first, so that parallel workers end together."""
-    items[:] = [item for item in items if not item.get_closest_marker("pretraining") or method_of(item).pretrains]
-    items[:] = [item for item in items if not item.get_closest_marker("on_images") or method_of(item).takes_images]
-    longest = set(Path(__file__).with_name("longest.txt").read_text().splitlines())
-    for item in items:
-        if f"{item.path.name}::{item.name}" in longest:
-            item.add_marker(pytest.mark.slow)
-    items.sort(key=lambda item: "inductor" not in item.name)
+def applies(item):
+    if item.get_closest_marker("pretraining"):
+        return method_of(item).pretrains
+    return not item.get_closest_marker("on_images") or method_of(item).takes_images
+
+
+def can_run(item):
+    """What fails this is deselected, so that a skip always means that something is missing on this machine."""
+    gpu = item.get_closest_marker("gpu")
+    if gpu and "real" in gpu.kwargs and not has_gpu():
+        return False
+    return item.config.getoption("--slow") or not item.get_closest_marker("slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The longest come first, so that parallel workers end together."""
+    items[:] = filter(applies, items)
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = sorted(filter(can_run, items), key=lambda item: "inductor" not in item.name)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("takes minutes on a CPU: add --slow")
-    if (method := method_of(item)) and not item.config.getoption("--slow"):
-        if item.get_closest_marker("slow_repeat") and method != METHODS[0]:
-            pytest.skip("a test of shared code, which has run on the first method: add --slow")
-        if method.brief and not item.get_closest_marker("every_variant"):
-            pytest.skip("has run on a method much like it: add --slow")
     gpu = None if has_gpu() else item.get_closest_marker("gpu")
-    if gpu and "real" in gpu.kwargs:
-        pytest.skip(f"needs a real GPU: {gpu.kwargs['real']}")
     if (gpu or item.get_closest_marker("stub")) and (reason := why_unsupported()):
         (pytest.fail if item.config.getoption("--require-stub") else pytest.skip)(reason)
     if item.get_closest_marker("real_data") and not os.environ.get("SSL_MODELS_TEST_DATA"):
@@ -110,7 +111,7 @@ def store(tmp_path_factory):
     return write_store(tmp_path_factory.mktemp("store"), clips(64))
 
 
-@pytest.fixture(scope="session", params=METHODS, ids=lambda method: method.name)
+@pytest.fixture(scope="session", params=FIRST_IS_QUICK)
 def train(request):
     method = request.param
     return Trainer(

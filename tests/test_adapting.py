@@ -23,6 +23,7 @@ def started(weights, flags="", script="pretrain_barlow_twins"):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", ["pretrain_clove", "pretrain_barlow_twins", "pretrain_vicreg", "pretrain_dinov2", "distill"]
 )
@@ -39,6 +40,7 @@ def test_every_script_chooses_gentle_settings(resnet_run, script):
     assert not any(x.training for x in start.backbone.train().modules() if isinstance(x, torch.nn.BatchNorm2d))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "wanted"),
     [

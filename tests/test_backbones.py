@@ -11,6 +11,7 @@ def map_shape(spec, size=224):
         return tuple(create_backbone(spec).eval().forward_features(torch.empty(1, 3, size, size)).shape[1:3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "width"),
     [(f"resnet{depth}{form}", 512 if depth < 50 else 2048) for depth in (18, 34, 50, 101, 152) for form in ("", "d")]

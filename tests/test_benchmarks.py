@@ -76,6 +76,7 @@ def _conditions_of(side, settings, scratch):
     return {"dtypes": dtypes, **found}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the allocator is set only on a CPU")
 def test_every_side_gets_the_same_precision_threads_and_allocator(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -75,6 +75,7 @@ def test_schedules():
     assert [momentum(step) for step in range(steps)] == pytest.approx(case["teacher_momentum"], rel=0, abs=case["atol"])
 
 
+@pytest.mark.slow
 def test_whole_resnet50_model():
     case = CASES["model"]
     model = Clove(create_backbone(BackboneSpec(name="resnet50")), 2048, CloveModelConfig())

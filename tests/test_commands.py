@@ -95,7 +95,12 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [name for name, page in PAGES.items() if name not in MEASUREMENTS and [*commands(page)]]
+    "page",
+    [
+        pytest.param(name, marks=() if name == "README" else pytest.mark.slow)
+        for name, page in PAGES.items()
+        if name not in MEASUREMENTS and [*commands(page)]
+    ],
 )
 def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
     """The launcher's part is left out; test_processes.py covers its configs."""

@@ -79,6 +79,7 @@ def test_two_accumulating_processes_with_odd_micro_batches_equal_one_whole_batch
     assert_close(*(load_file(tmp_path / x / "gradients") for x in "12"), rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_cached_teacher_runs_once_is_scored_truly_and_is_named_but_not_stored(distill, teacher, images, tmp_path):
     own = shutil.copytree(teacher, tmp_path / "dino")
     flags, run = f"--teacher {own} --cache-teacher --max-steps 4", tmp_path / "run"

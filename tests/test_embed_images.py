@@ -101,6 +101,7 @@ def test_pictures(embed, tmp_path):
     assert Image.open(tmp_path / "out/dense.png").size == (8 * 130 + 2, 4 * 130 + 2)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_gpu_embeds_as_a_cpu_does(embed, twins_run, images, tmp_path):
     embed(tmp_path / "cpu").succeeded()

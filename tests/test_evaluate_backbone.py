@@ -121,6 +121,7 @@ def test_a_gallery_identity_needs_two_images(scores, labelled, tmp_path):
     assert (found["identities"], found["queries"]) == (6, 18)
 
 
+@pytest.mark.slow
 def test_the_dense_probe_reads_folders_and_tables(scores, masked, tmp_path):
     import datasets
 
@@ -161,6 +162,7 @@ def flat(scores, prefix=""):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize("protocol", ["knn", "quick_probe", "identities", "dense"])
 def test_no_score_depends_on_batch_size_or_processes(scores, labelled, masked, protocol):
@@ -169,6 +171,7 @@ def test_no_score_depends_on_batch_size_or_processes(scores, labelled, masked, p
     assert flat(found) == pytest.approx(flat(wanted), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("protocol", ["knn", "quick_probe", "identities", "dense", "finetune"])
 def test_a_gpu_gives_the_cpus_scores(scores, twins_run, labelled, masked, tmp_path, protocol):
@@ -197,6 +200,7 @@ def test_the_linear_probe_follows_the_published_recipe_and_leaves_the_backbone(s
     )
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 def test_fine_tuning_learns_resumes_and_is_the_same_on_two_processes(scores, evaluate, labelled, twins_run, tmp_path):
     flags = f"--protocol finetune --data {labelled} --label-percent 50 --epochs 8 --batch-size 14 --crop-area 0.9 1"

@@ -35,6 +35,7 @@ def error(found, wanted):
     return float((torch.as_tensor(found) - wanted).norm() / wanted.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["timm", "torchvision", "transformers", "onnx"])
 def test_a_trained_run_gives_the_same_features_by_the_printed_snippet(resnet_run, tmp_path, name):
     folder = tmp_path / 'it\'s {a} "folder"'
@@ -64,6 +65,7 @@ def written(tmp_path, name, spec):
     return trained, names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "backbone", "stride"),
     [
@@ -85,6 +87,7 @@ def test_other_forms(tmp_path, name, backbone, stride):
         assert type(names["model"]).__name__ == ("ResNetModel" if stride == 32 else "TimmWrapperModel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "shape"),
     [
@@ -164,6 +167,7 @@ def test_what_a_consumer_cannot_express_is_refused(tmp_path, name, spec, reason)
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_an_export_that_gives_other_features_is_not_written(resnet_run, tmp_path, monkeypatch):
     def with_swapped_colours(trained, folder):
         right = writing.to_torchvision(trained, folder)

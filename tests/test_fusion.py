@@ -68,6 +68,7 @@ def _compare_with_plain(rank, processes, block, options, backend):
         assert_close(fused(images), plain(images))
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("processes", "block", "options", "backend"),
@@ -125,6 +126,7 @@ def _count_bytes():
     assert fused_kept < 1.001 * plain_kept, (fused_kept, plain_kept)  # The allocator rounds sizes up.
 
 
+@pytest.mark.slow
 @pytest.mark.stub
 @pytest.mark.compiled
 def test_inductor_moves_fewer_bytes_on_a_gpu_and_keeps_no_more_for_the_backward_pass():

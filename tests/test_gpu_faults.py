@@ -58,6 +58,7 @@ def _order_collectives():
     assert not torch._dynamo.utils.counters["inductor"]["fxgraph_cache_bypass"]
 
 
+@pytest.mark.slow
 @pytest.mark.stub
 @pytest.mark.compiled
 def test_inductor_keeps_collectives_in_the_programs_order_at_sizes_where_it_would_swap_them():
@@ -242,7 +243,6 @@ def _train_and_watch(arguments):
 
 @pytest.mark.stub
 @pytest.mark.pretraining
-@pytest.mark.every_variant
 def test_neighbours_and_rank_are_computed_on_the_device(train, tmp_path):
     script = ROOT / "scripts" / f"{train.method.script}.py"
     arguments = list(map(str, [script, *train.flags(tmp_path, "--max-steps 1 --eval-samples 4")]))

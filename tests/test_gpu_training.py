@@ -3,14 +3,13 @@
 import pytest
 from safetensors.torch import load_file
 from support.files import metrics, stored_state
-from support.methods import only_these_without_slow
 from torch.testing import assert_close
 
 COMPILED = pytest.mark.gpu(real="compiled kernels have no values on the stub")
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.every_variant
 def test_gradients_weights_and_scores_equal_the_cpus(train, tmp_path):
     cpu, gpu, flags = tmp_path / "cpu", tmp_path / "gpu", "--max-steps 2 --gradient-accumulation-steps 2"
     train(cpu, flags, float64=True, gradients=cpu / "gradients").succeeded()
@@ -21,10 +20,11 @@ def test_gradients_weights_and_scores_equal_the_cpus(train, tmp_path):
         assert metrics(gpu, key) == pytest.approx(metrics(cpu, key), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "precision",
-    [pytest.param(None, marks=pytest.mark.every_variant), pytest.param("fp16", marks=pytest.mark.slow_repeat)],
+    [None, pytest.param("fp16", marks=pytest.mark.slow)],
 )
 def test_half_precision_changes_the_first_loss_only_by_rounding(train, unbroken, tmp_path, precision):
     train.on_gpu(tmp_path, "--max-steps 1 --eval-samples 4", precision=precision, loss_scale=64).succeeded()
@@ -34,9 +34,7 @@ def test_half_precision_changes_the_first_loss_only_by_rounding(train, unbroken,
 
 
 @pytest.mark.stub
-@pytest.mark.parametrize(
-    "card", [pytest.param("h100", marks=pytest.mark.every_variant), pytest.param("t4", marks=pytest.mark.slow_repeat)]
-)
+@pytest.mark.parametrize("card", ["h100", pytest.param("t4", marks=pytest.mark.slow)])
 def test_an_eager_step_of_two_micro_batches_has_no_host_sync(train, tmp_path, card):
     counts = train.counts(tmp_path, f"{train.method.dropout} --gradient-accumulation-steps 2", f"--card {card}")
     assert counts["syncs"] == {}
@@ -44,14 +42,13 @@ def test_an_eager_step_of_two_micro_batches_has_no_host_sync(train, tmp_path, ca
 
 
 @pytest.mark.stub
-@pytest.mark.slow_repeat
 def test_the_stub_sees_the_syncs_of_a_step_that_logs(train, tmp_path):
     assert train.counts(tmp_path, "--log-every-steps 1")["syncs"]
 
 
+@pytest.mark.slow
 @pytest.mark.stub
 @pytest.mark.compiled
-@pytest.mark.every_variant
 def test_a_traced_step_has_no_host_sync_or_recompile(train, tmp_path):
     counts = train.counts(tmp_path, train.method.dropout, "--compile trace")
     assert (counts["syncs"], counts["recompiles_by_step"]) == ({}, [train.method.more_views, 0, 0, 0])
@@ -59,8 +56,6 @@ def test_a_traced_step_has_no_host_sync_or_recompile(train, tmp_path):
 
 @pytest.mark.stub
 @pytest.mark.compiled
-@pytest.mark.every_variant
-@pytest.mark.parametrize("train", only_these_without_slow("multi_decoder", "transformer"), indirect=True)
 def test_a_step_that_inductor_compiles_has_no_host_sync_or_recompile_and_replays_its_graphs(train, tmp_path):
     counts = train.counts(tmp_path, train.method.dropout, "--compile reduce-overhead --steps 6")
     assert counts["syncs"] == {}
@@ -79,10 +74,10 @@ def test_a_step_that_inductor_compiles_has_no_host_sync_or_recompile_and_replays
 @pytest.mark.parametrize(
     ("config", "parts"),
     [
-        pytest.param(None, 2, marks=pytest.mark.slow_repeat),
-        pytest.param("single_gpu_fp16", 2, marks=pytest.mark.slow_repeat),
+        pytest.param(None, 2, marks=pytest.mark.slow),
+        pytest.param("single_gpu_fp16", 2, marks=pytest.mark.slow),
         ("single_gpu", 2),
-        pytest.param("single_gpu_small", 1, marks=pytest.mark.every_variant),
+        ("single_gpu_small", 1),
     ],
 )
 def test_a_gpu_trains_without_waiting_for_the_host(train, tmp_path, config, parts):
@@ -95,7 +90,6 @@ def test_a_gpu_trains_without_waiting_for_the_host(train, tmp_path, config, part
 
 
 @COMPILED
-@pytest.mark.slow_repeat
 @pytest.mark.parametrize(
     ("flags", "launcher_flags"),
     [("--activation-checkpointing --profile", []), ("", ["--dynamo_use_regional_compilation"])],
@@ -107,8 +101,8 @@ def test_a_gpu_recomputes_profiles_and_compiles_by_regions(train, unbroken, tmp_
     assert metrics(tmp_path, "loss")[3] == pytest.approx(metrics(unbroken, "loss")[3], abs=2 * train.method.bf16_error)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.slow_repeat
 def test_deterministic_gpu_runs_are_equal(train, tmp_path):
     for name in "ab":
         train.on_gpu(tmp_path / name, f"{train.method.dropout} --max-steps 2 --deterministic").succeeded()

@@ -64,6 +64,7 @@ def clove_parts(width=512):
     return networks | {"self_attn": nn.MultiheadAttention(16, 8, batch_first=True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])
 def test_clove(tmp_path, zipped):
     theirs = save(tmp_path / "x", clove_parts(), _use_new_zipfile_serialization=zipped)
@@ -92,6 +93,7 @@ def test_a_dilated_stage_must_be_named(tmp_path):
     import_checkpoint(tmp_path / "x", tmp_path / "run").refused("already holds")
 
 
+@pytest.mark.slow
 def test_barlow_twins_and_its_bare_backbone(tmp_path):
     parts = {
         "backbone": resnet(50),
@@ -106,6 +108,7 @@ def test_barlow_twins_and_its_bare_backbone(tmp_path):
     assert_close(load_file(tmp_path / "whole-run" / "model.safetensors"), theirs.state_dict())
 
 
+@pytest.mark.slow
 def test_the_face_program_and_vggface2(tmp_path):
     """The two files hold the same backbone, and each is fed as its own program feeds it."""
     backbone = torchvision.models.resnet50(num_classes=8631)
@@ -131,6 +134,7 @@ def test_the_face_program_and_vggface2(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["resnet34", "resnet101", "resnet152d", "resnet50x2", "resnext101_32x8d", "resnext152_32x8d"]
 )
@@ -162,6 +166,7 @@ def test_a_pickle_that_calls_anything_else_is_refused_and_nothing_runs(tmp_path,
     assert os.listdir(tmp_path) == ["x"]
 
 
+@pytest.mark.slow
 def test_files_that_are_not_whole_or_not_known(tmp_path):
     whole = nn.ModuleDict(clove_parts()).state_dict()
     contents = {
@@ -184,6 +189,7 @@ def test_files_that_are_not_whole_or_not_known(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_cloves_resnet50_16s_dilates_every_block_of_its_last_stage(tmp_path):
     encoder = resnet(50)
     for block in encoder.layer4:

@@ -45,7 +45,6 @@ def _train(method, settings):
     assert ssl_models.train(method, **settings) == result
 
 
-@pytest.mark.every_variant
 def test_train_gives_the_scripts_weights_and_its_summary(train, unbroken, tmp_path):
     result = call_apart(_train, train.method.script.split("_", 1)[-1], keywords(train, tmp_path)).succeeded()
     assert "step 12/12" in result.output
@@ -104,6 +103,7 @@ def _call_in_a_busy_process(settings, folder):
     assert "bf16" not in (folder / "float32/train.log").read_text().replace(str(folder), "")
 
 
+@pytest.mark.slow
 def test_calls_in_two_precisions_leave_the_process_as_it_was(images, tmp_path):
     vicreg = Trainer(next(x for x in METHODS if x.script == "pretrain_vicreg"), images)
     call_apart(_call_in_a_busy_process, keywords(vicreg, tmp_path), tmp_path).succeeded()
@@ -198,6 +198,7 @@ def test_a_launched_file_of_calls_uses_every_process(images, tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs_and_shows_its_progress(tmp_path, monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

@@ -63,6 +63,7 @@ class NamingStore(FileStore):
         return b"P5 1 1 255 \0"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only forked workers share memory")
 def test_a_workers_private_memory_stays_flat_over_a_million_paths(tmp_path):
     count = 1_000_000

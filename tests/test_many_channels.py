@@ -58,11 +58,13 @@ def test_resuming_is_exact(clove, trained, tmp_path):
     clove(tmp_path, f"{SHORT} --bands 1 2").refused("--bands")
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(clove, trained, tmp_path):
     clove(tmp_path, f"{TURNS} --max-steps 4 --num-workers 1", processes=2).succeeded()
     assert metrics(tmp_path, "loss")[2] == pytest.approx(metrics(trained, "loss")[2], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.stub
 @pytest.mark.compiled
 def test_a_traced_step_has_no_host_sync_or_recompile(clove, tmp_path):
@@ -70,6 +72,7 @@ def test_a_traced_step_has_no_host_sync_or_recompile(clove, tmp_path):
     assert (counts["syncs"], counts["recompiles_by_step"]) == ({}, [0] * 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pretrain_barlow_twins", "pretrain_vicreg", "pretrain_dinov2", "distill"])
 def test_every_method_takes_them(name, bands, tmp_path):
     Trainer(method_named(name), bands)(tmp_path, f"{TURNS} --max-steps 1 --bands 4 2").succeeded()
@@ -78,6 +81,7 @@ def test_every_method_takes_them(name, bands, tmp_path):
     assert backbone.preprocess.preprocessing.values.bands == (4, 2)
 
 
+@pytest.mark.slow
 def test_embedding_and_an_export_repeat_the_mapping(trained, tmp_path):
     run("export_weights", f"--weights {trained} --format timm --output-dir {tmp_path}/out").succeeded()
     names = runpy.run_path(tmp_path / "out/example.py")
@@ -90,6 +94,7 @@ def test_embedding_and_an_export_repeat_the_mapping(trained, tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [(4,), (1, 2, 3, 4, 5)])
 def test_rgb_weights_are_adapted_as_timm_adapts_them(bands, resnet_run, tmp_path, chosen):
     _, embedded = ssl_models.embed(resnet_run, bands, bands=chosen, output_dir=tmp_path, num_workers=0)
@@ -139,6 +144,7 @@ def test_check_data_shows_each_channel_and_draws_a_sheet(bands, tmp_path):
     run("check_data", flags).refused("no contact sheet")
 
 
+@pytest.mark.slow
 def test_dense_tasks_train_on_tiles_and_predict_whole_scenes(tmp_path):
     for seed in range(3):
         pixels = grey(seed, 100, 70)

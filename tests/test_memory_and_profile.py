@@ -10,7 +10,7 @@ from ssl_models.training.plan import Plan
 from ssl_models.training.profiling import name_the_limit
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.distributed)])
 def test_a_batch_that_does_not_fit_is_split_until_it_does(train, tmp_path, processes):
     found, asked, flags = tmp_path / "found", tmp_path / "asked", "--max-steps 3"
@@ -21,7 +21,7 @@ def test_a_batch_that_does_not_fit_is_split_until_it_does(train, tmp_path, proce
     assert_close(stored_state(found), stored_state(asked), rtol=0, atol=0)
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "probe"),
     [
@@ -41,11 +41,12 @@ def test_the_next_part_divides_the_step(batch, processes, smaller):
     assert plan.smaller_micro_batch == smaller
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "backend"),
     [
         (1, "no"),
-        pytest.param(2, "no", marks=[pytest.mark.distributed, pytest.mark.slow_repeat]),
+        pytest.param(2, "no", marks=[pytest.mark.distributed, pytest.mark.slow]),
         pytest.param(2, "aot_eager", marks=[pytest.mark.distributed, pytest.mark.compiled, pytest.mark.slow]),
     ],
 )
@@ -64,7 +65,7 @@ def test_activation_checkpointing_changes_no_result(train, tmp_path, processes, 
     )
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_a_profile_names_the_limit_and_changes_no_weight(train, unbroken, tmp_path):
     output = train(tmp_path, "--profile").succeeded().output
     assert "is the limit" in output
@@ -75,7 +76,6 @@ def test_a_profile_names_the_limit_and_changes_no_weight(train, unbroken, tmp_pa
     assert "profile: false" in (tmp_path / "config.yaml").read_text()
 
 
-@pytest.mark.slow_repeat
 def test_a_profile_needs_some_steps(train, tmp_path):
     assert "--profile needs 9 steps" in train(tmp_path, "--profile --max-steps 2").succeeded().output
 

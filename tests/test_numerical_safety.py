@@ -19,7 +19,7 @@ def assert_all_finite(run):
     [
         (1, ""),
         pytest.param(2, "", marks=pytest.mark.distributed),
-        pytest.param(2, "--gradient-compression powersgd", marks=[pytest.mark.distributed, pytest.mark.slow_repeat]),
+        pytest.param(2, "--gradient-compression powersgd", marks=[pytest.mark.distributed, pytest.mark.slow]),
     ],
 )
 def test_a_nonfinite_step_changes_no_weight_statistic_or_teacher(train, tmp_path, processes, flags):
@@ -31,17 +31,16 @@ def test_a_nonfinite_step_changes_no_weight_statistic_or_teacher(train, tmp_path
     assert (metrics(tmp_path, "skipped_steps"), list(metrics(tmp_path, "loss"))) == ({3: 1}, [1, 2, 4])
 
 
-@pytest.mark.slow_repeat
 def test_many_in_a_row_stop_the_run_and_name_the_step(train, tmp_path):
     train(tmp_path, "--max-nonfinite-steps 3", poison=[2, 4, 5, 6]).refused("Stopped at step 6", "since step 4")
     assert not (tmp_path / "model.safetensors").exists()
 
 
-@pytest.mark.slow_repeat
 def test_a_streak_between_two_log_lines_is_noticed(train, tmp_path):
     train(tmp_path, "--max-nonfinite-steps 3 --log-every-steps 10", poison=[4, 5, 6]).refused("3 step(s) in a row")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lars", "sgd"])
 @pytest.mark.pretraining
 def test_a_huge_rate_leaves_only_finite_files(train, tmp_path, optimizer):
@@ -52,7 +51,6 @@ def test_a_huge_rate_leaves_only_finite_files(train, tmp_path, optimizer):
     assert_all_finite(tmp_path)
 
 
-@pytest.mark.slow_repeat
 @pytest.mark.pretraining
 def test_weights_that_overflow_are_not_saved(train, tmp_path):
     flags = "--optimizer sgd --base-learning-rate 1e39 --weight-decay 1e4 --warmup-epochs 0 --max-steps 1"
@@ -60,14 +58,14 @@ def test_weights_that_overflow_are_not_saved(train, tmp_path):
     assert not [x for x in tmp_path.rglob("*.safetensors") if x.parent.name != "teacher_features"]
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_fp16_overflows_do_not_count_while_the_scale_falls(train, tmp_path):
     train(tmp_path, "--max-steps 3 --max-nonfinite-steps 1", environment=FP16, loss_scale=2.0**60).succeeded()
     assert metrics(tmp_path, "skipped_steps") == {1: 1, 2: 1, 3: 1}
     assert list(metrics(tmp_path, "loss")) == [1, 2, 3]
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_fp16_lowers_its_loss_scale_and_resumes_with_it(train, tmp_path):
     whole, parts, flags = tmp_path / "whole", tmp_path / "parts", "--max-steps 8 --max-nonfinite-steps 2"
     train(whole, flags, environment=FP16, poison=[2]).succeeded()

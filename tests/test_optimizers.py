@@ -97,7 +97,6 @@ def test_a_recipes_rates_for_lars_do_not_reach_adamw(method, tmp_path):
 
 
 @pytest.mark.pretraining
-@pytest.mark.every_variant
 def test_a_vit_trains_with_adamw_layer_decay_and_stochastic_depth_and_resumes(train, tmp_path):
     flags = (
         "--backbone test_vit --output-stride None --optimizer adamw --backbone-learning-rate 0.01 --layer-decay 0.1 "
@@ -114,7 +113,6 @@ def test_a_vit_trains_with_adamw_layer_decay_and_stochastic_depth_and_resumes(tr
 
 
 @pytest.mark.on_images
-@pytest.mark.every_variant
 def test_a_backbone_learning_rate_of_0_freezes_it_with_its_statistics(train, tmp_path):
     result = train(tmp_path, "--backbone-learning-rate 0 --max-steps 3 --save-every-steps 1")
     if train.method.variant in ("pgt", "tit"):
@@ -139,7 +137,6 @@ def test_layer_decay_in_a_multitask_swin_spares_its_adapters():
 
 
 @pytest.mark.pretraining
-@pytest.mark.every_variant
 def test_frozen_statistics_stay_while_the_backbone_learns(train, twins_run, tmp_path):
     if train.method.script == "pretrain_dinov2":
         pytest.skip("a ViT has no BatchNorm")

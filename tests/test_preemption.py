@@ -21,8 +21,8 @@ def running(processes):
     return [process for process in processes if is_running(process)]
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
-@pytest.mark.slow_repeat
 @pytest.mark.parametrize("config", [pytest.param("cpu", marks=pytest.mark.slow), "multi_cpu"])
 @pytest.mark.parametrize(
     ("number", "send"),
@@ -57,15 +57,14 @@ def test_a_signal_waits_for_a_step_but_not_for_the_compiler(train, tmp_path, bac
     assert (result.status, checkpoint_steps(tmp_path)) == (143, saved), result.output
 
 
-@pytest.mark.slow_repeat
 def test_a_stop_that_cannot_save_says_so(train, tmp_path):
     result = train(tmp_path, signal=[2, signal.SIGTERM], fail=[2, "Connection closed by peer"])
     assert result.status == 143
     assert "could not be saved: Connection closed by peer" in result.output
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
-@pytest.mark.slow_repeat
 def test_one_failing_process_ends_them_all(train, tmp_path):
     launched = train.launch(
         tmp_path / "run", ENDLESS, config="multi_cpu", announce=tmp_path / "training", fail=[6, "a fault"]
@@ -78,6 +77,7 @@ def test_one_failing_process_ends_them_all(train, tmp_path):
     assert "RuntimeError: a fault" in result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "shown", "array", "requeued"),
     [
@@ -94,7 +94,6 @@ def test_one_failing_process_ends_them_all(train, tmp_path):
     ],
     ids=["warned", "array", "ctrl-c", "cancelled", "interactive"],
 )
-@pytest.mark.slow_repeat
 def test_a_slurm_job_requeues_itself_after_saving(train, tmp_path, number, shown, array, requeued):
     record = f'echo "$2 $(ls "{tmp_path}/run/checkpoints")" >> "{tmp_path}/requeued"'
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\nif [ "$1" = requeue ]; then {record}; else echo "{shown}"; fi\n')

@@ -59,6 +59,7 @@ def people(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     output = pretrain(tmp_path, "--epochs 4").succeeded().output
     summary = json.loads((tmp_path / "summary.json").read_text())
@@ -67,6 +68,7 @@ def test_the_demo_learns(tmp_path):
     assert re.search(r"Untrained: k-NN.*invariance loss \d.*redundancy loss \d.*\nTrained: k-NN", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, TWO])
 @pytest.mark.parametrize("frozen", ["--freeze-batch-norm", "--backbone-learning-rate 0"])
 def test_four_batches_of_8_equal_one_of_32(usual, trained, tmp_path, frozen, processes):
@@ -86,6 +88,7 @@ def test_a_frozen_backbone_keeps_every_number_and_the_projector_learns(usual, tr
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "moved"),
     [
@@ -101,6 +104,7 @@ def test_each_rate_moves_its_own_parameters(usual, trained, tmp_path, flags, mov
     assert {name for name in watched if not torch.equal(before[name], after[name])} == moved
 
 
+@pytest.mark.slow
 def test_pairs_validation_and_the_best_weights_survive_stops(people, tmp_path):
     flags = f"{TINY} --data {people} --pairs disjoint --batch-size 8 --epochs 6 --log-every-steps 1"
     whole, parts = tmp_path / "whole", tmp_path / "parts"
@@ -127,6 +131,7 @@ def test_validation_changes_no_weight_and_uses_the_same_pairs(people, tmp_path):
     assert metrics(tmp_path / "with", "val_invariance_loss")[4] == metrics(tmp_path / "with", "eval/invariance_loss")[4]
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 def test_pairs_with_a_broken_file_are_the_same_on_two_processes(people, tmp_path):
     data = shutil.copytree(people, tmp_path / "data")
@@ -154,6 +159,7 @@ def test_identities_come_from_a_column_and_are_held_out_whole(images, tmp_path):
     assert re.search(r"40 images in 5 identities.*24 held out.*\nAn epoch has 20 pairs", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, TWO])
 def test_a_vit_trains_opens_in_timm_and_starts_a_run_at_another_size(images, tmp_path, processes):
     flags = f"--data {images} --projector-widths 16 --max-steps 2 --batch-size 8 --gradient-accumulation-steps 2"
@@ -165,6 +171,7 @@ def test_a_vit_trains_opens_in_timm_and_starts_a_run_at_another_size(images, tmp
     )
 
 
+@pytest.mark.slow
 def test_vggface2s_file_gets_its_own_form_and_colour_order(people, tmp_path):
     theirs = create_backbone(BackboneSpec(name="vggface2_resnet50")).eval()
     arrays = {name: x.numpy() for name, x in theirs.state_dict().items() if "num_batches" not in name}

@@ -15,6 +15,7 @@ def pretrain(folder, flags, **options):
     return Forked("pretrain_clove", [*flags.split(), "--output-dir", folder], **options).wait().succeeded()
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     output = pretrain(tmp_path, "--epochs 3").output
     summary = json.loads((tmp_path / "summary.json").read_text())
@@ -41,12 +42,14 @@ def usual_losses(images, tmp_path_factory):
     return metrics(folder, "loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--local-crops 0", "--attention normalized --attention-temperature 0.1"])
 def test_an_option_changes_the_run(images, usual_losses, tmp_path, flags):
     pretrain(tmp_path, f"{TINY} --data {images} --max-steps 3 --batch-size 8 {flags}")
     assert metrics(tmp_path, "loss")[3] != usual_losses[3]
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize("backbone", ["convnext_atto", "test_efficientnet"])
 def test_other_families_train_on_two_processes(images, tmp_path, backbone):

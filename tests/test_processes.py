@@ -9,6 +9,7 @@ import pytest
 import timm
 from safetensors.torch import load_file
 from support.files import assert_same_run, metrics, stored_state
+from support.methods import quick_on_every_method
 from support.processes import free_port
 from torch.testing import assert_close
 
@@ -41,9 +42,8 @@ def alone(train, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "processes", [pytest.param(2, marks=pytest.mark.every_variant), pytest.param(4, marks=pytest.mark.slow_repeat)]
-)
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.slow)])
+@quick_on_every_method
 def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, processes):
     train(tmp_path, SHORT, processes=processes, float64=True, gradients=tmp_path / "gradients").succeeded()
     assert_same_gradients(tmp_path, alone)
@@ -53,12 +53,13 @@ def test_gradients_rates_and_scores_equal_one_process(train, alone, tmp_path, pr
         assert metrics(tmp_path, key) == pytest.approx(metrics(alone, key), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("processes", "backend"),
     [
         pytest.param(1, "inductor", marks=pytest.mark.slow),
-        pytest.param(2, "aot_eager", marks=pytest.mark.slow_repeat),
+        pytest.param(2, "aot_eager", marks=pytest.mark.slow),
         pytest.param(2, "inductor", marks=pytest.mark.slow),
     ],
 )
@@ -88,7 +89,6 @@ def test_compiling_by_regions_gives_the_eager_gradients(train, alone, tmp_path, 
 
 
 @pytest.mark.parametrize("backend", ["no", pytest.param("inductor", marks=[pytest.mark.compiled, pytest.mark.slow])])
-@pytest.mark.slow_repeat
 @pytest.mark.slow
 def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, backend):
     shared = [
@@ -112,7 +112,7 @@ def test_two_machines_on_loopback_equal_one_process(train, alone, tmp_path, back
     assert_same_gradients(tmp_path, alone)
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_stopping_twice_in_the_second_epoch_loses_and_repeats_no_sample(train, tmp_path):
     def samples(folder):
         by_step = defaultdict(list)
@@ -131,10 +131,10 @@ def test_stopping_twice_in_the_second_epoch_loses_and_repeats_no_sample(train, t
     assert_same_run(parts, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "flags"), [pytest.param(4, "", marks=pytest.mark.slow), (2, "--gradient-compression powersgd")]
 )
-@pytest.mark.slow_repeat
 def test_resuming_is_exact_with_more_processes_and_with_powersgd(train, tmp_path, processes, flags):
     flags += " --max-steps 5"
     train(tmp_path / "whole", flags, processes=processes).succeeded()
@@ -143,7 +143,7 @@ def test_resuming_is_exact_with_more_processes_and_with_powersgd(train, tmp_path
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_resuming_on_another_number_of_processes(train, alone, tmp_path):
     train(tmp_path, SHORT, processes=2, float64=True, signal=[1, signal.SIGTERM])
     train(tmp_path, "--max-steps 3", float64=True, signal=[2, signal.SIGTERM])
@@ -151,8 +151,8 @@ def test_resuming_on_another_number_of_processes(train, alone, tmp_path):
     assert_close(stored_state(tmp_path), stored_state(alone), rtol=0, atol=train.method.weight_error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "least", "most"), [("fp16", 1e-5, 2e-3), ("bf16", 5e-4, 1e-2)])
-@pytest.mark.slow_repeat
 def test_half_precision_exchange_rounds_the_gradient(train, alone, tmp_path, kind, least, most):
     flags = f"{SHORT} --gradient-compression {kind}"
     train(tmp_path, flags, processes=2, float64=True, gradients=tmp_path / "gradients").succeeded()
@@ -160,7 +160,7 @@ def test_half_precision_exchange_rounds_the_gradient(train, alone, tmp_path, kin
     assert least < (found - exact).norm() / exact.norm() < most
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
     for count in (1, 2):
         folder, flags = tmp_path / str(count), f"{SHORT} --gradient-compression powersgd --powersgd-rank 2"
@@ -170,9 +170,9 @@ def test_powersgd_is_the_same_on_one_and_two_processes(train, alone, tmp_path):
     assert 0.1 < found @ exact / (exact @ exact) < 1 - 1e-6  # Compression loses at least 0.1% of the gradient.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [21, 1])
 @pytest.mark.on_images
-@pytest.mark.slow_repeat
 def test_every_evaluation_image_counts_once(train, tmp_path, count):
     held = train.method.write_data(tmp_path / "held", count, first_seed=100)
     flags = f"--max-steps 1 --eval-data {held} --eval-samples 99"
@@ -184,7 +184,6 @@ def test_every_evaluation_image_counts_once(train, tmp_path, count):
 
 
 @pytest.mark.on_images
-@pytest.mark.slow_repeat
 @pytest.mark.slow
 def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
@@ -198,6 +197,6 @@ def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     assert [output.count(name) for name in ("002.jpg", "004.jpg", "._x.jpg")] == [1, 1, 0]
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_a_batch_that_the_processes_cannot_share(train, tmp_path):
     train(tmp_path, "--batch-size 9", processes=2).refused("--batch-size is 9", "2 processes")

@@ -19,6 +19,7 @@ def test_the_public_names_exist_and_are_those_of_the_manual():
     assert all(getattr(ssl_models, name) for name in listed)
 
 
+@pytest.mark.slow
 def test_the_parts_import_neither_accelerate_nor_datasets_and_the_package_not_even_torch():
     program = "import sys, ssl_models; print('torch' in sys.modules); from ssl_models import *"
     assert run_python(f"{program}; print({{'accelerate', 'datasets'}} & set(sys.modules))") == "False\nset()\n"
@@ -64,6 +65,7 @@ def test_lars_takes_a_closure_and_a_groups_own_momentum():
     assert [optimizer.step(closure) for _ in range(3)] == [1, 0, -1.5]
 
 
+@pytest.mark.slow
 def test_a_hub_id_works_in_the_scripts_and_a_missing_one_says_why(twins_run, images, tmp_path):
     put_in_hub_cache(tmp_path, "someone/model", twins_run / "backbone")
     program = f"""if True:
@@ -89,6 +91,7 @@ def run_example(name, *arguments):
     return run_python(f"{program}; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')")
 
 
+@pytest.mark.slow
 def test_the_own_loop_example_learns(tmp_path):
     digits = open_demo()["train"]()
     for index in range(128):
@@ -103,5 +106,6 @@ def test_the_own_loop_example_names_a_folder_without_images(tmp_path):
         main(tmp_path / "absent", 1)
 
 
+@pytest.mark.slow
 def test_the_deeplab_example_learns(twins_run):
     assert float(re.search(r"accuracy: (\S+)%", run_example("finetune_deeplab.py", twins_run, 40))[1]) > 80

@@ -8,6 +8,7 @@ import signal
 import pytest
 from PIL import Image
 from support.files import assert_same_run, checkpoint_steps, metrics, picture, stored_state
+from support.methods import quick_on_every_method
 from support.processes import wait_until
 from torch.testing import assert_close
 
@@ -21,10 +22,10 @@ def stopped(train, tmp_path):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGTERM, *(pytest.param(x, marks=pytest.mark.slow_repeat) for x in (signal.SIGINT, signal.SIGUSR1))],
+    [signal.SIGTERM, *(pytest.param(x, marks=pytest.mark.slow) for x in (signal.SIGINT, signal.SIGUSR1))],
     ids=lambda number: number.name,
 )
-@pytest.mark.every_variant
+@quick_on_every_method
 def test_five_and_seven_steps_equal_twelve(train, unbroken, tmp_path, number):
     first = train(tmp_path, "--num-workers 2", signal=[5, number])
     assert (first.status, checkpoint_steps(tmp_path)) == (128 + number, [5]), first.output
@@ -32,7 +33,7 @@ def test_five_and_seven_steps_equal_twelve(train, unbroken, tmp_path, number):
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_dropout_accumulation_and_a_half_filled_log_line_resume_too(train, tmp_path):
     flags = f"{train.method.dropout} --gradient-accumulation-steps 2 --log-every-steps 4 --eval-every-steps 3"
     train(tmp_path / "whole", flags).succeeded()
@@ -48,7 +49,6 @@ def test_dropout_accumulation_and_a_half_filled_log_line_resume_too(train, tmp_p
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-@pytest.mark.slow_repeat
 def test_a_kill_during_a_save_and_during_a_log_line(train, unbroken, tmp_path):
     assert train(tmp_path, "--save-every-steps 3 --keep-last 1", kill_in_save=9).status == -signal.SIGKILL
     assert checkpoint_steps(tmp_path) == [6]
@@ -59,8 +59,8 @@ def test_a_kill_during_a_save_and_during_a_log_line(train, unbroken, tmp_path):
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-12", "step-6"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["half the model", "half the state", "one bit", "a missing file"])
-@pytest.mark.slow_repeat
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unbroken, stopped, damage):
     file = stopped / "checkpoints" / "step-5" / ("state.json" if "state" in damage else "model.safetensors")
     content = file.read_bytes()
@@ -73,7 +73,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unbroken, stopp
     assert_same_run(stopped, unbroken)
 
 
-@pytest.mark.slow_repeat
 def test_a_full_disk_leaves_the_last_checkpoint(train, unbroken, tmp_path):
     train(tmp_path, "--save-every-steps 2 --keep-last 1", full_disk=6).refused("No space left", "step-6")
     assert os.listdir(tmp_path / "checkpoints") == ["step-4"]
@@ -81,7 +80,6 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, unbroken, tmp_path):
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.slow_repeat
 def test_pruning_keeps_the_newest_and_the_periodic_and_time_also_saves(train, tmp_path):
     train(tmp_path, "--max-steps 20 --save-every-minutes 1e-9 --keep-last 2 --keep-every-epochs 1").succeeded()
     assert checkpoint_steps(tmp_path) == [8, 16, 19, 20]
@@ -97,7 +95,7 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched(train, stop
 
 
 @pytest.mark.parametrize(
-    "change", ["add", "relabel", *(pytest.param(x, marks=pytest.mark.slow_repeat) for x in ("remove", "replace"))]
+    "change", ["add", "relabel", *(pytest.param(x, marks=pytest.mark.slow) for x in ("remove", "replace"))]
 )
 @pytest.mark.on_images
 def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
@@ -118,14 +116,12 @@ def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
 
 
 @pytest.mark.on_images
-@pytest.mark.slow_repeat
 def test_a_run_and_its_data_may_move(train, unbroken, stopped, tmp_path):
     archive = shutil.make_archive(tmp_path / "data", "zip", train.data)
     train(stopped.rename(tmp_path / "moved"), f"--data {archive} --cache-in-memory").succeeded()
     assert_same_run(tmp_path / "moved", unbroken)
 
 
-@pytest.mark.slow_repeat
 def test_a_finished_run_says_so_and_can_be_made_longer(train, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     assert "already finished" in train(run).succeeded().output
@@ -137,7 +133,7 @@ def test_a_finished_run_says_so_and_can_be_made_longer(train, unbroken, tmp_path
     assert json.loads((run / "summary.json").read_text())["step"] == 16
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_resuming_from_a_chosen_checkpoint_loses_no_later_one(train, unbroken, stopped, tmp_path):
     train(tmp_path / "branch", f"--resume {stopped}/checkpoints/step-4").succeeded()
     assert_close(stored_state(tmp_path / "branch"), stored_state(unbroken), rtol=0, atol=0)
@@ -147,20 +143,17 @@ def test_resuming_from_a_chosen_checkpoint_loses_no_later_one(train, unbroken, s
     train(stopped, f"--resume {stopped}").refused("--resume", "step-100")
 
 
-@pytest.mark.slow_repeat
 def test_a_requeued_job_does_not_go_back_to_its_chosen_checkpoint(train, stopped):
     again = train(stopped, f"--resume {stopped}/checkpoints/step-2", environment={"SLURM_RESTART_COUNT": "1"})
     assert "Resuming at step 5" in again.succeeded().output
 
 
-@pytest.mark.slow_repeat
 def test_other_peoples_weights_are_not_overwritten(train, tmp_path):
     (tmp_path / "model.safetensors").write_text("precious")
     train(tmp_path).refused("already holds model.safetensors")
     assert (tmp_path / "model.safetensors").read_text() == "precious"
 
 
-@pytest.mark.slow_repeat
 def test_a_folder_in_use_is_refused(train, tmp_path):
     first = train.start(tmp_path / "run", "--max-steps 9999", announce=tmp_path / "training")
     try:

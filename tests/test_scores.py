@@ -31,6 +31,7 @@ def test_a_bank_in_parts_gives_the_neighbours_of_the_whole(k, size):
     assert found.indices.tolist() == pairwise_distances(queries, bank, "cosine").argsort(1)[:, :k].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decay", [None, 0.05])
 def test_the_probe_finds_scikit_learns_optimum(decay):
     pixels, digits = load_digits(return_X_y=True)  # Some pixels are always blank.

@@ -86,7 +86,7 @@ def test_yaml_as_people_write_it(parse_file, encoding):
         ("momentum: 2", "--momentum is 2.0"),
         ("momentum: nan", "--momentum is nan"),
         ("attention_temperature: 0.1", "only applies with --attention normalized"),
-        ("format_version: 2", "Upgrade ssl_models"),
+        ("format_version: 99", "Upgrade ssl_models"),
         ("#" * 2**21, "larger than"),
     ],
     ids=lambda value: value[:30],

@@ -38,6 +38,7 @@ def _execute(code, folder):
     exec(code, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SNIPPETS)
 def test_the_manual(workplace, name):
     if "your-name/" in SNIPPETS[name]:  # The Hub's client finds its cache when it is imported.
@@ -46,6 +47,7 @@ def test_the_manual(workplace, name):
         call_apart(_execute, SNIPPETS[name], workplace).succeeded()
 
 
+@pytest.mark.slow
 def test_the_model_card(resnet_run, workplace):
     ours, in_timm = blocks(resnet_run / "backbone" / "README.md")
     run_python(ours, resnet_run / "backbone")

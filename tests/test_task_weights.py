@@ -105,6 +105,7 @@ def flags(train_dense, tmp_path_factory):
     return f"--data {data} {TASKS} --batch-size 4 --max-steps 7 --eval-samples 1 --log-every-steps 1"
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize("weighting", ["famo", "uncertainty", "fixed"])
 def test_two_processes_equal_one(train_dense, flags, tmp_path, weighting):
@@ -115,6 +116,7 @@ def test_two_processes_equal_one(train_dense, flags, tmp_path, weighting):
     assert_close(stored_state(tmp_path / "2"), stored_state(tmp_path / "1"), rtol=0, atol=1e-8)
 
 
+@pytest.mark.slow
 @WEIGHTINGS
 def test_a_resumed_run_equals_an_unbroken_one(train_dense, flags, tmp_path, weighting):
     flags = f"{flags} --task-weighting {weighting} --drop-path 0.3"
@@ -129,6 +131,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train_dense, flags, tmp_path, weig
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [1, 2])
 def test_famos_second_pass_repeats_the_first_and_moves_no_statistics(train_dense, flags, tmp_path, parts):
     flags = f"{flags} --drop-path 0.5 --learning-rate 1e-30 --max-steps 3 --gradient-accumulation-steps {parts}"
@@ -140,6 +143,7 @@ def test_famos_second_pass_repeats_the_first_and_moves_no_statistics(train_dense
     assert_close(*({name: x[name] for name in fixed if "running" in name} for x in (famo, fixed)))
 
 
+@pytest.mark.slow
 @pytest.mark.stub
 @pytest.mark.parametrize(
     ("weighting", "parts", "options"),

@@ -32,12 +32,14 @@ def test_it_learns_logs_each_task_and_shows_pictures(dense_run):
     assert {tag.rpartition("/")[2] for tag in events.Tags()["images"]} == set(losses)
 
 
+@pytest.mark.slow
 def test_the_printed_snippet_loads_the_network_without_accelerate(dense_run):
     snippet = re.search(r"^import ssl_models.*?\n\n", (dense_run / "train.log").read_text(), re.S | re.M)[0]
     checks = "assert outputs['rooms'].shape == (1, 3, 32, 32) and not network.training\n"
     run_python(f"{snippet}{checks}import sys\nassert not {{'accelerate', 'datasets'}} & set(sys.modules)")
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_kept_across_a_resume(train_dense, tmp_path):
     flags = "--eval-every-steps 2 --keep-last 9 --max-steps 8 --learning-rate 0.1 --warmup-epochs 0.9"
     train_dense(tmp_path, flags, signal=[6, signal.SIGTERM])
@@ -47,6 +49,7 @@ def test_the_best_weights_are_kept_across_a_resume(train_dense, tmp_path):
     assert_close(*(load_file(tmp_path / x / "model.safetensors") for x in ("best", f"checkpoints/step-{best.step}")))
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     output = Forked("train_multitask", ["--output-dir", tmp_path, "--max-steps", 2, "--eval-samples", 4]).wait()
     assert "That was the built-in demo" in output.succeeded().output
@@ -70,6 +73,7 @@ def test_the_authors_file_trains_on_nyud(tmp_path):
     refusal.wait().refused("TIT", "no plain backbone")
 
 
+@pytest.mark.slow
 def test_pretraining_feeds_it_and_a_resume_does_not_read_those_weights_again(train_dense, twins_run, tmp_path):
     start = shutil.copytree(twins_run / "backbone", tmp_path / "start")
     flags = f"--weights {start} --backbone None --output-stride None --learning-rate 1e-12 --max-steps 2"
@@ -103,6 +107,7 @@ def test_a_plain_swin_encoder_opens_in_timm(swin_run):
     assert_close(maps, ssl_models.load(swin_run).backbone(images, []), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_plain_swin_encoder_is_the_same_in_torchvision_at_a_size_that_pads(swin_run, tmp_path):
     flags = ["--weights", swin_run, "--format", "torchvision", "--output-dir", tmp_path]
     assert "Checked in torchvision" in Forked("export_weights", flags).wait().succeeded().output
@@ -139,6 +144,7 @@ def test_a_huge_rate_leaves_only_finite_files(train_dense, tmp_path):
     assert all(x.isfinite().all() for file in tmp_path.rglob("*.safetensors") for x in load_file(file).values())
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize(
     ("flags", "label", "words"),
@@ -157,6 +163,7 @@ def test_a_wrong_label_that_one_process_meets_stops_all_with_its_name(train_dens
     assert ("Evaluation at step 0" in result.output) == ("not the shape" not in words)  # Sizes are compared first.
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 def test_a_task_without_labels_on_one_process_and_a_nan_in_a_depth_map(train_dense, tmp_path):
     data = train_dense.method.write_data(tmp_path / "data", 2)
@@ -171,6 +178,7 @@ def test_a_task_without_labels_on_one_process_and_a_nan_in_a_depth_map(train_den
     assert_close(stored_state(tmp_path / "2"), stored_state(tmp_path / "1"), rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_values_and_pictures(train_dense, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONFIG_DIR": str(tmp_path)}
     train_dense(tmp_path / "run", "--wandb-project rooms --max-steps 2", environment=offline).succeeded()

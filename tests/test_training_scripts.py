@@ -30,8 +30,8 @@ def test_the_run_folder(train, unbroken):
     assert "WARNING" not in log
 
 
+@pytest.mark.slow
 @pytest.mark.pretraining
-@pytest.mark.slow_repeat
 def test_the_printed_snippet_loads_the_last_checkpoints_backbone(unbroken):
     snippet = re.search(r"^import ssl_models.*?\n\n", (unbroken / "train.log").read_text(), re.S | re.M)[0]
     run_python(f"{snippet}assert features.ndim == 2 and not backbone.training")
@@ -55,8 +55,6 @@ def test_what_gets_shared_names_no_folder(train, unbroken, tmp_path):
     assert not any(str(unbroken.parent).encode() in file.read_bytes() for file in (tmp_path / "backbone").iterdir())
 
 
-@pytest.mark.every_variant
-@pytest.mark.slow_repeat
 def test_a_runs_config_repeats_it(train, unbroken, tmp_path):
     Forked(train.method.script, ["--config", unbroken / "config.yaml", "--output-dir", tmp_path]).wait().succeeded()
     assert_same_run(tmp_path, unbroken)
@@ -77,7 +75,6 @@ def test_another_seed_gives_another_run(train, unbroken, tmp_path):
 
 
 @pytest.mark.pretraining
-@pytest.mark.every_variant
 def test_33_unlabelled_images_at_batch_16(train, tmp_path):
     data = write_images(tmp_path / "data", 33, classes=())
     output = train(tmp_path / "run", f"--data {data} --batch-size 16 --max-steps 5").succeeded().output
@@ -95,7 +92,6 @@ def test_copies_of_one_flat_image_collapse(train, tmp_path):
 
 
 @pytest.mark.pretraining
-@pytest.mark.slow_repeat
 def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path):
     data = shutil.copytree(train.data, tmp_path / "data")
     for index in range(10):
@@ -112,11 +108,11 @@ def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path
     [
         ("--data {tmp}/fotos", ["fotos", "does not exist", "Did you mean photos"]),
         ("--data {tmp}/photos", ["photos", "images"]),
-        pytest.param("--data {tmp}/broken --batch-size 2", ["can be read"], marks=pytest.mark.every_variant),
-        pytest.param("--backbone resnet81", ["--backbone", "resnet18"], marks=pytest.mark.every_variant),
+        ("--data {tmp}/broken --batch-size 2", ["can be read"]),
+        ("--backbone resnet81", ["--backbone", "resnet18"]),
         ("--config imagenut", ["--config", "recipes"]),
         ("--batch-size 65", ["--batch-size", "64 images"]),
-        pytest.param("--weights {tmp}/photos", ["does not exist"], marks=pytest.mark.every_variant),
+        ("--weights {tmp}/photos", ["does not exist"]),
         ("--output-dir {tmp}/file", ["which is a file"]),
     ],
 )
@@ -128,7 +124,7 @@ def test_mistakes_get_a_remedy_and_no_traceback(train, tmp_path, flags, words):
     train(tmp_path / "run", flags.format(tmp=tmp_path)).refused(*words)
 
 
-@pytest.mark.slow_repeat
+@pytest.mark.slow
 def test_without_a_config_the_script_says_what_it_chose(train, tmp_path):
     launched = train.launch(tmp_path, "--max-steps 5", environment={"OMP_NUM_THREADS": None})
     output = launched.wait().succeeded().output

@@ -12,8 +12,8 @@ from support.processes import Forked
 from support.transformers_models import SMALL, save_transformers
 
 import ssl_models
-from ssl_models.evaluation.config import NetworkConfig
 from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.exports.export import open_trained
 from ssl_models.exports.writing import write_export
 
@@ -47,6 +47,7 @@ def test_small_networks(kind, tmp_path):
     compare(save_transformers(kind, tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("SSL_MODELS_TEST_HUB" not in os.environ, reason="downloads models: set SSL_MODELS_TEST_HUB=1")
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_networks(name, monkeypatch):

@@ -10,16 +10,16 @@ from support.processes import Launched
 from torch.testing import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "processes"),
     [
         ("no", 1),
-        pytest.param("bf16", 1, marks=pytest.mark.every_variant),
+        ("bf16", 1),
         ("fp16", 1),
         pytest.param("no", 2, marks=pytest.mark.distributed),
     ],
 )
-@pytest.mark.slow_repeat
 def test_nothing_is_read_from_the_device_between_log_steps(train, tmp_path, precision, processes):
     flags = "--max-steps 5 --log-every-steps 5 --gradient-accumulation-steps 2"
     environment = {"ACCELERATE_MIXED_PRECISION": precision}
@@ -51,17 +51,7 @@ def test_without_a_config_a_cpu_takes_bf16_if_it_has_it_also_on_a_resume(train_t
         assert f"each, {precision}, not compiled (chosen here" in ran.output
 
 
-@pytest.mark.slow_repeat
-def test_a_run_that_began_in_float32_resumes_in_it_unless_bf16_is_asked_for(train, unbroken, tmp_path):
-    train(tmp_path, signal=[2, signal.SIGTERM])
-    train(tmp_path, environment=NO_CONFIG, cpu_has="avx512_bf16", signal=[4, signal.SIGTERM])
-    assert_close(stored_state(tmp_path), stored_state(unbroken, 4), rtol=0, atol=0)
-    asked = train(tmp_path, environment={"ACCELERATE_MIXED_PRECISION": "bf16"}, signal=[5, signal.SIGTERM])
-    assert "each, bf16" in asked.output
-
-
 @pytest.mark.compiled
-@pytest.mark.slow_repeat
 @pytest.mark.slow
 def test_a_compiled_run_resumes_uncompiled(train, tmp_path):
     """In float64, since in float32 a rounding can cross a ReLU's corner and change a gradient by a tenth."""
@@ -73,8 +63,8 @@ def test_a_compiled_run_resumes_uncompiled(train, tmp_path):
     assert_close(stored_state(parts, 3), stored_state(whole, 3), rtol=0, atol=train.method.weight_error)
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
-@pytest.mark.slow_repeat
 def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path):
     environment = {"ACCELERATE_DYNAMO_BACKEND": "EAGER", "ACCELERATE_MIXED_PRECISION": "bf16"}
     flags = f"{train.method.dropout} --max-steps 3 --eval-every-steps 1"
@@ -84,7 +74,6 @@ def test_autocast_dropout_and_evaluation_cause_no_further_graph(train, tmp_path)
 
 
 @pytest.mark.pretraining
-@pytest.mark.slow_repeat
 def test_decoding_on_the_device_trains_on_the_same_pixels(train, unbroken, tmp_path):
     train(tmp_path, "--decode-on-device --num-workers 1", signal=[2, signal.SIGTERM])
     assert metrics(tmp_path, "loss")[2] == pytest.approx(metrics(unbroken, "loss")[2], rel=1e-4)

@@ -116,6 +116,7 @@ def test_predictions_never_overwrite_labels(dense_run, twins_run, tmp_path):
     assert written == [".lock", "depth/cat/000.npy", "depth/dog/001.npy", "predictions.json"]
 
 
+@pytest.mark.slow
 def test_class_names_reach_scores_tensorboard_predictions_and_onnx(train_dense, tmp_path):
     data, run, out = write_dense(tmp_path / "data", 6), tmp_path / "run", tmp_path / "out"
     (data / "class_dict.csv").write_text("name,r,g,b\nbrick,200,0,0\nlawn,0,200,0\nsea,0,0,200\n")

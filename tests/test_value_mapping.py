@@ -152,6 +152,7 @@ def test_warnings(tmp_path, caplog, settings, words):
     assert [words in x.message for x in caplog.records if x.levelname == "WARNING"] == [True] * bool(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "list", "lists", "arrays", "shards", "stream"])
 def test_arrays_work_in_every_kind_of_source(tmp_path, kind):
     arrays, location = [with_noise(grey(seed), 5, 3) for seed in range(3)], tmp_path / "data"

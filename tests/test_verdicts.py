@@ -100,6 +100,7 @@ def test_statistics_that_have_not_settled_are_no_collapse():
     torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_best_keeps_the_start_of_a_dense_network_that_got_worse(train_dense, dense_run, tmp_path):
     output = train_dense(tmp_path, f"--weights {dense_run} --learning-rate 1 --max-steps 3").succeeded().output
     assert ("Verdict: worse" in output, read_best(tmp_path).step) == (True, 0)
@@ -112,6 +113,7 @@ def test_best_keeps_the_start_of_a_video_encoder_that_got_worse(train_tca, tmp_p
     assert found[4] < found[0]
 
 
+@pytest.mark.slow
 def test_a_lower_loss_is_not_the_best_where_trained_features_were_ruined(images, twins_run, tmp_path):
     train = Trainer(next(x for x in METHODS if x.script == "pretrain_barlow_twins"), images)
     flags = f"--weights {twins_run} --eval-data {images} --eval-samples 64 --max-steps 8"

@@ -83,6 +83,7 @@ def large(tmp_path_factory):
     return made(tmp_path_factory.mktemp("large"), {"long": shots(1, 600)}, others=200)
 
 
+@pytest.mark.slow
 @settings(max_examples=15, derandomize=True, deadline=None)
 @given(st.integers(0, 590), st.integers(0, 200), st.sampled_from([1, 2]))
 def test_a_short_copy_survives_a_long_query_a_long_video_and_the_shortlist(large, start, before, speed):

@@ -174,6 +174,7 @@ def test_evaluation_gives_the_runs_own_scores_and_refuses_other_features(tca_run
     run("evaluate_retrieval", f"--data {other} --weights {tca_run}").refused("another backbone or whitening", "--like")
 
 
+@pytest.mark.slow
 def test_the_printed_snippet_loads_the_encoder_alone(tca_run):
     snippet = re.search(r"^import ssl_models.*?\n\n", (tca_run / "train.log").read_text(), re.S | re.M)[0]
     run_python(
@@ -184,6 +185,7 @@ def test_the_printed_snippet_loads_the_encoder_alone(tca_run):
     assert list(metrics(tca_run, "epoch_loss")) == [8, 12]
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     assert "Verdict: learning" in run("train_tca", f"--output-dir {tmp_path} --epochs 10").succeeded().output
 
@@ -215,6 +217,7 @@ def test_the_other_encoders_train_in_bf16(store, tmp_path, encoder):
     assert ssl_models.load(tmp_path)(torch.ones(1, 1, 16), [1]).norm().item() == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 def test_adasum_merges_each_processs_own_adam_step_and_resumes(train_tca, tmp_path):
     whole, parts, flags = (

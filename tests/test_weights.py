@@ -22,6 +22,7 @@ def start(**settings):
     return model, *others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [
@@ -49,6 +50,7 @@ def test_an_export_gives_the_trained_features(tmp_path, spec):
         assert (tuple(data["mean"]), tuple(data["input_size"])) == (PIXELS.mean, (3, 64, 64))
 
 
+@pytest.mark.slow
 def test_loading_imports_neither_accelerate_nor_datasets(tmp_path):
     export(tmp_path, BackboneSpec(name="test_resnet"))
     program = (
@@ -59,7 +61,7 @@ def test_loading_imports_neither_accelerate_nor_datasets(tmp_path):
 
 def test_files_that_cannot_be_loaded(tmp_path):
     save_file({"x": torch.zeros(1)}, tmp_path / "foreign.safetensors")
-    save_file({}, tmp_path / "future.safetensors", {"ssl_models": "{}", "format_version": "2"})
+    save_file({}, tmp_path / "future.safetensors", {"ssl_models": "{}", "format_version": "99"})
     torch.save({}, tmp_path / "pickle.pth")
     (tmp_path / "run" / "checkpoints" / "step-5").mkdir(parents=True)
     for name, message in {

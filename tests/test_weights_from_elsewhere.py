@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.errors import UserError
-from ssl_models.evaluation.config import NetworkConfig
 from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.exports.export import open_trained
 from ssl_models.exports.writing import write_export
 from ssl_models.methods.multitask.model import MultiTaskNetwork
@@ -63,6 +63,7 @@ def test_model_args_load_no_file_and_other_channels_are_refused(tmp_path):
         opened(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

@@ -124,7 +124,10 @@ class TrainingData:
 
 
 def open_training_data(
-    config: PretrainingDataConfig, monitor: MonitorConfig, pair_rule: PairRule | None = None
+    config: PretrainingDataConfig,
+    monitor: MonitorConfig,
+    pair_rule: PairRule | None = None,
+    earlier: dict[str, Any] | None = None,
 ) -> TrainingData:
     """With a `pair_rule` the labels are identities, and those held out are whole ones."""
     location = config.data or DEMO_DATA

@@ -7,39 +7,13 @@ import tyro
 
 from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import FREE, flag, flatten, leaves, require_range
-from ssl_models.config.pixels import PixelsConfig
-from ssl_models.config.shared import BackboneConfig, OutputConfig, RunConfig, TrainingConfig
+from ssl_models.config.shared import OutputConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
-from ssl_models.preprocessing import PreprocessingName
+from ssl_models.evaluation.network_config import NetworkConfig
 
 SAME_AS_DATA = "as-data"
 TRAINED = ("linear", "finetune")
 """The protocols that are training runs."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class NetworkConfig(BackboneConfig):
-    """The network. With --backbone and no --weights it is an untrained one, for comparison."""
-
-    output_stride: int | None = None
-    """Pixels for each cell of the feature map; lowered by dilation. Unset: that of --weights."""
-
-    image_size: int | None = None
-    """Side of the network's input, in pixels. Unset: that of --weights, else 224."""
-
-    preprocessing: PreprocessingName | None = None
-    """The mean, standard deviation and resizing. Unset: that of --weights, else imagenet."""
-
-    features: Literal["backbone", "projector"] = "backbone"
-    """The backbone's pooled output, or that of the projector of a Barlow Twins or VICReg run."""
-
-    eval_batch_size: int | None = field(default=None, metadata=FREE)
-    """Images that one device embeds at once. Unset: its share of --batch-size, else 128."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, "image_size", low=8, high=2048)
-        require_range(self, "eval_batch_size", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,57 +200,3 @@ class EvaluationConfig(TrainingConfig):
             raise UserError("--group-column names a column of --groups. Add that file.")
         if self.data.data is None and (self.protocol != "identities" or self.data.eval_data is None):
             raise UserError("Give labelled images to learn from as --data, and others to score on as --eval-data.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EmbeddingConfig:
-    data: str
-    """The images, in any form that the training scripts take."""
-
-    output_dir: str | None = None
-    """Where the embeddings are written; the same command again resumes there. Unset: runs/embeddings-DATA."""
-
-    split: str | None = None
-    """Embed only this split. Unset: all of them."""
-
-    image_column: str | None = None
-    """The column of a table that holds the images. Unset: found by its type or name."""
-
-    shard_size: int = 100_000
-    """Images in one file."""
-
-    batch_size: int | None = None
-    """Images embedded at once, over all processes."""
-
-    num_workers: int | None = None
-    """Decoding workers for each process. Unset: from the device and the number of cores."""
-
-    max_broken_share: float = 0.01
-    """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
-
-    show_neighbours: int = 0
-    """Draw this many images, each with its nearest neighbours, into neighbours.png."""
-
-    show_dense: int = 0
-    """Draw this many images, each above its feature map as colours, into dense.png."""
-
-    tile_size: int | None = None
-    """Cut each image into square tiles of this side, at full resolution, and embed each of those."""
-
-    pixels: PixelsConfig = field(default_factory=PixelsConfig)
-    network: NetworkConfig = field(default_factory=NetworkConfig)
-
-    def __post_init__(self) -> None:
-        require_range(self, "shard_size", "batch_size", low=1)
-        require_range(self, "show_neighbours", "show_dense", low=0, high=64)
-
-    @property
-    def source(self) -> DataConfig:
-        return DataConfig(
-            data=self.data,
-            image_column=self.image_column,
-            tile_size=self.tile_size,
-            pixels=self.pixels,
-            num_workers=self.num_workers,
-            max_broken_share=self.max_broken_share,
-        )

@@ -20,7 +20,7 @@ from ssl_models.data.loader import Loading
 from ssl_models.data.value_survey import fit_to_data
 from ssl_models.data.views import CentreView
 from ssl_models.errors import UserError
-from ssl_models.evaluation.config import NetworkConfig
+from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.evaluation.passes import Measure, Passes
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.nn.features import features, prepare_for_pooled_training

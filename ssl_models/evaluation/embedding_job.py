@@ -16,8 +16,8 @@ from ssl_models.data.sources import absolute, every_image, open_source, refuse_t
 from ssl_models.data.splits import training_split
 from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
-from ssl_models.evaluation.config import EmbeddingConfig
 from ssl_models.evaluation.embedder import Embedder, open_network
+from ssl_models.evaluation.embedding_config import EmbeddingConfig
 from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder, stored_network
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.pictures import feature_colours, png_grid, tiles

@@ -4,7 +4,7 @@ from typing import Any
 
 from ssl_models.migrations import settings
 
-_EMPTY_TALLY = {"names": [], "sums": [], "terms": [], "counts": [0, 0, 0]}
+_EMPTY_TALLY = {"names": [], "sums": [0.0], "terms": [0.0], "counts": [0, 0, 0]}
 
 
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ssl_models.nn.blocks import find_blocks
 from ssl_models.nn.features import prepare_for_dense_training, prepare_for_pooled_training
 from ssl_models.nn.frozen import freeze, freeze_before, freeze_statistics, has_batch_norm
 from ssl_models.preprocessing import PreprocessingName, ValueMap
+from ssl_models.training.earlier_run import stored_identity
 from ssl_models.weights import start
 from ssl_models.weights.files import Description
 
@@ -50,7 +51,7 @@ class BackboneStart(Generic[P]):
             own = filled(own, backbone=default_backbone)
         self.spec = start.choose_backbone(own, self.weights, image_size, bool(dense_sizes))
         config = replace(config, data=replace(config.data, canvas_size=config.data.canvas_for(image_size)))
-        data = open_training_data(config.data, config.monitor, pair_rule)
+        data = open_training_data(config.data, config.monitor, pair_rule, stored_identity(config))
         usual = start.choose_preprocessing(self.weights, image_size, preprocessing)
         usual = usual.taking(values) if values and not usual.values else usual
         self.preprocessing = fit_to_data(usual, data.train, config.data.pixels)

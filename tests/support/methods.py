@@ -31,8 +31,6 @@ class Method:
     """Further sizes of its views, each of which compiles the same code again in the first step."""
     variant: str = ""
     """Tells apart the rows of one script."""
-    brief: bool = False
-    """Without --slow, it joins only the tests marked `every_variant`."""
 
     @property
     def name(self):
@@ -60,7 +58,6 @@ def _dense(architecture, tiny, dropout):
     return Method(
         "train_multitask",
         variant=architecture,
-        brief=architecture != "multi_decoder",
         tiny=f"--architecture {architecture} {tiny} --tasks {TASKS} --image-size 32 --drop-path 0 --decoder-width 8 "
         "--learning-rate 1e-4",
         dropout=f"--drop-path 0.3 {dropout}",
@@ -75,7 +72,6 @@ def _video(encoder, tiny):
     return Method(
         "train_tca",
         variant=encoder,
-        brief=encoder != "transformer",
         tiny=f"--encoder {encoder} {tiny} --dropout 0 --negatives 3 --max-frames 6 --bank-size 40 "
         "--learning-rate 1e-4 --key-momentum 0.9",
         dropout="--dropout 0.2",
@@ -111,7 +107,6 @@ METHODS = [
         scores=("knn_top1", "view_match", "effective_rank"),
         step_graphs=3,
         bf16_error=0.5,
-        brief=True,
     ),
     Method(
         "distill",
@@ -123,7 +118,6 @@ METHODS = [
         more_views=1,
         bf16_error=0.2,
         weight_error=1e-8,
-        brief=True,
     ),
     Method(
         "pretrain_dinov2",
@@ -134,7 +128,6 @@ METHODS = [
         step_graphs=3,
         bf16_error=0.5,
         weight_error=1e-8,
-        brief=True,
     ),
     _dense("multi_decoder", "--backbone test_resnet --output-stride 16", ""),
     _dense(
@@ -154,9 +147,12 @@ def method_named(name):
     return next(method for method in METHODS if method.name == name)
 
 
-def only_these_without_slow(*names):
-    """Parameters for `train`, in a test that takes minutes for all methods."""
-    return [pytest.param(x, id=x.name, marks=() if x.name in names else pytest.mark.slow) for x in METHODS]
+FIRST_IS_QUICK = [
+    pytest.param(method, id=method.name, marks=() if method is METHODS[0] else pytest.mark.slow) for method in METHODS
+]
+"""The parameters of the `train` fixture. A test of shared code is quick on the first method, and slow on the others."""
+
+quick_on_every_method = pytest.mark.parametrize("train", METHODS, ids=lambda method: method.name, indirect=True)
 
 
 class Trainer:
