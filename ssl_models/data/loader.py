@@ -184,9 +184,15 @@ def _stays_on_host(value: object) -> bool:
     return isinstance(value, tuple) and len(value) == 1 and isinstance(value[0], Tensor)
 
 
+@cache
+def _copying_stream(device_index: int) -> torch.cuda.Stream:
+    """One for each device: torch keeps freed memory apart for each stream, so every new one would reserve more."""
+    return torch.cuda.Stream(device_index)
+
+
 def send_to_gpu(batches: Iterator[Batch], device: torch.device, ahead: bool) -> Generator[Batch, None, None]:
     """With `ahead`, a thread pins the next batch during the step. A DataLoader would pin all that its workers hold."""
-    stream = torch.cuda.Stream(device)
+    stream = _copying_stream(torch.cuda.current_device() if device.index is None else device.index)
     pinned = map(_Pinned, batches)
     if not ahead:
         yield from (batch.send(stream) for batch in pinned)

@@ -24,13 +24,19 @@ Measure = Callable[[ImageBatch], Tensor]
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode without gradient, so that no statistic moves and nothing random is drawn."""
+    """Eval mode without gradient, so that no statistic moves and nothing random is drawn.
+
+    cuDNN does not time its kernels here, as it would for every new size of image.
+    """
+    times_kernels = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = False
     modes = {part: part.training for part in module.modules()}  # Frozen parts were in eval mode already.
     module.eval()
     try:
         with torch.no_grad():
             yield
     finally:
+        torch.backends.cudnn.benchmark = times_kernels
         for part, was_training in modes.items():
             part.training = was_training
 

@@ -11,8 +11,8 @@ _TILE = 128
 
 
 def tiles(images: Tensor) -> Tensor:
-    """(B, 3, H, W) at one size for display."""
-    return F.interpolate(images.float(), _TILE, mode="area" if images.shape[-1] > _TILE else "nearest")
+    """(B, 3, H, W) at one size for display, on the host. Apple's GPU cannot average by a factor that is not whole."""
+    return F.interpolate(images.float().cpu(), _TILE, mode="area" if images.shape[-1] > _TILE else "nearest")
 
 
 def feature_colours(maps: Tensor) -> Tensor:

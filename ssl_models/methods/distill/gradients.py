@@ -3,11 +3,21 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 NAME = "builtin:gradients"
 _DIRECTIONS, _CELLS = 8, 4
+
+
+def _cell_means(values: Tensor, dim: int) -> Tensor:
+    """Adaptive average pooling along one axis. On Apple's GPU, torch's own refuses a length that does not divide."""
+    length = values.shape[dim]
+    means = []
+    for cell in range(_CELLS):
+        start = cell * length // _CELLS
+        end = math.ceil((cell + 1) * length / _CELLS)
+        means.append(values.narrow(dim, start, end - start).mean(dim))
+    return torch.stack(means, dim)
 
 
 class GradientHistograms(nn.Module):
@@ -24,7 +34,7 @@ class GradientHistograms(nn.Module):
         grey = images.mean(1, keepdim=True)
         slopes = torch.stack([grey.diff(dim=2)[..., 1:], grey.diff(dim=3)[:, :, 1:]], dim=2)
         along = (slopes * self.directions[..., None, None]).sum(2).relu()
-        return F.adaptive_avg_pool2d(along.square(), _CELLS).sqrt()
+        return _cell_means(_cell_means(along.square(), dim=-1), dim=-2).sqrt()
 
     def forward_head(self, cells: Tensor) -> Tensor:
         return cells.flatten(1)
