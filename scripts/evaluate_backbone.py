@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from ssl_models.config.command_line import parse_config
-from ssl_models.evaluation.config import TRAINED, EvaluationConfig
+from ssl_models.evaluation.config import RECIPES, TRAINED, EvaluationConfig
 from ssl_models.outputs import check_report
 from ssl_models.training.command import run_command
 
@@ -33,7 +33,7 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
         "dense": score_dense,
     }
     accelerator = make_accelerator(config.run, exact=config.protocol not in TRAINED)
-    if config.compare_with:
+    if config.more_weights:
         return compare(config, accelerator, on_features[config.protocol])
     network = open_network(config.network)
     if config.protocol in TRAINED:
@@ -45,4 +45,4 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run_command(main, lambda: parse_config(EvaluationConfig, sys.argv[1:], None, __doc__))
+    run_command(main, lambda: parse_config(EvaluationConfig, sys.argv[1:], RECIPES, __doc__))

@@ -35,6 +35,9 @@ _LAUNCHER_SETTINGS: dict[str, tuple[str, tuple[Any, ...]]] = {
 def train(method: str, **settings: Any) -> TrainingResult:
     """Train as a script does, and to the same weights. The same call again resumes a run that was stopped.
 
+    A run that ends with the verdict "worse" or "collapsed" returns too. Its folder then holds the best weights that it
+    scored, and the result's `weights_step` says which.
+
     Args:
         method: A training script's name less its verb: "clove", "barlow_twins", "vicreg", "dinov2", "distill",
             "multitask" or "tca".
@@ -72,8 +75,6 @@ def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list
 
 def evaluate(weights: StrPath | Sequence[StrPath] | None, data: StrPath | None, **settings: Any) -> dict[str, Any]:
     """The scores that evaluate_backbone.py writes with --json. The settings and errors are as for `train`."""
-    if isinstance(weights, list | tuple) and weights:
-        weights, settings = weights[0], {"compare_with": weights[1:], **settings}
     return json.loads(json.dumps(_call("evaluate_backbone", {"weights": weights, "data": data, **settings})))
 
 

@@ -63,6 +63,25 @@ _LOGS_AND_LITTER = re.compile(
     re.IGNORECASE,
 )
 _START_BYTES = 4096
+_URL_SCHEME = re.compile(r"[a-z][a-z0-9+.:-]+:", re.IGNORECASE)
+OUTPUT_SETTINGS = ("output_dir", "json", "html", "contact_sheet", "index")
+"""The settings, in any command, that name a place to write."""
+
+
+def refuse_url(location: str | Path, flag: str) -> None:
+    """Refuse a place such as s3://bucket/run, which would become a local folder named `s3:`.
+
+    It is also known once `Path` has dropped one of its slashes, or has put the working directory before it.
+    """
+    path = Path(location)
+    if path.is_absolute() and path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    if len(path.parts) > 1 and _URL_SCHEME.fullmatch(path.parts[0]):
+        scheme, *rest = path.parts
+        raise UserError(
+            f"{flag} is {scheme}//{'/'.join(rest)}, but only local files and folders can be written. Give a local "
+            "path and upload the result, or mount the storage and give a path in that."
+        )
 
 
 def _begins(file: Path, start: bytes) -> bool:
@@ -94,6 +113,7 @@ def _first_in_the_way(folder: Path) -> Path | None:
 
 def check_folder(folder: Path, kind: Kind) -> None:
     """Refuse a folder that is neither empty nor `kind`'s own. Writes nothing."""
+    refuse_url(folder, "--output-dir")
     with writing_to(folder):
         if folder.exists() and not folder.is_dir():
             raise UserError(f"--output-dir is {folder}, which is a file. Give a new or empty folder.")
@@ -124,6 +144,7 @@ def check_report(location: str | Path | None, flag: str = "--json") -> None:
     """Before any work: `flag` must name a new or empty file, or an earlier report, in a place that can be written."""
     if location is None:
         return
+    refuse_url(location, flag)
     file = Path(location).expanduser().absolute()
     with writing_to(file):
         if file.exists() and not file.is_file():

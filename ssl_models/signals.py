@@ -6,11 +6,12 @@ import signal
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_NO_SIGNAL = bytes([0])
 
 
 class Stopped(BaseException):
@@ -29,6 +30,8 @@ class StopRequest:
         self.deferred = False
         self.has_progress = False
         """Whether this command has saved work that another would continue from."""
+        self.before_kill: Callable[[int], None] = lambda _number: None
+        """Takes the signal's number once the work is saved, in case the command is killed before it ends by itself."""
 
     def listen(self, to_launcher: bool) -> None:
         for number in STOP_SIGNALS:
@@ -70,6 +73,40 @@ class StopRequest:
         if (number := self.received) and not self.deferred:
             self.received = 0
             signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+@contextmanager
+def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
+    """Call `react` in a thread with the first stop signal's number, even while the main thread is in one long call.
+
+    Leaving the block waits for `react`. Outside the main thread, which alone can ask for signals, this does nothing.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    earlier_writer = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+
+    def watch() -> None:
+        while (number := os.read(reader, 1)) != _NO_SIGNAL:
+            if earlier_writer != -1:  # An event loop waits for its own signals there.
+                with suppress(OSError):
+                    os.write(earlier_writer, number)
+            if number[0] in STOP_SIGNALS:
+                react(number[0])
+                return
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(earlier_writer)
+        os.write(writer, _NO_SIGNAL)
+        thread.join()
+        os.close(reader)
+        os.close(writer)
 
 
 def _stop_when_orphaned(launcher: int) -> None:

@@ -13,8 +13,10 @@ from support.scripts import parse
 
 import ssl_models
 from ssl_models.config.command_line import config_from_keywords
+from ssl_models.config.fields import flatten
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.training.backbone_start import BackboneStart
+from ssl_models.training.refusals import refuse_frozen_random_weights
 
 
 def started(weights, flags="", script="pretrain_barlow_twins"):
@@ -49,16 +51,62 @@ def test_every_script_chooses_gentle_settings(resnet_run, script):
         ("--batch-size 1024", ("adamw", 1e-3, 1e-4, 2, True)),
         ("--backbone-learning-rate 0", ("adamw", 2e-3, 0, None, False)),
         ("--optimizer sgd", ("sgd", 0.0048, None, None, False)),
-        ("--base-learning-rate 0.2", ("lars", 0.2, None, None, False)),
-        ("--config imagenet --backbone resnet18", ("lars", 0.2, None, None, False)),
+        ("--base-learning-rate 0.2 --optimizer lars", ("lars", 0.2, None, None, False)),
+        ("--config imagenet --backbone resnet18", ("adamw", 7.1e-4, 7.1e-5, 2, True)),
+        ("--config imagenet --backbone resnet18 --optimizer lars", ("lars", 0.2, None, None, False)),
+        ("--config masked_faces --backbone resnet18", ("lars", 0.2, None, None, False)),
         ("--optimizer lars --trained-blocks 1", ("lars", 1, None, 1, False)),
     ],
 )
-def test_flags_and_recipes_win(resnet_run, flags, wanted):
+def test_flags_win_and_so_does_a_recipe_for_trained_weights(resnet_run, flags, wanted):
     config = started(resnet_run, flags).config
     rates, own = config.optimizer, config.backbone
     found = rates.optimizer, rates.base_learning_rate, rates.backbone_learning_rate
     assert (*found, own.trained_blocks, own.freeze_batch_norm) == wanted
+
+
+def script_of(recipe):
+    return next(ROOT.glob(f"scripts/*{recipe.parts[-3]}.py"))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        file
+        for method in ("clove", "barlow_twins", "vicreg")
+        for file in sorted(ROOT.glob(f"ssl_models/methods/{method}/recipes/*.yaml"))
+        if file.stem not in ("adapt_cpu", "masked_faces")
+    ],
+    ids=lambda file: f"{file.parts[-3]}-{file.stem}",
+)
+def test_weights_displace_the_optimizer_and_the_stem_of_a_recipe_for_random_ones(recipe):
+    config = parse(script_of(recipe), ["--config", recipe.stem, "--weights", "trained"])
+    own = config.optimizer
+    assert (own.is_adam_wanted, own.base_learning_rate, own.weight_decay) == (True, None, None)
+    assert config.backbone.small_stem is None
+
+
+def test_so_they_do_in_the_settings_of_an_earlier_run_but_not_in_a_users_gentle_ones(twins_run, tmp_path):
+    config = started(twins_run, f"--config {twins_run}/config.yaml").config
+    assert (config.optimizer.optimizer, config.backbone.freeze_batch_norm) == ("adamw", True)
+    (tmp_path / "own.yaml").write_text("base_learning_rate: 1e-4\n")
+    assert started(twins_run, f"--config {tmp_path}/own.yaml").config.optimizer.base_learning_rate == 1e-4
+
+
+@pytest.mark.parametrize("setting", ["--base-learning-rate 0.2", "--lars-trust 0.01", "--bias-learning-rate 0.01"])
+def test_lars_never_meets_trained_weights_unless_it_is_named(setting):
+    with pytest.raises(ssl_models.UserError, match=f"{setting} is a setting for LARS.*--optimizer lars"):
+        started("trained", setting)
+
+
+@pytest.mark.parametrize(
+    "setting", ["--backbone-learning-rate 0", "--base-learning-rate 0", "--freeze-batch-norm", "--trained-blocks 2"]
+)
+def test_random_weights_cannot_be_frozen(setting):
+    settings = flatten(parse(ROOT / "scripts/pretrain_vicreg.py", setting.split()))
+    refuse_frozen_random_weights(settings | {"weights": "trained"})
+    with pytest.raises(ssl_models.UserError, match=f"{setting} keeps the backbone"):
+        refuse_frozen_random_weights(settings)
 
 
 def test_trained_blocks_is_checked_and_read_in_any_form(resnet_run, tmp_path):

@@ -108,6 +108,26 @@ def test_a_cached_teacher_runs_once_is_scored_truly_and_is_named_but_not_stored(
     assert json.dumps(wanted) in (run / "backbone/README.md").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("failures", [1, 2], ids=["one pass", "both passes"])
+def test_a_read_error_that_passes_leaves_no_zeros_as_a_target(distill, tmp_path, failures):
+    flags = "--cache-teacher --max-steps 8 --queue-size 64"
+    distill(tmp_path / "sound", flags).succeeded()
+    distill(tmp_path / "flaky", flags, teacher_fails_to_read=failures).succeeded()
+    sound, flaky = (load_file(tmp_path / name / "model.safetensors") for name in ("sound", "flaky"))
+    assert flaky["queue"].any(1).all()
+    assert_close(flaky["queue"], sound["queue"])
+
+
+@pytest.mark.slow
+def test_the_zeros_of_a_stored_cache_are_replaced_at_a_resume(distill, tmp_path):
+    file = tmp_path / "teacher_features/training.safetensors"
+    assert distill(tmp_path, "--cache-teacher", teacher_fails_to_read=2, signal=[1, signal.SIGTERM]).status == 143
+    assert not load_file(file)["features"].any(1).all()
+    distill(tmp_path, "--cache-teacher").succeeded()
+    assert load_file(file)["features"].any(1).all()
+
+
 def test_the_cached_rows_are_the_teachers_features_of_those_images(teacher, tmp_path):
     for index in range(8):
         picture(index, 56, 56).save(tmp_path / f"{index}.png")

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -15,10 +16,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support.files import metrics, picture, read_embeddings
 from support.gpu import on_gpu
-from support.processes import Forked
+from support.processes import ROOT, Forked
+from support.recorded_jobs import RECORDED
+from support.scripts import parse
 from torch.testing import assert_close
 
 import ssl_models
+from ssl_models.config.command_line import config_from_keywords
+from ssl_models.weights.files import read_metadata
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +192,7 @@ def test_a_gpu_gives_the_cpus_scores(scores, twins_run, labelled, masked, tmp_pa
 
 def test_the_linear_probe_follows_the_published_recipe_and_leaves_the_backbone(scores, labelled, twins_run, tmp_path):
     found = scores(
-        f"--protocol linear --data {labelled} --epochs 4 --batch-size 32 --output-dir {tmp_path}/run "
+        f"--config linear_published --data {labelled} --epochs 4 --batch-size 32 --output-dir {tmp_path}/run "
         "--log-every-steps 1"
     )
     rates = [0.3 * 32 / 256 * (1 + math.cos(math.pi * (step // 2) / 4)) / 2 for step in range(8)]
@@ -204,7 +209,7 @@ def test_the_linear_probe_follows_the_published_recipe_and_leaves_the_backbone(s
 @pytest.mark.distributed
 def test_fine_tuning_learns_resumes_and_is_the_same_on_two_processes(scores, evaluate, labelled, twins_run, tmp_path):
     flags = f"--protocol finetune --data {labelled} --label-percent 50 --epochs 8 --batch-size 14 --crop-area 0.9 1"
-    flags += " --flip-probability 0 --backbone-learning-rate 0.3"
+    flags += " --flip-probability 0 --optimizer sgd --backbone-learning-rate 0.3"
     one = scores(f"{flags} --output-dir {tmp_path}/one", float64=True)
     flags += f" --output-dir {tmp_path}/two --eval-batch-size 4"
     assert evaluate(flags, processes=2, float64=True, signal=[10, signal.SIGTERM]).status == 143
@@ -214,6 +219,55 @@ def test_fine_tuning_learns_resumes_and_is_the_same_on_two_processes(scores, eva
     tuned = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")]
     assert_close(*tuned, rtol=0, atol=1e-8)
     assert not torch.equal(tuned[0]["backbone.conv1.0.weight"].float(), ssl_models.load(twins_run).conv1[0].weight)
+
+
+def with_large_features(run, folder):
+    """A copy of a run's backbone whose features are a thousand times as large, on which SGD's recipe diverges."""
+    shutil.copytree(run / "backbone", folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if re.match(r"layer4\.0\.(bn2|downsample\.\d)\.(weight|bias)", name)]:
+        tensors[name] = tensors[name] * (1000 if tensors[name].ndim == 1 else 1)
+    save_file(tensors, folder / "model.safetensors", read_metadata(folder / "model.safetensors"))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["linear", "finetune"])
+def test_the_defaults_start_from_the_frozen_probe_whatever_the_scale_of_the_features(
+    scores, labelled, twins_run, tmp_path, protocol
+):
+    flags = f"--weights {with_large_features(twins_run, tmp_path / 'large')} --data {labelled} --num-workers 0"
+    frozen = scores(f"{flags} --protocol quick_probe")["probe_top1"]
+    found = scores(f"{flags} --protocol {protocol} --epochs 4 --output-dir {tmp_path}/run")
+    assert found[f"{protocol}_first_top1"] == pytest.approx(frozen, abs=5)
+    assert found[f"{protocol}_last_top1"] > frozen - 10 > 100 / 7
+    assert max(metrics(tmp_path / "run", "loss").values()) < 5
+
+
+@pytest.mark.slow
+def test_fine_tuning_that_ends_below_the_frozen_probe_gives_that(evaluate, labelled, twins_run, tmp_path):
+    flags = f"--protocol finetune --data {labelled} --eval-data {labelled}/train --epochs 2 --output-dir {tmp_path}/run"
+    evaluate(f"{flags} --optimizer adamw --backbone-learning-rate 4").ended_as("worse", "it began with")
+    found = json.loads((tmp_path / "s.json").read_text())
+    assert found["finetune_top1"] == found["finetune_first_top1"] > found["finetune_last_top1"]
+    assert_close(ssl_models.load(tmp_path / "run").state_dict(), ssl_models.load(twins_run).state_dict())
+
+
+def test_the_settings_of_a_probe_of_format_1_still_mean_the_published_recipe():
+    config = parse(ROOT / "scripts/evaluate_backbone.py", ["--config", str(RECORDED / "linear/config.yaml")])
+    assert (config.classes.optimizer, config.classes.base_learning_rate) == ("sgd", 0.3)
+
+
+def test_several_weights_need_no_other_flag(capsys):
+    script = ROOT / "scripts/evaluate_backbone.py"
+    config = parse(script, ["--weights", "a", "b", "c", "--data", "x"])
+    assert (config.network.weights, config.more_weights) == ("a", ("b", "c"))
+    assert config_from_keywords(type(config), {"weights": ["a", Path("b"), "c"], "data": "x"}, None) == config
+    with pytest.raises(SystemExit):
+        parse(script, ["--weights", "a", "--compare-with", "b", "--data", "x"])
+    assert "--compare-with" in "".join(capsys.readouterr())
+    with pytest.raises(ssl_models.UserError, match="one of the --weights at a time"):
+        parse(script, ["--weights", "a", "b", "--data", "x", "--protocol", "linear"])
 
 
 def test_a_finished_probe_never_answers_for_other_weights(evaluate, labelled, twins_run, tmp_path):
@@ -241,6 +295,7 @@ def test_a_finished_probe_never_answers_for_other_weights(evaluate, labelled, tw
         ("--data {data} --eval-data {images}", ["none of the classes", "--protocol identities"]),
         ("--data {data} --epochs 3", ["--epochs has no effect with --protocol knn", "quick_probe"]),
         ("--data {data} --protocol linear --neighbours 3", ["--neighbours has no effect"]),
+        ("--data {data} --protocol finetune --backbone-learning-rate 0.01", ["suits SGD", "--optimizer sgd"]),
         ("--data {data} --protocol dense --label-column x", ["--label-column has no effect"]),
         ("--data {data} --protocol dense", ["folder named masks"]),
         ("--eval-data {data}/val/a --protocol identities", ["2 identities"]),

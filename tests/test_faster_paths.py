@@ -16,7 +16,6 @@ from support.files import picture
 from support.processes import in_processes
 from timm.models.resnet import BasicBlock
 from torch import nn
-from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.testing import assert_close
 from torch.utils.data import get_worker_info
 
@@ -29,7 +28,6 @@ from ssl_models.data.readers import BatchReader, StreamReader
 from ssl_models.nn.batch_norm import CrossProcessBatchNorm, share_batch_norm
 from ssl_models.nn.blocks import compile_apart, find_blocks, recompute_in_backward, repeated_blocks
 from ssl_models.nn.fusion import FoldedStem, fold_stems
-from ssl_models.training.compiling import keep_compiled_code
 
 CPU = torch.device("cpu")
 
@@ -147,19 +145,6 @@ def test_a_streams_batches_are_whole_when_its_other_workers_have_ended():
         time.sleep(0.02)  # The worker reads as far ahead as it may.
         found.append(batch.pixels[:3600].numpy().tobytes())
     assert found == [Image.open(io.BytesIO(file)).tobytes() for file in files]
-
-
-def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_place(tmp_path, monkeypatch):
-    def place(cache, chosen):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", chosen)
-        keep_compiled_code()
-        return cache_dir()
-
-    (tmp_path / "file").touch()
-    assert place(tmp_path, default_cache_dir()) == str(tmp_path / "ssl_models" / "compiled" / "machine-0")
-    assert place(tmp_path, str(tmp_path / "mine")) == str(tmp_path / "mine")
-    assert place(tmp_path / "file", default_cache_dir()) == default_cache_dir()
 
 
 @pytest.mark.parametrize(

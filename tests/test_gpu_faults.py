@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.gpu import call_on_stub, on_stub
 from support.processes import ROOT, run_probed
 from torch.testing import assert_close
@@ -17,8 +18,11 @@ from ssl_models.config.shared import RunConfig
 from ssl_models.console import showing_messages
 from ssl_models.data.batches import Batch
 from ssl_models.data.device_jpeg import decode_on
-from ssl_models.data.loader import load_batches
+from ssl_models.data.loader import load_batches, send_to_gpu
 from ssl_models.errors import UserError, is_out_of_memory
+from ssl_models.evaluation.passes import evaluating
+from ssl_models.evaluation.pictures import tiles
+from ssl_models.methods.distill.gradients import GradientHistograms, _cell_means
 from ssl_models.methods.multitask.network import attention
 from ssl_models.methods.tca.encoders import create_encoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
@@ -108,8 +112,10 @@ def test_what_a_machine_cannot_do_is_refused_with_its_fix(train_tca, tmp_path, s
 def test_a_driver_that_is_too_old_is_named(train_tca, store, tmp_path):
     trained = short_run(train_tca, tmp_path / "run", "--old-driver")
     flags = ["--data", shutil.copytree(store, tmp_path / "store"), "--query", "g00/v000.mp4"]
-    for ran in (trained, on_stub("search_videos", flags, "--old-driver")):
-        assert all(x in ran.succeeded().output for x in ("runs on the CPU", "driver is too old", OLDER_BUILD, "cu126"))
+    trained.refused("driver is too old", OLDER_BUILD, "cu126", "--cpu")
+    searched = on_stub("search_videos", flags, "--old-driver").succeeded()
+    assert all(x in searched.output for x in ("runs on the CPU", "driver is too old", OLDER_BUILD, "cu126"))
+    short_run(train_tca, tmp_path / "run", "--old-driver", environment={"ACCELERATE_USE_CPU": "true"}).succeeded()
 
 
 def test_only_a_gpu_that_is_there_and_not_hidden_is_warned_of(monkeypatch, caplog):
@@ -152,6 +158,58 @@ def _announce(exact):
     with showing_messages():
         hardware.announce(hardware.make_accelerator(RunConfig(), exact))
     assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, not exact)
+    assert torch.backends.cudnn.benchmark == (not exact)
+    with evaluating(torch.nn.Identity()):
+        assert not torch.backends.cudnn.benchmark
+    assert torch.backends.cudnn.benchmark == (not exact)
+
+
+def _advise_a_p100():
+    torch.cuda.get_device_capability = lambda *_: (6, 0)
+    torch.cuda.get_arch_list = lambda: ["sm_60"]
+    with showing_messages():
+        accelerator = hardware.make_accelerator(RunConfig())
+        hardware.announce(accelerator)
+    assert "--mixed_precision fp16 --dynamo_backend no" in hardware._fastest_launch(accelerator, 2)
+    with pytest.raises(UserError, match=r"compute capability 7.*--dynamo_backend no"):
+        installation.require_compiler(accelerator.device)
+
+
+@pytest.mark.stub
+def test_a_gpu_that_triton_cannot_serve_is_not_told_to_compile():
+    output = call_on_stub(_advise_a_p100, "--mode raw --card t4").succeeded().output
+    assert ("fp16, not compiled" in output, "Compiled training" in output) == (True, False)
+
+
+def _pass_after_pass():
+    reserved = []
+    for _ in range(8):
+        batches = [Numbered(values=torch.empty(2**20, dtype=torch.int32))]
+        list(send_to_gpu(iter(batches), torch.device("cuda"), ahead=False))
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[0]
+
+
+@pytest.mark.stub
+def test_reserved_memory_does_not_grow_with_the_passes():
+    call_on_stub(_pass_after_pass, "--mode raw").succeeded()
+
+
+def _pool_as_on_apples_gpu():
+    def pool(images, size):
+        assert images.device.type == "cpu", "Apple's GPU pools only by a whole factor"
+        return usual(images, size)
+
+    usual, images = F.adaptive_avg_pool2d, torch.rand(2, 3, 130, 130)
+    F.adaptive_avg_pool2d = pool
+    assert_close(tiles(images.cuda()), usual(images, 128))
+    assert_close(GradientHistograms().cuda()(images.cuda()).cpu(), GradientHistograms()(images))
+    assert_close(_cell_means(_cell_means(images, -1), -2), usual(images, 4))
+
+
+@pytest.mark.stub
+def test_nothing_is_pooled_on_the_device_by_a_factor_that_is_not_whole():
+    call_on_stub(_pool_as_on_apples_gpu).succeeded()
 
 
 @pytest.mark.stub

@@ -41,7 +41,9 @@ def keywords(train, output, extra=""):
 def _train(method, settings):
     result = ssl_models.train(method, **settings)
     summary = json.loads((settings["output_dir"] / "summary.json").read_text())
-    assert result == ssl_models.TrainingResult(settings["output_dir"], summary["verdict"], summary["scores"])
+    assert result == ssl_models.TrainingResult(
+        settings["output_dir"], summary["verdict"], summary["scores"], summary["weights_step"]
+    )
     assert ssl_models.train(method, **settings) == result
 
 

@@ -77,7 +77,7 @@ def test_a_profile_names_the_limit_and_changes_no_weight(train, unbroken, tmp_pa
 
 
 def test_a_profile_needs_some_steps(train, tmp_path):
-    assert "--profile needs 9 steps" in train(tmp_path, "--profile --max-steps 2").succeeded().output
+    train(tmp_path, "--profile --max-steps 2").refused("--profile needs 9 steps")
 
 
 @pytest.mark.parametrize(

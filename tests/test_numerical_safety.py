@@ -2,9 +2,14 @@ import json
 import signal
 
 import pytest
+import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from support.files import checkpoint_steps, metrics, stored_state
 from torch.testing import assert_close
+
+from ssl_models.config.shared import RunConfig
+from ssl_models.training import updater
 
 FP16 = {"ACCELERATE_MIXED_PRECISION": "fp16"}
 
@@ -29,6 +34,28 @@ def test_a_nonfinite_step_changes_no_weight_statistic_or_teacher(train, tmp_path
     with pytest.raises(AssertionError):
         assert_close(stored_state(tmp_path, 4), stored_state(tmp_path, 3))
     assert (metrics(tmp_path, "skipped_steps"), list(metrics(tmp_path, "loss"))) == ({3: 1}, [1, 2, 4])
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, value):
+        return {"loss": self.weight * value}
+
+
+def test_a_step_is_skipped_where_the_optimizer_ignores_found_inf(monkeypatch):
+    assert not updater.skips_on_device(torch.device("mps"))
+    monkeypatch.setattr(updater, "skips_on_device", lambda _: False)
+    model = Scaling()
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "rate": "learning_rate", "rate_share": 1}])
+    optimizer.register_step_pre_hook(lambda own, *_: delattr(own, "found_inf"))
+    stepping = updater.Updater(Accelerator(cpu=True), model, optimizer, RunConfig(), 1)
+    for value, weight in ((torch.nan, 1), (0.25, 0.75)):
+        stepping.backward(value)
+        stepping.step({"learning_rate": 1})
+        assert model.weight == weight
 
 
 def test_many_in_a_row_stop_the_run_and_name_the_step(train, tmp_path):

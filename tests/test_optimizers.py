@@ -1,4 +1,6 @@
 from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import timm
@@ -19,10 +21,11 @@ from ssl_models.methods.multitask.build import network_spec
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.start import is_shared_encoder
 from ssl_models.methods.multitask.tasks import parse_tasks
+from ssl_models.migrations.settings import upgrade
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import warmup_cosine
+from ssl_models.training.schedules import cosine_from_zero, epoch_cosine, late_cosine, polynomial, warmup_cosine
 
 
 def take_steps(model, optimizer, steps=3):
@@ -58,6 +61,26 @@ def test_any_run_has_a_schedule_that_reaches_its_peak(steps, steps_per_epoch, wa
     rates = [schedule(step)["learning_rate"] for step in range(steps)]
     assert max(rates) == pytest.approx(2)
     assert min(rates) >= 0.02 - 1e-12
+
+
+@pytest.mark.parametrize(
+    "formula", [warmup_cosine, cosine_from_zero, epoch_cosine, late_cosine, partial(polynomial, decay_steps=None)]
+)
+def test_a_warm_up_as_long_as_the_run_is_cut_to_a_tenth(formula):
+    plan = Plan(batch_size=256, accumulation_steps=1, processes=1, steps_per_epoch=5, total_steps=100)
+    rates = {}
+    for epochs in (2, 20, 99):
+        schedule = formula(CosineOptimizerConfig(warmup_epochs=epochs), plan)
+        rates[epochs] = [schedule(step) for step in range(100)]
+    assert rates[20] == rates[99] == rates[2]
+
+
+def test_a_stopped_run_of_format_1_keeps_a_warm_up_that_fills_it():
+    plan = Plan(batch_size=256, accumulation_steps=1, processes=1, steps_per_epoch=5, total_steps=100)
+    cuts = {method: upgrade(method, {"warmup_epochs": 40})["cuts_long_warmup"] for method in ("Barlow Twins", "CLoVE")}
+    config = CosineOptimizerConfig(base_learning_rate=1, warmup_epochs=40)
+    assert cosine_from_zero(replace(config, cuts_long_warmup=cuts["Barlow Twins"]), plan)(50) == {"learning_rate": 0.25}
+    assert cuts["CLoVE"]
 
 
 def settings_by_parameter(model, config, *in_backbone):
@@ -113,12 +136,14 @@ def test_a_vit_trains_with_adamw_layer_decay_and_stochastic_depth_and_resumes(tr
 
 
 @pytest.mark.on_images
-def test_a_backbone_learning_rate_of_0_freezes_it_with_its_statistics(train, tmp_path):
-    result = train(tmp_path, "--backbone-learning-rate 0 --max-steps 3 --save-every-steps 1")
+def test_a_backbone_learning_rate_of_0_freezes_trained_weights_with_their_statistics(train, unbroken, tmp_path):
+    flags = "--backbone-learning-rate 0 --max-steps 3 --save-every-steps 1"
+    result = train(tmp_path, flags)
     if train.method.variant in ("pgt", "tit"):
         result.refused("prompts or adapters")
         return
-    result.succeeded()
+    result.refused("--backbone-learning-rate 0", "Give --weights")
+    train(tmp_path, f"{flags} --weights {unbroken}").succeeded()
     before, after = (stored_state(tmp_path, step) for step in (1, 3))
     changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert changed & {"projector", "heads", "head", "global_head"}

@@ -1,7 +1,9 @@
 """No command replaces a user's file, or reads our own output as data."""
 
 import json
+import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,8 +12,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import release
-from support.files import picture, read_embeddings, write_images
-from support.processes import Forked
+from support.files import assert_same_run, picture, read_embeddings, write_images
+from support.processes import ROOT, Forked
+from support.scripts import parse
 from support.videos import scenes, write_video
 
 from ssl_models.config.data import DataConfig
@@ -19,6 +22,7 @@ from ssl_models.data.sources import every_image, open_source
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.features.store import open_store
 from ssl_models.outputs import check_folder, check_report, claim_folder, kinds_in
+from ssl_models.training.command import run_job
 
 STORED = release.STORED
 KINDS = ["a run", "embeddings", "a feature store", "predictions", "an export", "imported weights"]
@@ -84,6 +88,43 @@ def test_every_command_refuses_a_users_folder_before_it_writes(tmp_path, script,
     before = content(tmp_path)
     run(script, f"{flags.format(out=tmp_path, stored=STORED)} --output-dir {tmp_path}").refused("already holds")
     assert content(tmp_path) == before
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket/a/b", "hf://datasets/me/x", "simplecache::s3://b/r"])
+def test_a_url_is_no_place_to_write(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for place in (Path(url), Path(url).absolute()):
+        with pytest.raises(UserError, match=f"--output-dir is {url}, but only local"):
+            claim_folder(place, "a run")
+    with pytest.raises(UserError, match=r"--html is .* only local"):
+        check_report(f"{url}.html", "--html")
+    assert not list(tmp_path.iterdir())
+    for local in ("run:1/a", "runs/12:30:/a", tmp_path.parent / "s3:/a"):
+        check_folder(Path(local), "a run")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("pretrain_clove", "--output-dir"),
+        ("export_weights", "--weights absent --format timm --output-dir"),
+        ("check_data", "--data absent --contact-sheet"),
+        ("find_duplicates", "--data absent --html"),
+    ],
+)
+def test_a_command_refuses_a_url_before_it_reads_anything(script, flags):
+    config = parse(ROOT / f"scripts/{script}.py", f"{flags} s3://bucket/x.png".split())
+    with pytest.raises(UserError, match=f"{flags.split()[-1]} is s3://bucket/x.png"):
+        run_job(pytest.fail, config)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_in_a_folder_whose_name_is_not_utf8(train, unbroken, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    assert train(folder, signal=[2, signal.SIGTERM]).status == 143
+    assert "Resuming at step 2" in train(folder).succeeded().output
+    assert len(list(folder.glob("tensorboard/events.*"))) == 2
+    assert_same_run(folder.rename(tmp_path / "plain"), unbroken)
 
 
 def test_a_report_replaces_only_a_report(tmp_path):

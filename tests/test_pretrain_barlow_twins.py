@@ -98,7 +98,7 @@ def test_a_frozen_backbone_keeps_every_number_and_the_projector_learns(usual, tr
     ],
 )
 def test_each_rate_moves_its_own_parameters(usual, trained, tmp_path, flags, moved):
-    pretrain(tmp_path, f"{usual} --weights {trained} {flags}").succeeded()
+    pretrain(tmp_path, f"{usual} --weights {trained} --optimizer lars {flags}").succeeded()
     before, after = (load_file(folder / "model.safetensors") for folder in (trained, tmp_path))
     watched = ("backbone.conv1.0.weight", "backbone.bn1.bias", "projector.0.weight")
     assert {name for name in watched if not torch.equal(before[name], after[name])} == moved

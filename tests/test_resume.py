@@ -56,7 +56,7 @@ def test_a_kill_during_a_save_and_during_a_log_line(train, unbroken, tmp_path):
         file.write('{"step": 10, "lo')
     assert "Resuming at step 6" in train(tmp_path).succeeded().output
     assert_same_run(tmp_path, unbroken)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-12", "step-6"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["best-scored.safetensors", "step-12", "step-6"]
 
 
 @pytest.mark.slow
@@ -75,7 +75,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unbroken, stopp
 
 def test_a_full_disk_leaves_the_last_checkpoint(train, unbroken, tmp_path):
     train(tmp_path, "--save-every-steps 2 --keep-last 1", full_disk=6).refused("No space left", "step-6")
-    assert os.listdir(tmp_path / "checkpoints") == ["step-4"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["best-scored.safetensors", "step-4"]
     train(tmp_path).succeeded()
     assert_same_run(tmp_path, unbroken)
 

@@ -38,8 +38,8 @@ def test_a_checkpoint_and_its_config_resume_to_the_same_losses(stored, method):
     assert "Resuming at step 2" in resume(stored, method).succeeded().output
     assert metrics(stored / method, "loss") == pytest.approx(metrics(STORED / method, "loss"), rel=1e-3)
     if method == "clove":
-        found, wanted = (load_file(folder / "clove/backbone/model.safetensors") for folder in (stored, STORED))
-        assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+        found = ssl_models.load(stored / "clove/checkpoints/step-4").state_dict()
+        assert_close(found, load_file(STORED / "clove/backbone/model.safetensors"), rtol=1e-3, atol=1e-4)
 
 
 def test_a_finished_run_stays_finished(stored):

@@ -17,7 +17,7 @@ from test_multitask_settings import THEIRS
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.training.checkpoints import read_best
+from ssl_models.training.best_weights import read_best
 
 SWIN = "--backbone swin_micro --output-stride None"
 

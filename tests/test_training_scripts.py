@@ -86,9 +86,7 @@ def test_33_unlabelled_images_at_batch_16(train, tmp_path):
 def test_copies_of_one_flat_image_collapse(train, tmp_path):
     for index in range(64):
         Image.new("RGB", (40, 40), "teal").save(tmp_path / f"{index}.png")
-    assert (
-        "Warning: Verdict: collapsed" in train(tmp_path / "run", f"--data {tmp_path} --max-steps 3").succeeded().output
-    )
+    train(tmp_path / "run", f"--data {tmp_path} --max-steps 3").ended_as("collapsed")
 
 
 @pytest.mark.pretraining

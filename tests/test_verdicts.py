@@ -9,6 +9,7 @@ from support.videos import clips
 
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.evaluation.monitor import FeatureMonitor, effective_rank
+from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.methods.multitask.scores.monitor import DenseMonitor
 from ssl_models.methods.multitask.scores.passes import _standard_errors
 from ssl_models.methods.multitask.tasks import parse_tasks
@@ -20,7 +21,8 @@ from ssl_models.methods.tca.retrieval.monitor import RetrievalMonitor
 from ssl_models.methods.tca.retrieval.protocols import of_relations
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
 from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
-from ssl_models.training.checkpoints import read_best
+from ssl_models.training.best_weights import read_best
+from ssl_models.training.monitor import paired_errors
 
 
 def scores(**values):
@@ -47,6 +49,34 @@ def scores(**values):
 )
 def test_verdicts_on_features(last, word):
     assert FeatureMonitor.judge(scores(jigsaw=10), last).word == word
+
+
+def view_matching(hits):
+    shares = torch.tensor([index in hits for index in range(150)])
+    found = {"images": 150, "effective_rank": 20, **percent("view_match", shares)}
+    return found, {"view_match": percent_record(torch.arange(150), shares)}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "word"),
+    [
+        (range(95), range(110), "learning"),
+        (range(110), range(95), "worse"),
+        (range(95), range(40, 150), "stalled"),
+        (range(95), range(99), "stalled"),
+        (range(95), range(95), "stalled"),
+    ],
+)
+def test_a_change_is_judged_by_the_images_that_changed(before, after, word):
+    (first, first_records), (last, last_records) = view_matching(before), view_matching(after)
+    assert FeatureMonitor.judge(first, last | paired_errors(first_records, last_records)).word == word
+    unpaired = FeatureMonitor.judge(first, last)
+    assert (unpaired.word, "twice the standard error of its change" in unpaired.sentence) == ("stalled", True)
+
+
+def test_scores_of_other_images_are_not_paired():
+    records = [{"view_match": percent_record(torch.arange(4) + start, torch.ones(4))} for start in (0, 1)]
+    assert paired_errors(*records) == {}
 
 
 @pytest.mark.parametrize(("miou", "rmse", "word"), [(1.036, 2, "stalled"), (9, 2.1, "learning"), (1, 3, "worse")])
@@ -102,12 +132,12 @@ def test_statistics_that_have_not_settled_are_no_collapse():
 
 @pytest.mark.slow
 def test_best_keeps_the_start_of_a_dense_network_that_got_worse(train_dense, dense_run, tmp_path):
-    output = train_dense(tmp_path, f"--weights {dense_run} --learning-rate 1 --max-steps 3").succeeded().output
-    assert ("Verdict: worse" in output, read_best(tmp_path).step) == (True, 0)
+    train_dense(tmp_path, f"--weights {dense_run} --learning-rate 1 --max-steps 3").ended_as("worse")
+    assert read_best(tmp_path).step == 0
 
 
 def test_best_keeps_the_start_of_a_video_encoder_that_got_worse(train_tca, tmp_path):
-    train_tca(tmp_path, "--learning-rate 3 --max-steps 4 --eval-samples 64").succeeded()
+    train_tca(tmp_path, "--learning-rate 3 --max-steps 4 --eval-samples 64").ended_as("worse")
     found, best = metrics(tmp_path, "eval/overall"), read_best(tmp_path)
     assert (best.step, best.overall) == (0, found[0])
     assert found[4] < found[0]
@@ -118,5 +148,5 @@ def test_a_lower_loss_is_not_the_best_where_trained_features_were_ruined(images,
     train = Trainer(next(x for x in METHODS if x.script == "pretrain_barlow_twins"), images)
     flags = f"--weights {twins_run} --eval-data {images} --eval-samples 64 --max-steps 8"
     for name, ruined, step in (("kept", False, 8), ("ruined", True, 0)):
-        output = train(tmp_path / name, flags, best_at=8, ruined=ruined).succeeded().output
+        output = train(tmp_path / name, flags, best_at=8, ruined=ruined).output
         assert ("Verdict: worse" in output, read_best(tmp_path / name).step) == (ruined, step)

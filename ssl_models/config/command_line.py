@@ -4,7 +4,7 @@ import argparse
 import ast
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, field, fields, is_dataclass, make_dataclass
+from dataclasses import MISSING, field, fields, is_dataclass, make_dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
@@ -41,14 +41,27 @@ def parse_flags(cls: type[C], arguments: Sequence[str], description: str, defaul
         raise SystemExit(0) from None
 
 
-def _spell_out_lists(cls: type, arguments: Sequence[str]) -> list[str]:
-    """A list may say, as the metadata "continues", that it takes a setting's values after the first."""
-    lists = {flag(x.metadata["continues"]): flag(x.name) for x, _ in leaves(cls) if "continues" in x.metadata}
+def _continuations(cls: Any) -> dict[str, str]:
+    """A list without a flag may say, as the metadata "continues", that it takes a setting's values after the first.
+
+    Returns the names of such lists, by the name of that setting.
+    """
+    return {x.metadata["continues"]: x.name for x in fields(cls) if "continues" in x.metadata}
+
+
+def _take_continuations(cls: type, arguments: Sequence[str]) -> tuple[list[str], dict[str, tuple[str, ...]]]:
+    """Return the arguments with one value for each setting that a list continues, and those lists by name."""
+    lists = {flag(setting): name for setting, name in _continuations(cls).items()}
     words: list[str] = []
+    found: dict[str, tuple[str, ...]] = {}
     for word in arguments:
-        is_second = len(words) > 1 and words[-2] in lists and not word.startswith("-")
-        words += [lists[words[-2]], word] if is_second else [word]
-    return words
+        if word in lists:
+            found[lists[word]] = ()
+        if len(words) > 1 and words[-2] in lists and not word.startswith("-"):
+            found[lists[words[-2]]] += (word,)
+        else:
+            words.append(word)
+    return words, found
 
 
 def _spell_out_switches(cls: type, arguments: Sequence[str]) -> list[str]:
@@ -75,7 +88,8 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
     """Read `--config` and the flags. Where neither names data, the recipe `demo` lies beneath them."""
     picker = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     picker.add_argument("--config")
-    picked, flags = picker.parse_known_args(_spell_out_lists(cls, arguments))
+    arguments, lists = _take_continuations(cls, arguments)
+    picked, flags = picker.parse_known_args(arguments)
     shipped, recipe = _read_recipe(cls, picked.config, recipes)
 
     choice = f"NAME_OR_FILE starts from a YAML file or a recipe: {', '.join(shipped)}"
@@ -83,24 +97,30 @@ def parse_config(cls: type[T], arguments: Sequence[str], recipes: Path | None, d
     description += " None, as a value, unsets a setting that it gives."
     parsed = flatten(parse_flags(cls, flags, description, default=build(cls, recipe)))
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in flags if word.startswith("--")}
-    return _settle(cls, shipped, recipe, {name: x for name, x in parsed.items() if {name, f"no_{name}"} & typed})
+    given = {name: x for name, x in parsed.items() if {name, f"no_{name}"} & typed}
+    return _settle(cls, shipped, recipe, given, lists)
 
 
 def config_from_keywords(cls: Any, keywords: Mapping[str, Any], recipes: Path | None) -> Any:
     """As from flags of the same names and values."""
     hints, takes_recipe = flag_types(cls), issubclass(cls, TrainingConfig)
     given, alone = {}, {field.name: field.metadata["alone"] for field, _ in leaves(cls) if "alone" in field.metadata}
+    continuations = _continuations(cls)
+    lists: dict[str, tuple[str, ...]] = {}
     for name, value in keywords.items():
         hint = hints.get(name, str | None if name == "config" and takes_recipe else None)
         if hint is None:
             raise UserError(f"{name} is not a setting.{did_you_mean(name, hints)} The script's --help lists them.")
         try:
+            if name in continuations and isinstance(value, list | tuple) and value:
+                lists[continuations[name]] = convert_value(value[1:], tuple[str, ...])
+                value = value[0]
             given[name] = convert_value(alone.get(name, value) if value is True else value, hint)
         except ValueError as error:
             raise UserError(f"{name} must be {error}.") from None
     if not takes_recipe:
         return build(cls, given)
-    return _settle(cls, *_read_recipe(cls, given.pop("config", None), recipes), given)
+    return _settle(cls, *_read_recipe(cls, given.pop("config", None), recipes), given, lists)
 
 
 def _read_recipe(cls: type[T], name: str | None, recipes: Path | None) -> tuple[dict[str, Path], dict[str, Any]]:
@@ -109,12 +129,18 @@ def _read_recipe(cls: type[T], name: str | None, recipes: Path | None) -> tuple[
     return shipped, {} if name is None else read_settings(_find_recipe(name, shipped), cls)
 
 
-def _settle(cls: type[T], shipped: Mapping[str, Path], recipe: Mapping[str, Any], given: Mapping[str, Any]) -> T:
+def _settle(
+    cls: type[T],
+    shipped: Mapping[str, Path],
+    recipe: Mapping[str, Any],
+    given: Mapping[str, Any],
+    lists: Mapping[str, Any],
+) -> T:
     settings = _layer(cls, recipe, given)
     if settings.get("data") is None and "demo" in shipped:
         settings.pop("data", None)
         settings = _layer(cls, read_settings(shipped["demo"], cls), settings)
-    config = build(cls, settings)
+    config = replace(build(cls, settings), **lists)
     config.check_together()
     return config
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Self
 
+import tyro
+
 from ssl_models.config.fields import filled, require_range
 from ssl_models.errors import UserError
 
 ADAPTIVE = ("adam", "adamw")
 USUAL_MOMENTUM, USUAL_WEIGHT_DECAY = 0.9, 1e-4
-_TOO_HIGH_FOR_ADAM = 0.05
+TOO_HIGH_FOR_ADAM = 0.05
 
 
 def _by_square_root(learning_rate: float, batch_size: int | None) -> float:
@@ -48,7 +50,10 @@ class OptimizerConfig:
     """Of every parameter. AdamW applies it to the weights directly, and the others through the gradient."""
 
     warmup_epochs: float | None = 0
-    """Length of the linear warm-up."""
+    """Length of the linear warm-up. If the run is no longer than this, a tenth of the run."""
+
+    cuts_long_warmup: tyro.conf.Suppress[bool] = True
+    """Part of a stored run's schedule, which a resume keeps."""
 
     def __post_init__(self) -> None:
         require_range(self, "weight_decay", "warmup_epochs", low=0)
@@ -139,9 +144,15 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         """Adam or AdamW is named, or else nothing is given that only suits LARS."""
         if self.optimizer is not None:
             return self.optimizer in ADAPTIVE
-        highest = max(self.base_learning_rate or 0, self.backbone_learning_rate or 0)
-        is_lars = self.lars_trust is not None or self.lars_clip
-        return not is_lars and self.base_learning_rate != 0 and highest < _TOO_HIGH_FOR_ADAM
+        return not self.settings_for_lars()
+
+    def settings_for_lars(self) -> list[str]:
+        """Return the names of the settings whose values suit only LARS or SGD."""
+        rates = ("base_learning_rate", "backbone_learning_rate")
+        names = [name for name in rates if (getattr(self, name) or 0) >= TOO_HIGH_FOR_ADAM]
+        if self.base_learning_rate == 0:
+            names.append("base_learning_rate")
+        return names + [name for name in ("lars_trust", "lars_clip") if getattr(self, name)]
 
     def for_trained_weights(self, batch_size: int | None) -> Self:
         """With the defaults that do them no harm."""

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ssl_models.config.data import DataConfig
-from ssl_models.config.fields import FREE, refuse_unused, require_range
+from ssl_models.config.fields import FREE, build, refuse_unused, require_range
 from ssl_models.config.optimizer import ADAPTIVE, PretrainingOptimizerConfig
 from ssl_models.config.shared import BackboneConfig, TrainingConfig
 from ssl_models.errors import UserError
+
+_IN_AN_OPTIMIZERS_UNITS = ("learning_rate", "weight_decay", "lars_trust", "lars_clip")
+_OF_ADAPTING = ("freeze_batch_norm", "trained_blocks", "heads_first")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,12 +78,24 @@ class PretrainingConfig(TrainingConfig):
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
-        """A learning rate for LARS is thousands of times too high for Adam."""
-        if (flags.get("optimizer") in ADAPTIVE) == (recipe.get("optimizer", cls().optimizer.optimizer) in ADAPTIVE):
-            return {}
-        return {
-            "optimizer": [x for x in recipe if x.endswith(("learning_rate", "weight_decay", "lars_trust", "lars_clip"))]
-        }
+        """A learning rate for LARS is thousands of times too high for Adam, and it ruins trained weights."""
+        followers: dict[str, list[str]] = {}
+        rates = [name for name in recipe if name.endswith(_IN_AN_OPTIMIZERS_UNITS)]
+        if (flags.get("optimizer") in ADAPTIVE) != (recipe.get("optimizer", cls().optimizer.optimizer) in ADAPTIVE):
+            followers["optimizer"] = rates
+        keeps_lars = flags.get("optimizer") in ("lars", "sgd")
+        if flags.get("weights") is not None and not keeps_lars and cls._is_for_random_weights(recipe):
+            followers["weights"] = [*rates, "optimizer", *_OF_ADAPTING, "small_stem", "output_stride"]
+        return followers
+
+    @classmethod
+    def _is_for_random_weights(cls, recipe: Mapping[str, Any]) -> bool:
+        """Whether a recipe says that it has no weights, or else uses LARS or SGD and says nothing about adapting."""
+        if "weights" in recipe:
+            return recipe["weights"] is None
+        if any(recipe.get(name) is not None for name in _OF_ADAPTING):
+            return False
+        return not build(type(cls().optimizer), recipe).is_adam_wanted
 
     def check_together(self) -> None:
         self.optimizer.check_frozen(self.backbone.drop_path)

@@ -159,6 +159,11 @@ class TrainingConfig:
         return entries
 
     @classmethod
+    def upgrade_file(cls, entries: dict[str, Any], version: int) -> dict[str, Any]:
+        """The nodes of a run's `config.yaml` of that format version, in today's form."""
+        return entries
+
+    @classmethod
     def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
         """The settings of a `recipe` that no longer apply once `flags` lie over it."""
         alternatives = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))

@@ -38,6 +38,7 @@ def read_settings(path: Path, cls: type[TrainingConfig]) -> dict[str, Any]:
     if "format_version" in entries:
         version = entries.pop("format_version")
         check_format_version(version.value if isinstance(version, yaml.ScalarNode) else "?", FORMAT_VERSION, path)
+        entries = cls.upgrade_file(entries, int(version.value))
     settings = {}
     for name, node in cls.flatten_file(entries, path).items():
         where = f"{path}, line {node.start_mark.line + 1}"

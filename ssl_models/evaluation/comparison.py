@@ -47,8 +47,8 @@ def compare(
 ) -> dict[str, Any]:
     """Returns what --json holds. The flags that give a backbone's form apply to the first network alone."""
     others = replace(config.network, backbone=None, small_stem=None, output_stride=None)
-    networks = [open_network(x) for x in (config.network, *(replace(others, weights=x) for x in config.compare_with))]
-    names, rows = [config.network.weights or f"untrained {config.network.backbone}", *config.compare_with], []
+    networks = [open_network(x) for x in (config.network, *(replace(others, weights=x) for x in config.more_weights))]
+    names, rows = [config.network.weights or f"untrained {config.network.backbone}", *config.more_weights], []
     while networks:  # All are opened first, so that a mistyped name costs no time.
         network = networks.pop(0)
         embedder = _TimedEmbedder(accelerator, network, config.data, config.run.batch_size)

@@ -1,16 +1,20 @@
 """The settings of evaluate_backbone and embed_images."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import tyro
 
 from ssl_models.config.data import DataConfig
-from ssl_models.config.fields import FREE, flag, flatten, leaves, require_range
+from ssl_models.config.fields import FREE, UNUSED, flag, flatten, leaves, require_range
 from ssl_models.config.shared import OutputConfig, RunConfig, TrainingConfig
 from ssl_models.errors import UserError
 from ssl_models.evaluation.network_config import NetworkConfig
+from ssl_models.migrations.settings import upgrade_evaluation_file
 
+RECIPES = Path(__file__).with_name("recipes")
 SAME_AS_DATA = "as-data"
 TRAINED = ("linear", "finetune")
 """The protocols that are training runs."""
@@ -36,17 +40,26 @@ class ClassesConfig:
     """quick_probe and dense: the learning rates tried at once. The one with the lowest training loss is scored."""
 
     weight_decay: float | None = None
-    """L2 penalty. Unset: 1 / samples for quick_probe and dense, 1e-6 for linear, 0 for finetune."""
+    """L2 penalty. Unset: 1 / samples for quick_probe and dense; else 0.01 for AdamW, and as published for SGD."""
+
+    optimizer: Literal["adamw", "sgd"] | None = None
+    """linear and finetune. AdamW starts from the quick probe's classifier, and suits any backbone. SGD starts from a
+    random one, and has the published defaults. Unset: adamw."""
 
     base_learning_rate: float | None = None
-    """The classifier's learning rate for a batch of 256; scaled by batch size / 256. Unset: 0.3 for linear, 0.5 for
-    finetune."""
+    """The classifier's learning rate for a batch of 256; scaled by batch size / 256. Unset: 1e-3 for AdamW; for SGD
+    0.3 in linear and 0.5 in finetune."""
 
-    backbone_learning_rate: float = 0.005
-    """finetune: the backbone's learning rate for a batch of 256."""
+    backbone_learning_rate: float | None = None
+    """finetune: the backbone's learning rate for a batch of 256. Unset: 5e-5 for AdamW, or the classifier's without
+    --weights; 0.005 for SGD."""
 
-    crop_area: tuple[float, float] = (0.08, 1.0)
-    """linear and finetune: smallest and largest share of the image's area in a training view."""
+    freeze_batch_norm: bool | None = None
+    """finetune: BatchNorm keeps and uses the statistics of --weights. Unset: with AdamW and --weights."""
+
+    crop_area: tuple[float, float] | None = None
+    """linear and finetune: smallest and largest share of the image's area in a training view. Unset: 0.5 1 for AdamW,
+    0.08 1 for SGD."""
 
     flip_probability: float = 0.5
     """linear and finetune: chance that a training view is mirrored."""
@@ -151,29 +164,28 @@ _PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("seed", "batch_size", "deterministic"), (*_BY_CLASS, "identities", "dense")),
     **dict.fromkeys(("label_percent", "subset", "holdout_share"), _BY_CLASS),
     **dict.fromkeys(("epochs", "weight_decay"), _FITTED),
-    **dict.fromkeys(("base_learning_rate", "crop_area", "flip_probability", "cache_in_memory"), TRAINED),
+    **dict.fromkeys(("optimizer", "base_learning_rate", "crop_area", "flip_probability", "cache_in_memory"), TRAINED),
     **dict.fromkeys(("neighbours", "temperature"), ("knn",)),
     **dict.fromkeys(("streaming", "eval_every_steps"), ()),
     "features": ("knn", "quick_probe", "identities"),
-    "compare_with": ("knn", "quick_probe", "identities", "dense"),
     "tile_size": (*_BY_CLASS, "identities"),
     "label_column": (*_BY_CLASS, "identities"),
     "probe_rates": ("quick_probe", "dense"),
-    "backbone_learning_rate": ("finetune",),
+    **dict.fromkeys(("backbone_learning_rate", "freeze_batch_norm"), ("finetune",)),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationConfig(TrainingConfig):
     protocol: Literal["knn", "quick_probe", "linear", "finetune", "identities", "dense"] = "knn"
-    """Nearest neighbours; a linear probe on cached features; the published linear probe; fine-tuning; retrieval of
-    unseen identities; or a linear probe on the feature map, from masks."""
+    """Nearest neighbours; a linear probe on cached features; a linear probe with augmentation; fine-tuning; retrieval
+    of unseen identities; or a linear probe on the feature map, from masks."""
 
     json: str | None = field(default=None, metadata=FREE)
     """Also write the scores to this file."""
 
-    compare_with: tuple[str, ...] = field(default=(), metadata={"continues": "weights"})
-    """More weights to score on the same data, for one table. `--weights A B C` says the same."""
+    more_weights: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), metadata=UNUSED | {"continues": "weights"})
+    """The values of --weights after the first, which are scored on the same data for one table."""
 
     weights_digest: tyro.conf.Suppress[str | None] = None
     """Set by the run, so that it cannot resume or answer for other weights at the same place."""
@@ -190,7 +202,18 @@ class EvaluationConfig(TrainingConfig):
     def method(self) -> str:
         return {"linear": "a linear probe", "finetune": "fine-tuning"}.get(self.protocol, self.protocol)
 
+    @classmethod
+    def upgrade_file(cls, entries: dict[str, Any], version: int) -> dict[str, Any]:
+        return upgrade_evaluation_file(entries, version)
+
+    @classmethod
+    def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        """A learning rate for SGD is hundreds of times too high for AdamW."""
+        return {"optimizer": ["base_learning_rate", "backbone_learning_rate", "weight_decay"]}
+
     def check_together(self) -> None:
+        if self.more_weights and self.protocol in TRAINED:
+            raise UserError(f"--protocol {self.protocol} trains one network. Give one of the --weights at a time.")
         defaults = flatten(EvaluationConfig())
         for name, value in flatten(self).items():
             if value != defaults[name] and self.protocol not in (users := _PROTOCOLS_OF.get(name, (self.protocol,))):

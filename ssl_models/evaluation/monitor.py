@@ -22,20 +22,20 @@ from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView, RandomViews
 from ssl_models.evaluation.knn import knn_predict
 from ssl_models.evaluation.passes import Passes, evaluating
-from ssl_models.evaluation.report import percent
+from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
 from ssl_models.nn.cells import locate_cells, same_place
 from ssl_models.nn.features import features
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.monitor import Monitor, Scores, Verdict, changes, verdict_on
+from ssl_models.training.monitor import Monitor, Record, Records, Scores, Verdict, changes, verdict_on
 
 log = logging.getLogger(__name__)
 
 _MATCH_RATIO = 0.7
 _RANKED_IN_A_BATCH = 16
 _IF_WORSE = (
-    "Use the starting weights, or start again more gently: --optimizer adamw, a lower --backbone-learning-rate, fewer "
-    "--trained-blocks, or views that change less, as with a larger crop area."
+    "Start again more gently: --optimizer adamw, a lower --backbone-learning-rate, fewer --trained-blocks, or views "
+    "that change less, as with a larger crop area."
 )
 _LOWEST_RANK, _LOWEST_SHARE_OF_RANK = 1.5, 0.2
 
@@ -99,6 +99,7 @@ class FeatureMonitor(Monitor):
         pooled_views: RandomViews | None = None,
     ) -> None:
         self._backbone: Any = backbone
+        self._records: dict[str, Record] = {}
         self._passes, self._loading = Passes(backbone, loading, config.eval_batch_size, data.canvas_size), loading
         self._centre = CentreView(preprocessing).to(loading.device)
         self._dense_views, self._pooled_views = dense_views, pooled_views
@@ -120,20 +121,21 @@ class FeatureMonitor(Monitor):
 
     def score(self) -> dict[str, float]:
         """Effective rank, matching, and an accuracy where there are labels; none of them if a feature is not finite."""
+        self._records = {}
         indices, pooled = self._features_of(self._images)
         scores: dict[str, float] = {"images": len(indices)}
         if pooled.isfinite().all():
             pooled = self._loading.for_scoring(pooled)
             if self._by_identity:
-                scores |= percent("identity_top1", self._identity_hits(indices, pooled))
+                scores |= self._percent("identity_top1", indices, self._identity_hits(indices, pooled))
             if self._bank is not None:
-                scores |= percent(
-                    "knn_top1", self._knn_hits(self._bank, indices, pooled, self._features_of(self._bank))
-                )
+                hits = self._knn_hits(self._bank, indices, pooled, self._features_of(self._bank))
+                scores |= self._percent("knn_top1", indices, hits)
             scores |= self._more_scores(indices, pooled)
             if self._dense_views is not None:
-                _, matches = self._passes.collect(self._images, partial(self._matches, self._dense_views))
-                scores |= percent("dense_match", matches[~matches.isnan()])
+                matched, matches = self._passes.collect(self._images, partial(self._matches, self._dense_views))
+                overlaps = ~matches.isnan().flatten()
+                scores |= self._percent("dense_match", matched[overlaps], matches[overlaps])
             scores["effective_rank"] = effective_rank(pooled)
             if is_settling(self._backbone) and (batch := self.examples(_RANKED_IN_A_BATCH)):
                 with evaluating(self._backbone), by_batch_statistics(self._backbone):
@@ -141,6 +143,18 @@ class FeatureMonitor(Monitor):
                 scores["effective_rank_in_a_batch"] = effective_rank(self._loading.for_scoring(in_a_batch))
         self._loading.broken.report(self._samples)
         return scores if self._pooled_views is None else scores | self._match_views(self._pooled_views)
+
+    def records(self) -> Records:
+        return self._records
+
+    def merit(self, scores: Scores) -> float:
+        """The first of the percentages, which is the one with labels if there is any."""
+        return next((scores[name] for name in self._titles_of(scores)), -math.inf)
+
+    def _percent(self, name: str, indices: Tensor, shares: Tensor) -> dict[str, float]:
+        """As `percent`, for `shares` that came from the images at `indices`. It also records them."""
+        self._records[name] = percent_record(indices, shares)
+        return percent(name, shares)
 
     @classmethod
     def _titles_of(cls, scores: Scores) -> dict[str, str]:
@@ -184,9 +198,9 @@ class FeatureMonitor(Monitor):
         return verdict_on(found, "Train for longer, or on more images.", _IF_WORSE, ("knn_top1", "identity_top1"))
 
     def _match_views(self, view_pair: RandomViews) -> dict[str, float]:
-        _, rows = self._passes.collect(self._images, partial(self._view_features, view_pair))
+        indices, rows = self._passes.collect(self._images, partial(self._view_features, view_pair))
         pooled = self._loading.for_scoring(rows).unflatten(1, (2, -1))
-        return percent("view_match", view_matches(pooled)) if rows.isfinite().all() else {}
+        return self._percent("view_match", indices, view_matches(pooled)) if rows.isfinite().all() else {}
 
     def examples(self, count: int) -> ImageBatch | None:
         """The first few images, for pictures; None if none of them can be read."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ssl_models.console import console, printable
 from ssl_models.outputs import write_report
+from ssl_models.training.monitor import Record
 
 FORMAT_VERSION = 1
 _PERCENT = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP", "micro_AP")
@@ -20,6 +21,11 @@ def percent(name: str, shares: Tensor) -> dict[str, float]:
     values = 100 * shares.double()
     error = {f"{name}_error": float(values.std() / len(values) ** 0.5)} if len(values) > 1 else {}
     return {name: float(values.mean()), **error} if len(values) else {}
+
+
+def percent_record(indices: Tensor, shares: Tensor) -> Record:
+    """Return what `percent` averages, for `shares` that came from the images at `indices`."""
+    return {"samples": indices.tolist(), "values": (100 * shares.double()).flatten().tolist()}
 
 
 def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | None) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import yaml
+
 from ssl_models.migrations import dense_settings
 
 _OF_IMAGES: dict[str, Any] = {
@@ -26,15 +28,34 @@ _OF_PRETRAINING = {
     "heads_first": None,
     "lars_clip": False,
 }
-_OF_PROBES: dict[str, Any] = {"compare_with": [], "class_table": None}
+_OF_PROBES: dict[str, Any] = {"class_table": None, "optimizer": "sgd", "freeze_batch_norm": None}
 
 
 def upgrade(method: str, settings: dict[str, Any]) -> dict[str, Any]:
+    if method not in ("a linear probe", "fine-tuning"):
+        kept_long_warmup = method in ("Barlow Twins", "TCA") and bool(settings.get("warmup_epochs"))
+        settings = {"cuts_long_warmup": not kept_long_warmup, **settings}
     if method == "TCA":
         return settings
     if method in ("Multi-decoder", "PGT", "TIT"):
         return dense_settings.upgrade(method, _OF_IMAGES | settings)
     if method in ("a linear probe", "fine-tuning"):
-        return _OF_IMAGES | _OF_PROBES | settings
+        retired = _retired_from_probes(is_linear=method == "a linear probe")
+        return _OF_IMAGES | _OF_PROBES | settings | dict.fromkeys(retired)
     upgraded = _OF_IMAGES | _OF_PRETRAINING | settings
     return upgraded | {"freeze_batch_norm": bool(upgraded["freeze_batch_norm"])}
+
+
+def upgrade_evaluation_file(entries: dict[str, yaml.Node], version: int) -> dict[str, yaml.Node]:
+    """The `config.yaml` of a linear probe or of fine-tuning. In format 1 both always used SGD."""
+    protocol = entries.get("protocol")
+    if version > 1 or protocol is None or protocol.value not in ("linear", "finetune"):
+        return entries
+    retired = _retired_from_probes(is_linear=protocol.value == "linear")
+    optimizer = yaml.ScalarNode("", "sgd", protocol.start_mark, protocol.end_mark)
+    return {"optimizer": optimizer} | {name: node for name, node in entries.items() if name not in retired}
+
+
+def _retired_from_probes(is_linear: bool) -> list[str]:
+    """Format 1 stored these, although they had no effect."""
+    return ["compare_with", "backbone_learning_rate"] if is_linear else ["compare_with"]

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from ssl_models.config.fields import filled, flag, flatten
+from ssl_models.config.optimizer import PretrainingOptimizerConfig
 from ssl_models.config.pretraining import PretrainingConfig, ViewChangesConfig
 from ssl_models.data.identities import PairRule
 from ssl_models.data.training_data import open_training_data
@@ -46,6 +47,8 @@ class BackboneStart(Generic[P]):
         values: ValueMap | None = None,
     ) -> None:
         own = config.backbone
+        if own.weights is not None:
+            _refuse_unasked_lars(config.optimizer)
         self.weights = None if own.weights is None else start.read_starting_weights(own.weights)
         if not (self.weights and self.weights.backbone):
             own = filled(own, backbone=default_backbone)
@@ -90,8 +93,6 @@ class BackboneStart(Generic[P]):
             freeze_before(self.backbone, blocks[-own.trained_blocks])
         if is_frozen:
             freeze(self.backbone)
-        if self.weights is None and (own.freeze_batch_norm or is_frozen or isinstance(own.trained_blocks, int)):
-            log.warning("No --weights are given, so what is frozen in the backbone keeps its untrained values.")
 
     def load_weights(self, model: nn.Module, heads: Sequence[str]) -> None:
         """Any --weights go into the backbone, and into those of the model's `heads` that they fit whole."""
@@ -120,14 +121,21 @@ def _refuse_colour_changes(settings: Mapping[str, Any]) -> None:
     log.info("These channels are not colours, so a view changes each one's gain and offset, and not hue or grey.")
 
 
+def _refuse_unasked_lars(optimizer: PretrainingOptimizerConfig) -> None:
+    """LARS can ruin trained weights, so it trains them only where it is named."""
+    names = optimizer.settings_for_lars()
+    if names and optimizer.optimizer is None and not optimizer.freezes_backbone:
+        raise UserError(
+            f"{flag(names[0])} {getattr(optimizer, names[0])} is a setting for LARS, which would train --weights as "
+            "if they were random, and can ruin them. Leave it out for AdamW and gentle defaults, or add "
+            "--optimizer lars if you do want that."
+        )
+
+
 def _for_trained_weights(config: P, backbone: Any) -> P:
-    """LARS and SGD come from recipes for training from scratch, which keep all their defaults."""
+    """Fill in the defaults that protect trained weights. Whoever names LARS or SGD gets none of them."""
     if not config.optimizer.is_adam_wanted:
-        if not config.optimizer.freezes_backbone:
-            log.warning(
-                "With LARS or SGD, --weights are trained on as new ones would be, which can ruin them. For gentle "
-                "settings, give --optimizer adamw and no learning rate."
-            )
+        log.info(f"With --optimizer {config.optimizer.optimizer or 'lars'}, --weights learn as random ones would.")
         return config
     own, optimizer = config.backbone, config.optimizer.for_trained_weights(config.run.batch_size)
     blocks = len(find_blocks(backbone))

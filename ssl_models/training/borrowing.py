@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 
 from ssl_models.console import showing_messages
 from ssl_models.signals import stop_request
+from ssl_models.training.compile_cache import compile_cache
 from ssl_models.training.hardware import return_freed_memory
 from ssl_models.training.launcher import chosen_in_python
 
@@ -50,6 +51,7 @@ def borrowing_the_process(variables: Mapping[str, str]) -> Iterator[None]:
         if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO":
             undo.callback(torch.compiler.reset)  # Otherwise repeated calls would use up the recompile limit.
         undo.callback(return_freed_memory)
+        undo.callback(compile_cache.close)
         for context in (warnings.catch_warnings(), torch.enable_grad(), showing_messages(), stop_request.listening()):
             undo.enter_context(context)
         yield

@@ -1,28 +1,28 @@
-"""What a run stores: checkpoints, written whole or not at all and checked before use, `best/`, and the export."""
+"""What a run stores: checkpoints, written whole or not at all and checked before use, and its other weights."""
 
 import json
 import logging
-import math
 import re
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.migrations.runs import upgrade_state
 from ssl_models.storage import rename_durably, write_atomically, write_durably, writing_to
-from ssl_models.training.monitor import Best
+from ssl_models.training.best_weights import BestWeights, Fallback, Scored
+from ssl_models.training.monitor import Best, Records, Scores
 from ssl_models.training.updater import Updater
 from ssl_models.weights.export import export_run
-from ssl_models.weights.files import FILE_NAME, Description, on_cpu, read_metadata, read_weights, serialize
+from ssl_models.weights.files import FILE_NAME, Description, on_cpu, read_weights, serialize
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 SUMMARY_FILE = "summary.json"
 _KEEP_MARK = "keep"
-BEST_FOLDER = "best"
+_RECORDS_FILE = "first_records.json"
 
 
 class DamagedCheckpoint(Exception):
@@ -44,6 +44,9 @@ class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
 
+    def path_of(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
     def newest_first(self) -> list[Path]:
         found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
         return sorted(found, key=step_of, reverse=True)
@@ -53,7 +56,7 @@ class Checkpoints:
         checks = {name: {"bytes": len(content), "crc32": zlib.crc32(content)} for name, content in files.items()}
         document = {"format_version": FORMAT_VERSION, "step": step, "files": checks, **state}
         files = {**files, STATE_FILE: json.dumps(document, indent=1).encode(), **({_KEEP_MARK: b""} if keep else {})}
-        target, partial = self.folder / f"step-{step}", self.folder / ".partial"
+        target, partial = self.path_of(step), self.folder / ".partial"
         with writing_to(target):
             shutil.rmtree(partial, ignore_errors=True)
             try:
@@ -109,35 +112,23 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{STATE_FILE} is not whole") from None
 
 
-def read_best(run_folder: Path) -> Description | None:
-    file = run_folder / BEST_FOLDER / FILE_NAME
-    return Description.from_metadata(read_metadata(file), file) if file.is_file() else None
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """What a checkpoint holds. Its tensors may be the run's own, which the next optimizer step changes."""
+
+    step: int
+    model: Mapping[str, Tensor]
+    optimizer: Mapping[str, Tensor]
+    state: Mapping[str, Any]
+    first_records: Records
+
+    def on_host(self) -> "Snapshot":
+        return replace(self, model=on_cpu(self.model), optimizer=on_cpu(self.optimizer))
 
 
-class BestWeights:
-    """A new best waits in memory for the next checkpoint, so that short epochs do not each pay for a write.
-
-    The figure to beat is stored with the weights themselves, so no crash can set the two apart.
-    """
-
-    def __init__(self, run_folder: Path) -> None:
-        self._run_folder = run_folder
-        self._leader: Description | None = None
-        self._waiting: dict[str, Tensor] | None = None
-
-    def restore(self) -> None:
-        self._leader = read_best(self._run_folder)
-
-    def offer(self, model: nn.Module, description: Description, by: Best, score: float) -> None:
-        record = getattr(self._leader, by.name, None)
-        if by.sign * score > (-math.inf if record is None else by.sign * record):
-            filled: dict[str, Any] = {by.name: score}
-            self._leader, self._waiting = replace(description, **filled), on_cpu(model.state_dict())
-
-    def write(self) -> None:
-        if self._waiting is not None and self._leader is not None:
-            export_run(self._run_folder / BEST_FOLDER, self._waiting, self._leader)
-            self._waiting = None
+def read_first_records(checkpoint: Path) -> Records:
+    file = checkpoint / _RECORDS_FILE
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 class RunStorage:
@@ -147,6 +138,8 @@ class RunStorage:
         self._folder, self._updater, self._identity = folder, updater, identity
         self._description = replace(description, settings=identity["settings"])
         self._checkpoints, self._best = Checkpoints(folder), BestWeights(folder)
+        self._fallback = Fallback(self._checkpoints.folder, self._description)
+        self._saved_step: int | None = None
         setting = "--learning-rate" if "learning_rate" in identity["settings"] else "--base-learning-rate"
         self.remedy_for_divergence = f"Lower {setting}, and start again in another --output-dir."
 
@@ -159,6 +152,10 @@ class RunStorage:
                 f"{checkpoint} was built with other model_args than --weights now give, so its run cannot continue. "
                 f"To keep what it has learned, start a run in another --output-dir with --weights {checkpoint}."
             )
+        if process_index() == 0 and state["scores"]:
+            self._fallback.restore(checkpoint, self._updater.model, state["scores"]["first"])
+        if checkpoint.parent.resolve() == self._checkpoints.folder.resolve():
+            self._saved_step = state["step"]
         self._updater.model.load_state_dict(tensors)
         self._updater.load_state(read_weights(checkpoint / OPTIMIZER_FILE)[0], state["updater"])
         on_main(lambda: self._forget_after(state["step"]))
@@ -173,37 +170,59 @@ class RunStorage:
         if process_index() == 0:
             self._best.offer(self._updater.model, replace(self._description, step=step), by, score)
 
+    def offer_fallback(self, step: int, scores: dict[str, Scores], merit: Callable[[Scores], float]) -> None:
+        if process_index() == 0:
+            self._fallback.offer(self._updater.model, step, scores, merit)
+
     def write_best(self, step: int) -> None:
-        def write() -> None:
+        on_main(lambda: self._write_best(step))
+
+    def _write_best(self, step: int) -> None:
+        with self._refusing_nonfinite(step):
+            self._best.write()
+            self._fallback.write()
+
+    def snapshot(self, step: int, state: Mapping[str, Any], first_records: Records, alone: bool = False) -> Snapshot:
+        """All processes call it, unless the main one does `alone`."""
+        tensors, values = self._updater.state(alone)
+        return Snapshot(
+            step=step,
+            model=self._updater.model_state(),
+            optimizer=tensors,
+            state={"identity": self._identity, "updater": values, **state},
+            first_records=first_records,
+        )
+
+    def save(self, snapshot: Snapshot, keep: bool, keep_last: int) -> Path:
+        """Write a checkpoint, unless this step has one. Only the main process calls it."""
+        step = snapshot.step
+        if step == self._saved_step:
+            return self._checkpoints.path_of(step)
+        with self._refusing_nonfinite(step):
+            files = {
+                FILE_NAME: serialize(snapshot.model, replace(self._description, step=step)),
+                OPTIMIZER_FILE: serialize(snapshot.optimizer),
+                _RECORDS_FILE: json.dumps(snapshot.first_records).encode(),
+            }
+        self._write_best(step)
+        written = self._checkpoints.write(step, files, snapshot.state, keep)
+        self._saved_step = step
+        self._checkpoints.prune(keep_last)
+        return written
+
+    def export(self, step: int, scores: dict[str, Scores], has_failed: bool) -> int:
+        """Write the weights that the run delivers, and return their step. One that `has_failed` gives its best."""
+
+        def write() -> int:
+            delivered = Scored(tensors=self._updater.model.state_dict(), step=step, scores=scores)
+            if has_failed and self._fallback.kept is not None:
+                delivered = self._fallback.kept
+            description = replace(self._description, step=delivered.step, scores=delivered.scores)
             with self._refusing_nonfinite(step):
-                self._best.write()
+                export_run(self._folder, delivered.tensors, description)
+            return delivered.step
 
-        on_main(write)
-
-    def save(self, step: int, state: Mapping[str, Any], keep: bool, keep_last: int) -> Path:
-        tensors, values = self._updater.state()
-
-        def write() -> str:
-            with self._refusing_nonfinite(step):
-                model = serialize(self._updater.model.state_dict(), replace(self._description, step=step))
-                files = {FILE_NAME: model, OPTIMIZER_FILE: serialize(tensors)}
-                self._best.write()
-            written = self._checkpoints.write(
-                step, files, {"identity": self._identity, "updater": values, **state}, keep
-            )
-            self._checkpoints.prune(keep_last)
-            return str(written)
-
-        return Path(on_main(write))
-
-    def export(self, step: int, scores: dict[str, Mapping[str, float]]) -> None:
-        description = replace(self._description, step=step, scores=scores)
-
-        def write() -> None:
-            with self._refusing_nonfinite(step):
-                export_run(self._folder, self._updater.model.state_dict(), description)
-
-        on_main(write)
+        return on_main(write)
 
     def mark_finished(self, outcome: Mapping[str, Any]) -> None:
         summary = {"format_version": FORMAT_VERSION, **outcome, "identity": self._identity}

@@ -10,18 +10,20 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, is_dataclass, replace
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from ssl_models.config.fields import flag, flatten
 from ssl_models.config.shared import TrainingConfig
 from ssl_models.console import is_main_process, printable, showing_messages
 from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.in_hand import worker_died
+from ssl_models.outputs import OUTPUT_SETTINGS, refuse_url
 from ssl_models.signals import Stopped, stop_request
-from ssl_models.training.launcher import how_launched
+from ssl_models.training.launcher import how_launched, with_launcher_settings
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ _SMALLER = (
     "micro-batches. Or else lower --batch-size, --image-size or --eval-batch-size."
 )
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d+)")
+FAILED_VERDICTS = ("worse", "collapsed")
+_STATUS_OF_A_FAILED_RUN = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,9 @@ class TrainingResult:
     """One of "learning", "stalled", "worse" and "collapsed"."""
     scores: dict[str, dict[str, float]]
     """Under "first" those of the starting weights, and under "last" those of the trained ones."""
+    weights_step: int | None = None
+    """The step of the weights in `output_dir`. After "worse" or "collapsed" they are the best that the run scored, and
+    0 means those that it began with."""
 
 
 def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: bool = True) -> None:
@@ -56,8 +63,10 @@ def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: 
             config = parse()
             if resumable:
                 stop_request.listen(how_launched().has_launcher)
-            run_job(main, config)
+                stop_request.before_kill = _requeue_unless_interrupted
+            result = run_job(main, config)
             stop_request.deferred = True
+            _exit_if_failed(result)
         except Stopped as stopped:
             _exit_stopped(stopped.number)
         except KeyboardInterrupt:
@@ -70,6 +79,7 @@ def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: 
 
 def run_job(main: Callable[[C], R], config: C) -> R:
     """`main(config)`, with smaller micro-batches if need be. A lack of memory becomes a `UserError`."""
+    _refuse_urls(config)
     try:
         return _run_until_it_fits(main, config)
     except UserError:
@@ -78,7 +88,7 @@ def run_job(main: Callable[[C], R], config: C) -> R:
         if stop_request.received:  # A library has wrapped `Stopped`, or a peer has left first.
             if stop_request.deferred:
                 stop_request.has_progress = False  # The failure may repeat itself.
-                log.warning(f"The steps since the last checkpoint could not be saved: {error}")
+                log.warning(f"The step in progress could not be saved: {error}")
             raise Stopped(stop_request.received) from None
         detail = f"({(str(error) or type(error).__name__).splitlines()[0][:200]})"
         if is_out_of_memory(error):
@@ -87,6 +97,13 @@ def run_job(main: Callable[[C], R], config: C) -> R:
             raise UserError(f"{worker_died(int(dead[1]))}\n{detail}") from None
         log.exception("The run failed.")
         raise
+
+
+def _refuse_urls(config: object) -> None:
+    settings = flatten(config) if is_dataclass(config) else {}
+    for name in OUTPUT_SETTINGS:
+        if isinstance(settings.get(name), str | Path):
+            refuse_url(settings[name], flag(name))
 
 
 def _is_connected() -> bool:
@@ -98,7 +115,7 @@ def _run_until_it_fits(main: Callable[[Any], R], config: Any) -> R:
     if isinstance(config, TrainingConfig):
         from ssl_models.training.earlier_run import with_stored_settings
 
-        config = with_stored_settings(config)
+        config = with_stored_settings(with_launcher_settings(config))
     while True:
         try:
             return main(config)
@@ -120,7 +137,18 @@ def _exit_stopped(number: int) -> NoReturn:
     _exit(128 + number)
 
 
-def _exit_with(message: str) -> NoReturn:
+def _exit_if_failed(result: object) -> None:
+    """`result` is what `main` returned: a `TrainingResult`, scores that may hold a "verdict", or anything else."""
+    verdict = result.get("verdict") if isinstance(result, Mapping) else getattr(result, "verdict", None)
+    if verdict in FAILED_VERDICTS:
+        from ssl_models.distributed import largest_on_host
+
+        largest_on_host(0)  # The launcher ends all processes once one has left, so none leaves before all are done.
+        message = f"The run ended with the verdict {verdict}. The lines above say which weights its folder holds."
+        _exit_with(message, _STATUS_OF_A_FAILED_RUN)
+
+
+def _exit_with(message: str, status: int = 1) -> NoReturn:
     stop_request.deferred = True
     if not is_main_process():
         # Most mistakes strike all processes. The launcher then ends this one before it repeats the main one's message.
@@ -129,7 +157,7 @@ def _exit_with(message: str) -> NoReturn:
         time.sleep(3)
     log.error(message)
     print(f"Error: {printable(message)}", file=sys.stderr)
-    _exit(1)
+    _exit(status)
 
 
 def _exit(status: int) -> NoReturn:
@@ -138,6 +166,11 @@ def _exit(status: int) -> NoReturn:
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def _requeue_unless_interrupted(number: int) -> None:
+    if number != signal.SIGINT and stop_request.has_progress:
+        requeue()
 
 
 def requeue() -> None:

@@ -2,10 +2,9 @@
 
 import inspect
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
@@ -16,12 +15,10 @@ from accelerate.utils import DynamoBackend
 from torch import nn
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from ssl_models import distributed
 from ssl_models.errors import UserError
 from ssl_models.nn.blocks import compile_apart, repeated_blocks
-from ssl_models.storage import cache_folder
 from ssl_models.training.installation import require_compiler
 
 log = logging.getLogger(__name__)
@@ -63,15 +60,6 @@ def configure_compiler() -> None:
     # sizes, and so leave nearly every kernel outside the CUDA graphs.
     inductor_config.triton.cudagraph_skip_dynamic_graphs = True
     inductor_config.graph_partition = False
-
-
-def keep_compiled_code() -> None:
-    """torch's own place is in /tmp, which a requeued job does not find again. Machines share no folder."""
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        folder = cache_folder() / "compiled" / f"machine-{os.environ.get('GROUP_RANK', '0')}"
-        with suppress(OSError):  # A container's home may be read-only.
-            folder.mkdir(parents=True, exist_ok=True)
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
 def _options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:

@@ -62,6 +62,10 @@ class Exchange:
         """What a checkpoint holds, given this process's optimizer state."""
         return optimizer
 
+    def state_alone(self, optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
+        """As `state`, for the main process when it cannot ask the others. Its optimizer state stands for theirs."""
+        return optimizer
+
     def load_state(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns this process's optimizer state. It may be Adasum's, since one process can continue such a run."""
         each = {key: _own(rows) for key, rows in with_prefix(stored, "each/optimizer/").items()}
@@ -132,6 +136,14 @@ class PowerSgd(Exchange):
         for name, own in self.residuals.items():
             rows = all_stack(own, count) if count <= _MOST_STORED_RESIDUALS else all_sum(own)[None] / count
             state[f"powersgd/residual/{name}"] = rows.cpu()
+        return optimizer | state
+
+    def state_alone(self, optimizer: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One process's residual says little about the mean of several, so those begin again at zero."""
+        state = {f"powersgd/basis/{name}": basis for name, basis in self.bases.items()}
+        for name, residual in self.residuals.items():
+            rows = residual.cpu()[None]
+            state[f"powersgd/residual/{name}"] = rows if process_count() == 1 else torch.zeros_like(rows)
         return optimizer | state
 
     def load_state(self, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

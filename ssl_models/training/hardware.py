@@ -18,9 +18,10 @@ from ssl_models.config.shared import RunConfig
 from ssl_models.data.workers import usable_cores
 from ssl_models.distributed import TIMEOUT, local_process_count
 from ssl_models.errors import UserError
-from ssl_models.training.compiling import is_compiled, keep_compiled_code
+from ssl_models.training.compile_cache import compile_cache
+from ssl_models.training.compiling import is_compiled
 from ssl_models.training.gradient_exchange import accelerate_hook
-from ssl_models.training.installation import has_usable_gpu
+from ssl_models.training.installation import can_compile_for, has_usable_gpu
 from ssl_models.training.launcher import how_launched
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,9 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     """
     processes, launch = int(os.environ.get("WORLD_SIZE", "1")), how_launched()
     wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
-    on_gpu = not wants_cpu and has_usable_gpu()
+    if launch.sharding is not None:  # Without a GPU, Accelerate would run plain data parallelism in its place.
+        raise _unsupported(launch.sharding)
+    on_gpu = not wants_cpu and has_usable_gpu(or_refuse=True)
     on_cpu = wants_cpu or not (on_gpu or (processes == 1 and torch.backends.mps.is_available()))
     for message in _HARMLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
@@ -62,9 +65,9 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
         # Accelerate would report fp16 and run float32.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     set_threads_and_allocator(on_cpu)
-    _choose_kernels(config.deterministic)
+    _choose_kernels(config.deterministic, exact)
     if is_compiled(accelerator):
-        keep_compiled_code()
+        compile_cache.open()
     torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate allows it when it compiles in float32.
     if exact:
         torch.backends.cudnn.allow_tf32 = False
@@ -82,21 +85,24 @@ def _has_bf16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def _unsupported(asked: str) -> UserError:
+    return UserError(
+        f"The accelerate config asks for {asked}. Only plain data parallelism in float32, fp16 or bf16 is supported: "
+        f"use one of the files in {_configs_folder()}."
+    )
+
+
 def _check(accelerator: Accelerator, processes: int) -> None:
     if accelerator.distributed_type not in _KINDS or accelerator.mixed_precision not in _PRECISIONS:
-        raise UserError(
-            f"The accelerate config asks for {accelerator.distributed_type.value} with precision "
-            f"{accelerator.mixed_precision}. Only plain data parallelism in float32, fp16 or bf16 is supported: "
-            f"use one of the files in {_configs_folder()}."
-        )
+        raise _unsupported(f"{accelerator.distributed_type.value} with precision {accelerator.mixed_precision}")
     if accelerator.num_processes != processes:
         raise UserError(
             f"{processes} processes started but did not connect. Use one of the files in {_configs_folder()}."
         )
     if accelerator.device.type == "cuda" and accelerator.mixed_precision == "bf16" and not _has_bf16():
         raise UserError(
-            f"The accelerate config asks for bf16, which this {torch.cuda.get_device_name()} only emulates. Use "
-            f"{_configs_folder() / 'single_gpu_fp16.yaml'}, or add --mixed_precision fp16 before the script's name."
+            f"The accelerate config asks for bf16, which this {torch.cuda.get_device_name()} only emulates. "
+            f"Launch with: {_fastest_launch(accelerator)}"
         )
     if accelerator.device.type == "cuda" and local_process_count() > torch.cuda.device_count():
         raise UserError(
@@ -122,8 +128,9 @@ def return_freed_memory() -> None:
         _LIBC.malloc_trim(0)
 
 
-def _choose_kernels(deterministic: bool) -> None:
-    torch.backends.cudnn.benchmark = not deterministic
+def _choose_kernels(deterministic: bool, exact: bool) -> None:
+    # cuDNN times its kernels anew for each size of input. That pays only in training, where the size is fixed.
+    torch.backends.cudnn.benchmark = not (deterministic or exact)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -165,16 +172,28 @@ def announce(accelerator: Accelerator) -> None:
         f"{'' if how_launched().chose_precision else ' (chosen here, as no accelerate config was given)'}."
     )
     if accelerator.device.type == "cuda" and (gpus := torch.cuda.device_count()) > local_process_count():
-        log.info(
-            f"This machine has {gpus} GPUs. To use them all, launch with multi_gpu.yaml and --num_processes {gpus}."
-        )
+        log.info(f"This machine has {gpus} GPUs. To use them all: {_fastest_launch(accelerator, gpus)}")
     if found["compiled"]:
         log.info("The first step compiles, which can take minutes. Later runs reuse the code.")
-    elif accelerator.device.type == "cuda":
-        single = "single_gpu_fp16" if found["precision"] == "fp16" else "single_gpu"
-        name = single if found["processes"] == 1 else "multi_gpu"
-        file = shlex.quote(f"{_configs_folder() / name}.yaml")
-        log.info(f"Compiled training is faster: accelerate launch --config_file {file} ...")
+    elif accelerator.device.type == "cuda" and can_compile_for(accelerator.device):
+        log.info(f"Compiled training is faster: {_fastest_launch(accelerator)}")
+
+
+def _fastest_launch(accelerator: Accelerator, processes: int | None = None) -> str:
+    """Return the start of a command that this kind of GPU can run, for as many `processes` as now unless given."""
+    processes = processes or accelerator.num_processes
+    if processes == 1:
+        name = "single_gpu" if _has_bf16() else "single_gpu_fp16"
+        flags = []
+    else:
+        name = "multi_gpu"
+        flags = ["--num_processes", str(processes)]
+        if not _has_bf16():
+            flags += ["--mixed_precision", "fp16"]
+    if not can_compile_for(accelerator.device):
+        flags += ["--dynamo_backend", "no"]
+    file = _configs_folder() / f"{name}.yaml"
+    return f"accelerate launch {shlex.join(['--config_file', str(file), *flags])} ..."
 
 
 def _configs_folder() -> Path:

@@ -16,13 +16,21 @@ from ssl_models.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def has_usable_gpu() -> bool:
-    """Warns of a GPU that torch cannot reach, and refuses one that it has no kernels for."""
+def has_usable_gpu(or_refuse: bool = False) -> bool:
+    """Refuses a GPU that torch has no kernels for. Of one that torch cannot reach it warns, unless `or_refuse`.
+
+    A job that runs a network refuses, since on the CPU it would take many times as long, beside a GPU that is paid for.
+    """
     with warnings.catch_warnings(action="ignore"):  # torch's own warnings are easy to miss among its others.
         if torch.cuda.is_available():
             _require_kernels()
             return True
         is_present = torch.cuda._device_count_nvml() > 0  # The driver's own count, less those that are hidden.
+    if is_present and or_refuse:
+        raise UserError(
+            f"This machine has a GPU that torch cannot use. {_why_unreachable()}\nTo run on the CPU all the same, put "
+            "CUDA_VISIBLE_DEVICES= before the command, or give the launcher --cpu; in Python, cpu=True."
+        )
     if is_present:
         log.warning(f"This machine has a GPU that torch cannot use, so the job runs on the CPU. {_why_unreachable()}")
     return False
@@ -58,8 +66,18 @@ def _reinstall(for_older: bool = False) -> str:
     return f"pip install --force-reinstall {pinned}{' --index-url https://download.pytorch.org/whl/cu126' * for_older}"
 
 
+def can_compile_for(device: torch.device) -> bool:
+    """Triton, in which Inductor writes a GPU's kernels, needs compute capability 7."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 7
+
+
 def require_compiler(device: torch.device) -> None:
     """Triton builds its launchers for a GPU in C, and Inductor its kernels for a CPU in C++. Both need Python.h."""
+    if not can_compile_for(device):
+        raise UserError(
+            f"The accelerate config asks for compilation, which this {torch.cuda.get_device_name(device)} is too old "
+            "for: it needs compute capability 7. Add --dynamo_backend no before the script's name."
+        )
     variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++"))
     names = (os.environ[variable],) if variable in os.environ else names  # type: ignore[assignment]
     headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h"), Path(sysconfig.get_path("include"), "Python.h")

@@ -4,17 +4,32 @@
 it was told nothing. Only its own command line and environment tell the two apart.
 """
 
+import argparse
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import environ
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+import yaml
+
+from ssl_models.config.fields import flag
+from ssl_models.config.shared import TrainingConfig
+from ssl_models.errors import UserError
+
+C = TypeVar("C", bound=TrainingConfig)
 
 _NAMES = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
 _NAMES |= {"torchrun", "torch.distributed.run"}
+_SHARDED_KINDS = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
+_RUN_SETTINGS = {
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
+    "gradient_clipping": ("max_gradient_norm", float),
+}
+"""The launcher's flags that it passes on to DeepSpeed alone, each with our setting of the same meaning and its type."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +37,10 @@ class Launch:
     has_launcher: bool
     chose_precision: bool
     chose_threads: bool
+    run_settings: Mapping[str, str]
+    """The values that it was given for those of `_RUN_SETTINGS`, by flag or by variable."""
+    sharding: str | None
+    """The name of the way to shard a network that it was asked for."""
 
 
 _in_python: list[Launch] = []
@@ -57,6 +76,8 @@ def _from_the_process() -> Launch:
         has_launcher=False,
         chose_precision="ACCELERATE_MIXED_PRECISION" in environ,
         chose_threads="OMP_NUM_THREADS" in environ,
+        run_settings=_run_settings_in(environ),
+        sharding=_sharding_in(environ),
     )
 
 
@@ -65,11 +86,58 @@ def _read(words: list[str], environment: dict[str, str]) -> Launch:
 
     flags = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
     is_accelerate = any("accelerate" in Path(word).name for word in words[:4])
-    has_config = "config_file" in flags or (
-        is_accelerate and "cpu" not in flags and Path(default_config_file).is_file()
-    )
+    values = _flag_values(words, ["config_file", *_RUN_SETTINGS])
+    config_file = values.pop("config_file", None)
+    if config_file is None and is_accelerate and "cpu" not in flags and Path(default_config_file).is_file():
+        config_file = default_config_file
+    has_config = config_file is not None
     return Launch(
         has_launcher=True,
         chose_precision=has_config or "mixed_precision" in flags or "ACCELERATE_MIXED_PRECISION" in environment,
         chose_threads="num_cpu_threads_per_process" in flags or "OMP_NUM_THREADS" in environment,
+        run_settings=_run_settings_in(environ) | values,
+        sharding=_sharding_in(environ) or _sharding_in_file(config_file),
     )
+
+
+def _flag_values(words: list[str], names: list[str]) -> dict[str, str]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in names:
+        parser.add_argument(f"--{name}", flag(name), nargs="?")
+    return vars(parser.parse_known_args(words)[0])
+
+
+def _run_settings_in(environment: Mapping[str, str]) -> dict[str, str]:
+    variables = {name: f"ACCELERATE_{name.upper()}" for name in _RUN_SETTINGS}
+    return {name: environment[variable] for name, variable in variables.items() if variable in environment}
+
+
+def _sharding_in(environment: Mapping[str, str]) -> str | None:
+    for kind in _SHARDED_KINDS:
+        if environment.get(f"ACCELERATE_USE_{kind}", "").lower() in ("true", "1"):
+            return kind
+    return None
+
+
+def _sharding_in_file(config_file: str | None) -> str | None:
+    """With --cpu, the launcher passes on nothing of such a config."""
+    if config_file is None or not Path(config_file).is_file():
+        return None
+    kind = str(yaml.safe_load(Path(config_file).read_bytes()).get("distributed_type")).upper()
+    return kind if kind in _SHARDED_KINDS else None
+
+
+def with_launcher_settings(config: C) -> C:
+    """Return `config` with the accumulation and clipping that the launcher was given. Accelerate would ignore them."""
+    run = config.run
+    for launcher_name, text in how_launched().run_settings.items():
+        name, kind = _RUN_SETTINGS[launcher_name]
+        given = f"The launcher's --{launcher_name} (or ACCELERATE_{launcher_name.upper()}) is {text}"
+        try:
+            value = kind(text)
+        except ValueError:
+            raise UserError(f"{given}. Give a number, or leave it out.") from None
+        if getattr(run, name) not in (value, getattr(type(run), name)):
+            raise UserError(f"{given}, and the script's {flag(name)} is {getattr(run, name)}. Keep one.")
+        run = replace(run, **{name: value})
+    return replace(config, run=run)

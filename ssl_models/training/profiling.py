@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ssl_models.data.batches import READ_AHEAD
 from ssl_models.storage import writing_to
+from ssl_models.training.installation import can_compile_for
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,10 @@ log = logging.getLogger(__name__)
 TRACE_FILE = "trace.json.gz"
 _WARM_UP, _TIMED, _TRACED = 3, 4, 2
 _ENTRIES = 10
+
+
+def steps_to_profile(plan: Plan, workers: int) -> int:
+    return _WARM_UP + math.ceil(READ_AHEAD * workers / plan.accumulation_steps) + _TIMED + _TRACED
 
 
 class Profiler:
@@ -29,7 +34,8 @@ class Profiler:
 
     def __init__(self, folder: Path, plan: Plan, first_step: int, workers: int, device: torch.device) -> None:
         self._file, self._workers, self._on_gpu = folder / TRACE_FILE, workers, device.type == "cuda"
-        first = first_step + _WARM_UP + math.ceil(READ_AHEAD * workers / plan.accumulation_steps)
+        self._has_cuda_graphs = self._on_gpu and can_compile_for(device)
+        first = first_step + steps_to_profile(plan, workers) - _TIMED - _TRACED
         self._timed, self._traced = range(first, first + _TIMED), range(first + _TIMED, first + _TIMED + _TRACED)
         self._began = self._seconds = self._waited = 0.0
         self._trace: profile | None = None
@@ -82,17 +88,18 @@ class Profiler:
         lines = [
             f"Profile: a step takes {step:,.0f} ms, and waits for data for {waiting:.0%} of that."
             + ("" if busy is None else f" The GPU works for {min(busy, 1):.0%}."),
-            name_the_limit(waiting, self._workers, busy),
+            name_the_limit(waiting, self._workers, busy, self._has_cuda_graphs),
             *(f"{entries[name]:10,.1f} ms  {name[:100]}" for name in costliest),
             f"The trace, which ui.perfetto.dev opens: {self._file}",
         ]
         log.info("\n".join(lines))
 
 
-def name_the_limit(waiting: float, workers: int, gpu_busy: float | None) -> str:
+def name_the_limit(waiting: float, workers: int, gpu_busy: float | None, has_cuda_graphs: bool = True) -> str:
     """Workers that keep up cause no wait at all. Without any, reading is a part of every step."""
     if waiting > (0.1 if workers else 0.5):
         return f"Data is the limit. Raise --num-workers from {workers}, or keep the data on a faster disk."
     if gpu_busy is not None and gpu_busy < 0.7:
-        return "Compute is the limit, in launching kernels. Raise the batch, or launch with single_gpu_small.yaml."
+        graphs = ", or compile with CUDA graphs, as single_gpu_small.yaml does" if has_cuda_graphs else ""
+        return f"Compute is the limit, in launching kernels. Raise the batch{graphs}."
     return "Compute is the limit."

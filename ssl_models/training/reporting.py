@@ -5,8 +5,9 @@ import logging
 import math
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib.util import find_spec
@@ -21,7 +22,6 @@ from torchvision.transforms.functional import to_pil_image
 from ssl_models.console import NOT_BESIDE_A_BAR, Bar
 from ssl_models.errors import UserError
 from ssl_models.storage import write_atomically, writing_to
-from ssl_models.training.launcher import how_launched
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -31,22 +31,22 @@ _FILE_NAME = "metrics.jsonl"
 EVALUATION = "eval/"
 """The prefix of an evaluation's scores."""
 _SECONDS_BEFORE_ESTIMATE = 5
-_SLOW_STEP_SECONDS = 4
-"""With one process, Accelerate's launcher leaves 5 seconds after Ctrl-C to end the step and save."""
 _SHOWN = ("val_loss", "val_top1", "val_top5")
 
 
 class MetricsLog:
-    """Opens at `step`, and forgets what an interrupted run logged beyond it."""
+    """Opens at `step`, and forgets what an interrupted run logged beyond it, or at it unless it `is_logged`."""
 
-    def __init__(self, folder: Path, step: int, header: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, step: int, header: Mapping[str, Any], is_logged: bool = True) -> None:
         self._file, self._resumes = folder / _FILE_NAME, step > 0
         first = json.dumps({"step": 0, "format_version": FORMAT_VERSION, **header})
-        kept = [line for line in self._earlier_lines()[1:] if step and _precedes(line, step)]
+        kept = [line for line in self._earlier_lines()[1:] if step and _precedes(line, step, is_logged)]
         write_atomically(self._file, "".join(f"{line}\n" for line in (first, *kept)).encode())
         logging.getLogger("tensorboard").setLevel(logging.ERROR)
-        self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=step + 1 if step else 0)
+        self._links = ExitStack()
         with writing_to(folder / "tensorboard"):
+            place = self._links.enter_context(_path_in_utf8(folder))
+            self._tracker = TensorBoardTracker("tensorboard", place, purge_step=step + is_logged if step else 0)
             self._tracker.start()
         self._wandb: Any = None
 
@@ -95,19 +95,34 @@ class MetricsLog:
             self._tracker.finish()
         if self._wandb is not None:
             self._wandb.finish()
+        self._links.close()
+
+
+@contextmanager
+def _path_in_utf8(folder: Path) -> Iterator[Path]:
+    """Yield `folder`, or a link to it where its path has bytes that are not UTF-8. TensorBoard takes no such path."""
+    if os.fsencode(folder).decode(errors="replace") == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "run")
+        link.symlink_to(folder)
+        yield link
 
 
 def read_lines(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / _FILE_NAME).read_text().splitlines()]
 
 
-def _precedes(line: str, step: int) -> bool:
+def _precedes(line: str, step: int, is_logged: bool) -> bool:
     """A step is logged, then saved, then evaluated. A resume repeats its evaluation but not its line."""
     try:
         record = json.loads(line)
     except ValueError:
         return False  # Cut short by a kill.
-    return record["step"] < step or (record["step"] == step and not any(key.startswith(EVALUATION) for key in record))
+    if record["step"] == step:
+        return is_logged and not any(key.startswith(EVALUATION) for key in record)
+    return record["step"] < step
 
 
 class RunProgress:
@@ -120,6 +135,8 @@ class RunProgress:
         self._plan, self._step, self._first_step = plan, first_step, first_step
         self._window, self._whole, self._estimated = _Timing(), _Timing(), False
         self._began = self.waited_seconds = 0.0
+        self.step_seconds = 0.0
+        """How long the last step took."""
         self._loss, self._unit, self._started = "", unit, perf_counter()
         self.bar = Bar(plan.total_steps, first_step, "starting")
 
@@ -143,11 +160,11 @@ class RunProgress:
 
     def end_step(self) -> None:
         self._step += 1
-        seconds = perf_counter() - self._began
+        self.step_seconds = perf_counter() - self._began
         if self._step == self._first_step + 2:
             self._window, self._whole = _Timing(), _Timing()
         for timing in (self._window, self._whole):
-            timing.add(seconds, self.waited_seconds)
+            timing.add(self.step_seconds, self.waited_seconds)
         if (
             not self._estimated
             and self._step >= self._first_step + 2
@@ -156,11 +173,6 @@ class RunProgress:
             self._estimated = True
             if left := self._plan.total_steps - self._step:
                 log.info(f"At this speed the remaining {left:,} steps will take about {_spoken(self._seconds_left())}.")
-                if self._seconds_left() / left > _SLOW_STEP_SECONDS and how_launched().has_launcher:
-                    log.info(
-                        f"To stop and save, run `kill -USR1 {os.getpid()}`. With steps this slow, Ctrl-C may lose "
-                        "the work since the last checkpoint."
-                    )
         self.bar.update(self._loss + self._speed(self._whole), self._step)
 
     def report(self, means: Mapping[str, float]) -> dict[str, float]:
@@ -171,6 +183,9 @@ class RunProgress:
         shown = _SHOWN if means.get("val_classes", math.inf) > 5 else _SHOWN[:-1]
         validation = "".join(f"{name} {means[name]:.5g}, " for name in shown if name in means)
         line = f"step {self._step:,}/{self._plan.total_steps:,}, epoch {epoch:.1f}, {self._loss}{validation}"
+        if not window.steps:  # The step was taken before a resume.
+            log.info(line.removesuffix(", "), extra=NOT_BESIDE_A_BAR)
+            return {}
         log.info(line + self._speed(window), extra=NOT_BESIDE_A_BAR)
         return {
             "samples_per_second": window.steps * self._plan.batch_size / window.seconds,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, Self
 
@@ -28,16 +29,21 @@ from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.outputs import claim_folder
 from ssl_models.signals import Stopped, stop_request
 from ssl_models.training import hardware
-from ssl_models.training.checkpoints import BEST_FOLDER, RunStorage, read_best
+from ssl_models.training.best_weights import BEST_FOLDER, read_best, read_description
+from ssl_models.training.checkpoints import Checkpoints, RunStorage, Snapshot, read_first_records
 from ssl_models.training.command import TrainingResult
+from ssl_models.training.compile_cache import compile_cache
 from ssl_models.training.compiling import is_compiled, showing_compilation
 from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.monitor import Monitor, Scores, Verdict
 from ssl_models.training.plan import Intervals
-from ssl_models.training.profiling import Profiler
+from ssl_models.training.profiling import Profiler, steps_to_profile
+from ssl_models.training.refusals import refuse_frozen_random_weights
 from ssl_models.training.reporting import EVALUATION, MetricsLog, RunProgress
+from ssl_models.training.rescue import Rescue
 from ssl_models.training.resume import RunStart, open_run
 from ssl_models.training.run_folder import choose_folder, record_setup
+from ssl_models.training.scoreboard import Scoreboard
 from ssl_models.training.updater import Updater
 from ssl_models.weights.export import where_and_how
 from ssl_models.weights.files import Description
@@ -45,6 +51,7 @@ from ssl_models.weights.files import Description
 log = logging.getLogger(__name__)
 
 _STEPS_UNTIL_MEMORY_SETTLES = 3
+_SLOW_STEP_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -77,10 +84,12 @@ class Run:
         self.accelerator, self.folder = accelerator, choose_folder(config)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)
         self.broken = BrokenFiles(config.data.max_broken_share, kind=data.kind)
-        self.step, self._monitor = 0, Monitor()
+        self.step = 0
+        self._scoreboard = Scoreboard()
+        self._rescue = Rescue(accelerator.device, save=None)
         self._data, self._description = data, replace(description, data=data.summary(config.data))
-        self._scores: dict[str, Scores] = {}  # The "first" and the "last".
         self._noted: dict[str, float] = {}
+        self._unlogged: dict[str, float] | None = None  # The noted values of a step that was saved before its line.
         self._metrics: MetricsLog | None = None
         self._profiler: Profiler | None = None
         self._compiling, self._may_split, self._asked = ExitStack(), False, config
@@ -92,7 +101,7 @@ class Run:
             self._intervals = Intervals(self._config.output, self.plan)
             if start.summary:
                 self.step = start.summary["step"]
-                self._scores = start.summary["scores"]
+                self._scoreboard.scores = start.summary["scores"]
                 log.info(f"The run in {self.folder} has already finished. To train on, lengthen it and add --extend.")
             else:
                 self._begin(start, model, optimizer)
@@ -103,28 +112,39 @@ class Run:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._compiling.close()
+        may_fit_later = self._may_split and is_out_of_memory(error)
+        if isinstance(error, Exception) and not may_fit_later:
+            self._rescue.save_now()
         self._resources.close()
-        if (
-            self._may_split
-            and is_out_of_memory(error)
-            and (limit := self.plan.smaller_micro_batch)
-            and all_failed_alike()
-        ):
+        if may_fit_later and (limit := self.plan.smaller_micro_batch) and all_failed_alike():
             raise DoesNotFit(limit) from error
 
     def _claim_folder(self) -> None:
         self._resources.enter_context(claim_folder(self.folder, "a run"))
 
     def _begin(self, start: RunStart, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        if start.checkpoint is None:
+            refuse_frozen_random_weights(flatten(self._config))
+            self._refuse_short_profile()
+        if is_compiled(self.accelerator):
+            compile_cache.return_to(self.folder)
         self._updater = Updater(self.accelerator, model, optimizer, self._config.run, self.plan.accumulation_steps)
         self._storage = RunStorage(self.folder, self._updater, self._description, start.identity)
         if start.checkpoint is not None:
             checkpoint, state = start.checkpoint
             self._storage.restore(checkpoint, state)
-            self.step, self._scores, self.broken.known = state["step"], state["scores"], set(state["broken_files"])
+            self.step = state["step"]
+            self.broken.known = set(state["broken_files"])
+            self._scoreboard.load_state(state, read_first_records(checkpoint))
+            self._unlogged = state.get("unlogged")
             log.info(f"Resuming at step {self.step:,} from {checkpoint}.")
         self._progress = RunProgress(self.plan, self.step, self._data.unit)
         on_main(lambda: self._open_records(model))
+
+    def _refuse_short_profile(self) -> None:
+        needed = steps_to_profile(self.plan, self.workers)
+        if self._asked.output.profile and needed > self.plan.total_steps:
+            raise UserError(f"--profile needs {needed} steps, and this run has {self.plan.total_steps}. Lengthen it.")
 
     def _open_records(self, model: nn.Module) -> None:
         plan = self.plan
@@ -138,7 +158,8 @@ class Run:
             "parameters": sum(x.numel() for x in model.parameters()),
             "trainable_parameters": sum(x.numel() for x in model.parameters() if x.requires_grad),
         }
-        self._metrics = self._resources.enter_context(closing(MetricsLog(self.folder, self.step, header)))
+        metrics = MetricsLog(self.folder, self.step, header, is_logged=self._unlogged is None)
+        self._metrics = self._resources.enter_context(closing(metrics))
         if (project := self._config.output.wandb_project) is not None:
             self._metrics.send_to_wandb(project, shaping_settings(self._config))
         log.info(
@@ -155,7 +176,7 @@ class Run:
 
     def steps(self, monitor: Monitor) -> Iterator[Step]:
         """Those that are left. `monitor` scores the network before the first, at each interval, and after the last."""
-        self._monitor = monitor
+        self._scoreboard.monitor = monitor
         if self._finished_before:
             return
         plan, device = self.plan, self.accelerator.device
@@ -176,16 +197,25 @@ class Run:
         if self._asked.output.profile and self.accelerator.is_main_process:
             profiler = Profiler(self.folder, self.plan, self.step, self.workers, device)
             self._profiler = self._resources.enter_context(closing(profiler))
+        rescue = Rescue(device, self._save_alone if self.accelerator.is_main_process else None)
+        self._rescue = self._resources.enter_context(closing(rescue))
+        if self._unlogged is not None:
+            self._check_finite()
+            self._log_step(self._unlogged, self._validate())
         while self.step < self.plan.total_steps:
             if self._intervals.evaluates(self.step):
                 self._progress.bar.update("evaluating")
                 self._evaluate()
+                if self._scoreboard.has_stayed_collapsed(self.step, plan.total_steps):
+                    break
+            self._offer_rescue(unlogged=None)
             yield Step(self.step, self._micro_batches(batches))
             self.step += 1
             self._after_step()
         batches.close()
         self._progress.bar.stop()
-        self._evaluate()
+        if self.step == plan.total_steps:
+            self._evaluate()
 
     def _micro_batches(self, batches: Generator[Batch, None, None]) -> Iterator[Any]:
         if self._profiler is not None:
@@ -209,7 +239,7 @@ class Run:
 
     def backward(self, *inputs: Any) -> None:
         """Pass one micro-batch through the model, and accumulate the gradient of the "loss" that it returns."""
-        self._defer_signals()
+        self._before_forward()
         self._updater.backward(*inputs)
 
     def backward_whole(self, batches: Iterable[Any], render: Callable[[Any], Any] | None = None) -> None:
@@ -218,7 +248,7 @@ class Run:
         `render` makes the model's one input from a batch. Without it, each of `batches` is a tuple of its inputs.
         """
         makers = _makers(batches, render)
-        self._defer_signals()
+        self._before_forward()
         self._updater.backward_whole(makers)
 
     def forward_again(self, batches: Iterable[Any], render: Callable[[Any], Any] | None = None) -> dict[str, Tensor]:
@@ -230,10 +260,12 @@ class Run:
         """The model's in the last step, as means over its micro-batches and processes."""
         return self._updater.outputs
 
-    def _defer_signals(self) -> None:
+    def _before_forward(self) -> None:
         # Compiling outlasts a launcher's patience, and before the first update there is nothing to save.
         if self._noted or not is_compiled(self.accelerator):
             stop_request.deferred = True
+        with self._rescue.paused():
+            self._updater.begin_step()
 
     def optimizer_step(self, learning_rate: float, **logged: float) -> Tensor:
         """Returns, as a boolean on the device, whether the step was finite and so was applied.
@@ -241,6 +273,7 @@ class Run:
         Give it the learning rates of a `Schedule`, and any "weight_decay". Other values are only logged.
         """
         stop_request.deferred = True
+        self._rescue.withdraw()
         self._noted = {"learning_rate": learning_rate, **logged}
         applied, self._may_split = self._updater.step(self._noted), False
         self._compiling.close()
@@ -249,28 +282,20 @@ class Run:
         return applied
 
     def _after_step(self) -> None:
-        output, validation = self._config.output, self._end_epoch()
-        is_old = monotonic() - self._saved_at >= 60 * output.save_every_minutes
+        validation = self._validate()
+        is_old = monotonic() - self._saved_at >= 60 * self._config.output.save_every_minutes
         stop, overdue, met_broken = largest_on_host(stop_request.received, is_old, bool(self.broken.pending))
-        logs = self._intervals.logs(self.step) or validation is not None
         saves = self._intervals.saves(self.step) or overdue or stop
-        if logs or saves:
+        if saves or self._has_line(validation):
             self._check_finite()
         self._progress.end_step()
-        if logs:
-            means = self._updater.means.take_means()
-            if validation is not None:
-                self._offer_validated(validation)
-                means |= {"epoch_loss": self._updater.epoch_means.take_means().get("loss", math.nan), **validation}
-            if "skipped_steps" in means:
-                log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
-            epoch = self.step / self.plan.steps_per_epoch
-            self._write({"epoch": epoch, **means, **self._noted, **self._progress.report(means)})
+        self._log_step(self._noted, validation)
         if met_broken:
             self.broken.report(len(self._data.train))
         if saves:
-            state = {"scores": self._scores, "broken_files": sorted(self.broken.known)}
-            saved = self._storage.save(self.step, state, self._intervals.keeps(self.step), output.keep_last)
+            snapshot = self._snapshot(unlogged=None, alone=False)
+            saved = on_main(lambda: str(self._save(snapshot)))
+            compile_cache.reserve(self.folder)
             self._saved_at, stop_request.has_progress = monotonic(), True
             if self._intervals.evaluates(self.step):
                 stop_request.deferred = False
@@ -279,25 +304,69 @@ class Run:
                 log.info(f"Saved {saved}.")
                 raise Stopped(stop)
 
-    def _end_epoch(self) -> Scores | None:
+    def _has_line(self, validation: Scores | None) -> bool:
+        return self._intervals.logs(self.step) or validation is not None
+
+    def _log_step(self, noted: Mapping[str, float], validation: Scores | None) -> None:
+        if not self._has_line(validation):
+            return
+        means = self._updater.means.take_means()
+        if validation is not None:
+            means |= {"epoch_loss": self._updater.epoch_means.take_means().get("loss", math.nan), **validation}
+        if "skipped_steps" in means:
+            log.info(f"{means['skipped_steps']} step(s) up to step {self.step} were not finite, and were skipped.")
+        epoch = self.step / self.plan.steps_per_epoch
+        self._write({"epoch": epoch, **means, **noted, **self._progress.report(means)})
+
+    def _snapshot(self, unlogged: Mapping[str, float] | None, alone: bool) -> Snapshot:
+        """`unlogged` holds the step's noted values if its validation and its line of the log are still to come."""
+        state = {**self._scoreboard.state(), "broken_files": sorted(self.broken.known), "unlogged": unlogged}
+        return self._storage.snapshot(self.step, state, self._scoreboard.first_records, alone)
+
+    def _save(self, snapshot: Snapshot) -> Path:
+        return self._storage.save(snapshot, self._intervals.keeps(snapshot.step), self._config.output.keep_last)
+
+    def _offer_rescue(self, unlogged: Mapping[str, float] | None) -> None:
+        if self.step > self._first_step:
+            is_slow = unlogged is not None or self._progress.step_seconds > _SLOW_STEP_SECONDS
+            self._rescue.offer(partial(self._snapshot, unlogged, alone=True), is_slow)
+
+    def _save_alone(self, snapshot: Snapshot) -> None:
+        """The `Rescue` calls this, from its own thread."""
+        saved = self._save(snapshot)
+        compile_cache.reserve(self.folder)
+        stop_request.has_progress = True
+        self._progress.bar.stop()  # A kill would leave the terminal without its cursor.
+        log.info(f"Saved {saved}, the last finished step. Run the same command again to continue.")
+
+    def _validate(self) -> Scores | None:
+        """At the end of an epoch, return the monitor's validation, and keep the weights if they are the best."""
         epochs, rest = divmod(self.step, self.plan.steps_per_epoch)
         is_last = self.step == self.plan.total_steps
         if rest and not is_last:
             return None
+        monitor = self._scoreboard.monitor
+        self._offer_rescue(unlogged=self._noted)
         with self._progress.paused():
-            return self._monitor.end_epoch(epochs, is_last)
+            validation = monitor.end_epoch(epochs, is_last)
+            # A loss can fall while trained features are ruined, so the best must not score worse than the start.
+            guards_best = self._starts_trained and monitor.best and monitor.best.name in (validation or {})
+            scores = self._scoreboard.measure(self.step) if guards_best or monitor.scores_each_epoch else {}
+        self._rescue.withdraw()
+        if scores:
+            self._offer_fallback(scores)
+        if validation and not (scores and self._scoreboard.judge(scores).is_failure):
+            self._offer_best(validation)
+        return validation
 
     def _offer_best(self, scores: Scores) -> None:
-        if (best := self._monitor.best) and best.name in scores:
+        if (best := self._scoreboard.monitor.best) and best.name in scores:
             self._storage.offer_best(self.step, best, scores[best.name])
 
-    def _offer_validated(self, validation: Scores) -> None:
-        """A loss can fall while trained features are ruined, so these weights must not score worse than the start."""
-        if (best := self._monitor.best) and best.name in validation and self._starts_trained:
-            with self._progress.paused():
-                if self._monitor.judge(self._scores["first"], self._monitor.score()).word in ("worse", "collapsed"):
-                    return
-        self._offer_best(validation)
+    def _offer_fallback(self, scores: Scores) -> None:
+        if self._scoreboard.may_replace_the_start(scores):
+            both = {"first": self._scoreboard.scores["first"], "last": scores}
+            self._storage.offer_fallback(self.step, both, self._scoreboard.monitor.merit)
 
     @property
     def _starts_trained(self) -> bool:
@@ -315,46 +384,72 @@ class Run:
             )
 
     def _evaluate(self) -> None:
-        if not (scores := self._monitor.score()):
+        monitor = self._scoreboard.monitor
+        scores = self._scoreboard.measure(self.step)
+        if not scores:
             return
-        pictures = self._monitor.pictures()
-        self._scores = {"first": self._scores.get("first", scores), "last": scores}
-        log.info(f"Evaluation at step {self.step:,}: {self._monitor.show(scores)}.")
+        pictures = monitor.pictures()
+        self._scoreboard.enter(self.step, scores)
+        log.info(f"Evaluation at step {self.step:,}: {monitor.show(scores)}.")
         self._write({EVALUATION + name: value for name, value in scores.items()})
         if self._metrics is not None:
             self._metrics.write_pictures(self.step, pictures)
         self._offer_best(scores)
+        self._offer_fallback(scores)
         if self.step:
             self._storage.write_best(self.step)
-        elif self._monitor.best:
-            self._offer_best(self._monitor.end_epoch(0, False) or {})
-        if self.step < self.plan.total_steps and (verdict := self._monitor.judge(**self._scores)).word == "collapsed":
-            log.warning(verdict.sentence)
+        elif monitor.best:
+            self._offer_best(monitor.end_epoch(0, False) or {})
+        verdict = self._scoreboard.judge(scores)
+        if 0 < self.step < self.plan.total_steps and verdict.word == "collapsed":
+            log.warning(f"{verdict.sentence} The run ends if this lasts for a tenth of it.")
 
     def _write(self, values: Mapping[str, float]) -> None:
         if self._metrics is not None:
             self._metrics.write(self.step, values)
 
     def finish(self) -> TrainingResult:
-        """Export the weights and mark the run as finished. If it has scores, say how it went."""
-        verdict = self._monitor.judge(**self._scores) if self._scores else None
-        word = verdict.word if verdict else None
-        if not self._finished_before:
-            self._storage.export(self.step, self._scores)
-            self._storage.mark_finished({"step": self.step, "verdict": word, "scores": self._scores})
-        if verdict:
-            self._tell_outcome(verdict)
-        return TrainingResult(self.folder, word, {when: dict(scores) for when, scores in self._scores.items()})
+        """Export the weights and mark the run as finished. If it has scores, say how it went.
 
-    def _tell_outcome(self, verdict: Verdict) -> None:
+        After the verdict "worse" or "collapsed" it exports the best weights that it scored, and not the last.
+        """
+        scores = self._scoreboard.scores
+        verdict = self._scoreboard.verdict()
+        word = verdict.word if verdict else None
+        if self._finished_before:
+            weights_step = on_main(lambda: getattr(read_description(self.folder), "step", self.step))
+        else:
+            weights_step = self._storage.export(self.step, scores, has_failed=bool(verdict and verdict.is_failure))
+            outcome = {"step": self.step, "verdict": word, "weights_step": weights_step, "scores": scores}
+            self._storage.mark_finished(outcome)
+            compile_cache.end_reservation()
+        if verdict:
+            self._tell_outcome(verdict, weights_step)
+        return TrainingResult(self.folder, word, {when: dict(x) for when, x in scores.items()}, weights_step)
+
+    def _tell_outcome(self, verdict: Verdict, weights_step: int) -> None:
+        monitor = self._scoreboard.monitor
         start = "Starting weights" if self._starts_trained else "Untrained"
-        first, last = (self._monitor.show(self._scores[when]) for when in ("first", "last"))
+        first, last = (monitor.show(self._scoreboard.scores[when]) for when in ("first", "last"))
         log.info(f"\n{start}: {first}.\nTrained: {last}.")
-        log.log(logging.WARNING if verdict.word in ("worse", "collapsed") else logging.INFO, verdict.sentence)
+        if verdict.is_failure:
+            log.warning(f"{verdict.sentence}\n{self._what_was_delivered(weights_step)}")
+        else:
+            log.info(verdict.sentence)
         log.info(where_and_how(self.folder, self._description))
-        if (by := self._monitor.best) and (best := read_best(self.folder)):
+        if (by := monitor.best) and (best := read_best(self.folder)):
             kept = f"{by.title}, {getattr(best, by.name):.4g} at step {best.step:,}"
             unbeaten = "" if best.step else " Those are the weights that the run began with."
             log.info(f"The {kept}, is kept in {self.folder / BEST_FOLDER}.{unbeaten}")
         if is_demo(self._config.data.data):
             log.info("That was the built-in demo. To train on your own data, add --data FOLDER.")
+
+    def _what_was_delivered(self, weights_step: int) -> str:
+        if weights_step == self.step:
+            return f"{self.folder} holds those last weights, since the run has kept no better ones."
+        which = f"those of step {weights_step:,}" if weights_step else "those that it began with"
+        text = f"So {self.folder} holds the best weights that the run scored, {which}. "
+        text += f"The last ones are in {Checkpoints(self.folder).path_of(self.step)}."
+        if self.step < self.plan.total_steps:
+            text += " The run ended early. To train on in spite of the collapse, add --eval-every-steps 0."
+        return text

@@ -47,23 +47,23 @@ def _schedule(config: OptimizerConfig, plan: Plan, formula: Callable[[int, float
     return learning_rates
 
 
-def _fitting(config: OptimizerConfig, warmup: float, length: float, instead: float | None) -> float:
-    """A warm-up that would fill the run gives way to `instead`. With None it stays, as that formula's runs had it."""
-    if warmup < length:
-        return warmup
-    if instead is None:
-        log.warning(
-            f"--warmup-epochs {config.warmup_epochs:g} fills this run, so the learning rates never reach their peak."
-        )
+def _clamp_warmup(config: OptimizerConfig, warmup: float, length: float, in_whole_units: bool) -> float:
+    """Return `warmup`, or a tenth of the run's `length` if it would fill the run. Both are steps, or both epochs."""
+    if warmup < length or not config.cuts_long_warmup:
         return warmup
     log.info(f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so at most a tenth of it warms up.")
-    return instead
+    return length // 10 if in_whole_units else length / 10
+
+
+def _linear_warmup_steps(config: OptimizerConfig, plan: Plan) -> float:
+    epochs = _clamp_warmup(config, config.warmup_epochs or 0, plan.epochs, in_whole_units=False)
+    return max(epochs * plan.steps_per_epoch, 1)
 
 
 def warmup_cosine(config: CosineOptimizerConfig, plan: Plan) -> Schedule:
     """CLoVE's: a line from a floor, then half a cosine back to it."""
     steps = plan.total_steps
-    warmup = _fitting(config, round(config.warmup_epochs * plan.steps_per_epoch), steps, steps // 10)
+    warmup = _clamp_warmup(config, round(config.warmup_epochs * plan.steps_per_epoch), steps, in_whole_units=True)
 
     def formula(step: int, peak: float) -> float:
         return Cosine(peak=peak, end=peak / config.warmup_multiplier, total_steps=steps, warmup_steps=warmup)(step)
@@ -75,14 +75,15 @@ def cosine_from_zero(config: OptimizerConfig, plan: Plan) -> Schedule:
     """Barlow Twins': a line from zero, then half a cosine down to a thousandth."""
     warmup: float = min(10 * plan.steps_per_epoch, plan.total_steps // 10)
     if config.warmup_epochs is not None:
-        warmup = _fitting(config, round(config.warmup_epochs * plan.steps_per_epoch), plan.total_steps, None)
+        asked = round(config.warmup_epochs * plan.steps_per_epoch)
+        warmup = _clamp_warmup(config, asked, plan.total_steps, in_whole_units=True)
     cosine = Cosine(peak=1, end=0.001, total_steps=plan.total_steps, warmup_steps=warmup)
     return _schedule(config, plan, lambda step, peak: peak * (step / warmup if step < warmup else cosine(step)))
 
 
 def epoch_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
     """TCA's and the probes': half a cosine down to zero, constant within an epoch, times a linear warm-up."""
-    warmup = max(_fitting(config, config.warmup_epochs or 0, plan.epochs, None) * plan.steps_per_epoch, 1)
+    warmup = _linear_warmup_steps(config, plan)
     cosine = Cosine(peak=1, end=0, total_steps=math.ceil(plan.epochs))
     return _schedule(
         config, plan, lambda step, peak: peak * cosine(step // plan.steps_per_epoch) * min((step + 1) / warmup, 1)
@@ -91,7 +92,9 @@ def epoch_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
 
 def late_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
     """PGT's and TIT's: constant within an epoch, and one epoch late, as in the published runs."""
-    warmup, first, last = _fitting(config, config.warmup_epochs or 0, plan.epochs, plan.epochs // 10), 1.25e-7, 1.25e-6
+    warmup = _clamp_warmup(config, config.warmup_epochs or 0, plan.epochs, in_whole_units=True)
+    first = 1.25e-7
+    last = 1.25e-6
 
     def formula(step: int, peak: float) -> float:
         epoch = max(step // plan.steps_per_epoch - 1, 0)
@@ -104,7 +107,7 @@ def late_cosine(config: OptimizerConfig, plan: Plan) -> Schedule:
 
 def polynomial(config: OptimizerConfig, plan: Plan, decay_steps: int | None) -> Schedule:
     """Down to zero at `decay_steps`, by default the run's end, with a power of 0.9; times a linear warm-up."""
-    warmup = max(_fitting(config, config.warmup_epochs or 0, plan.epochs, plan.epochs / 10) * plan.steps_per_epoch, 1)
+    warmup = _linear_warmup_steps(config, plan)
     if (length := decay_steps or plan.total_steps) < plan.total_steps:
         raise UserError(
             f"--decay-steps is {length:,}, so the learning rate would be 0 before step {plan.total_steps:,}. Raise it."

@@ -57,6 +57,11 @@ def prepare_for_training(
     return prepared
 
 
+def skips_on_device(device: torch.device) -> bool:
+    """Whether the fused optimizers honour `found_inf` there. On Apple's GPU they ignore it before torch 2.13."""
+    return device.type != "mps"
+
+
 class RunningMeans:
     def __init__(self, device: torch.device) -> None:
         dtype = torch.float32 if device.type == "mps" else torch.float64
@@ -99,9 +104,11 @@ class BufferBackup:
 
     def __init__(self, model: nn.Module) -> None:
         self._groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        self._named: dict[torch.dtype, dict[str, Tensor]] = defaultdict(dict)
         stored = model.state_dict().keys()  # The other buffers are constants.
         for name, buffer in model.named_buffers():
             if name in stored:
+                self._named[buffer.dtype][name] = buffer
                 self._groups[buffer.dtype].append(buffer.as_strided((buffer.numel(),), (1,)))
         self._before: list[Tensor] = []
 
@@ -111,6 +118,15 @@ class BufferBackup:
 
     def take(self) -> None:
         self._before = self.flat()
+
+    def by_name(self, as_taken: bool) -> dict[str, Tensor]:
+        """The buffers in their own shapes: as they were at the last `take`, or else as they are."""
+        found = {}
+        for named, values in zip(self._named.values(), self._before if as_taken else self.flat(), strict=True):
+            parts = values.split([buffer.numel() for buffer in named.values()])
+            for (name, buffer), part in zip(named.items(), parts, strict=True):
+                found[name] = part.as_strided(buffer.shape, buffer.stride())
+        return found
 
     def restore_unless(self, applied: Tensor, now: list[Tensor]) -> None:
         self._write([torch.where(applied, after, before) for after, before in zip(now, self._before, strict=True)])
@@ -147,15 +163,21 @@ class Updater:
         self._exchange = choose_exchange(model, config)
         self._outputs: list[dict[str, Tensor]] = []
         self._seed = 0
+        self._is_in_step = False
         self.outputs: dict[str, Tensor] = {}
         """The last step's, as means over its micro-batches and processes."""
 
+    def begin_step(self) -> None:
+        """Keep the buffers as they are before the step's first forward pass. Until `step`, more calls do nothing."""
+        if not self._is_in_step:
+            self._buffers.take()
+            self._is_in_step = True
+
     def backward(self, *inputs: Any) -> None:
         """One micro-batch through the model, whose `forward` returns a dictionary of scalars that holds "loss"."""
-        if not self._outputs:
-            if self._is_compiled:  # Otherwise this would only import the compiler, which takes seconds.
-                torch.compiler.cudagraph_mark_step_begin()
-            self._buffers.take()
+        if not self._outputs and self._is_compiled:  # Otherwise this would only import the compiler, in seconds.
+            torch.compiler.cudagraph_mark_step_begin()
+        self.begin_step()
         with self._exchanging(len(self._outputs) == self.accumulation_steps - 1):
             outputs = self.forward(*inputs)
             self.accelerator.backward(outputs["loss"])
@@ -170,7 +192,7 @@ class Updater:
         self._seed = torch.initial_seed()
         if len(micro_batches) == 1:
             return self.backward(*micro_batches[0]())
-        self._buffers.take()
+        self.begin_step()
         embed = partial(self._embed, micro_batches)
         with self._exchanging(False):
             # Detached, and not under no_grad: that would compile a second graph, free to draw other dropout masks.
@@ -234,6 +256,7 @@ class Updater:
         """Returns, as a boolean on the device, whether the step was applied. `scheduled` comes from a `Schedule`."""
         if len(self._outputs) != self.accumulation_steps:
             raise RuntimeError(f"a step takes {self.accumulation_steps} micro-batches, not {len(self._outputs)}")
+        self._is_in_step = False
         names = list(self._outputs[0])
         local = torch.stack([torch.stack(list(outputs.values())) for outputs in self._outputs]).mean(0)
         values = all_sum(local) / self.accelerator.num_processes
@@ -258,7 +281,8 @@ class Updater:
             if "weight_decay" in scheduled and not group["is_spared"]:
                 group["weight_decay"] = scheduled["weight_decay"]
         self.optimizer.found_inf = (~applied).float()  # type: ignore[attr-defined]
-        self._exchange.step(self.optimizer, applied)
+        if skips_on_device(self.accelerator.device) or applied:
+            self._exchange.step(self.optimizer, applied)
         self.optimizer.zero_grad()
         self._buffers.restore_unless(applied, buffers)
         if scaler is not None:
@@ -269,15 +293,19 @@ class Updater:
         self.epoch_means.add(names, values, applied, failed)
         return applied
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """All but the model, as tensors and as JSON. All processes call it."""
+    def model_state(self) -> dict[str, Tensor]:
+        """The model's tensors after the last finished step, also while the next one's passes change its buffers."""
+        return self.model.state_dict() | self._buffers.by_name(as_taken=self._is_in_step)
+
+    def state(self, alone: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """All but the model, as tensors and as JSON. All processes call it, unless the main one does `alone`."""
         tensors = {
             f"optimizer/{name}/{kind}": tensor
             for name, parameter in self.model.named_parameters()
             for kind, tensor in self.optimizer.state.get(parameter, {}).items()
         }
         scaler = self.accelerator.scaler
-        return self._exchange.state(tensors), {
+        return self._exchange.state_alone(tensors) if alone else self._exchange.state(tensors), {
             "tally": self.means.state(),
             "epoch_tally": self.epoch_means.state(),
             "loss_scaler": None if scaler is None else scaler.state_dict(),

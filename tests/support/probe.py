@@ -12,10 +12,15 @@ kill_in_save: die in the middle of writing the checkpoint of that step.
 full_disk: the step from which no checkpoint fits on the disk.
 poison: the steps at which the last rank's input holds a NaN.
 fail: [step, message] of a RuntimeError on the last rank.
+unreadable_at: the step whose batch cannot be read.
+teacher_fails_to_read: in so many of the teacher's passes, every eighth image cannot be read.
 fits: the most samples that a micro-batch may hold before memory runs out.
 announce: a file that is created at the second step; later steps are slow.
 best_at: the step whose validation loss is made the lowest.
 ruined: every k-NN score after the first is 0.
+knn: the k-NN score at some steps, by step.
+collapsed: the steps at which the effective rank is 1.
+stuck: [step, "backward" or "validation"], where every process hangs, deaf to signals, once `stuck_mark` is created.
 signal_in_evaluation: a signal that the process sends itself at its first evaluation.
 deadly: the end of the name of a file that kills the worker that takes it.
 host_reads: a file for the names of the reads that steps 3 and 4 make.
@@ -42,8 +47,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ssl_models.data.decode import BrokenImage
+from ssl_models.data.readers import BatchReader
+from ssl_models.errors import UserError
 from ssl_models.in_hand import take_in_hand
 from ssl_models.nn.fusion import fold_stems
+from ssl_models.signals import STOP_SIGNALS
 from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
 from ssl_models.training.updater import Updater
@@ -97,10 +106,15 @@ class Probe:
             import_module("ssl_models.methods.tca.extraction.job").SECONDS_BETWEEN_SAVES = 0
         if "deadly" in self.plan:
             self.kill_workers_at(self.plan["deadly"])
+        if "teacher_fails_to_read" in self.plan:
+            self.fail_the_teachers_reads(self.plan["teacher_fails_to_read"])
         register_optimizer_step_pre_hook(self.before_optimizer)
         steps, forward, write = Run.steps, Updater.forward, checkpoints.write_durably
         Run.steps = lambda run, monitor: map(self.begin_step, steps(run, self.watch_epochs(monitor)))
         Updater.forward = lambda updater, *inputs, **options: forward(updater, *self.before_forward(inputs), **options)
+        if self.plan.get("stuck", [0, ""])[1] == "backward":
+            backward = torch.autograd.backward
+            torch.autograd.backward = lambda *inputs, **options: (self.hang_if_due(), backward(*inputs, **options))[1]
         checkpoints.write_durably = lambda path, content: self.write(write, path, content)
 
     def kill_workers_at(self, ending):
@@ -112,6 +126,23 @@ class Probe:
         main = os.getpid()
         for module in ("data.images", "methods.tca.extraction.decoding"):
             import_module(f"ssl_models.{module}").take_in_hand = take
+
+    def fail_the_teachers_reads(self, passes):
+        def read_or_fail(reader, index):
+            if failing and index % 8 == 0:
+                raise BrokenImage("Input/output error")
+            return read(reader, index)
+
+        def stream_with_errors(*arguments):
+            nonlocal failing, passes
+            failing = passes > 0
+            passes -= 1
+            yield from stream(*arguments)
+            failing = False
+
+        features = import_module("ssl_models.methods.distill.teacher").TeacherFeatures
+        read, stream, failing = BatchReader.read, features._stream, False
+        BatchReader.read, features._stream = read_or_fail, stream_with_errors
 
     def imitate_a_gpu(self):
         def widened(kernel, keys, *inputs):
@@ -147,6 +178,8 @@ class Probe:
         Path(self.plan["host_reads"]).write_text(json.dumps(self.reads))
 
     def note_samples(self, batch):
+        if self.step == self.plan.get("unreadable_at"):
+            raise UserError("The disk has gone.")
         if len(batch.indices) > self.plan.get("fits", len(batch.indices)):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         if "samples" in self.plan:
@@ -168,9 +201,28 @@ class Probe:
         score = monitor.score
         if self.plan.get("ruined"):
             monitor.score = lambda: score() | ({"knn_top1": 0.0} if self.step else {})
+        if "knn" in self.plan or "collapsed" in self.plan:
+            monitor.score = lambda: score() | self.made_up_scores()
+        if self.plan.get("stuck", [0, ""])[1] == "validation":
+            monitor.end_epoch = lambda *epoch: (self.hang_if_due(), end_epoch(*epoch))[1]
         if "signal_in_evaluation" in self.plan:
             monitor.score = lambda: signal.raise_signal(self.plan["signal_in_evaluation"])
         return monitor
+
+    def made_up_scores(self):
+        scores = {}
+        if str(self.step) in self.plan.get("knn", {}):
+            scores["knn_top1"] = self.plan["knn"][str(self.step)]
+        if self.step in self.plan.get("collapsed", ()):
+            scores |= {"effective_rank": 1.0, "effective_rank_in_a_batch": 1.0}
+        return scores
+
+    def hang_if_due(self):
+        """As in one long operation of torch's, no signal handler runs in this thread."""
+        if self.step == self.plan["stuck"][0]:
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            Path(self.plan["stuck_mark"]).touch()
+            time.sleep(600)
 
     def before_optimizer(self, optimizer, *_):
         if "gradients" in self.plan and self.rank == 0:

@@ -43,10 +43,19 @@ class Result:
     output: str
 
     def succeeded(self):
-        assert self.status == 0, self.output
+        """It ran to its end. A tiny run's verdict is chance, so its status may be 3; `ended_as` tests that."""
+        has_failed_verdict = "Error: The run ended with the verdict" in self.output
+        assert self.status == (3 if has_failed_verdict else 0), self.output
         # A launcher logs one of its own, harmlessly, when the first machine's launcher happens to leave before it.
         ours = [line for line in self.output.splitlines() if "torch/distributed/elastic" not in line]
         assert not any("Traceback" in line for line in ours), self.output
+        return self
+
+    def ended_as(self, verdict, *words):
+        """A run whose verdict is worse or collapsed."""
+        assert self.status == 3, self.output
+        assert "Traceback" not in self.output, self.output
+        assert all(text in self.output for text in (f"Verdict: {verdict}", *words)), self.output
         return self
 
     def refused(self, *words):

@@ -95,9 +95,9 @@ class TwinsOptimizerConfig(PretrainingOptimizerConfig):
         super().__post_init__()
         require_range(self, "bias_learning_rate", low=0)
 
-    @property
-    def is_adam_wanted(self) -> bool:
-        return super().is_adam_wanted and (self.optimizer is not None or self.bias_learning_rate is None)
+    def settings_for_lars(self) -> list[str]:
+        names = super().settings_for_lars()
+        return names if self.bias_learning_rate is None else [*names, "bias_learning_rate"]
 
     def resolved(self, batch_size: int | None = None) -> Self:
         return filled(super().resolved(batch_size), bias_learning_rate=None if self.optimizer in ADAPTIVE else 0.0048)

@@ -16,7 +16,6 @@ from ssl_models.data.training_data import TrainingData
 from ssl_models.evaluation.monitor import FeatureMonitor, view_matches
 from ssl_models.evaluation.passes import Passes
 from ssl_models.evaluation.pictures import tiles
-from ssl_models.evaluation.report import percent
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.model import BarlowTwins
@@ -58,14 +57,15 @@ class TwinMonitor(FeatureMonitor):
     def end_epoch(self, epochs: int, is_last: bool) -> dict[str, float]:
         """When due, the loss and its terms on the images that are held out, as val_NAME."""
         is_due = self._held_out and self._interval and (is_last or epochs % self._interval == 0)
-        return {f"val_{name}": value for name, value in self._terms(self._embed()[1]).items()} if is_due else {}
+        return {f"val_{name}": value for name, value in self._terms(self._embed()[2]).items()} if is_due else {}
 
     def score(self) -> dict[str, float]:
         """Adds the loss's terms and, for views, how often a view's most similar second view is of the same image."""
-        scores, (features, embeddings) = super().score(), self._embed()
+        scores = super().score()
+        indices, features, embeddings = self._embed()
         scores |= {name: value for name, value in self._terms(embeddings).items() if name != "loss"}
         if self._twins.ndim == 1 and features.isfinite().all():
-            scores |= percent("view_match", view_matches(self._loading.for_scoring(features)))
+            scores |= self._percent("view_match", indices, view_matches(self._loading.for_scoring(features)))
         return scores
 
     def pictures(self) -> dict[str, Tensor]:
@@ -75,12 +75,15 @@ class TwinMonitor(FeatureMonitor):
         shown = tiles(self._views.standardize.undo(self._views.twins(batch)))
         return {"views": make_grid(shown, nrow=len(shown) // 2, pad_value=1)}
 
-    def _embed(self) -> tuple[Tensor, Tensor]:
-        """(N, 2, D) from the backbone, and from the projector."""
-        found = [rows for _, rows in self._twin_passes.stream(self._twin_images, self._measure, self._twins)]
+    def _embed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The (N,) indices of the readable twins, and their (N, 2, D) from the backbone and from the projector."""
+        found = list(self._twin_passes.stream(self._twin_images, self._measure, self._twins))
         width = self._model.config.projector_widths[-1]
-        rows = torch.cat(found).unflatten(1, (2, -1)) if found else torch.zeros(0, 2, width + 1)
-        return rows[..., :-width], rows[..., -width:]
+        if not found:
+            return torch.zeros(0, dtype=torch.int64), torch.zeros(0, 2, 1), torch.zeros(0, 2, width)
+        indices, rows = map(torch.cat, zip(*found, strict=True))
+        rows = rows.unflatten(1, (2, -1))
+        return indices, rows[..., :-width], rows[..., -width:]
 
     def _measure(self, batch: ImageBatch) -> Tensor:
         twins = self._views.twins(batch)

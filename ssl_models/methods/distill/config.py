@@ -114,9 +114,10 @@ class DistillConfig(PretrainingConfig):
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        shared = super().followers(flags, recipe)
         return {
-            **super().followers(flags, recipe),
-            "weights": ["backbone", "base_learning_rate"],
+            **shared,
+            "weights": [*shared.get("weights", ()), "backbone", "base_learning_rate"],
             "teacher": ["teacher_image_size"],
             "cache_teacher": ["mixup", "dense_weight", "dense_loss"],
             "dense_weight": ["dense_loss"] * (flags.get("dense_weight") == 0),

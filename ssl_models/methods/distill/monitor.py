@@ -11,10 +11,9 @@ from ssl_models.data.loader import Loading
 from ssl_models.data.training_data import TrainingData
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.monitor import FeatureMonitor
-from ssl_models.evaluation.report import percent
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.model import Student
-from ssl_models.methods.distill.teacher import TeacherFeatures
+from ssl_models.methods.distill.teacher import TeacherFeatures, is_known
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.monitor import Scores
 
@@ -59,14 +58,19 @@ class DistillMonitor(FeatureMonitor):
         if self._bank is None:
             return {}
         bank = self._teacher.of_some_training(self._bank, "labelled")
-        queries, known = (rows.any(1).nonzero()[:, 0].cpu() for rows in (self._taught, bank))
+        queries, known = (is_known(rows).nonzero()[:, 0].cpu() for rows in (self._taught, bank))
         if not len(queries) or not len(known):
             return {}
         hits = self._knn_hits(self._bank, queries, self._taught[queries], (known, bank[known]))
         return {"teacher_knn_top1": 100 * float(hits.double().mean())} if len(hits) else {}
 
     def _more_scores(self, indices: Tensor, pooled: Tensor) -> dict[str, float]:
-        return percent("neighbour_match", neighbour_matches(pooled, self._taught[indices])) | self._teachers_scores
+        taught = self._taught[indices]
+        known = is_known(taught)
+        if not known.any():
+            return self._teachers_scores
+        matches = neighbour_matches(pooled[known], taught[known])
+        return self._percent("neighbour_match", indices[known.cpu()], matches) | self._teachers_scores
 
     @classmethod
     def show(cls, scores: Scores) -> str:

@@ -48,7 +48,7 @@ class Targets:
             shares = [uniform(batch.keys, FIRST_OWN_DRAW, 1) for batch in micro_batches]
             views = [mixed(images, shares) for images in views]
         if self._config.teaching.cache_teacher:
-            taught = [(self._cached(batch), None) for batch in micro_batches]
+            taught = [(self._stored.of_batch(batch), None) for batch in micro_batches]
         else:
             with self._accelerator.autocast():
                 taught = list(map(self._teach, views[-1]))
@@ -63,10 +63,6 @@ class Targets:
     def _features(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         found = features(self._network, images)
         return at_least_float32(found.pooled), found.map if self._config.loss.dense_weight else None
-
-    def _cached(self, batch: ImageBatch) -> Tensor:
-        rows, device = self._stored.of_training[batch.indices], self._accelerator.device
-        return (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=device.type == "cuda")
 
 
 def whole_batch(micro_batches: list[Tensor]) -> Tensor:

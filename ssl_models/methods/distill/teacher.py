@@ -1,6 +1,7 @@
 """The teacher, and its features of whole images, which a run computes once and keeps in its folder."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,13 +15,13 @@ from torch import Tensor
 
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.images import Images
+from ssl_models.data.images import Images, Rows
 from ssl_models.data.loader import Loading
 from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView
 from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
-from ssl_models.evaluation.passes import Passes
+from ssl_models.evaluation.passes import Passes, evaluating
 from ssl_models.methods.distill import gradients
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.nn.backbones import BackboneSpec, choose_channels, create_backbone, fit_size
@@ -119,8 +120,16 @@ def _frozen(spec: BackboneSpec) -> Any:
         return freeze(create_backbone(spec))
 
 
+def is_known(rows: Tensor) -> Tensor:
+    """Return (N,) booleans: which of the (N, D) rows of a `TeacherFeatures` hold an image's features."""
+    return rows.any(1)
+
+
 class TeacherFeatures:
-    """Rows of pooled features on the host, which are zero for an unreadable image. All processes ask together."""
+    """Rows of pooled features on the host. All processes ask together, except for `of_batch`.
+
+    A row of zeros stands for an image that could not be read, and is no feature: see `is_known`.
+    """
 
     def __init__(
         self, teacher: Teacher, config: DistillConfig, data: TrainingData, folder: Path, loading: Loading
@@ -135,6 +144,21 @@ class TeacherFeatures:
     def of_training(self) -> Tensor:
         return self.of(self._train, "training")
 
+    def of_batch(self, batch: ImageBatch) -> Tensor:
+        """Return the features of a training batch, on the device.
+
+        An image that could not be read for the cache has been read now, and so the teacher embeds it now.
+        """
+        rows = self.of_training[batch.indices]
+        missing = ~is_known(rows)
+        if missing.any():
+            with evaluating(self._teacher.network):
+                found = self._measure(batch).to("cpu", rows.dtype)
+            rows[missing] = found[missing]
+            self.of_training[batch.indices] = rows
+        device = self._passes.loading.device
+        return rows.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else rows.to(device)
+
     def of_some_training(self, images: Images, name: str) -> Tensor:
         if not self._is_cached:
             return self.of(images, name)
@@ -145,20 +169,35 @@ class TeacherFeatures:
         file = self._folder / f"{name}.safetensors"
         key = f"{self._teacher.digest} {self._teacher.preprocessing.to_json()} {self._passes.canvas_size}"
         metadata = {"format_version": str(FORMAT_VERSION), "of": f"{key} {on_main(images.fingerprint)}"}
-        if on_main(lambda: _holds(file, metadata)):
-            return read_weights(file)[0]["features"]
-        log.info(f"The teacher embeds {len(images):,} {name} images, once.")
+        is_stored = on_main(lambda: _holds(file, metadata))
+        if is_stored:
+            rows = read_weights(file)[0]["features"]
+        else:
+            log.info(f"The teacher embeds {len(images):,} {name} images, once.")
+            rows = self._embed_all(images)
+        # A read error may have passed since, as one of a network file system does.
+        has_more = False
+        for indices, part in self._stream(images, np.flatnonzero(~is_known(rows).numpy())):
+            rows[indices] = part
+            has_more = True
+        if has_more or not is_stored:
+            on_main(lambda: write_atomically(file, safetensors.torch.save({"features": rows}, metadata)))
+        return rows
+
+    def _embed_all(self, images: Images) -> Tensor:
         rows = None
-        for indices, part in self._passes.stream(images, self._measure):
-            if not part.isfinite().all():
-                raise UserError("The teacher's features are not finite. Under fp16, use bf16 or float32.")
+        for indices, part in self._stream(images, np.arange(len(images))):
             rows = part.new_zeros(len(images), part.shape[1]) if rows is None else rows
             rows[indices] = part
         if rows is None:
             raise self._passes.nothing_readable(images)
-        tensors = {"features": rows}
-        on_main(lambda: write_atomically(file, safetensors.torch.save(tensors, metadata)))
         return rows
+
+    def _stream(self, images: Images, samples: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+        for indices, part in self._passes.stream(images, self._measure, samples):
+            if not part.isfinite().all():
+                raise UserError("The teacher's features are not finite. Under fp16, use bf16 or float32.")
+            yield indices, part
 
     def _measure(self, batch: ImageBatch) -> Tensor:
         images = self._centre(batch)

@@ -9,6 +9,8 @@ projector_widths: [2048, 4096, 8192]
 epochs: 1000
 batch_size: 256
 max_batch_per_device: 128
+freeze_batch_norm: false  # A recipe that says how to treat trained weights keeps its optimizer with --weights.
+optimizer: lars
 base_learning_rate: 0.2
 bias_learning_rate: 0.0048
 weight_decay: 1.0e-6

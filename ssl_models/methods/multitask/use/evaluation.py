@@ -37,7 +37,7 @@ from ssl_models.methods.multitask.scores.passes import Predicted, Sums, predicti
 from ssl_models.methods.multitask.tasks import ADJUSTABLE, BENCHMARKS, Task
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
 from ssl_models.methods.multitask.use.prediction_folder import WORST, PredictionFolder
-from ssl_models.training.checkpoints import BEST_FOLDER
+from ssl_models.training.best_weights import BEST_FOLDER
 from ssl_models.training.hardware import cores_per_process, count_workers
 from ssl_models.weights.files import Description
 
