@@ -25,14 +25,15 @@ log = logging.getLogger("ssl_models.import_checkpoint")
 @dataclass(frozen=True, kw_only=True)
 class ImportConfig:
     file: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE")]
-    """A checkpoint of CLoVE, of either Barlow Twins program, or of PGT, TIT or TCA; a bare ResNet; or
+    """A checkpoint of CLoVE or DINOv2, of either Barlow Twins program, or of PGT, TIT or TCA; a bare ResNet; or
     VGGFace2's resnet50_ft_weight.pkl."""
 
     output_dir: str
     """Where the weights are written."""
 
     output_stride: int | None = None
-    """16 for a network that was trained with a dilated last stage, which no shape shows. Unset: 32."""
+    """16 for a network that was trained with a dilated last stage, which no shape shows. Unset: as the
+    arguments in a checkpoint of CLoVE say, else 32."""
 
     def __post_init__(self) -> None:
         require_range(self, "output_stride", low=1, high=64)
@@ -43,18 +44,23 @@ def main(config: ImportConfig) -> None:
     from ssl_models.nn.backbones import check_stride
     from ssl_models.weights.export import export_run, where_and_how
     from ssl_models.weights.importing import recognise
-    from ssl_models.weights.pickles import read_pickled_tensors
+    from ssl_models.weights.pickles import read_pickled
 
     file, folder = Path(config.file).expanduser(), Path(config.output_dir).expanduser().absolute()
     check_folder(folder, "imported weights")
-    kind, imported = recognise(read_pickled_tensors(file), readers(), file)
+    pickled = read_pickled(file)
+    kind, imported = recognise(pickled.tensors, readers(), file)
     spec = imported.description.backbone
-    if imported.description.kind != "backbone":
+    if imported.description.kind != "backbone" or spec.image_size is not None:
         refuse_unused(config, "output_stride", "a ResNet")
     else:
-        name = imported.dilated_forms.get(spec.name, spec.name) if config.output_stride == 16 else spec.name
-        check_stride(spec := replace(spec, name=name, output_stride=config.output_stride or 32))
-    description = replace(imported.description, backbone=spec, settings={"imported_from": file.name})
+        was_dilated = pickled.arguments.get("arch") in imported.dilated_forms.values()
+        stride = config.output_stride or (16 if was_dilated else 32)
+        name = imported.dilated_forms.get(spec.name, spec.name) if stride == 16 else spec.name
+        spec = replace(spec, name=name, output_stride=stride)
+        check_stride(spec)
+    settings = {**imported.description.settings, "imported_from": file.name}
+    description = replace(imported.description, backbone=spec, settings=settings)
     with claim_folder(folder, "imported weights"):
         export_run(folder, imported.model.state_dict(), description)
     log.info(f"{file} is {kind}, with {spec.name}{f' at stride {spec.output_stride}' if spec.output_stride else ''}.")

@@ -62,6 +62,11 @@ class Preprocessing:
     as_photos: bool = False
     """Whether the weights were trained on every file as the 8-bit picture that a viewer shows, whatever it stored."""
 
+    def __post_init__(self) -> None:
+        # A config may hold whole numbers, such as a mean of [0, 0, 0], which would make tensors of integers.
+        object.__setattr__(self, "mean", tuple(map(float, self.mean)))
+        object.__setattr__(self, "std", tuple(map(float, self.std)))
+
     @property
     def channels(self) -> int:
         return len(self.mean)

@@ -17,14 +17,20 @@ import yaml
 from safetensors.torch import load_file
 from support.files import picture
 from support.processes import Forked, run_python
-from support.weights import export
+from support.weights import PIXELS, export
 from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.exports import writing
 from ssl_models.exports.export import open_trained
 from ssl_models.exports.writing import relative_error, write_export
+from ssl_models.methods.multitask.loading import describe
+from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.spec import NetworkSpec
+from ssl_models.methods.multitask.tasks import parse_tasks
+from ssl_models.methods.multitask.use.exporting import export_network
 from ssl_models.nn.backbones import BackboneSpec
+from ssl_models.weights.export import export_run
 
 
 def export_weights(weights, name, folder, *flags):
@@ -155,7 +161,7 @@ def test_the_stock_stride_keeps_some_rows_and_columns_of_a_dilated_map(tmp_path,
         ("torchvision", BackboneSpec(name="resnet18", small_stem=True), "3x3 stem"),
         ("torchvision", BackboneSpec(name="resnet18d"), "one 7x7 stem"),
         ("torchvision", BackboneSpec(name="test_convnext"), "standard ResNets.*--format timm"),
-        ("detectron2", BackboneSpec(name="resnet18d"), "deep stem"),
+        ("detectron2", BackboneSpec(name="resnet18d", output_stride=16), "deep stem"),
         ("detectron2", BackboneSpec(name="resnet18", output_stride=16), "--output-stride 32"),
         ("mmdetection", BackboneSpec(name="resnet18", output_stride=8), "--output-stride 32"),
     ],
@@ -169,8 +175,8 @@ def test_what_a_consumer_cannot_express_is_refused(tmp_path, name, spec, reason)
 
 @pytest.mark.slow
 def test_an_export_that_gives_other_features_is_not_written(resnet_run, tmp_path, monkeypatch):
-    def with_swapped_colours(trained, folder):
-        right = writing.to_torchvision(trained, folder)
+    def with_swapped_colours(trained):
+        right = writing.to_torchvision(trained)
         return replace(right, code=right.code.replace("from_numpy(rgb)", "from_numpy(rgb).flip(2)"))
 
     monkeypatch.setitem(writing.FORMATS, "torchvision", with_swapped_colours)
@@ -227,3 +233,38 @@ def test_only_the_same_export_may_overwrite_a_folder(resnet_run, tmp_path):
     for _ in range(2):
         export_weights(folder, "torchvision", tmp_path / "out", "--no-check").succeeded()
     export_weights(resnet_run, "torchvision", tmp_path / "out", "--network", "teacher").refused("another export")
+
+
+def write_dense_network(folder, tile_size):
+    backbone = BackboneSpec(name="test_resnet")
+    spec = NetworkSpec(tasks=parse_tasks(["depth"]), image_size=(64, 64), canvas_size=64, decoder_width=8)
+    description = replace(describe("multi_decoder", backbone, spec, PIXELS), settings={"tile_size": tile_size})
+    export_run(folder, MultiTaskNetwork(backbone, spec).state_dict(), description)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tile_size", "advice", "wrong"),
+    [(None, "exceeds 64 pixels", "tiles"), (64, "full resolution", "shrink")],
+    ids=["whole images", "tiles"],
+)
+def test_a_whole_network_is_stored_with_the_scale_that_it_was_trained_at(tmp_path, tile_size, advice, wrong):
+    write_dense_network(tmp_path / "run", tile_size)
+    export_network(str(tmp_path / "run"), tmp_path / "out", None, check=False, python=None)
+    notes = " ".join(json.loads((tmp_path / "out" / "export.json").read_text())["notes"])
+    for text in (notes, (tmp_path / "out" / "example.py").read_text()):
+        assert advice in text
+        assert wrong not in text.lower()
+
+
+@pytest.mark.parametrize(("tile_size", "shape"), [(None, (3, 32, 64)), (64, (3, 100, 200))])
+def test_preprocess_shrinks_a_scene_only_if_training_did(tmp_path, tile_size, shape):
+    write_dense_network(tmp_path, tile_size)
+    assert ssl_models.load(tmp_path).preprocess(picture(0, 200, 100)).shape == shape
+
+
+def test_the_export_of_a_backbone_tells_of_its_tiles(tmp_path):
+    write_dense_network(tmp_path, tile_size=64)
+    write_export(open_trained(str(tmp_path), None, None), "timm", tmp_path / "out", check=False, python=None)
+    for name in ("README.md", "example.py", "export.json"):
+        assert "tiles of 64x64" in (tmp_path / "out" / name).read_text()

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.nn.features import features
+from ssl_models.errors import UserError
+from ssl_models.nn.features import features, prepare_for_pooled_training
 from ssl_models.nn.frozen import freeze
 
 SMALL = {"embed_dim": 16, "depth": 2, "num_heads": 2, "img_size": 64}
@@ -84,3 +85,14 @@ def test_a_frozen_module_stays_in_eval_mode_and_may_stay_out_of_checkpoints(stor
     assert (len(state), len(model.teacher.state_dict())) == (7 if stored else 2, 5)
     model.load_state_dict({name: x + 1 for name, x in state.items()})
     assert model.teacher[0].weight.tolist() == [1 + stored] * 2
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch14_dinov2", "eva02_tiny_patch14_224"])
+def test_a_size_at_which_a_vit_would_miss_the_last_rows_is_refused(name):
+    with pytest.raises(UserError, match=r"--image-size is 64.*Use 56 or 70"):
+        prepare_for_pooled_training(create(name, **SMALL), 64)
+
+
+def test_a_vit_takes_the_size_that_it_was_published_for():
+    siglip = create("vit_so400m_patch14_siglip_gap_384", **SMALL | {"img_size": 384})
+    assert prepare_for_pooled_training(siglip, 384) == 16

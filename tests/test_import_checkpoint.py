@@ -43,10 +43,10 @@ def projector(*first):
     return nn.Sequential(*first, nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 12, bias=False))
 
 
-def save(file, parts, **options):
+def save(file, parts, arch="resnet50", **options):
     model = varied(nn.ModuleDict(parts))
     extras = {
-        "opt": argparse.Namespace(output_dir=Path("x")),
+        "opt": argparse.Namespace(output_dir=Path("x"), arch=arch),
         "optimizer": {"lr": np.float64(0.1), "steps": np.ones(2)},
     }
     torch.save({"epoch": 3, "model": model.state_dict(prefix="module."), **extras}, file, **options)
@@ -174,6 +174,9 @@ def test_files_that_are_not_whole_or_not_known(tmp_path):
             name: x for name, x in whole.items() if name != "encoder_k.conv1.weight"
         },
         "no whole ResNet": {name: x for name, x in whole.items() if "layer4.1" not in name},
+        "such as teacher_backbone.layer1.0.se.fc.weight": whole | {"encoder_k.layer1.0.se.fc.weight": torch.ones(1)},
+        "such as projector.linear1.bias": whole | {"projector.linear1.bias": torch.ones(24)},
+        "its backbone is no whole": whole | {"encoder.layer1.0.se.fc.weight": torch.ones(1)},
         "not finite": whole | {"encoder.bn1.bias": torch.full((64,), torch.nan)},
         "Its keys begin with weight, bias": nn.Linear(1, 1).state_dict(),
         "no named tensors": [1, 2],
@@ -190,13 +193,14 @@ def test_files_that_are_not_whole_or_not_known(tmp_path):
 
 
 @pytest.mark.slow
-def test_cloves_resnet50_16s_dilates_every_block_of_its_last_stage(tmp_path):
+@pytest.mark.parametrize(("arch", "flags"), [("resnet50_16s", []), (None, ["--output-stride", 16])])
+def test_cloves_resnet50_16s_dilates_every_block_of_its_last_stage(tmp_path, arch, flags):
     encoder = resnet(50)
     for block in encoder.layer4:
         block.conv2.stride, block.conv2.dilation, block.conv2.padding = (1, 1), (2, 2), (2, 2)
     encoder.layer4[0].downsample[0].stride = (1, 1)
-    theirs = save(tmp_path / "x", clove_parts(2048) | {"encoder": encoder, "encoder_k": encoder})
-    import_checkpoint(tmp_path / "x", tmp_path / "run", "--output-stride", 16).succeeded()
+    theirs = save(tmp_path / "x", clove_parts(2048) | {"encoder": encoder, "encoder_k": encoder}, arch)
+    import_checkpoint(tmp_path / "x", tmp_path / "run", *flags).succeeded()
     images = torch.randn(1, 3, 64, 64)
     assert_close(ssl_models.load(tmp_path / "run")(images), theirs.encoder(images))
 

@@ -12,10 +12,12 @@ from support.processes import Forked
 from support.transformers_models import SMALL, save_transformers
 
 import ssl_models
+from ssl_models.data.own_loop import Preprocess
 from ssl_models.evaluation.embedder import open_network
 from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.exports.export import open_trained
 from ssl_models.exports.writing import write_export
+from ssl_models.weights.image_processors import read_preprocessing
 
 PUBLISHED = ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
 PUBLISHED += ["microsoft/swin-tiny-patch4-window7-224"]
@@ -123,3 +125,59 @@ def test_several_weights_are_compared_as_each_would_be_scored(images, twins_run,
     assert min(row["images_per_second"] for row in rows) > 0
     with pytest.raises(ssl_models.UserError, match="resnet81"):
         ssl_models.evaluate([dino, "resnet81"], tmp_path / "no data is read")
+
+
+@pytest.mark.parametrize("kind", ["vit", "gated", "swin"])
+def test_shards_with_the_names_of_transformers_own_modules(kind, tmp_path):
+    whole = save_transformers(kind, tmp_path / "whole")
+    hf.AutoModel.from_pretrained(whole).save_pretrained(tmp_path, max_shard_size="20KB", save_original_format=False)
+    hf.AutoImageProcessor.from_pretrained(whole).save_pretrained(tmp_path)
+    torch.testing.assert_close(ssl_models.load(tmp_path).state_dict(), ssl_models.load(whole).state_dict())
+    min(tmp_path.glob("model-*.safetensors")).unlink()
+    with pytest.raises(ssl_models.UserError, match="shard model-00001"):
+        ssl_models.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("ViT", {"size": 56, "do_rescale": False, "image_mean": [127.5] * 3, "image_std": [127.5] * 3}),
+        ("ViT", {"size": [56, 56], "rescale_factor": 1 / 127.5, "image_mean": 1.0, "image_std": 1.0}),
+        ("ViT", {"size": 56, "do_normalize": False, "do_rescale": False}),
+        ("ViT", {"size": 56, "do_normalize": False, "image_mean": None}),
+        ("ViT", {"size": 64, "do_center_crop": True, "crop_size": 56}),
+        ("Bit", {"size": 56, "crop_size": 56}),
+        ("Bit", {"size": {"height": 64, "width": 64}, "crop_size": [56, 56]}),
+        ("CLIP", {"size": 56, "crop_size": 56}),
+        ("DeiT", {"size": 64, "crop_size": 56}),
+        ("Beit", {"size": 56}),
+        ("ConvNext", {"size": 56}),
+        ("ConvNext", {"size": 384}),
+    ],
+    ids=str,
+)
+def test_images_are_prepared_as_the_image_processor_prepares_them(tmp_path, family, settings):
+    stored = {"image_processor_type": f"{family}ImageProcessor", **settings}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(stored))
+    image = picture(0, 128, 64)
+    theirs = hf.AutoImageProcessor.from_pretrained(tmp_path)(image, return_tensors="pt").pixel_values[0]
+    ours = Preprocess(read_preprocessing(tmp_path, {"model_type": "vit"}))(image)
+    assert error(ours, theirs.float()) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (None, "has no preprocessor_config.json"),
+        ({"size": {"height": 64, "width": 32}}, "64x32"),
+        ({"size": 32, "do_center_crop": True, "crop_size": 40}, "pads"),
+        ({"do_flip_channel_order": True}, "do_flip_channel_order"),
+        ({"image_processor_type": "UnknownImageProcessor"}, "not whole"),
+    ],
+    ids=str,
+)
+def test_preprocessing_that_is_unknown_or_cannot_be_followed_is_refused(tmp_path, settings, cause):
+    if settings:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ssl_models.UserError, match=cause):
+        read_preprocessing(tmp_path, {"model_type": "vit"})

@@ -95,13 +95,13 @@ def test_a_swin_with_shrunk_windows_starts_a_dense_network_and_a_larger_swin(tmp
     assert_close(larger.view(13, 13, -1)[3:10, 3:10].flatten(0, 1), stage.blocks[0].attn.relative_position_bias_table)
 
 
-def test_a_bare_file_warns_of_its_stride_and_a_mismatch_names_the_backbone_given(tmp_path, caplog):
+def test_a_bare_file_has_the_stride_and_the_name_of_the_backbone_given(tmp_path):
     save_file(
         {k: x.contiguous() for k, x in used(BackboneSpec(name="test_resnet")).state_dict().items()},
         tmp_path / "a.safetensors",
     )
-    opened(tmp_path / "a.safetensors", backbone="test_resnet")
-    assert "--output-stride" in caplog.text
+    network = opened(tmp_path / "a.safetensors", backbone="test_resnet")
+    assert network.backbone.forward_features(IMAGES).shape[2:] == (2, 2)
     with pytest.raises(UserError, match="--backbone resnet10_narrow:"):
         opened(tmp_path / "a.safetensors", backbone="resnet10_narrow")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import check_stride
+from ssl_models.nn.features import pools_a_map
 from ssl_models.preprocessing import ValueMap
 from ssl_models.weights.files import TEACHER_PREFIX, Description, on_cpu, with_prefix
 from ssl_models.weights.loading import build_backbone
@@ -35,7 +36,7 @@ class Trained:
 
     def expected(self, images: Tensor) -> list[Tensor]:
         """What an export's `results` must equal."""
-        return [self.backbone.forward_features(images)]
+        return [self.backbone.forward_features(images) if pools_a_map(self.backbone) else self.backbone(images)]
 
     def mean_and_std(self, scale: float = 1) -> tuple[list[float], list[float]]:
         preprocessing = self.description.preprocessing
@@ -44,8 +45,12 @@ class Trained:
 
     def refuse(self, consumer: str, reason: str) -> UserError:
         spec = self.description.backbone
-        others = "--format timm, transformers or onnx" if spec.opens_in_timm else "--format onnx, or ssl_models.load"
-        others = others.replace(", transformers", "") if self.description.preprocessing.values else others
+        if not spec.opens_in_timm:
+            others = "--format onnx, or ssl_models.load"
+        elif spec.is_users_own or self.description.preprocessing.values:
+            others = "--format timm or onnx"
+        else:
+            others = "--format timm, transformers or onnx"
         return UserError(f"This {spec.name} cannot go to {consumer}: {reason}. Use {others}.")
 
 
@@ -62,6 +67,9 @@ class Export:
     results: str = "[features]"
     """An expression for the arrays that are checked: by default the backbone's last map."""
     notes: list[str] = field(default_factory=list)
+    """What its users must know. They are printed, and stored in the example and the record."""
+    why_unchecked: str | None = None
+    """Set where no fresh interpreter can run the snippet."""
 
     def snippet(self, folder: str, values: ValueMap | None = None, folder_imports: str = "") -> str:
         """`folder` is a Python expression. With `values`, it starts from `stored`, a file's own values."""

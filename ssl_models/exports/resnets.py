@@ -43,8 +43,8 @@ RESNETS = {
 }
 
 
-def resnet_form(trained: Trained, consumer: str, dilates: bool = False) -> ResNet:
-    """Refuses what no stock ResNet is and, unless the consumer `dilates` as timm does, a lowered stride."""
+def resnet_form(trained: Trained, consumer: str) -> ResNet:
+    """Refuses what no stock ResNet is."""
     spec = trained.description.backbone
     if spec.small_stem:
         raise trained.refuse(consumer, "its 3x3 stem (--small-stem) fits no stock ResNet")
@@ -56,10 +56,15 @@ def resnet_form(trained: Trained, consumer: str, dilates: bool = False) -> ResNe
         raise trained.refuse(consumer, "its strides and pools differ, so it would load there and give wrong features")
     if spec.name not in RESNETS:
         raise trained.refuse(consumer, "this export covers the standard ResNets, ResNeXts and wide ResNets")
-    if spec.output_stride not in (None, 32) and not dilates:
+    return RESNETS[spec.name]
+
+
+def refuse_dilation(trained: Trained, consumer: str) -> None:
+    """Call it after every other refusal, so that following its advice leads to an export."""
+    spec = trained.description.backbone
+    if spec.output_stride not in (None, 32):
         raise UserError(
             f"This {spec.name} has stride {spec.output_stride}, and {consumer} dilates in another way. "
             "Add --output-stride 32 to export the same weights at the stock stride: "
             f"the map then keeps one in {32 // spec.output_stride} of its rows and columns."
         )
-    return RESNETS[spec.name]

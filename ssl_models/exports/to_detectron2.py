@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import resnet_form
+from ssl_models.exports.resnets import refuse_dilation, resnet_form
 from ssl_models.weights.names import DETECTRON2_NAMES, renamed
 
 _IMPORTS = """
@@ -39,10 +39,11 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def to_detectron2(trained: Trained, folder: str) -> Export:
+def to_detectron2(trained: Trained) -> Export:
     form, (mean, std) = resnet_form(trained, "Detectron2"), trained.mean_and_std(255)
     if form.form_d:
         raise trained.refuse("Detectron2", "its ResNet has neither a deep stem nor pooled shortcuts")
+    refuse_dilation(trained, "Detectron2")
     arrays = {
         name: x.numpy() for name, x in renamed(trained.tensors, DETECTRON2_NAMES).items() if x.is_floating_point()
     }
@@ -58,7 +59,8 @@ def to_detectron2(trained: Trained, folder: str) -> Export:
         "RES2_OUT_CHANNELS": form.widths[0],
         "NORM": "SyncBN",
     }
-    model = {"WEIGHTS": f"{folder}/model.pkl", "PIXEL_MEAN": mean, "PIXEL_STD": std, "BACKBONE": {"FREEZE_AT": 0}}
+    # Detectron2 stops where it cannot find this file. Without the entry it would load the base config's weights.
+    model = {"WEIGHTS": "model.pkl", "PIXEL_MEAN": mean, "PIXEL_STD": std, "BACKBONE": {"FREEZE_AT": 0}}
     config = {"MODEL": {**model, "RESNETS": resnets}, "INPUT": {"FORMAT": "RGB"}}
     return Export(
         files={"model.pkl": weights.getvalue(), "detectron2.yaml": yaml.safe_dump(config, sort_keys=False).encode()},
@@ -66,5 +68,8 @@ def to_detectron2(trained: Trained, folder: str) -> Export:
         imports=_IMPORTS,
         code=_CODE,
         size=224,
-        notes=["Merge detectron2.yaml over your config. With Detectron2's defaults the features are silently wrong."],
+        notes=[
+            "Merge detectron2.yaml over your config. With Detectron2's defaults the features are silently wrong.",
+            "Then set MODEL.WEIGHTS to the path of model.pkl, as the example does.",
+        ],
     )

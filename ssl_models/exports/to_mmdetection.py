@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ssl_models.exports.export import Export, Trained
-from ssl_models.exports.resnets import resnet_form
+from ssl_models.exports.resnets import refuse_dilation, resnet_form
 from ssl_models.weights.names import MMDETECTION_DEEP_STEM_NAMES, renamed
 
 _IMPORTS = """
@@ -20,16 +20,17 @@ _CODE = """
 init_default_scope("mmdet")
 cfg = Config.fromfile(f"{mmdet.__path__[0]}/.mim/configs/mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py")
 cfg.merge_from_dict(Config.fromfile(f"{folder}/mmdetection.py").to_dict())
-cfg.model.backbone.init_cfg.checkpoint = f"{folder}/model.pth"
 model = MODELS.build(cfg.model)
 model.init_weights()
 model.eval()
 bgr = torch.from_numpy(rgb).flip(2).permute(2, 0, 1)  # As MMDetection reads files.
 features = model.backbone(model.data_preprocessor({"inputs": [bgr]})["inputs"])[-1]
 """
+_WEIGHTS = "{{ fileDirname }}/model.pth"
+"""MMEngine puts the config's folder into the file's text before it runs it."""
 
 
-def to_mmdetection(trained: Trained, folder: str) -> Export:
+def to_mmdetection(trained: Trained) -> Export:
     form, (mean, std) = resnet_form(trained, "MMDetection"), trained.mean_and_std(255)
     backbone: dict[str, Any] = {
         "type": "ResNet",
@@ -41,23 +42,26 @@ def to_mmdetection(trained: Trained, folder: str) -> Export:
         "frozen_stages": -1,
         "norm_cfg": {"type": "SyncBN", "requires_grad": True},
         "norm_eval": False,
-        "init_cfg": {"type": "Pretrained", "checkpoint": f"{folder}/model.pth"},
+        "init_cfg": {"type": "Pretrained", "checkpoint": _WEIGHTS},
     }
     if form.groups > 1:
         backbone |= {"type": "ResNeXt", "groups": form.groups, "base_width": form.group_width}
     elif form.group_width != 64:
         raise trained.refuse("MMDetection", "its ResNet cannot widen the inside of a block alone")
+    refuse_dilation(trained, "MMDetection")
     model = {
         "data_preprocessor": {"type": "DetDataPreprocessor", "mean": mean, "std": std, "bgr_to_rgb": True},
         "backbone": backbone,
         "neck": {"in_channels": form.widths},
     }
+    # Triple quotes hold a folder whose name has a quote in it.
+    config = pformat(model, sort_dicts=False).replace(repr(_WEIGHTS), f'"""{_WEIGHTS}"""')
     weights = io.BytesIO()
     torch.save({"state_dict": renamed(trained.tensors, MMDETECTION_DEEP_STEM_NAMES if form.form_d else [])}, weights)
     return Export(
         files={
             "model.pth": weights.getvalue(),
-            "mmdetection.py": f"model = {pformat(model, sort_dicts=False)}\n".encode(),
+            "mmdetection.py": f"model = {config}\n".encode(),
         },
         needs=("mmdet",),
         imports=_IMPORTS,

@@ -13,14 +13,17 @@ from torch import Tensor, nn
 from ssl_models.errors import UserError
 from ssl_models.exports.export import Export, Trained
 from ssl_models.nn.backbones import VGGFACE2
+from ssl_models.nn.features import pools_a_map
 
 INPUT = "images"
+_STRIDE = 32
 _MOST_BYTES = 2**31 - 2**24
 _CODE = """
 session = onnxruntime.InferenceSession(f"{{folder}}/model.onnx")
 inputs = ((rgb / 255 - {mean}) / {std}).transpose(2, 0, 1)[None].astype(np.float32)
-pooled, features = session.run(["pooled", "features"], {{"images": inputs}})
 """
+_RUN_FOR_BOTH = 'pooled, features = session.run(["pooled", "features"], {"images": inputs})'
+_RUN_FOR_POOLED = '(pooled,) = session.run(["pooled"], {"images": inputs})'
 
 
 class _BothOutputs(nn.Module):
@@ -64,26 +67,46 @@ def onnx_bytes(
         raise CannotTrace(str(error.__cause__ or error).strip().partition("\n")[0][:300]) from None
     program.model.metadata_props.update(metadata, preprocessing=json.dumps(description.preprocessing.to_json()))
     if description.origins:
-        program.model.metadata_props["origins"] = json.dumps(description.origins)
+        program.model.metadata_props["origins"] = json.dumps(description.to_json()["origins"])
+    if description.tile_size:
+        program.model.metadata_props["tile_size"] = str(description.tile_size)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     return program.model_proto.SerializeToString()
 
 
-def to_onnx(trained: Trained, _folder: str) -> Export:
-    spec, preprocessing = trained.description.backbone, trained.description.preprocessing
-    any_size = not (spec.image_size or spec.name == VGGFACE2)
+def to_onnx(trained: Trained) -> Export:
+    spec = trained.description.backbone
+    size = trained.description.preprocessing.image_size
+    has_map = pools_a_map(trained.backbone)
+    module = _BothOutputs(trained.backbone) if has_map else trained.backbone
+    outputs = ["pooled", "features"] if has_map else ["pooled"]
     # The tracer takes a side of 1 for a constant, so its example is large enough to leave a wider map.
-    side = max(preprocessing.image_size, 128) if any_size else preprocessing.image_size
+    larger_size = max(size + _STRIDE, 128)
+    any_size = not (spec.image_size or spec.name == VGGFACE2) and _runs_at(trained, larger_size)
+    side = larger_size if any_size else size
     try:
-        content = onnx_bytes(trained, _BothOutputs(trained.backbone), ["pooled", "features"], (side, side), any_size)
+        content = onnx_bytes(trained, module, outputs, (side, side), any_size)
     except CannotTrace as error:
-        raise UserError(f"torch cannot write this {spec.name} as ONNX ({error}). Use --format timm.") from None
+        remedy = "--format timm" if spec.opens_in_timm else "ssl_models.load"
+        raise UserError(f"torch cannot write this {spec.name} as ONNX ({error}). Use {remedy}.") from None
     mean, std = trained.mean_and_std()
     return Export(
         files={"model.onnx": content},
         needs=("onnxruntime",),
         imports="import onnxruntime",
-        code=_CODE.format(mean=mean, std=std),
-        size=preprocessing.image_size,
+        code=_CODE.format(mean=mean, std=std) + (_RUN_FOR_BOTH if has_map else _RUN_FOR_POOLED),
+        size=size,
+        results="[features]" if has_map else "[pooled]",
+        notes=[] if any_size else [f"It takes images of {size}x{size} pixels only."],
     )
+
+
+def _runs_at(trained: Trained, size: int) -> bool:
+    """A user's own module may be built for one size without saying so."""
+    try:
+        with torch.no_grad():
+            trained.backbone(torch.zeros(1, trained.description.backbone.channels, size, size))
+    except (RuntimeError, AssertionError):
+        return False
+    return True

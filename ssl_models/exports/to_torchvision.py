@@ -34,10 +34,10 @@ features = model.norm(model.eval().features(inputs.permute(2, 0, 1)[None]))  # C
 """
 
 
-def to_torchvision(trained: Trained, _folder: str) -> Export:
+def to_torchvision(trained: Trained) -> Export:
     if trained.description.backbone.name in SWINS and not trained.description.backbone.arguments:
         return _swin(trained)
-    spec, form = trained.description.backbone, resnet_form(trained, "torchvision", dilates=True)
+    spec, form = trained.description.backbone, resnet_form(trained, "torchvision")
     if form.form_d or form.scale != 1:
         raise trained.refuse("torchvision", "its ResNets all have one 7x7 stem of 64 channels")
     stride, (mean, std) = spec.output_stride or 32, trained.mean_and_std()

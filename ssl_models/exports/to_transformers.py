@@ -31,7 +31,9 @@ with torch.no_grad():
 """
 
 
-def to_transformers(trained: Trained, _folder: str) -> Export:
+def to_transformers(trained: Trained) -> Export:
+    if trained.description.backbone.is_users_own:
+        raise trained.refuse("transformers", "it is a network of your own, which that library cannot build")
     size = trained.description.preprocessing.image_size
     if (native := _as_resnet(trained) or as_transformers_vit(trained)) is None:
         return Export(

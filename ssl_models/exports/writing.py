@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +29,13 @@ from ssl_models.exports.to_torchvision import to_torchvision
 from ssl_models.exports.to_transformers import to_transformers
 from ssl_models.outputs import check_folder, claim_folder
 from ssl_models.storage import write_atomically, writing_to
+from ssl_models.weights.card import tile_advice
 from ssl_models.weights.exported import FORMAT_VERSION, RECORD_FILE
 from ssl_models.weights.files import digest
 
 log = logging.getLogger(__name__)
 
-FORMATS: dict[str, Callable[[Trained, str], Export]] = {
+FORMATS: dict[str, Callable[[Trained], Export]] = {
     "timm": to_timm,
     "torchvision": to_torchvision,
     "transformers": to_transformers,
@@ -40,9 +43,9 @@ FORMATS: dict[str, Callable[[Trained, str], Export]] = {
     "mmdetection": to_mmdetection,
     "onnx": to_onnx,
 }
-"""Each takes the folder in which its files will lie."""
 LARGEST_ERROR = 1e-4
 """Rounding gives about 1e-6, and the smallest known mistake 0.05."""
+_COMMENT_WIDTH = 100
 _NOT_INSTALLED = 77
 _BEFORE = "import importlib.util, sys\nif not all(map(importlib.util.find_spec, {needs})): sys.exit({status})\n"
 _AFTER = """
@@ -56,7 +59,10 @@ def write_export(trained: Trained, name: str, folder: Path, check: bool, python:
     if values and name not in ("timm", "onnx", *["torchvision"] * (channels == 3)):
         reason = "RGB" if name == "torchvision" else "8-bit RGB photos"
         raise trained.refuse(name, f"it takes {channels} channel(s) of {values.kind}, and that library takes {reason}")
-    write_files(trained, FORMATS[name](trained, str(folder)), {"format": name}, folder, check, python)
+    export = FORMATS[name](trained)
+    if trained.description.tile_size:
+        export = replace(export, notes=[*export.notes, tile_advice(trained.description.tile_size)])
+    write_files(trained, export, {"format": name}, folder, check, python)
 
 
 def write_files(
@@ -65,14 +71,18 @@ def write_files(
     """Nothing is written unless the consumer, where it is installed, gives our results. `kind` goes into the record."""
     values = trained.description.preprocessing.values
     example = export.snippet("str(Path(__file__).parent)", values, "from pathlib import Path\n\n")
-    files = {**export.files, "example.py": example.encode()}
+    comments = "".join(f"# {line}\n" for note in export.notes for line in textwrap.wrap(note, _COMMENT_WIDTH))
+    files = {**export.files, "example.py": (comments + example).encode()}
     _refuse_another_export(folder, trained, kind)
     record = {"format_version": FORMAT_VERSION, **kind, "digest": digest(trained.tensors, trained.description)}
 
-    error = _check(trained, export, python) if check else None
+    if python is not None and export.why_unchecked:
+        raise UserError(f"--check-with cannot check this export, as {export.why_unchecked}. Leave it out.")
+    error = _check(trained, export, python) if check and not export.why_unchecked else None
     record |= {"relative_error": error, "backbone": trained.description.backbone.to_json()}
     record |= {"preprocessing": trained.description.preprocessing.to_json()}
-    record |= {"origins": trained.description.origins} if trained.description.origins else {}
+    record |= {"origins": trained.description.to_json()["origins"]} if trained.description.origins else {}
+    record |= {"notes": export.notes} if export.notes else {}
     # The record comes first, so that the same command can finish an export that was cut short.
     with claim_folder(folder, "an export"):
         for file, content in {RECORD_FILE: json.dumps(record, indent=2).encode(), **files}.items():
@@ -84,6 +94,8 @@ def write_files(
         log.info(note)
     if error is not None:
         log.info(f"Checked in {export.needs[0]}: the relative error is {error:.1e}.")
+    elif check and export.why_unchecked:
+        log.info(f"Not checked, as {export.why_unchecked}.")
     elif check:
         log.info(f"Not checked, as {export.needs[0]} is not installed here. --check-with takes a Python that has it.")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import model_entrypoint
 from torch import nn
 
 from ssl_models.errors import UserError, did_you_mean
@@ -60,6 +61,11 @@ class BackboneSpec:
         return {name: x for name, x in asdict(self).items() if (name, x) not in (("arguments", ""), ("channels", 3))}
 
     @property
+    def is_users_own(self) -> bool:
+        """Whether a user's program registered it with timm, so that no other program knows its name."""
+        return timm.is_model(self.name) and not model_entrypoint(self.name).__module__.startswith("timm.")
+
+    @property
     def opens_in_timm(self) -> bool:
         return not self.small_stem and self.name not in ("resnet50x2", VGGFACE2, FULLY_DILATED)
 
@@ -79,7 +85,8 @@ def check_name(name: str) -> None:
     if name not in _EXTRA_FORMS and not timm.is_model(name):
         raise UserError(
             f"--backbone is {name!r}, which timm does not know."
-            f"{did_you_mean(name, [*_EXTRA_FORMS, *timm.list_models()])} timm.list_models() gives the names."
+            f"{did_you_mean(name, [*_EXTRA_FORMS, *timm.list_models()])} timm.list_models() gives the names. "
+            "A network of your own must first be registered, with timm.models.register_model."
         )
     if "." in name:
         raise UserError(
@@ -107,7 +114,9 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
             f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
             "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
         ) from error
-    backbone.form_name, backbone.input_channels = spec.name, spec.channels
+    backbone.form_name = spec.name
+    backbone.input_channels = spec.channels
+    backbone.has_small_stem = spec.small_stem
     if eps := json.loads(spec.arguments or "{}").get(NORM_EPS):
         for norm in (part for part in backbone.modules() if isinstance(part, nn.LayerNorm)):
             norm.eps = eps
@@ -119,7 +128,7 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
     if spec.name == VGGFACE2:
         _give_vggface2_form(backbone)
     if spec.small_stem:
-        name, first = _first_convolution(backbone)
+        name, first = first_convolution(backbone)
         backbone.set_submodule(
             name, _convolution(spec.channels, first.out_channels, 3, stride=1, bias=first.bias is not None)
         )
@@ -130,11 +139,16 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
 
 def name_of(backbone: Any) -> str:
     """As --backbone has it."""
-    return str(getattr(backbone, "form_name", None) or backbone.pretrained_cfg["architecture"])
+    timm_name = getattr(backbone, "pretrained_cfg", {}).get("architecture")
+    return str(getattr(backbone, "form_name", None) or timm_name or type(backbone).__name__)
 
 
 def channels_of(backbone: Any) -> int:
     return getattr(backbone, "input_channels", 3)
+
+
+def has_small_stem(backbone: Any) -> bool:
+    return getattr(backbone, "has_small_stem", False)
 
 
 def _give_vggface2_form(resnet: Any) -> None:
@@ -147,13 +161,13 @@ def _give_vggface2_form(resnet: Any) -> None:
 
 def reverse_colour_order(backbone: nn.Module) -> None:
     """Afterwards it gives for RGB what it gave for BGR."""
-    kernel = _first_convolution(backbone)[1].weight.data
+    kernel = first_convolution(backbone)[1].weight.data
     kernel.copy_(kernel.flip(1))
 
 
 def choose_channels(backbone: Any, chosen: Sequence[int], channels: int) -> None:
     """Afterwards it takes that many channels, and gives what it gave for the `chosen` three as RGB."""
-    first = _first_convolution(backbone)[1]
+    first = first_convolution(backbone)[1]
     kernel = first.weight.new_zeros(len(first.weight), channels, *first.kernel_size)
     first.weight.data = kernel.index_add(1, torch.tensor(chosen), first.weight.data)
     first.in_channels = backbone.input_channels = channels
@@ -189,7 +203,7 @@ def _has_stride(spec: BackboneSpec) -> bool:
                 256 // create_backbone(spec).eval().forward_features(torch.empty(1, spec.channels, 256, 256)).shape[-1]
                 == spec.output_stride
             )
-    except (UserError, RuntimeError, AssertionError):
+    except (UserError, RuntimeError, AssertionError, AttributeError):
         return False
 
 
@@ -207,7 +221,7 @@ def _convolution(channels: int, width: int, kernel_size: int, stride: int, bias:
     return convolution
 
 
-def _first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
+def first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Conv2d) and module.in_channels == channels_of(backbone):
             return name, module
@@ -218,4 +232,4 @@ def _stem_stride(architecture: str) -> int:
     """The downsampling that a small stem removes."""
     with torch.device("meta"):
         backbone = timm.create_model(architecture, num_classes=0)
-    return _first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)
+    return first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)

@@ -1,11 +1,11 @@
 """What a backbone gives for a batch of images, the same way for ConvNets, Swins and ViTs."""
 
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import PatchEmbed
 from timm.models import SwinTransformer, SwinTransformerV2, VisionTransformer
 from torch import Tensor, nn
 
@@ -13,7 +13,8 @@ from ssl_models.errors import UserError
 from ssl_models.nn.backbones import channels_of, name_of
 from ssl_models.nn.precision import at_least_float32
 
-log = logging.getLogger(__name__)
+_SMALLEST_PATCH = 8
+"""Finer patches, such as a Swin's, lose no more of the border than any strided convolution does."""
 
 
 class Features:
@@ -48,6 +49,24 @@ class Features:
         return self._output[:, : self._prefixes] if self._output.ndim == 3 else self.map[:, 0, :0]
 
 
+class _ModuleFeatures(Features):
+    """The features of a user's module that has no `forward_head`, and perhaps no `forward_features` either."""
+
+    def __init__(self, backbone: Any, images: Tensor) -> None:
+        has_map = hasattr(backbone, "forward_features")
+        super().__init__(backbone, backbone.forward_features(images) if has_map else images.new_empty(0))
+        self._images = images
+
+    @property
+    def pooled(self) -> Tensor:
+        return self._backbone(self._images)
+
+
+def pools_a_map(backbone: Any) -> bool:
+    """Whether it has timm's two steps, to a feature map and from there to the pooled vector."""
+    return hasattr(backbone, "forward_features") and hasattr(backbone, "forward_head")
+
+
 def features(backbone: Any, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | float = 0) -> Features:
     """Of (B, 3, H, W) images of any size. The map covers the whole image.
 
@@ -61,6 +80,8 @@ def features(backbone: Any, images: Tensor, mask: Tensor | None = None, mask_tok
     if isinstance(backbone, SwinTransformer | SwinTransformerV2) and not _is_built_for(backbone, images):
         _allow_any_size(backbone)
         images = _in_whole_cells(images, (32, 32))
+    if not pools_a_map(backbone):
+        return _ModuleFeatures(backbone, images)
     return Features(backbone, backbone.forward_features(images))
 
 
@@ -77,10 +98,21 @@ def patch_of(backbone: Any) -> int:
 
 def patch_misfit(backbone: Any, size: int, flag: str = "--image-size") -> str | None:
     """What to tell a user, if a ViT's patches do not divide the size."""
-    below, patch = size - size % patch_of(backbone), patch_of(backbone)
+    patch = _side_of_patches(backbone)
+    if size % patch == 0:
+        return None
+    below = size - size % patch
     nearest = " or ".join(str(x) for x in (below, below + patch) if x)
-    problem = f"{flag} is {size}, which the {patch}-pixel patches of {name_of(backbone)} do not divide. Use {nearest}."
-    return None if below == size else problem
+    return f"{flag} is {size}, which the {patch}-pixel patches of {name_of(backbone)} do not divide. Use {nearest}."
+
+
+def _side_of_patches(backbone: Any) -> int:
+    """The side of the patches into which any kind of ViT cuts an image, leaving out the rest. 1 for other networks."""
+    stem = getattr(backbone, "patch_embed", None)
+    if patch_of(backbone) > 1 or not isinstance(stem, PatchEmbed):
+        return patch_of(backbone)
+    side = stem.patch_size[0]
+    return side if side >= _SMALLEST_PATCH and not stem.dynamic_img_pad else 1
 
 
 def _in_whole_cells(images: Tensor, cell: tuple[int, int]) -> Tensor:
@@ -139,11 +171,15 @@ def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int
 
 
 def prepare_for_pooled_training(backbone: Any, image_size: int, whole_patches: bool = False) -> int:
-    """The same for its pooled features. With `whole_patches`, a size that wastes pixels is refused."""
-    if problem := patch_misfit(backbone, image_size):
-        if whole_patches:
-            raise UserError(problem)
-        log.warning(f"{problem} As it is, the network does not see the last rows and columns.")
+    """The same for its pooled features.
+
+    A size at which a ViT would not see the last rows and columns is refused. Unless `whole_patches` is set, the size
+    that the architecture was published for is always taken, such as SigLIP's 384 pixels for patches of 14.
+    """
+    published_size = getattr(backbone, "pretrained_cfg", {}).get("input_size", [None])[-1]
+    problem = patch_misfit(backbone, image_size)
+    if problem and (whole_patches or image_size != published_size):
+        raise UserError(problem)
     return _try(backbone, backbone, image_size, "--image-size is {}")
 
 

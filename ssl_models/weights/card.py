@@ -33,19 +33,33 @@ def loading_snippet(path: Path | str, description: Description) -> str:
 
 
 def backbone_card(description: Description) -> str:
-    in_timm = description.backbone.opens_in_timm
+    spec = description.backbone
     use = (
         'From inside this folder, or with its Hub id in place of ".":\n\n'
         f"```python\n{loading_snippet('.', description)}\n```\n\n"
         "`backbone.preprocess(image)` prepares a Pillow image or a file for it.\n"
-        + (_IN_TIMM if in_timm else "\ntimm cannot express this form, so only `ssl_models.load` opens it.")
     )
-    return model_card(description, "timm" if in_timm else "ssl_models", use)
+    if spec.is_users_own:
+        use += f"\n`{spec.name}` is not part of timm, so first run the code that registers it there."
+        return model_card(description, "ssl_models", use)
+    if not spec.opens_in_timm:
+        use += "\ntimm cannot express this form, so only `ssl_models.load` opens it."
+        return model_card(description, "ssl_models", use)
+    return model_card(description, "timm", use + _IN_TIMM)
+
+
+def tile_advice(tile_size: int) -> str:
+    """What to tell the users of a backbone that was trained on tiles."""
+    return (
+        f"It was trained on tiles of {tile_size}x{tile_size} pixels. Do not shrink a larger scene: cut it into such "
+        "tiles, and prepare each as an image."
+    )
 
 
 def model_card(description: Description, library: str, use: str) -> str:
     trained = f", trained with {description.method}" if description.method else ""
     steps = f", after {description.step:,} steps" if description.step else ""
+    stored = description.to_json()
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags: [ssl_models]\n---",
         f"# {description.backbone.name}{trained}",
@@ -54,9 +68,9 @@ def model_card(description: Description, library: str, use: str) -> str:
         f"## Use\n\n{use}",
         f"## Preprocessing\n\n{_preprocessing(description)}",
         _scores(description),
-        _listing("Derived from", {"origins": description.origins or None}),
-        _listing("Data", description.data),
-        _listing("Settings", description.settings),
+        _listing("Derived from", {"origins": stored["origins"] or None}),
+        _listing("Data", stored["data"]),
+        _listing("Settings", stored["settings"]),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
@@ -79,6 +93,8 @@ def _preprocessing(description: Description) -> str:
             f"from 1, each clipped and scaled to 0..1: {ranges}. A pixel without data takes its band's mean. "
             f"`preprocess` does all this, and timm's own transform does not.\n\n{text}"
         )
+    if description.tile_size:
+        text += f"\n\n{tile_advice(description.tile_size)}"
     if stride:
         text += (
             f"\n\nThe feature map has one cell for every {stride} pixels. A network built with another stride loads "

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,23 +47,25 @@ def backbone_files(tensors: Mapping[str, Tensor], description: Description) -> d
 def _config(description: Description) -> str:
     spec = description.backbone
     architecture, arguments = spec.timm_arguments()
-    size = description.preprocessing.image_size
     with torch.device("meta"):
         backbone = create_backbone(spec).eval()
-        # The VGGFace2 form gives more features for larger images.
-        width = (
-            backbone(torch.empty(1, spec.channels, size, size)).shape[1]
-            if spec.name == VGGFACE2 and size > 194
-            else None
-        )
     config = {
         # A form that timm cannot build gets a name that timm refuses, not the nearest one that it would misload.
         "architecture": architecture if spec.opens_in_timm else f"ssl_models_{spec.name}",
         "num_classes": 0,
-        "num_features": width or backbone.num_features,
+        "num_features": _width(backbone, description),
         **({"model_args": arguments} if arguments and spec.opens_in_timm else {}),
         "pretrained_cfg": timm_config(backbone, description.preprocessing),
         **({"values": description.preprocessing.to_json()["values"]} if description.preprocessing.values else {}),
         "format_version": FORMAT_VERSION,
     }
     return json.dumps(config, indent=2) + "\n"
+
+
+def _width(backbone: Any, description: Description) -> int | None:
+    """The number of pooled features of a backbone on the meta device. A user's own module need not state it."""
+    spec = description.backbone
+    size = description.preprocessing.image_size
+    if spec.name == VGGFACE2 and size > 194:  # This form gives more features for larger images.
+        return backbone(torch.empty(1, spec.channels, size, size, device="meta")).shape[1]
+    return getattr(backbone, "num_features", None)

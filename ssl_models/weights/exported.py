@@ -12,7 +12,8 @@ from ssl_models.errors import UserError, check_format_version
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.outputs import kinds_in
 from ssl_models.weights import from_transformers
-from ssl_models.weights.files import FILE_NAME, Description, find_weights, read_weights, stored_parts
+from ssl_models.weights.files import FILE_NAME, Description, read_weights, stored_parts
+from ssl_models.weights.folders import find_weights, is_transformers_config, read_config, read_found_weights
 from ssl_models.weights.names import (
     DETECTRON2_NAMES,
     MMDETECTION_DEEP_STEM_NAMES,
@@ -35,14 +36,15 @@ _RULES: dict[str, Rules] = {
 
 
 def read_stored(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description | None]:
-    """With timm's names. There is no description for a safetensors file that is neither ours nor transformers'."""
+    """With timm's names. There is no description for weights that are neither ours nor transformers'."""
     path = Path(location).expanduser()
     folder = path if path.is_dir() else path.parent
     if "an export" in kinds_in(folder) and (found := _read_export(folder, path)):
         return found
     file = find_weights(location)
-    tensors, description = read_weights(file)
-    if description is None and (config := from_transformers.read_config(file)):
+    tensors, description = read_found_weights(file)
+    config = {} if description else read_config(file)
+    if is_transformers_config(config):
         return file, *from_transformers.convert(config, file, tensors)
     return file, tensors, description
 
@@ -64,7 +66,8 @@ def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], De
         theirs, own = read_weights(file)
         if own is not None:
             return None
-        if (config := from_transformers.read_config(file)) and config["model_type"] != "resnet":
+        config = read_config(file)
+        if is_transformers_config(config) and config["model_type"] != "resnet":
             tensors, converted = from_transformers.convert(config, file, theirs)
             return file, tensors, replace(description, settings=converted.settings)
     else:

@@ -1,12 +1,11 @@
-"""`model.safetensors`, on disk or on the Hub: tensors, and in its metadata how to rebuild the network."""
+"""`model.safetensors`: tensors, and in its metadata how to rebuild the network."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,9 +20,9 @@ from ssl_models.migrations.weights import upgrade_description
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SWINS, fresh_last_norm
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.weights.hub import is_hub_id
+from ssl_models.weights.paths import without_folders
 
-_HUB_ID = re.compile(r"(hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
-_FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
 _NESTED_STEM = re.compile(r"\bconv1\.([01]\.[01]|2)\.(?=\w+$)")
 _STEM_LAYERS = {"0.0": 0, "0.1": 1, "1.0": 3, "1.1": 4, "2": 6}
 FORMAT_VERSION = 2
@@ -35,35 +34,8 @@ _FOR_NO_IMAGES = Preprocessing.for_size(224)
 Kind = Literal["backbone", "multitask", "video"]
 
 
-def is_hub_id(location: object) -> bool:
-    """Text such as `owner/name` or `owner/name@revision`, unless a folder `owner` exists here."""
-    if not isinstance(location, str) or not (match := _HUB_ID.fullmatch(location)):
-        return False
-    return bool(match[1]) or not (location.endswith(_FILE_ENDINGS) or Path(match["owner"]).exists())
-
-
 def absolute_or_hub_id(location: str) -> str:
     return location if is_hub_id(location) else str(Path(location).expanduser().absolute())
-
-
-def download(location: str) -> Path:
-    """The folder in the Hub's cache. Only the weights, their configs and their card are fetched."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    repository, _, revision = location.removeprefix("hf-hub:").partition("@")
-    try:  # File by file, as transformers and timm fetch them. Some mirrors cannot list a repository.
-        folder = Path(hf_hub_download(repository, FILE_NAME, revision=revision or None)).parent
-        for name in ("config.json", "preprocessor_config.json", "README.md"):
-            with suppress(EntryNotFoundError):  # Whatever needs such a file says that it is missing.
-                hf_hub_download(repository, name, revision=folder.name)
-        return folder
-    except Exception as error:  # The Hub's client and its HTTP library share no base class.
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise UserError(
-            f"{location} does not exist here, so it was taken for a Hub id, and could not be fetched: {cause}\n"
-            "Check the path or the id; a private model needs `hf auth login`."
-        ) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +51,7 @@ class Description:
     """A video encoder has none, and its `backbone` only names it."""
     step: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those that shaped the weights."""
+    """Those that shaped the weights. A path among them is stored as its last name."""
     val_loss: float | None = None
     """Set for the weights in a run's `best/`."""
     overall: float | None = None
@@ -93,6 +65,11 @@ class Description:
     origins: list[dict[str, str]] = field(default_factory=list)
     """The trained networks that these derive from: the "role", "name", "library" and "licence" of each."""
 
+    @property
+    def tile_size(self) -> int | None:
+        """The side of the tiles into which its run cut large images, if it did."""
+        return self.settings.get("tile_size")
+
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Those of a checkpoint that a finished run's file holds."""
         return tensors
@@ -102,18 +79,15 @@ class Description:
         return None
 
     def for_backbone_alone(self) -> "Description":
-        """That is what gets shared, so it names no folder of this machine."""
-        settings = {
-            name: Path(x).name if isinstance(x, str) and x[:1] == "/" else x for name, x in self.settings.items()
-        }
-        return replace(self, kind="backbone", prefix="", settings=settings, network={}, overall=None)
+        return replace(self, kind="backbone", prefix="", network={}, overall=None)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the form that weights, model cards and exports store. It names no folder of this machine."""
+        parts = {"backbone": self.backbone.to_json(), "preprocessing": self.preprocessing.to_json()}
+        return without_folders(asdict(self)) | parts
 
     def to_metadata(self) -> dict[str, str]:
-        stored: dict[str, Any] = asdict(self) | {
-            "backbone": self.backbone.to_json(),
-            "preprocessing": self.preprocessing.to_json(),
-        }
-        return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(stored)}
+        return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(self.to_json())}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "Description | None":
@@ -171,18 +145,6 @@ def digest(tensors: Mapping[str, Tensor], description: Description, stored: str 
 
 def _contents(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
     return (tensor.cpu().numpy().tobytes() for tensor in tensors.values())
-
-
-def find_weights(path: str | PathLike[str]) -> Path:
-    path = download(str(path)) if is_hub_id(path) else Path(path).expanduser()
-    file = path / FILE_NAME if path.is_dir() else path
-    if file.is_file():
-        return file
-    if steps := sorted(path.glob("checkpoints/step-*"), key=lambda folder: (len(folder.name), folder.name)):
-        raise UserError(f"The run in {path} has not finished. To use its newest checkpoint, give {steps[-1]}.")
-    raise UserError(
-        f"{file} does not exist. Give a run's folder, its backbone folder, a checkpoint or a safetensors file."
-    )
 
 
 def read_weights(file: Path) -> tuple[dict[str, Tensor], Description | None]:

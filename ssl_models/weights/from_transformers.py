@@ -1,10 +1,8 @@
 """A folder in transformers' format, as the timm network that gives the same features. transformers is not imported."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +12,9 @@ from torch import Tensor
 from ssl_models.errors import UserError
 from ssl_models.nn.backbones import NORM_EPS, RESNET_BLOCKS, BackboneSpec, fit_size
 from ssl_models.nn.swins import SHORT_NAMES, SWINS, merged_at_start
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import Description
-from ssl_models.weights.names import Rules, renamed
-
-log = logging.getLogger(__name__)
+from ssl_models.weights.image_processors import read_preprocessing
+from ssl_models.weights.names import Rules, renamed, with_class_position_in_token
 
 Config = Mapping[str, Any]
 Form = tuple[str, dict[str, Any]]
@@ -38,16 +34,21 @@ _ONLY = {
 _BLOCK_NAMES: Rules = [
     (r"\.layernorm_before", ".norm1"),
     (r"\.layernorm_after", ".norm2"),
-    (r"\.attention\.output\.dense", ".attn.proj"),
+    (r"\.attention\.(output\.dense|o_proj)", ".attn.proj"),
+    (r"\.attention\.q_proj", ".attn.query"),
+    (r"\.attention\.k_proj", ".attn.key"),
+    (r"\.attention\.v_proj", ".attn.value"),
+    (r"\.attention\.relative_position_bias\.", ".attn."),
     (r"\.attention\.(attention|self)\.", ".attn."),
     (r"\.(intermediate\.dense|mlp\.weights_in)", ".mlp.fc1"),
-    (r"\.(output\.dense|mlp\.weights_out)", ".mlp.fc2"),
+    (r"\.(output\.dense|mlp\.weights_out|mlp\.down_proj)", ".mlp.fc2"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^layernorm", "norm"),
 ]
+"""For the names in published files, and for those of transformers' modules, which it can also save."""
 _VIT_NAMES: Rules = [
     *_BLOCK_NAMES,
-    (r"^encoder\.layer\.", "blocks."),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
     (r"\.layer_scale(\d)\.lambda1", r".ls\1.gamma"),
     (r"^embeddings\.cls_token", "cls_token"),
     (r"^embeddings\.register_tokens", "reg_token"),
@@ -75,6 +76,10 @@ _CONVNEXT_NAMES: Rules = [
     (r"\.layer_scale_parameter", ".gamma"),
     (r"^layernorm", "head.norm"),
 ]
+_JOINED_LAYERS = {
+    ".attn.qkv.": (".attn.query.", ".attn.key.", ".attn.value."),
+    ".mlp.fc1.": (".mlp.gate_proj.", ".mlp.up_proj."),
+}
 _NOT_OF_THE_BACKBONE = re.compile(r"^(classifier|pooler|decoder)\.|mask_token$|relative_position_index$")
 
 
@@ -147,12 +152,11 @@ _TYPES: dict[str, tuple[Callable[[Config], Form], Rules]] = {
 }
 
 
-def read_config(file: Path) -> Config | None:
-    """The config.json beside the weights, if it is transformers'. One that wraps a timm model is timm's."""
-    with suppress(OSError, ValueError, TypeError):
-        config = json.loads(file.with_name("config.json").read_bytes())
-        return config if "model_type" in config and "architecture" not in config else None
-    return None
+def spec_of(config: Config) -> BackboneSpec:
+    """Return the timm network that equals the one in a config, without an image size."""
+    form, _ = _TYPES[config["model_type"]]
+    name, arguments = form(config)
+    return BackboneSpec(name=name, arguments=json.dumps(arguments, sort_keys=True) if arguments else "")
 
 
 def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Description]:
@@ -162,9 +166,9 @@ def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[d
     for name, values in (_ONLY | {"hidden_act": ("relu" if kind == "resnet" else "gelu",)}).items():
         if config.get(name, values[0]) not in values:
             raise UserError(f"{file} holds a {kind} whose {name} is {config[name]}, and only {values[0]} can be read.")
-    form, names = _TYPES[kind]
+    _, names = _TYPES[kind]
     try:
-        (name, arguments), preprocessing = form(config), _preprocessing(config, file)
+        spec = spec_of(config)
         plain = renamed(theirs, [(rf"^({kind}|backbone)\.", "")])
         kept = {
             key: x.float() if x.is_floating_point() else x
@@ -172,12 +176,11 @@ def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[d
             if not _NOT_OF_THE_BACKBONE.search(key)
         }
         tensors = _joined(merged_at_start(renamed(kept, names)))
+        if "reg_token" in tensors:
+            tensors = with_class_position_in_token(tensors)
     except (KeyError, TypeError, ValueError, ZeroDivisionError, RuntimeError) as error:
         raise UserError(f"{file.parent} is no whole {kind} of transformers ({error!r}). Download it again.") from None
-    if "reg_token" in tensors:  # timm then gives the class token no position of its own.
-        first, tensors["pos_embed"] = tensors["pos_embed"][:, :1], tensors["pos_embed"][:, 1:]
-        tensors["cls_token"] = tensors["cls_token"] + first
-    spec = BackboneSpec(name=name, arguments=json.dumps(arguments, sort_keys=True) if arguments else "")
+    preprocessing = read_preprocessing(file.parent, config)
     return tensors, Description(
         method="",
         backbone=fit_size(spec, preprocessing.image_size),
@@ -188,38 +191,9 @@ def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[d
 
 
 def _joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With query, key and value as one layer."""
-    for name in [name for name in tensors if ".attn.query." in name]:
-        parts = [tensors.pop(name.replace("query", part)) for part in ("query", "key", "value")]
-        tensors[name.replace("query", "qkv")] = torch.cat(parts)
+    """Join the layers that timm holds as one: query, key and value, and the two halves of a gated MLP."""
+    for joined, parts in _JOINED_LAYERS.items():
+        for first in [name for name in tensors if parts[0] in name]:
+            pieces = [tensors.pop(first.replace(parts[0], part)) for part in parts]
+            tensors[first.replace(parts[0], joined)] = torch.cat(pieces)
     return tensors
-
-
-def _preprocessing(config: Config, file: Path) -> Preprocessing:
-    """As its image processor: a squash, or a resize and a central crop."""
-    if not (stored := file.with_name("preprocessor_config.json")).is_file():
-        log.warning(f"{file.parent} has no {stored.name}, so ImageNet's way to prepare images is assumed.")
-        return Preprocessing.for_size(
-            224 if config["model_type"].startswith("dinov2") else config.get("image_size", 224)
-        )
-    own = json.loads(stored.read_bytes())
-
-    def side(size: Any) -> int:
-        return int(size.get("shortest_edge") or size["height"] if isinstance(size, dict) else size)
-
-    resized, is_convnext = side(own["size"]), "crop_pct" in own
-    size = side(own["crop_size"]) if own.get("do_center_crop") else resized
-    if is_convnext:
-        is_squashed, share = resized >= 384, own["crop_pct"] if resized < 384 else 1
-    else:
-        is_squashed = "shortest_edge" not in own["size"] if isinstance(own["size"], dict) else size == resized
-        share = min(size / resized, 1)
-    normalizes = own.get("do_normalize", True)
-    return Preprocessing(
-        image_size=size,
-        crop_share=share,
-        mean=tuple(own["image_mean"]) if normalizes else (0, 0, 0),
-        std=tuple(own["image_std"]) if normalizes else (1, 1, 1),
-        interpolation="bicubic" if own.get("resample") == 3 else "bilinear",
-        crop_mode="squash" if is_squashed else "center",
-    )

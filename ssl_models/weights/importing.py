@@ -1,6 +1,7 @@
 """What the readers of other programs' checkpoints share. Each method keeps its own in its folder."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ _RESNETS = (
     *(f"resnet{depth}{form}" for form in ("", "d") for depth in (50, 18, 34, 101, 152)),
     *("resnet50x2", "resnext50_32x4d", "resnext101_32x8d", "resnext152_32x8d", "wide_resnet50_2", "wide_resnet101_2"),
 )
+_CLASSIFIER = re.compile(r"((teacher_)?backbone\.)?fc\.")
 
 
 class Mismatch(Exception):
@@ -63,23 +65,31 @@ def find_resnet(tensors: Mapping[str, Tensor]) -> BackboneSpec:
 
 
 def without_classifier(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if "fc" not in name.split(".")}
+    return {name: tensor for name, tensor in tensors.items() if not _CLASSIFIER.match(name)}
 
 
 def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor], allow_spare: bool = True) -> None:
-    """Every tensor of `model` must be there, except BatchNorm's counters."""
-    tensors, own = without_classifier(tensors) if allow_spare else tensors, model.state_dict()
+    """Load every tensor of `model`. Only BatchNorm's counters may be missing.
+
+    With `allow_spare`, the file may also hold a classifier, and parts that `model` lacks altogether. A spare tensor
+    inside one of its parts is always a mismatch, since that part would give other outputs without it.
+    """
+    if allow_spare:
+        tensors = without_classifier(tensors)
     offered = _shapes(tensors)
-    for name, shape in _shapes(own).items():
+    wanted = _shapes(model.state_dict())
+    for name, shape in wanted.items():
         if offered.get(name) != shape:
             found = f"has the shape {offered[name]} and not {shape}" if name in offered else "is missing"
             raise Mismatch(f"the tensor for {name} {found}")
         if not tensors[name].float().isfinite().all():
             raise Mismatch(f"the tensor for {name} is not finite")
-    if spare := sorted(set(tensors) - set(own)):
-        if not allow_spare:
-            raise Mismatch(f"{len(spare)} tensor(s) are no part of that network, such as {spare[0]}")
-        log.warning(f"{len(spare)} tensor(s) are no part of that network, and are left out: {', '.join(spare[:8])}")
+    spare = sorted(offered.keys() - wanted.keys())
+    refused = [name for name in spare if not allow_spare or hasattr(model, name.partition(".")[0])]
+    if refused:
+        raise Mismatch(f"{len(refused)} tensor(s) are no part of that network, such as {refused[0]}")
+    if spare:
+        log.info(f"{len(spare)} tensor(s) lie outside that network, and are left out: {', '.join(spare[:8])}")
     model.load_state_dict(tensors, strict=False)
 
 

@@ -16,6 +16,9 @@ from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.exported import read_stored
 from ssl_models.weights.files import Description, backbone_tensors
 
+ANTIALIAS_POSITIONS = "antialias_positions"
+"""The setting by which imported weights say how their program resizes position embeddings."""
+
 
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
     file, tensors, description = read_stored(path)
@@ -47,7 +50,8 @@ def with_fitted_positions(
     prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
     if positions.ndim != 3 or math.sqrt(max(positions.shape[1] - prefixes, 0)) % 1:
         return dict(tensors)
-    antialias = description is None or description.settings.get("model_type") not in ("vit", "dinov2")
+    settings = description.settings if description else {}
+    antialias = settings.get(ANTIALIAS_POSITIONS, settings.get("model_type") not in ("vit", "dinov2"))
     fitted = resample_abs_pos_embed(positions, vit.patch_embed.grid_size, None, prefixes, antialias=antialias)
     return {**tensors, "pos_embed": fitted}
 
@@ -57,7 +61,7 @@ def timm_config(backbone: Any, preprocessing: Preprocessing) -> dict[str, Any]:
     # Given the name of the first convolution, timm takes its weights for RGB ones, and drops any others.
     kept = ("classifier", "fixed_input_size", *["first_conv"] * (preprocessing.channels == 3))
     return {
-        **{name: value for name, value in backbone.pretrained_cfg.items() if name in kept},
+        **{name: value for name, value in getattr(backbone, "pretrained_cfg", {}).items() if name in kept},
         "num_classes": 0,
         "input_size": [preprocessing.channels, preprocessing.image_size, preprocessing.image_size],
         "interpolation": preprocessing.interpolation,

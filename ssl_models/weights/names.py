@@ -1,4 +1,4 @@
-"""The names that other libraries give our tensors in an export."""
+"""The names that other libraries and programs give our tensors."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -50,6 +50,12 @@ DETECTRON2_NAMES = [
     (r"downsample\.1", "shortcut.norm"),
 ]
 MMDETECTION_DEEP_STEM_NAMES = [(r"^conv1\.", "stem."), (r"^bn1\.", "stem.7.")]
+_FROM_DINOV2_NAMES = [
+    (r"^blocks\.\d+\.(?=\d+\.)", "blocks."),  # Training groups the blocks in chunks, in which they keep their numbers.
+    (r"\.mlp\.w12\.", ".mlp.fc1."),
+    (r"\.mlp\.w3\.", ".mlp.fc2."),
+    (r"^register_tokens$", "reg_token"),
+]
 
 
 def renamed(tensors: Mapping[str, Tensor], rules: Rules) -> dict[str, Tensor]:
@@ -57,3 +63,20 @@ def renamed(tensors: Mapping[str, Tensor], rules: Rules) -> dict[str, Tensor]:
     for pattern, replacement in rules:
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     return dict(tensors)
+
+
+def is_from_dinov2(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether they are a ViT of the DINOv2 authors' program. Other programs' mask tokens have three dimensions."""
+    return {"mask_token", "cls_token", "pos_embed"} <= tensors.keys() and tensors["mask_token"].ndim == 2
+
+
+def from_dinov2(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a ViT of the DINOv2 authors' program as timm holds it. The mask token stays among the tensors."""
+    converted = renamed(tensors, _FROM_DINOV2_NAMES)
+    return with_class_position_in_token(converted) if "register_tokens" in tensors else converted
+
+
+def with_class_position_in_token(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """timm's DINOv2 with registers has position embeddings for the patches alone."""
+    positions = tensors["pos_embed"].float()
+    return {**tensors, "cls_token": tensors["cls_token"] + positions[:, :1], "pos_embed": positions[:, 1:]}

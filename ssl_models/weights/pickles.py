@@ -6,7 +6,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,17 @@ INERT = (
 """What programs store beside their tensors, such as their settings. Each is read as an object that does nothing."""
 
 
+class Pickled(NamedTuple):
+    tensors: dict[str, Tensor]
+    arguments: dict[str, str]
+    """The texts among the command-line arguments that its program stored beside them."""
+
+
 def read_pickled_tensors(file: Path) -> dict[str, Tensor]:
+    return read_pickled(file).tensors
+
+
+def read_pickled(file: Path) -> Pickled:
     try:
         with file.open("rb") as stream:
             start = stream.read(32)
@@ -34,13 +44,23 @@ def read_pickled_tensors(file: Path) -> dict[str, Tensor]:
     if start[8:10] == b'{"':
         raise UserError(f"{file} is a safetensors file, which needs no import. Give it as --weights.")
     if not start.startswith(_TORCH_STARTS):
-        return read_numpy_pickle(file)
+        return Pickled(read_numpy_pickle(file), {})
     stored = _load(file)
-    for key in ("model", "state_dict"):
+    arguments = _arguments(stored)
+    for key in ("model", "state_dict", "teacher"):
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
     entries = stored.items() if isinstance(stored, Mapping) else ()
-    return {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
+    tensors = {name: value for name, value in entries if isinstance(name, str) and isinstance(value, Tensor)}
+    return Pickled(tensors, arguments)
+
+
+def _arguments(stored: Any) -> dict[str, str]:
+    """Return the texts of the first `argparse.Namespace` at the top of a checkpoint."""
+    for entry in stored.values() if isinstance(stored, Mapping) else ():
+        if isinstance(entry, Recorded) and isinstance(entry.state, dict):
+            return {name: value for name, value in entry.state.items() if isinstance(value, str)}
+    return {}
 
 
 def _load(file: Path) -> Any:

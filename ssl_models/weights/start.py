@@ -1,11 +1,7 @@
 """Any weights that a user names, and the backbone that they go into."""
 
-import json
 import logging
-import re
-from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -13,8 +9,6 @@ from typing import Any, TypeVar
 
 import timm
 import torch
-import yaml
-from huggingface_hub.repocard import metadata_load
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
 
@@ -27,24 +21,23 @@ from ssl_models.nn.backbones import (
     channels_of,
     check_stride,
     create_backbone,
+    first_convolution,
     fit_size,
     fit_stride,
+    has_small_stem,
     name_of,
     reverse_colour_order,
 )
-from ssl_models.nn.swins import with_fitted_windows
+from ssl_models.nn.swins import merged_at_start, with_fitted_windows
 from ssl_models.outputs import kinds_in
 from ssl_models.preprocessing import Preprocessing, PreprocessingName
 from ssl_models.weights.exported import read_stored
-from ssl_models.weights.files import (
-    Description,
-    absolute_or_hub_id,
-    backbone_tensors,
-    find_weights,
-    unwrapped,
-    with_prefix,
-)
+from ssl_models.weights.files import Description, absolute_or_hub_id, backbone_tensors, unwrapped, with_prefix
+from ssl_models.weights.folders import find_weights, is_timm_config, read_config, read_licence
+from ssl_models.weights.from_timm import timm_preprocessing, timm_spec
 from ssl_models.weights.loading import with_fitted_positions
+from ssl_models.weights.matching import best_prefix, inside_backbone, is_derived, refuse_misfit, resized_kernel
+from ssl_models.weights.names import from_dinov2, is_from_dinov2
 from ssl_models.weights.pickles import read_numpy_pickle
 
 log = logging.getLogger(__name__)
@@ -53,11 +46,6 @@ C = TypeVar("C", bound=BackboneConfig)
 
 DEFAULT_BACKBONE = "resnet18"
 _POOLED_CELLS = 2
-_LEAST_MATCH = 0.9
-_NOT_OF_THE_FORM = re.compile(
-    r"num_classes|in_chans|img_size|output_stride|features_only|out_indices|\w*drop\w*_rate"  # We choose these.
-    r"|pretrained\w*|checkpoint_path|cache_dir|device|dtype|scriptable|exportable|no_jit"  # These say how to load.
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,20 +78,30 @@ def read_starting_weights(location: str) -> StartingWeights:
         file, tensors, description = path, read_numpy_pickle(find_weights(location)), None
     else:
         file, tensors, description = read_stored(location)
-    location = absolute_or_hub_id(location)
-    weights = StartingWeights(location=location, tensors=tensors, description=description, licence=_licence(file))
+    licence = read_licence(location, file)
+    return replace(_identified(absolute_or_hub_id(location), file, tensors, description), licence=licence)
+
+
+def _identified(
+    location: str, file: Path, tensors: dict[str, Tensor], description: Description | None
+) -> StartingWeights:
+    """Return the weights with the network and preprocessing that they, or a timm config beside them, tell of."""
+    weights = StartingWeights(location=location, tensors=tensors, description=description)
     if description:
         return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
     if has_vggface2_classifier(tensors):
         return replace(
             weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=Preprocessing.named("vggface2", 224)
         )
+    config = read_config(file)
+    if not is_timm_config(config):
+        return weights
     try:
-        config = json.loads(file.with_name("config.json").read_bytes())
-        spec = _timm_spec(config["architecture"], config.get("model_args") or {}, location)
-        return replace(weights, backbone=spec, preprocessing=_timm_preprocessing(config.get("pretrained_cfg", config)))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return weights  # Not a timm folder.
+        spec = timm_spec(config, _with_timm_names(tensors), location)
+        preprocessing = timm_preprocessing(config.get("pretrained_cfg", config))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"The config.json beside {file} is not as timm writes it ({error!r}). Copy it again.") from None
+    return replace(weights, backbone=spec, preprocessing=preprocessing)
 
 
 def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
@@ -113,7 +111,8 @@ def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tenso
     if description is not None:
         return file, tensors, description
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
-        return file, *_as_backbone(read_starting_weights(str(location if is_timm_name else file)))
+        weights = _from_timm(str(location)) if is_timm_name else _identified(str(file), file, tensors, None)
+        return file, *_as_backbone(weights)
 
 
 def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], Description]:
@@ -126,26 +125,6 @@ def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], Descripti
     backbone = create_backbone(spec)
     load_matching(backbone, weights, weights.preprocessing, whole=True)
     return backbone.state_dict(), Description(method="", backbone=spec, prefix="", preprocessing=weights.preprocessing)
-
-
-def _licence(file: Path) -> str | None:
-    """As the model card beside it says."""
-    with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-        card = metadata_load(file.with_name("README.md")) or {}
-        return str(card.get("license_name") or card.get("license") or "") or None
-    return None
-
-
-def _timm_spec(architecture: str, arguments: Mapping[str, Any], location: str) -> BackboneSpec:
-    if arguments.get("in_chans", 3) != 3:
-        raise UserError(f"--weights {location} take {arguments['in_chans']} channel(s), with no mapping of values.")
-    kept = {name: x for name, x in sorted(arguments.items()) if not _NOT_OF_THE_FORM.fullmatch(name)}
-    kept = {name: x for name, x in kept.items() if (name, x) != ("global_pool", "")}  # That only leaves out the head.
-    return BackboneSpec(
-        name=architecture,
-        output_stride=arguments.get("output_stride"),
-        arguments=json.dumps(kept) if kept else "",
-    )
 
 
 def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:
@@ -164,23 +143,14 @@ def _from_timm(name: str) -> StartingWeights:
     except Exception as error:  # timm and the Hub's client share no base class.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"Could not get --weights {name}: {cause}\nCheck the name and the network.") from error
+    if not hasattr(model, "pretrained_cfg"):  # Such a module may ignore `pretrained`, and keep its random weights.
+        raise UserError(f"timm knows no trained weights for --weights {name}. Give their file, with --backbone {name}.")
     return StartingWeights(
         location=name,
         tensors=model.state_dict(),
         backbone=BackboneSpec(name=name.partition(".")[0]),
-        preprocessing=_timm_preprocessing(model.pretrained_cfg),
+        preprocessing=timm_preprocessing(model.pretrained_cfg),
         licence=model.pretrained_cfg.get("license"),
-    )
-
-
-def _timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
-    return Preprocessing(
-        image_size=config.get("input_size", [224])[-1],
-        crop_share=min(config.get("crop_pct", 0.875), 1),
-        mean=tuple(config["mean"]),
-        std=tuple(config["std"]),
-        interpolation="bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
-        crop_mode="squash" if config.get("crop_mode") == "squash" else "center",
     )
 
 
@@ -195,11 +165,6 @@ def choose_backbone(
         output_stride=config.output_stride,
         arguments=known.arguments if config.backbone in (None, known.name) else "",
     )
-    if weights and not weights.backbone and config.output_stride is None and not dense:
-        log.warning(
-            f"{weights.location} does not say at which stride it was trained, so {spec.name}'s own is assumed. "
-            "If it was lower, as for small images, add --output-stride 16 or 8."
-        )
     if weights and weights.backbone and (spec.name == VGGFACE2) != (known.name == VGGFACE2):
         raise UserError(
             f"--weights {weights.location} are for {known.name}, and would give wrong features in {spec.name}. "
@@ -233,39 +198,56 @@ def choose_preprocessing(
 
 
 def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Preprocessing, whole: bool = False) -> None:
-    """Copy the tensors that fit, under whichever prefix they lie, and say what did not. With `whole`, all must."""
-    own = {name: x for name, x in backbone.state_dict().items() if not name.endswith("num_batches_tracked")}
-    tensors = unwrapped(weights.tensors)
-    offered = (
-        backbone_tensors(tensors, weights.description, weights.location)
-        if weights.description
-        else with_prefix(tensors, best_prefix(own, tensors))
-    )
-    offered = with_fitted_windows(with_fitted_positions(offered, backbone, weights.description), own)
-    offered = with_fitted_channels(offered, own, weights, channels_of(backbone))
-    matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
-    # Left-over layers of the backbone's own stages mean a deeper network; a classifier or projector does not.
-    stages = {name.partition(".")[0] for name in own} - {"head"}
-    spare = {name: x for name, x in offered.items() if name not in own and name.partition(".")[0] in stages}
-    share = _numbers(matched) / (_numbers(own) + _numbers(spare))
-    if share < _LEAST_MATCH or (whole and len(matched) < len(own)):
-        raise UserError(
-            f"--weights {weights.location} does not fit --backbone {name_of(backbone)}: "
-            f"{len(matched)} of {len(own)} tensors match, {share:.0%} of the two networks' numbers. "
-            "Name the backbone that the weights came from."
-        )
-    if bad := next((name for name, x in matched.items() if not x.isfinite().all()), None):
-        raise UserError(f"--weights {weights.location} holds values that are not finite, in {bad}. Use other weights.")
-    counters = {name: x for name, x in offered.items() if name.endswith("num_batches_tracked")}
-    backbone.load_state_dict(matched | counters, strict=False)
+    """Load all of a backbone, under whichever prefix it lies. Weights that have more or less of one are refused.
+
+    Args:
+        backbone: Any network from `create_backbone`.
+        weights: They are fitted to its image size and channels.
+        preprocessing: How its images will be prepared.
+        whole: The network is used as it is, and not trained, so it cannot take another stem.
+    """
+    wanted = backbone.state_dict()
+    offered = offered_backbone(weights, backbone)
+    offered = with_fitted_windows(with_fitted_positions(offered, backbone, weights.description), wanted)
+    offered = with_fitted_channels(offered, wanted, weights, channels_of(backbone))
+    if not whole:
+        offered = _with_fitted_stem(offered, backbone, weights)
+    refuse_misfit(offered, wanted, weights.location, name_of(backbone))
+    backbone.load_state_dict(offered, strict=False)  # A file may lack BatchNorm's counters.
     # VGGFace2's BGR order is folded into the first convolution of our own files, and of no others.
     folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
     if folded != (preprocessing.face_name == "vggface2"):
         reverse_colour_order(backbone)
     if not whole:
-        log.info(f"Starting from {weights.location}: {len(matched)} of the backbone's {len(own)} tensors matched.")
-    if fresh := [name for name in own if name not in matched]:
-        log.warning(f"These start from random values: {', '.join(fresh[:8])}{', ...' if len(fresh) > 8 else ''}")
+        count = sum(not is_derived(name) for name in wanted)
+        log.info(f"Starting from {weights.location}: all of the backbone's {count} tensors matched.")
+
+
+def offered_backbone(weights: StartingWeights, backbone: nn.Module) -> dict[str, Tensor]:
+    """Return all of the backbone that the weights hold, with timm's names, whether or not it fits `backbone`."""
+    tensors = unwrapped(weights.tensors)
+    if weights.description:
+        tensors = backbone_tensors(tensors, weights.description, weights.location)
+    else:
+        tensors = _with_timm_names(with_prefix(tensors, best_prefix(backbone.state_dict(), tensors)))
+    return inside_backbone(tensors, backbone, may_hold_heads=weights.backbone is None)
+
+
+def _with_timm_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """timm converts the files of DINOv2's and Swin's authors as it loads them, and so do we."""
+    return from_dinov2(tensors) if is_from_dinov2(tensors) else merged_at_start(tensors)
+
+
+def _with_fitted_stem(offered: dict[str, Tensor], backbone: Any, weights: StartingWeights) -> dict[str, Tensor]:
+    """Resize the first kernels where --small-stem differs from that of the weights."""
+    had_small_stem = weights.backbone is not None and weights.backbone.small_stem
+    if has_small_stem(backbone) == had_small_stem:
+        return offered
+    layer, convolution = first_convolution(backbone)
+    kernel = offered.get(f"{layer}.weight")
+    if kernel is None or kernel.ndim != 4 or kernel.shape == convolution.weight.shape:
+        return offered
+    return {**offered, f"{layer}.weight": resized_kernel(kernel, convolution.kernel_size[0])}
 
 
 def with_fitted_channels(
@@ -292,17 +274,3 @@ def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> b
     if fits:
         module.load_state_dict(offered)
     return fits
-
-
-def best_prefix(own: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> str:
-    """The prefix under which most fits. Of a student and its teacher, the student has the shorter."""
-    votes: Counter[str] = Counter({"": 0})
-    for name, tensor in tensors.items():
-        for start in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
-            if name[start:] in own and own[name[start:]].shape == tensor.shape:
-                votes[name[:start]] += tensor.numel()
-    return max(votes, key=lambda prefix: (votes[prefix], -len(prefix)))
-
-
-def _numbers(tensors: Mapping[str, Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors.values())

@@ -28,6 +28,8 @@ _CITATIONS = {
     "tit": "Lu et al., Task Indicating Transformer for Task-conditional Dense Predictions, 2024",
 }
 _SWIN_SIZE = 224
+_LONGEST_SCENE = 2**16
+"""The canvas of a network that was trained on tiles, and so knows images at their full resolution."""
 
 
 class _NetworkDescription(Description):
@@ -64,7 +66,7 @@ def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, prepr
 
 @dataclass(frozen=True)
 class PreprocessWhole:
-    """A Pillow image, an array or a file -> (C, H, W): upright, normalised, and shrunk to the run's canvas."""
+    """A Pillow image, an array or a file -> (C, H, W): upright, normalised, and shrunk to `canvas_size`."""
 
     preprocessing: Preprocessing
     canvas_size: int
@@ -84,7 +86,8 @@ def build_network(file: Path, tensors: Mapping[str, Tensor], description: Descri
         network.load_state_dict(_of_the_network(tensors))
     except (RuntimeError, TypeError, KeyError, ValueError) as error:
         raise UserError(f"{file} does not hold the {description.method} network that it describes: {error}") from None
-    network.preprocess = PreprocessWhole(description.preprocessing, spec.canvas_size)
+    canvas_size = _LONGEST_SCENE if description.tile_size else spec.canvas_size
+    network.preprocess = PreprocessWhole(description.preprocessing, canvas_size)
     return network.eval()
 
 

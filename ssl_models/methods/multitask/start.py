@@ -1,25 +1,30 @@
 """The weights that a multi-task run starts from."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import timm
+from torch import Tensor
 
+from ssl_models.config.fields import flag
 from ssl_models.config.shared import OutputConfig
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import EncoderConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.weighting import PREFIX
 from ssl_models.nn.backbones import check_name
-from ssl_models.nn.swins import NARROW, SWINS, merged_at_start, with_fitted_windows
+from ssl_models.nn.swins import NARROW, SWINS, with_fitted_windows
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.checkpoints import Checkpoints
-from ssl_models.weights.files import FILE_NAME, Description, absolute_or_hub_id, read_metadata, unwrapped, with_prefix
+from ssl_models.training.checkpoints import Checkpoints, DamagedCheckpoint, read_state
+from ssl_models.weights.files import FILE_NAME, Description, absolute_or_hub_id, read_metadata, with_prefix
+from ssl_models.weights.matching import refuse_misfit, refuse_nonfinite
 from ssl_models.weights.start import (
     StartingWeights,
-    best_prefix,
     load_matching,
+    offered_backbone,
     read_starting_weights,
     with_fitted_channels,
 )
@@ -33,15 +38,15 @@ def find_start(config: EncoderConfig, backbone: str, folder: Path, output: Outpu
     if location is None:
         return None
     candidates = [Path(output.resume).expanduser()] if output.resume else [*Checkpoints(folder).newest_first()]
-    for file in (checkpoint / FILE_NAME for checkpoint in candidates):
-        with suppress(UserError):
+    for checkpoint in candidates:
+        with suppress(UserError, DamagedCheckpoint):
+            # The weights' own settings have only the last name of a path.
+            began_with = read_state(checkpoint)["identity"]["settings"].get("weights")
+            file = checkpoint / FILE_NAME
             earlier = Description.from_metadata(read_metadata(file), file)
-            if earlier and earlier.settings.get("weights") in (location, absolute_or_hub_id(location)):
+            if earlier and began_with in (location, absolute_or_hub_id(location)):
                 return StartingWeights(
-                    location=earlier.settings["weights"],
-                    tensors={},
-                    backbone=earlier.backbone,
-                    preprocessing=earlier.preprocessing,
+                    location=began_with, tensors={}, backbone=earlier.backbone, preprocessing=earlier.preprocessing
                 )
     return read_starting_weights(location)
 
@@ -58,31 +63,73 @@ def _imagenet_name(backbone: str) -> str:
 def load_start(
     network: MultiTaskNetwork, backbone: str, weights: StartingWeights, preprocessing: Preprocessing
 ) -> None:
-    own = network.state_dict()
-    if is_whole := weights.description and weights.description.kind == "multitask":
-        offered = {name: x for name, x in weights.tensors.items() if not name.startswith(PREFIX)}
-    elif backbone in SWINS:
-        tensors = merged_at_start(unwrapped(weights.tensors))
-        prefix = best_prefix(with_prefix(own, "backbone."), tensors)
-        offered = with_fitted_windows({f"backbone.{name}": x for name, x in with_prefix(tensors, prefix).items()}, own)
+    """Load the whole encoder and, from a multi-task run, those of its other parts that fit."""
+    if backbone in SWINS:
+        _load_swin(network, backbone, weights, preprocessing.channels)
     else:
-        return load_matching(network.backbone, weights, preprocessing)
-    offered = with_fitted_channels(offered, own, weights, preprocessing.channels)
-    matched = {name: x for name, x in offered.items() if name in own and x.shape == own[name].shape}
-    needed, given = filter(is_shared_encoder, own), filter(is_shared_encoder, offered)
-    deeper = [name for name in given if name not in own and name.startswith("backbone.layer")]
-    if wrong := [name for name in needed if name not in matched] + deeper:
-        raise UserError(
-            f"--weights {weights.location} does not fit --backbone {backbone}: they differ in {len(wrong)} tensor(s), "
-            f"such as {wrong[0]}. Name the backbone that the weights came from."
-        )
-    if bad := next((name for name, x in matched.items() if not x.isfinite().all()), None):
-        raise UserError(f"--weights {weights.location} holds values that are not finite, in {bad}. Use other weights.")
+        load_matching(network.backbone, weights, preprocessing)
+    if _is_multitask(weights):
+        _load_task_parts(network, weights)
+
+
+def _is_multitask(weights: StartingWeights) -> bool:
+    return weights.description is not None and weights.description.kind == "multitask"
+
+
+def _load_swin(network: MultiTaskNetwork, backbone: str, weights: StartingWeights, channels: int) -> None:
+    """Load a Swin encoder apart from its prompts and adapters."""
+    wanted = _shared_encoder(network.state_dict())
+    if _is_multitask(weights):
+        offered = _shared_encoder(weights.tensors)
+    else:
+        offered = offered_backbone(weights, network.backbone)
+        # The last norm comes after the maps that an encoder gives, and serves only the classifier.
+        offered = {name: tensor for name, tensor in offered.items() if not name.startswith("norm.")}
+    offered = with_fitted_channels(with_fitted_windows(offered, wanted), wanted, weights, channels)
+    refuse_misfit(offered, wanted, weights.location, backbone)
+    network.backbone.load_state_dict(offered, strict=False)
+    log.info(f"Starting from {weights.location}: all of the backbone's {len(wanted)} tensors matched.")
+
+
+def _shared_encoder(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return with_prefix({name: tensor for name, tensor in tensors.items() if is_shared_encoder(name)}, "backbone.")
+
+
+def _load_task_parts(network: MultiTaskNetwork, weights: StartingWeights) -> None:
+    """Load the prompts, adapters, decoders and heads that have the same name and shape in `network`."""
+    _refuse_other_conditioning(network, weights)
+    wanted = network.state_dict()
+    offered = {
+        name: tensor
+        for name, tensor in weights.tensors.items()
+        if not is_shared_encoder(name) and not name.startswith(PREFIX)
+    }
+    matched = {
+        name: tensor for name, tensor in offered.items() if name in wanted and tensor.shape == wanted[name].shape
+    }
+    refuse_nonfinite(matched, weights.location)
     network.load_state_dict(matched, strict=False)
-    log.info(f"Starting from {weights.location}: {len(matched)} of the network's {len(own)} tensors matched.")
-    if is_whole and (unused := sorted(set(offered) - set(matched))):
-        log.warning(
-            f"{len(unused)} of its tensors are for other tasks or parts, and are left out, such as {unused[0]}."
+    log.info(
+        f"{len(matched)} of the {len(offered)} tensors that serve its tasks matched too. Any for other tasks or parts "
+        "are left out."
+    )
+
+
+def _refuse_other_conditioning(network: MultiTaskNetwork, weights: StartingWeights) -> None:
+    """An encoder that has learned with prompts or adapters gives other features without them."""
+    assert weights.description is not None
+    trained = NetworkSpec.from_json(weights.description.network)
+    names = ["prompts"] if trained.prompts else []
+    if trained.adapter != "none":
+        names += ["adapter", "down_ratio"]
+    if trained.adapter == "mix":
+        names.append("reduction_ratio")
+    differing = [name for name in names if getattr(trained, name) != getattr(network.spec, name)]
+    if differing:
+        flags = " ".join(f"{flag(name)} {getattr(trained, name)}" for name in differing)
+        raise UserError(
+            f"--weights {weights.location} hold a {weights.description.method} network, whose encoder would lose its "
+            f"prompts or adapters in this one. Give its --architecture, with {flags}."
         )
 
 

@@ -14,7 +14,7 @@ from ssl_models.exports.to_onnx import INPUT, CannotTrace, onnx_bytes
 from ssl_models.exports.writing import write_files
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.model import MultiTaskNetwork
-from ssl_models.methods.multitask.spec import STRIDE
+from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +78,7 @@ def export_network(location: str, folder: Path, size: Sequence[int] | None, chec
         + "".join([_CLASSES.format(name=x.name) for x in tasks if x.has_classes][:1]),
         size=fixed or (height + STRIDE + 7, width - 3),
         results="list(outputs.values())",
-        notes=[
-            f"It takes images of {fixed[0]}x{fixed[1]} pixels only."
-            if fixed
-            else f"It takes images of any size. Shrink those above {network.spec.canvas_size} pixels, as training did."
-        ],
+        notes=_size_advice(network.spec, description.tile_size, fixed),
     )
     write_files(
         trained,
@@ -92,3 +88,31 @@ def export_network(location: str, folder: Path, size: Sequence[int] | None, chec
         check,
         python,
     )
+
+
+def _size_advice(spec: NetworkSpec, tile_size: int | None, fixed: tuple[int, int] | None) -> list[str]:
+    """Say how to give the network images at the scale, and in the frame, that it was trained with."""
+    height, width = spec.image_size
+    if fixed:
+        sizes = (
+            f"It takes images of {fixed[0]}x{fixed[1]} pixels only. Do not stretch one to that: cut a larger one into "
+            "pieces, and centre a smaller one among zeros after normalising it."
+        )
+    else:
+        sizes = (
+            f"It takes images of any size. Centre one that is smaller than {height}x{width} pixels among zeros after "
+            "normalising it, as predict_multitask.py does."
+        )
+    if tile_size is None:
+        scale = f"First shrink an image whose longer side exceeds {spec.canvas_size} pixels to that, as training did."
+    elif spec.canvas_size < tile_size:
+        scale = (
+            f"First cut a scene into overlapping tiles of {tile_size} pixels, and shrink each tile to "
+            f"{spec.canvas_size}, as training did."
+        )
+    else:
+        scale = (
+            f"Keep images at full resolution, as training did. Cut a large scene into tiles of {tile_size} pixels that "
+            "overlap by a quarter, and blend their outputs."
+        )
+    return [sizes, scale]

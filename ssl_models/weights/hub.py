@@ -1,0 +1,88 @@
+"""A model's files from the Hugging Face Hub, through its cache.
+
+Files are fetched one by one, as transformers and timm do, since some mirrors cannot list a repository. A file counts
+as missing only once the Hub has said so. A failure to ask is an error.
+"""
+
+import re
+from collections.abc import Sequence
+from http import HTTPStatus
+from pathlib import Path
+
+from ssl_models.errors import UserError
+
+_HUB_ID = re.compile(r"(hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
+
+
+class FetchFailed(UserError):
+    """The Hub gave neither a file nor the answer that there is none."""
+
+
+def is_hub_id(location: object) -> bool:
+    """Text such as `owner/name` or `owner/name@revision`, unless a folder `owner` exists here."""
+    if not isinstance(location, str) or not (match := _HUB_ID.fullmatch(location)):
+        return False
+    return bool(match[1]) or not (location.endswith(_FILE_ENDINGS) or Path(match["owner"]).exists())
+
+
+def fetch_first(location: str, names: Sequence[str]) -> Path | None:
+    """Return the first of `names` that the model has, or None. They must be forms of the same content."""
+    for name in names:
+        try:
+            file = _fetch(location, name, _revision(location))
+        except FetchFailed:
+            cached = (_look_in_cache(location, other, _revision(location)) for other in names)
+            file = next((Path(found) for found in cached if isinstance(found, str)), None)
+            if file is None:
+                raise
+        if file is not None:
+            return file
+    return None
+
+
+def fetch_beside(location: str, fetched: Path, name: str) -> Path | None:
+    """Return another file of the commit that `fetched` came from, or None if that commit has no such file."""
+    commit = fetched.parent.name
+    cached = _look_in_cache(location, name, commit)
+    if cached is None:
+        return _fetch(location, name, commit)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _repository(location: str) -> str:
+    return location.removeprefix("hf-hub:").partition("@")[0]
+
+
+def _revision(location: str) -> str | None:
+    return location.partition("@")[2] or None
+
+
+def _look_in_cache(location: str, name: str, revision: str | None) -> object:
+    """Return the file's path as text, None if the cache knows nothing of it, or a mark that the Hub lacks it."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return try_to_load_from_cache(_repository(location), name, revision=revision)
+
+
+def _fetch(location: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(_repository(location), name, revision=revision))
+    except Exception as error:  # The Hub's client and its HTTP library share no base class.
+        # The client reports any other answer than the Hub's own "no such file" as a *local* entry that is not found.
+        if isinstance(error, LocalEntryNotFoundError):
+            reason = error.__cause__ or error
+            is_missing = getattr(getattr(reason, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
+        else:
+            reason = error
+            is_missing = isinstance(error, EntryNotFoundError)
+        if is_missing:
+            return None
+        cause = str(reason).strip().partition("\n")[0][:300]
+        raise FetchFailed(
+            f"{location} does not exist here, so it was taken for a Hub id, and its {name} could not be fetched: "
+            f"{cause}\nTry again, or check the path or the id; a private model needs `hf auth login`."
+        ) from error
