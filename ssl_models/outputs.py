@@ -10,8 +10,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -82,6 +83,18 @@ def refuse_url(location: str | Path, flag: str) -> None:
             f"{flag} is {scheme}//{'/'.join(rest)}, but only local files and folders can be written. Give a local "
             "path and upload the result, or mount the storage and give a path in that."
         )
+
+
+@contextmanager
+def path_in_utf8(path: Path) -> Iterator[Path]:
+    """Yield `path`, or a link to it if it has bytes that are not UTF-8, which safetensors and TensorBoard refuse."""
+    if os.fsencode(path).decode(errors="replace") == str(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "link")
+        link.symlink_to(path.absolute())
+        yield link
 
 
 def _begins(file: Path, start: bytes) -> bool:

@@ -132,7 +132,8 @@ CHANGES = {
     "normals_y": None,  # test_many_channels.py, as are the next two.
     "teacher_bands": None,
     "turn_probability": None,
-    "trained_blocks": ("", "1"),
+    "trained_blocks": ("--weights TRAINED", "all"),
+    "freeze_batch_norm": ("--weights TRAINED", "False"),
     "lars_trust": ("--optimizer lars", "0.01"),
     "lars_clip": ("--optimizer lars", "True"),
     "heads_first": ("", "0.3"),
@@ -198,6 +199,8 @@ def test_a_setting_changes_what_a_run_learns_or_logs(request, outcome, method, n
         method = next(x for x in METHODS if x.variant == "multi_decoder")
     elif method.script == "pretrain_dinov2" and ("test_resnet" in needs or name == "freeze_batch_norm"):
         pytest.skip("DINOv2 takes only ViTs")
+    if "TRAINED" in needs:
+        needs = needs.replace("TRAINED", outcome(method, data, "")[1]["output_dir"])
     usual, settings = outcome(method, data, needs)
     value = value or other_value(settings[name], hint)
     if value.startswith("each"):

@@ -118,7 +118,7 @@ def test_a_run_that_stays_collapsed_ends_early_unless_told_to_train_on(images, t
     for _ in range(2):
         train(tmp_path / "run", flags, collapsed=list(range(1, 225)), knn={0: 0}).ended_as("collapsed", "ended early")
         assert (summary(tmp_path / "run")["step"], read_description(tmp_path / "run").step) == (220, 0)
-    train(tmp_path / "run", f"{flags} --eval-every-steps 0").succeeded()
+    assert train(tmp_path / "run", f"{flags} --eval-every-steps 0").succeeded().status == 0
     assert (max(metrics(tmp_path / "run", "loss")), read_description(tmp_path / "run").step) == (230, 230)
 
 

@@ -119,11 +119,14 @@ def test_a_command_refuses_a_url_before_it_reads_anything(script, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.pretraining
 def test_a_run_resumes_in_a_folder_whose_name_is_not_utf8(train, unbroken, tmp_path):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     assert train(folder, signal=[2, signal.SIGTERM]).status == 143
     assert "Resuming at step 2" in train(folder).succeeded().output
     assert len(list(folder.glob("tensorboard/events.*"))) == 2
+    for _ in range(2):
+        run("embed_images", f"--weights {folder} --data {train.data} --output-dir {folder}-embedded").succeeded()
     assert_same_run(folder.rename(tmp_path / "plain"), unbroken)
 
 

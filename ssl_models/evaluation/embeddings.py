@@ -19,6 +19,7 @@ from ssl_models.data.images import Images, Rows, plain_images
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.evaluation.embedder import Embedder, fill
+from ssl_models.outputs import path_in_utf8
 from ssl_models.signals import stop_request
 from ssl_models.storage import write_atomically, writing_to
 from ssl_models.weights.files import read_metadata, read_weights
@@ -149,7 +150,7 @@ def stored_network(folder: Path) -> str | None:
 
 
 def _indices(shard: Path) -> Rows:
-    with safetensors.safe_open(shard, "np") as stored:
+    with path_in_utf8(shard) as path, safetensors.safe_open(path, "np") as stored:
         return stored.get_tensor("indices")
 
 

@@ -3,9 +3,7 @@
 import json
 import logging
 import math
-import os
 import secrets
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from ssl_models.console import NOT_BESIDE_A_BAR, Bar
 from ssl_models.errors import UserError
+from ssl_models.outputs import path_in_utf8
 from ssl_models.storage import write_atomically, writing_to
 from ssl_models.training.plan import Plan
 
@@ -45,7 +44,7 @@ class MetricsLog:
         logging.getLogger("tensorboard").setLevel(logging.ERROR)
         self._links = ExitStack()
         with writing_to(folder / "tensorboard"):
-            place = self._links.enter_context(_path_in_utf8(folder))
+            place = self._links.enter_context(path_in_utf8(folder))
             self._tracker = TensorBoardTracker("tensorboard", place, purge_step=step + is_logged if step else 0)
             self._tracker.start()
         self._wandb: Any = None
@@ -96,18 +95,6 @@ class MetricsLog:
         if self._wandb is not None:
             self._wandb.finish()
         self._links.close()
-
-
-@contextmanager
-def _path_in_utf8(folder: Path) -> Iterator[Path]:
-    """Yield `folder`, or a link to it where its path has bytes that are not UTF-8. TensorBoard takes no such path."""
-    if os.fsencode(folder).decode(errors="replace") == str(folder):
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch, "run")
-        link.symlink_to(folder)
-        yield link
 
 
 def read_lines(folder: Path) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from ssl_models.migrations.digests import earlier_digest
 from ssl_models.migrations.weights import upgrade_description
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.swins import SWINS, fresh_last_norm
+from ssl_models.outputs import path_in_utf8
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.hub import is_hub_id
 from ssl_models.weights.paths import without_folders
@@ -161,7 +162,7 @@ def read_metadata(file: Path) -> dict[str, str]:
 @contextmanager
 def _opened(file: Path) -> Iterator[Any]:
     try:
-        with safe_open(file, "pt") as stored:
+        with path_in_utf8(file) as path, safe_open(path, "pt") as stored:
             yield stored
     except (SafetensorError, OSError) as error:
         raise UserError(

@@ -110,7 +110,7 @@ class Probe:
             self.fail_the_teachers_reads(self.plan["teacher_fails_to_read"])
         register_optimizer_step_pre_hook(self.before_optimizer)
         steps, forward, write = Run.steps, Updater.forward, checkpoints.write_durably
-        Run.steps = lambda run, monitor: map(self.begin_step, steps(run, self.watch_epochs(monitor)))
+        Run.steps = lambda run, monitor: map(self.begin_step, steps(run, self.watch_epochs(monitor, run.step)))
         Updater.forward = lambda updater, *inputs, **options: forward(updater, *self.before_forward(inputs), **options)
         if self.plan.get("stuck", [0, ""])[1] == "backward":
             backward = torch.autograd.backward
@@ -194,7 +194,8 @@ class Probe:
             tree_leaves(inputs)[0].data[0] = torch.nan
         return inputs
 
-    def watch_epochs(self, monitor):
+    def watch_epochs(self, monitor, first_step):
+        self.step = first_step
         end_epoch = monitor.end_epoch
         lowest = {self.plan.get("best_at"): {"val_loss": -1.0}}
         monitor.end_epoch = lambda *epoch: lowest.get(self.step) or end_epoch(*epoch)
