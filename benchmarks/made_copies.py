@@ -13,6 +13,8 @@ from ssl_models.methods.tca.copies.measures import Box
 
 RATE = 12
 EDITS = ("crop", "mirror", "bars", "text", "speed", "compression", "black", "title", "compilation", "several")
+TURNED = "turned"
+"""By a quarter, to either side."""
 _SIZE = 320, 180
 _WORDS = ("Best moments", "Episode 12", "SUBSCRIBE NOW", "Summer holiday", "Channel Five presents", "www.example.org")
 
@@ -83,6 +85,7 @@ def _of_each_frame(
     changes: dict[str, Callable[[Image.Image], Image.Image]] = {
         "crop": lambda x: x.crop(box),
         "mirror": ImageOps.mirror,
+        TURNED: lambda x: x.rotate(90 if corner[0] < 0.5 else 270, expand=True),
         "bars": with_bars,
         "text": lambda x: _written(_written(x, word, (0.5, 0.8), 26, "white"), "HD 7", (0.7, 0.2), 20, "yellow"),
         "compression": lambda x: x.reduce(2),
@@ -102,7 +105,7 @@ def _excerpt(clip: Frames, random: np.random.Generator, speed: float = 1) -> tup
 
 def copies_of(name: str, clips: dict[str, Frames], partners: Sequence[str]) -> Iterator[tuple[str, Copy]]:
     """One for each edit. A compilation also has parts of the `partners`."""
-    for edit in EDITS:
+    for edit in (*EDITS, TURNED):
         random = np.random.default_rng(zlib.crc32(f"{name} {edit}".encode()))
         size, frames, boxes = clips[name][0].size, [], dict[str, list[Box]]()
         padding = {"black": [Image.new("RGB", size)] * 3 * RATE, "title": [title(size, random)] * 2 * RATE}.get(

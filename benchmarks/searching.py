@@ -2,8 +2,11 @@
 
 python benchmarks/searching.py --videos 10000 100000 --duplicate-videos 1000 10000 --duplicate-images 10000 100000
 
+python benchmarks/searching.py --videos --duplicate-videos --duplicate-images --minutes 12 120
+
 The features are random, and are written into a temporary folder: 2 kB for each frame. A planted copy has a cosine of
-0.7 with its source's frames, and 0.95 with its source image.
+0.7 with its source's frames, and 0.95 with its source image. The videos have no files, so none is decoded to confirm a
+copy. The images that are copies have files of 256 pixels.
 """
 
 import json
@@ -11,14 +14,15 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from safetensors.torch import save_file
 
 from ssl_models.config.command_line import parse_flags
@@ -29,6 +33,7 @@ from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, St
 from ssl_models.training.command import run_command
 
 _WIDTH, _QUERIES, _ONE_IN = 1024, 10, 20
+_LONG_VIDEOS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,8 @@ class Searching:
     videos: tuple[int, ...] = (10_000, 100_000)
     duplicate_videos: tuple[int, ...] = (1000, 10_000)
     duplicate_images: tuple[int, ...] = (10_000, 100_000)
+    minutes: tuple[int, ...] = ()
+    """Five videos of this length are searched with one of them, and for duplicates."""
     frames: int = 20
     """Of each stored video."""
     query_seconds: int = 60
@@ -69,9 +76,14 @@ def write_embeddings(folder: Path, count: int, width: int) -> None:
     rows = F.normalize(torch.randn(count, width))
     rows[1::_ONE_IN] = edited(rows[: count - 1 : _ONE_IN], 0.95)
     save_file({"embeddings": rows}, folder / "embeddings-00000.safetensors")
-    (folder / "names.json").write_text(json.dumps({"names": [f"{number:06}.jpg" for number in range(count)]}))
+    names = [str(folder / f"{number:06}.jpg") for number in range(count)]
+    for source, copy in zip(names[::_ONE_IN], names[1::_ONE_IN], strict=False):
+        picture = Image.fromarray(torch.randint(256, (32, 32, 3), dtype=torch.uint8).numpy()).resize((256, 256))
+        picture.save(source, quality=90)
+        picture.save(copy, quality=60)
+    (folder / "names.json").write_text(json.dumps({"names": names}))
     shards = [{"embeddings": "embeddings-00000.safetensors", "names": "names.json"}]
-    (folder / "index.json").write_text(json.dumps({"format_version": 1, "weights": "", "shards": shards}))
+    (folder / "index.json").write_text(json.dumps({"format_version": 1, "weights": "", "data": "", "shards": shards}))
 
 
 def time_search(folder: Path, count: int, config: Searching) -> None:
@@ -81,19 +93,26 @@ def time_search(folder: Path, count: int, config: Searching) -> None:
         collection = open_collection(str(folder))
         threshold, _ = calibrate(collection, 0.05).score, collection.sketches
         moments.append(perf_counter())
-    seconds, found, times = [], 0, np.arange(2 * config.query_seconds + 1) / 2
+    seconds = []
+    processor_seconds = []
+    found = 0
+    times = np.arange(2 * config.query_seconds + 1) / 2
     for source in (_ONE_IN * torch.randint(count // _ONE_IN, (_QUERIES,)) + 2).tolist():
         frames = F.normalize(torch.randn(config.query_seconds, _WIDTH))
         frames[-6:-1] = collection.videos.frames(source)[4:9]
         query = Query(edited(frames.repeat_interleave(2, 0).expand(2, -1, -1), 0.7), times[:-1], times)
+        turns = F.normalize(torch.randn(3, 1, config.query_seconds, _WIDTH), dim=-1)
+        query = replace(query, turned=tuple(Query(turn, times[:-1:2], times[::2]) for turn in turns))
         began = perf_counter()
+        processor_began = process_time()
         best = search(collection, collection.prepared(query), threshold, 10).hits[0]
         seconds.append(perf_counter() - began)
+        processor_seconds.append(process_time() - processor_began)
         found += best.match and best.video == collection.videos.ids[source]
     print(
         f"{count:,} videos: indexed and calibrated in {moments[1] - moments[0]:.1f} s, loaded in "
-        f"{moments[2] - moments[1]:.1f} s, a query in {median(seconds):.3f} s (at most {max(seconds):.3f}); "
-        f"{found} of {_QUERIES} found their source."
+        f"{moments[2] - moments[1]:.1f} s, a query in {median(seconds):.3f} s (at most {max(seconds):.3f}; "
+        f"{median(processor_seconds):.3f} of processor time); {found} of {_QUERIES} found their source."
     )
 
 
@@ -103,16 +122,34 @@ def time_duplicates(folder: Path, count: int, kind: str) -> None:
     process = subprocess.Popen(
         [sys.executable, "-m", "ssl_models.scripts.find_duplicates", *flags], stdout=subprocess.DEVNULL
     )
-    memory, groups = os.wait4(process.pid, 0)[2].ru_maxrss, json.loads(file.read_text())
-    right = sum([int(name[:6]) % _ONE_IN for name in sorted(group["items"])] == [0, 1] for group in groups)
+    usage = os.wait4(process.pid, 0)[2]
+    groups = json.loads(file.read_text())
+    right = sum([int(Path(name).stem) % _ONE_IN for name in sorted(group["items"])] == [0, 1] for group in groups)
     print(
-        f"Duplicates among {count:,} {kind}: {perf_counter() - began:.0f} s and {memory / 1e6:.2f} GB; "
+        f"Duplicates among {count:,} {kind}: {perf_counter() - began:.0f} s ({usage.ru_utime + usage.ru_stime:.0f} of "
+        f"processor time) and {usage.ru_maxrss / 1e6:.2f} GB; "
         f"{right:,} of {(count + _ONE_IN - 2) // _ONE_IN:,} pairs found, and {len(groups) - right:,} other groups."
+    )
+
+
+def time_long_videos(folder: Path, minutes: int) -> None:
+    write_store(folder, _LONG_VIDEOS, 60 * minutes)
+    time_duplicates(folder, _LONG_VIDEOS, f"videos of {minutes} minutes")
+    collection = open_collection(str(folder))
+    began = perf_counter()
+    processor_began = process_time()
+    best = search(collection, collection.as_query(1), 0.4, 10, skipped=1).hits[0]
+    print(
+        f"A search with one of them: {perf_counter() - began:.2f} s ({process_time() - processor_began:.2f} of "
+        f"processor time); it found {best.video} in {len(best.spans)} span(s), the best from {best.video_span}."
     )
 
 
 def main(config: Searching) -> None:
     torch.manual_seed(0)
+    for minutes in config.minutes:
+        with tempfile.TemporaryDirectory() as name:
+            time_long_videos(Path(name), minutes)
     # A child's peak memory counts what this process held when it began, so the largest store comes last.
     for kind, counts in (("videos", config.duplicate_videos), ("images", config.duplicate_images), ("", config.videos)):
         for count in counts:

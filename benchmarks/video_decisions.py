@@ -2,9 +2,10 @@
 
 python benchmarks/video_decisions.py --clips A.mp4 B.mp4 ... --photos PHOTOS --output-dir decisions
 
-Each clip gives a query for each of ten edits. The clips fall into three folds, and each of three stores lacks one fold,
-also in its whitening. So each query is asked once where its sources are stored, and once where they are not. Pans over
-photos bring each store to 20 videos, two of which are copies of others. What was made and extracted is kept.
+Each clip gives a query for each of ten edits, and one that is turned. The clips fall into three folds, and each of
+three stores lacks one fold, also in its whitening. So each query is asked once where its sources are stored, and once
+where they are not. Pans over photos bring each store to 20 videos, two of which are copies of others. What was made
+and extracted is kept.
 """
 
 import logging
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from made_copies import EDITS, copies_of, pan, read_clip, write_clip
+from made_copies import EDITS, TURNED, copies_of, pan, read_clip, write_clip
 from PIL import ImageOps
 
 from ssl_models.config.command_line import parse_flags
@@ -27,7 +28,7 @@ from ssl_models.methods.tca.copies.calibration import calibrate
 from ssl_models.methods.tca.copies.collection import Collection
 from ssl_models.methods.tca.copies.measures import Box, localisation_ap, micro_ap, segment_scores
 from ssl_models.methods.tca.copies.queries import Query, read_file
-from ssl_models.methods.tca.copies.search import Decided, open_collection, search
+from ssl_models.methods.tca.copies.search import Hit, open_collection, search
 from ssl_models.methods.tca.extraction.extractor import Extractor
 from ssl_models.methods.tca.extraction.whitening import fit_to_videos
 from ssl_models.methods.tca.features.store import ShardWriter, Stored, open_store
@@ -54,7 +55,7 @@ class Asked(NamedTuple):
     edit: str
     truth: dict[str, list[Box]]
     """Empty where the store lacks the sources."""
-    hits: list[Decided]
+    hits: list[Hit]
 
 
 def run(script: str, *flags: object) -> None:
@@ -107,11 +108,19 @@ def make_store(config: VideoDecisions, fold: int) -> Collection:
 
 
 def features_of(file: Path, extractor: Extractor) -> Query:
-    if not (kept := file.with_suffix(".npz")).exists():
+    kept = file.with_suffix(".npz")
+    if not kept.exists():
         query = read_file(file, extractor.features, torch.device("cpu"))
-        np.savez(kept, views=query.views.numpy(), times=query.times, edges=query.edges)
+        arrays: dict[str, Any] = {}
+        for turn, part in enumerate([query, *query.turned]):
+            arrays |= {f"views{turn}": part.views.numpy(), f"times{turn}": part.times, f"edges{turn}": part.edges}
+        np.savez(kept, **arrays)
     with np.load(kept) as stored:
-        return Query(torch.from_numpy(stored["views"]), stored["times"], stored["edges"])
+        upright, *turned = (
+            Query(torch.from_numpy(stored[f"views{turn}"]), stored[f"times{turn}"], stored[f"edges{turn}"])
+            for turn in range(4)
+        )
+    return replace(upright, turned=tuple(turned))
 
 
 def scores_of(asked: list[Asked]) -> list[str]:
@@ -154,7 +163,8 @@ def main(config: VideoDecisions) -> None:
             query = stores[at].prepared(features.whitened(stores[at].extractor.whitening))
             by_edit[edit].append(Asked(edit, truth, search(stores[at], query, thresholds[at], 10).hits))
     rows = [[edit, *scores_of(by_edit[edit])] for edit in EDITS]
-    rows.append(["all", *scores_of([one for own in by_edit.values() for one in own])])
+    rows.append(["all ten", *scores_of([asked for edit in EDITS for asked in by_edit[edit]])])
+    rows.append([TURNED, *scores_of(by_edit[TURNED])])
     print_table(["edit", "queries", "micro-AP", "segment F1", "box AP", "found", "false alarms"], rows)
 
 

@@ -29,7 +29,8 @@ class RetrievalConfig:
     """Unset: known by the annotation, and FIVR's version by the number of videos."""
 
     weights: str | None = None
-    """A run of train_tca, or an imported checkpoint. Unset: the plain features."""
+    """A run of train_tca, or an imported checkpoint. Unset: the plain features. The videos that a run was trained on
+    are left out."""
 
     similarity: Similarity = "cosine"
     """Of the videos' vectors, which rank as by Euclidean distance; or of their frames, from the query or both ways."""
@@ -41,7 +42,8 @@ class RetrievalConfig:
     """Also write the scores to this file."""
 
     max_broken_share: float = 0.01
-    """Stop once more than this share of the videos has proved unusable. Ten are always tolerated."""
+    """Stop once more than this share of the videos has proved unusable, or a benchmark's are absent. Ten are always
+    tolerated."""
 
     def __post_init__(self) -> None:
         require_range(self, "max_frames", low=1)
@@ -49,33 +51,46 @@ class RetrievalConfig:
 
 
 def main(config: RetrievalConfig) -> None:
-    from ssl_models.data.broken import BrokenFiles
+    from ssl_models.data.broken import ALWAYS_TOLERATED, BrokenFiles
     from ssl_models.distributed import on_main
     from ssl_models.evaluation.report import report
     from ssl_models.methods.tca.features.sources import open_videos
-    from ssl_models.methods.tca.loading import open_encoder
+    from ssl_models.methods.tca.matching import open_encoder
     from ssl_models.methods.tca.pairs.sources import choose_pairs
     from ssl_models.methods.tca.retrieval.embedding import Embedder
     from ssl_models.methods.tca.retrieval.protocols import open_protocol
     from ssl_models.methods.tca.retrieval.scoring import score
+    from ssl_models.methods.tca.retrieval.seen import read_seen, without_seen
     from ssl_models.training.hardware import make_accelerator
 
     check_report(config.json)
-    accelerator, videos = make_accelerator(RunConfig(), exact=True), open_videos(config.data)
-    protocol = open_protocol(pairs := choose_pairs(config.pairs, videos), videos, "--pairs", config.dataset)
-    encoder = None if config.weights is None else open_encoder(config.weights, videos.width, videos.identity)
-    embedder = Embedder(
-        encoder and encoder.to(accelerator.device), accelerator.device, config.max_frames, accelerator.autocast
-    )
-    scores = score(
-        protocol,
-        embedder,
-        config.similarity,
-        BrokenFiles(config.max_broken_share, "It is left out.", "videos"),
-        micro=True,
-    )
+    accelerator = make_accelerator(RunConfig(), exact=True)
+    videos = open_videos(config.data)
+    pairs = choose_pairs(config.pairs, videos)
+    whole = open_protocol(pairs, videos, "--pairs", config.dataset)
+    listed = len(whole.database) + whole.absent
+    if whole.is_benchmark and whole.absent > max(ALWAYS_TOLERATED, config.max_broken_share * listed):
+        raise UserError(
+            f"{config.data} lacks {whole.absent:,} of the {listed:,} videos of {whole.name}, so the scores would not "
+            f"be that benchmark's. Extract them, or raise --max-broken-share from {config.max_broken_share:g}."
+        )
+    encoder = None if config.weights is None else open_encoder(config.weights, videos).to(accelerator.device)
+    protocol, trained_on = without_seen(whole, read_seen(config.weights))
+    if protocol is None:
+        raise UserError(
+            f"--weights {config.weights} were trained on {trained_on:,} of the videos to score, and no related ones "
+            "are left without those. Give other videos as --data, extracted with --like."
+        )
+    broken = BrokenFiles(config.max_broken_share, "It is left out.", "videos")
+    embedder = Embedder(encoder, accelerator.device, config.max_frames, accelerator.autocast)
+    scores = score(protocol, embedder, config.similarity, broken, micro=True)
     if "queries" not in scores:
         raise UserError("The encoder's outputs are not finite, so there are no scores.")
+    if trained_on:
+        # A command without --weights scores all videos, and so would be no fair comparison.
+        plain = score(protocol, Embedder(None, accelerator.device, config.max_frames), config.similarity, broken)
+        scores |= {f"plain_{name}": value for name, value in plain.items() if name.endswith("mAP")}
+        scores["training_videos_left_out"] = trained_on
     subject = {"protocol": protocol.name, "weights": config.weights, "pairs": pairs, "similarity": config.similarity}
     on_main(lambda: report(subject, scores, config.json))
 

@@ -1,8 +1,9 @@
-"""Group the copies in a store of videos, or the near-duplicates among embedded images. No file is ever deleted.
+"""Group the copies in a store of videos, or among embedded images. No file is ever deleted.
 
 python scripts/find_duplicates.py --data STORE_OR_EMBEDDINGS --json groups.json --html groups.html
 
-It suggests which of each group to keep: the longest video, or the largest image.
+The features say which files to compare, and their pixels decide. Each group has one to keep, which shows all that the
+others do, with at least about as many pixels.
 """
 
 import logging
@@ -34,26 +35,30 @@ class DuplicatesConfig:
     """Also draw the groups into this file, to look at in a browser."""
 
     threshold: float | None = None
-    """The score from which two frames or images are the same. A higher one gives fewer groups. Unset: found from
-    the data, and printed."""
+    """Compare only the files whose features score above this. A lower one takes longer, and may find more copies.
+    Unset: chosen from the data."""
 
     def __post_init__(self) -> None:
         require_range(self, "threshold", low=0, high=1, above=True)
 
 
 def main(config: DuplicatesConfig) -> None:
-    from ssl_models.evaluation import duplicates, page
+    from ssl_models.evaluation.duplicates import find_image_duplicates, open_embeddings, show_image_groups
+    from ssl_models.evaluation.groups import MOST_GROUPS_SHOWN
+    from ssl_models.evaluation.page import element, page_names, write_page
     from ssl_models.evaluation.report import print_table
-    from ssl_models.methods.tca.copies.calibration import calibrate
-    from ssl_models.methods.tca.copies.duplicates import LEAST_SCORE, find_video_duplicates
     from ssl_models.methods.tca.copies.report import show_video_groups
     from ssl_models.methods.tca.copies.search import open_collection, search_device
+    from ssl_models.methods.tca.duplicates.grouping import find_video_duplicates
 
     check_reports(config.json, config.html)
-    kinds = kinds_in(folder := Path(config.data).expanduser())
+    folder = Path(config.data).expanduser()
+    kinds = kinds_in(folder)
     if "embeddings" in kinds:
-        groups, count, threshold = duplicates.find_image_duplicates(folder, config.threshold, search_device())
-        kind, shown = "images", duplicates.show_image_groups(groups)
+        names, embeddings, images = open_embeddings(folder)
+        groups, unread = find_image_duplicates(names, embeddings, images, config.threshold, search_device())
+        searched = f"{len(names):,} images"
+        shown = show_image_groups(groups, images)
     elif folder.is_dir() and "a feature store" not in kinds:
         raise UserError(
             f"{folder} holds neither video features nor embeddings. Make them first, with extract_video_features.py "
@@ -61,21 +66,24 @@ def main(config: DuplicatesConfig) -> None:
         )
     else:
         collection = open_collection(config.data)
-        threshold = config.threshold or max(LEAST_SCORE, calibrate(collection, 0.05).among_stored)
-        groups, count = find_video_duplicates(collection, threshold), len(collection)
-        kind, shown = "videos", show_video_groups(collection, groups, threshold)
+        (groups, unread), spans = find_video_duplicates(collection, config.threshold)
+        searched = f"{len(collection):,} videos"
+        shown = show_video_groups(collection, groups, spans)
 
     found = f"{len(groups):,} group(s), with {sum(len(x.items) for x in groups):,} files" if groups else "No duplicates"
-    summary = f"{found} among {count:,} {kind}, at a threshold of {threshold:.2f}. No file was changed."
-    if rows := [[x.keep, "\n".join(x.items[1:_ITEMS_PRINTED]), f"{len(x.items):,}"] for x in groups[:_GROUPS_PRINTED]]:
+    summary = f"{found} among {searched}. No file was changed."
+    if unread:
+        summary += f" {len(unread):,} that may have copies are gone or cannot be read, and were left out."
+    if groups:
+        rows = [[x.keep, "\n".join(x.items[1:_ITEMS_PRINTED]), f"{len(x.items):,}"] for x in groups[:_GROUPS_PRINTED]]
         print_table(["keep", "its copies", "files"], rows)
-    log.info(summary + " --json lists all groups." * (len(groups) > _GROUPS_PRINTED and config.json is None))
+    is_cut_short = len(groups) > _GROUPS_PRINTED and config.json is None
+    log.info(f"{summary} --json lists all groups." if is_cut_short else summary)
     write_report(config.json, [group._asdict() for group in groups])
     if config.html is not None:
-        limit = f" The first {duplicates.MOST_GROUPS_SHOWN} groups are shown." * (
-            len(groups) > duplicates.MOST_GROUPS_SHOWN
-        )
-        page.write_page(config.html, f"Duplicates in {config.data}", [page.element("p", summary + limit), *shown])
+        if len(groups) > MOST_GROUPS_SHOWN:
+            summary += f" The first {MOST_GROUPS_SHOWN} groups are shown."
+        write_page(config.html, f"Duplicates in {page_names([config.data])[0]}", [element("p", summary), *shown])
 
 
 if __name__ == "__main__" and is_main_process():

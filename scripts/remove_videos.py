@@ -23,20 +23,23 @@ class RemovalConfig:
     """A feature store."""
 
     videos: tuple[str, ...] = ()
-    """Their ids, or the paths of their files."""
+    """Their exact ids, or the paths of their files."""
 
     missing: bool = False
-    """Remove the videos whose file has gone."""
+    """Remove the videos whose file has gone. Those of a folder that has lost all its videos stay."""
+
+    missing_folders: bool = False
+    """As --missing, and also where a whole folder is gone or empty, as it is when a disk is not mounted."""
 
     def __post_init__(self) -> None:
-        if not self.videos and not self.missing:
+        if not (self.videos or self.missing or self.missing_folders):
             raise UserError("Say what to remove, with --videos ID... or --missing.")
 
 
 def main(config: RemovalConfig) -> None:
     from ssl_models.methods.tca.features.removal import remove_videos
 
-    remove_videos(Path(config.data).expanduser().absolute(), config.videos, config.missing)
+    remove_videos(Path(config.data).expanduser().absolute(), config.videos, config.missing, config.missing_folders)
 
 
 if __name__ == "__main__" and is_main_process():

@@ -17,10 +17,12 @@ from ssl_models.training.command import TrainingResult, run_command
 def main(config: TcaConfig) -> TrainingResult:
     import torch
 
+    from ssl_models.distributed import on_main
     from ssl_models.methods.tca.build import build_tca
     from ssl_models.methods.tca.pairs.batches import unpack
     from ssl_models.methods.tca.pairs.training_data import open_pair_data
-    from ssl_models.methods.tca.retrieval.monitor import RetrievalMonitor
+    from ssl_models.methods.tca.retrieval.monitor import NoScores, RetrievalMonitor
+    from ssl_models.methods.tca.retrieval.seen import write_seen
     from ssl_models.training.compiling import compiled_if_wanted
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
@@ -32,10 +34,11 @@ def main(config: TcaConfig) -> TrainingResult:
     model, description, config = build_tca(config, data)
 
     with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
+        on_main(lambda: write_seen(run.folder, data.seen))
         is_over = run.step == run.plan.total_steps
         features = None if is_over else data.on_device(config.data.features_on_device, accelerator.device)
         schedule = epoch_cosine(config.optimizer, run.plan)
-        monitor = RetrievalMonitor(model.encoder, data.evaluation, run.loading)
+        monitor = RetrievalMonitor(model.encoder, data.evaluation, run.loading) if data.evaluation else NoScores()
         encode_keys = compiled_if_wanted(model.encode_keys, accelerator)
         rows = torch.arange(run.plan.micro_batch_size, device=accelerator.device)
 

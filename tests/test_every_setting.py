@@ -72,6 +72,7 @@ CHANGES = {
     "streaming": None,  # test_resume.py
     "decode_on_device": None,  # The pixels are the same: test_faster_paths.py.
     "adasum": None,  # It needs several processes: test_video_scripts.py.
+    "hold_out_eval": None,  # It needs --eval-pairs: test_tca_scores.py.
     "dataset": None,  # test_multitask_data.py
     "pretrained": None,  # It needs a download: test_train_multitask.py.
     "weights": None,  # test_weights.py

@@ -12,12 +12,15 @@ import timm
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support import recorded_jobs, release
 from support.files import metrics, read_embeddings
 from support.processes import Forked
 from support.videos import scenes, write_video
 from torch.testing import assert_close
 
 import ssl_models
+from ssl_models.methods.tca.features.store import open_store
+from ssl_models.methods.tca.matching import check_features
 
 STORED = Path(__file__).parent / "version_1"
 
@@ -86,7 +89,8 @@ def test_newer_weights_and_embeddings_are_refused(stored, name):
 def test_the_later_methods_resume_to_the_same_losses_and_scores(stored, script, data):
     flags = ["--config", stored / script / "config.yaml", "--data", stored / data, "--output-dir", stored / script]
     assert "Resuming at step 2" in Forked(f"train_{script}", flags).wait().succeeded().output
-    for key in ("loss", "eval/overall"):
+    # That TCA run held nothing out, and training videos give no score.
+    for key in ("loss", "eval/overall") if script == "multitask" else ("loss",):
         assert metrics(stored / script, key) == pytest.approx(metrics(STORED / script, key), rel=1e-3)
 
 
@@ -106,5 +110,31 @@ def test_a_store_and_its_index_answer_a_query_and_take_new_videos(stored):
     shutil.copy(stored / "video.mp4", new.parent)  # The store has this one already.
     added = Forked("extract_video_features", ["--data", new.parent, "--output-dir", stored / "store"]).wait()
     assert "holds 5 video(s)" in added.succeeded().output
+    encoder = ["--weights", stored / "tca/checkpoints/step-2"]
+    assert " 1.mp4" in Forked("search_videos", [*flags, *encoder]).wait().succeeded().output.splitlines()[-1]
     make_newer(stored / "store" / "shard-000000.safetensors")
     Forked("search_videos", flags).wait().refused("format version 99", "Upgrade ssl_models")
+
+
+def test_the_store_of_ae64c93_answers_as_it_did_and_takes_new_videos(recorded):
+    output = release.run(recorded, "search_videos", f"{recorded_jobs.SEARCH} --json found.json").output
+    assert "Indexing" not in output
+    found, wanted = (json.loads((recorded / name).read_text())[0] for name in ("found.json", "hits.json"))
+    assert found == wanted | {"score": pytest.approx(wanted["score"], abs=1e-3), "spans": found["spans"]}
+    before = open_store(recorded / "store")
+    write_video(recorded / "videos/new.mp4", scenes(900, 3, rate=1), rate=1)
+    assert "of which 1 are" in recorded_jobs.run_job(recorded, "store").output
+    after = open_store(recorded / "store")
+    assert (after.ids, after.identity) == ([*before.ids, "new.mp4"], before.identity)
+
+
+@pytest.mark.slow
+def test_a_new_store_with_the_features_of_an_earlier_one_serves_the_same_encoders(recorded):
+    flags = f"--weights {recorded}/start_resnet --image-size 32 --pca {recorded}/store/whitening.safetensors"
+    release.run(recorded, "extract_video_features", f"{flags} --data videos/00.mp4 --output-dir new")
+    stores = [open_store(recorded / name) for name in ("store", "new")]
+    assert stores[0].identity != stores[1].identity
+    for trained_on, searched in (stores, stores[::-1]):
+        check_features("An encoder", trained_on.width, trained_on.identity, searched)
+    with pytest.raises(ssl_models.UserError, match="another backbone"):
+        check_features("An encoder", stores[0].width, "0123456789abcdef", stores[0])

@@ -27,9 +27,7 @@ from ssl_models.methods.tca.pairs.training_data import open_pair_data
 from ssl_models.methods.tca.retrieval import scoring
 from ssl_models.methods.tca.retrieval.embedding import Embedder, similarities
 from ssl_models.methods.tca.retrieval.protocols import open_protocol
-from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
-from ssl_models.nn.precision import unit_length
 from ssl_models.training.gradient_exchange import adasum
 
 CPU, YES = torch.device("cpu"), torch.tensor(True)
@@ -242,16 +240,13 @@ def test_whitening_a_tiny_collection_keeps_like_frames_alike(count):
     assert own > other + 0.2
 
 
-@pytest.mark.parametrize("speed", [0.5, 1, 1.25, 2])
-def test_the_matching_span_at_any_speed(speed):
+def test_many_noisy_copies_of_one_video_stay_alike_when_whitened():
     torch.manual_seed(0)
-    video, shown = unit_length(torch.randn(100, 64)), torch.arange(30, 60, speed).round().long()
-    query = unit_length(
-        torch.cat([torch.randn(7, 64), video[shown] + 0.05 * torch.randn(len(shown), 64), torch.randn(4, 64)])
-    )
-    found = matching_span(query, video)
-    assert np.abs(np.subtract([*found.video, *found.query], [30, shown[-1], 7, 6 + len(shown)])).max() <= 2
-    assert matching_span(query[7:8], video).video == (30, 30)
+    videos = torch.rand(200) + 0.3 * torch.randn(21, 1, 200) + 0.15 * torch.randn(21, 5, 200)
+    copies = videos[0] + 0.12 * torch.randn(60, 5, 200)
+    named = {f"{number:02}": frames for number, frames in enumerate([*copies, *videos[1:]])}
+    whiten = fit_to_videos(VideosInMemory("made", named), 128, CPU)
+    assert (whiten(copies[1]) * whiten(copies[2])).sum(1).mean() > 0.6
 
 
 def test_settings_that_would_do_nothing_or_harm(tmp_path):

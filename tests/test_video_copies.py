@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -15,27 +14,20 @@ from PIL import Image, ImageOps
 from sklearn.metrics import average_precision_score
 from support.files import picture
 from support.processes import Forked
-from support.videos import clips, scenes, write_store, write_video
+from support.videos import Page, clips, edited, extract, scenes, shots, write_store, write_video
 
 from ssl_models.errors import UserError
-from ssl_models.evaluation.duplicates import comparable, link_similar, members
+from ssl_models.methods.tca.copies.bars import without_bars
 from ssl_models.methods.tca.copies.calibration import ASSUMED, calibrate
-from ssl_models.methods.tca.copies.duplicates import find_video_duplicates
 from ssl_models.methods.tca.copies.measures import localisation_ap, micro_ap, segment_scores
-from ssl_models.methods.tca.copies.queries import Query, without_bars
-from ssl_models.methods.tca.copies.search import open_collection, search
+from ssl_models.methods.tca.copies.queries import Query
+from ssl_models.methods.tca.copies.report import in_words
+from ssl_models.methods.tca.copies.search import open_collection, open_query, search
+from ssl_models.methods.tca.duplicates.grouping import find_video_duplicates
 from ssl_models.methods.tca.features import removal
 from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, open_store
 
 ODD = "<img src=x onerror=alert(1)>&amp;.mp4"
-
-
-def shots(seed, count):
-    return F.normalize(torch.randn(count, 256, generator=torch.Generator().manual_seed(seed)))
-
-
-def edited(frames, seed=0):
-    return F.normalize(frames + 0.5 * shots(10_000 + seed, len(frames)))
 
 
 def made(folder, videos, others=20):
@@ -43,8 +35,9 @@ def made(folder, videos, others=20):
     return open_collection(str(write_store(folder, videos | others)))
 
 
-def asked(collection, *parts, **options):
-    query = Query.of_stored(frames := edited(torch.cat(parts)), torch.arange(len(frames)))
+def asked(collection, *parts, noise=0.5, **options):
+    frames = edited(torch.cat(parts), noise=noise)
+    query = Query.of_stored(frames, torch.arange(len(frames)))
     return search(collection, collection.prepared(query), calibrate(collection, 0.05).score, 10, **options)
 
 
@@ -104,7 +97,7 @@ def test_an_intro_carries_no_weight_but_many_copies_do(tmp_path):
     assert asked(collection, intro).is_blank
     found = matches(asked(collection, intro, own))
     assert sorted(found) == [f"copy-{at}" for at in range(6)]
-    assert [sorted(group.items) for group in find_video_duplicates(collection, 0.35)] == [sorted(found)]
+    assert [sorted(group.items) for group in find_video_duplicates(collection)[0].groups] == [sorted(found)]
 
 
 def test_a_clip_that_many_compilations_have_is_still_found(tmp_path):
@@ -112,10 +105,36 @@ def test_a_clip_that_many_compilations_have_is_still_found(tmp_path):
     assert "clip" in matches(asked(made(tmp_path, videos | {"clip": shots(1, 5)}), shots(1, 5)))
 
 
-def test_an_excerpt_joins_its_source_and_a_compilation_joins_nothing(tmp_path):
-    videos = {name: shots(seed, 12) for seed, name in enumerate("abc")}
-    videos |= {"part of a": edited(videos["a"][2:6]), "b and c": edited(torch.cat([videos["b"], videos["c"]]))}
-    assert find_video_duplicates(made(tmp_path, videos), 0.35) == [(["a", "part of a"], "a")]
+@pytest.mark.parametrize("noise", [0.5, 1.3], ids=["as it is", "much edited"])
+@pytest.mark.parametrize("own_seconds", [1, 6])
+def test_a_title_card_that_half_the_store_has_matches_nothing(tmp_path, noise, own_seconds):
+    card = shots(1, 1).expand(5, -1)
+    videos = {f"episode-{at}": torch.cat([card, shots(10 + at, own_seconds)]) for at in range(20)}
+    collection = made(tmp_path, videos | {"short": torch.cat([card, shots(2, 1)])})
+    assert not matches(asked(collection, card, shots(3, 5), noise=noise))
+    assert list(matches(asked(collection, card, shots(2, 1)))) == ["short"]
+
+
+@pytest.mark.parametrize("others", [5, 20])
+def test_many_copies_of_a_clip_all_match(tmp_path, others):
+    collection = made(tmp_path, {f"copy-{at}": edited(shots(1, 6), 1 + at) for at in range(60)}, others)
+    answer = asked(collection, shots(1, 6))
+    assert sorted(answer.matches) == sorted(f"copy-{at}" for at in range(60))
+    assert "60 matches" in in_words("query", answer, 0)
+
+
+def test_many_copies_are_not_crowded_out_of_the_shortlist(tmp_path):
+    collection = made(tmp_path, {f"copy-{at}": edited(shots(1, 6), 1 + at) for at in range(60)}, others=200)
+    query = Query.of_stored(edited(torch.cat([shots(2, 200), shots(1, 6)])), torch.arange(206))
+    hits = search(collection, collection.prepared(query), 0.4, top=60, shortlist=100).hits
+    assert [hit.match for hit in hits] == [True] * 60
+
+
+def test_a_long_query_finds_its_parts_in_a_long_video_each_as_one_span(tmp_path):
+    film = shots(1, 900)
+    found = matches(asked(made(tmp_path, {"film": film}), film[500:800], shots(2, 50), film[100:105], shots(3, 9)))
+    assert found.keys() == {"film"}
+    np.testing.assert_allclose(found["film"], [[0, 299.5, 500, 799.5], [349.5, 354.5, 99.5, 104.5]], atol=0.6)
 
 
 def test_the_threshold_keeps_its_share_of_false_alarms_beside_copies_and_is_renewed(tmp_path):
@@ -167,24 +186,6 @@ def run(script, *flags):
     return Forked(script, flags).wait()
 
 
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.text, self.tags = "", []
-        self.feed(file.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def pictures(self):
-        found = [own for tag, own in self.tags if tag in ("img", "script")]
-        assert all(own.keys() == {"alt", "src"} and own["src"].startswith("data:image/jpeg") for own in found)
-        return len(found)
-
-
 def black(seconds):
     return [Image.new("RGB", (64, 48))] * 4 * seconds
 
@@ -209,9 +210,11 @@ def test_many_queries_each_get_an_answer_in_words_json_and_a_page(home, tmp_path
     (tmp_path / "in" / "broken.mp4").touch()
     flags = "--data", home / "store", "--json", tmp_path / "a.json", "--html", tmp_path / "a.html"
     flags += "--threshold", "0.6"  # The assumed one suits a trained backbone.
-    output = run("search_videos", *flags, "--query", tmp_path / "in", "0.mp4").succeeded().output
-    for words in ("new.mp4: no match", "black.mp4: no match. It shows only blank", "It is skipped"):
-        assert words in output
+    output = run("search_videos", *flags, "--query", tmp_path / "in", "0.mp4")
+    output.refused("1 of the 6 queries got no answer", "broken.mp4")
+    for words in ("new.mp4: no match", "black.mp4: no match. It shows only blank"):
+        assert words in output.output
+    assert not any(folder.name in Page(tmp_path / "a.html").text for folder in (home, tmp_path))
     found = {os.path.basename(x["query"]): x for x in json.loads((tmp_path / "a.json").read_text()) if x["match"]}
     assert {name: x["video"] for name, x in found.items()} == {
         "padded.mp4": "2.mp4",
@@ -247,7 +250,7 @@ def test_duplicates_and_a_store_that_shrinks_to_one_video_and_to_none(home, tmp_
         (videos / name).unlink()
     assert (
         "Removed 5 of the 6"
-        in run("remove_videos", "--data", store, "--missing", "--videos", "3", videos / "4.mp4").output
+        in run("remove_videos", "--data", store, "--missing", "--videos", "3.mp4", videos / "4.mp4").output
     )
     assert (
         "1 match: 0.mp4" in run("search_videos", "--data", store, "--query", home / "videos" / ODD).succeeded().output
@@ -262,27 +265,20 @@ def test_duplicates_and_a_store_that_shrinks_to_one_video_and_to_none(home, tmp_
         open_collection(str(store))
 
 
-def test_images_are_grouped_across_blocks():
-    rows = F.normalize(torch.randn(5000, 600, generator=torch.Generator().manual_seed(0)) + 2)
-    rows[[2500, 4999]], rows[3000:3100] = rows[7] + 0.002 * torch.randn(2, 600), rows[3000].clone()
-    assert [x.tolist() for x in members(link_similar(comparable(rows), 0.9))] == [[7, 2500, 4999], [*range(3000, 3100)]]
+def test_a_turned_copy_matches_as_a_file_and_as_a_stored_video(home, tmp_path):
+    store = shutil.copytree(home / "store", tmp_path / "store")
+    turned = [x.transpose(Image.Transpose.ROTATE_270) for x in scenes(301, 3)]
+    file = write_video(tmp_path / "more" / "turned.mp4", turned)
 
+    def best(name):
+        collection = open_collection(str(store))
+        query, stored = open_query(name, collection)
+        hit = search(collection, query, 0.6, 1, skipped=stored).hits[0]
+        return hit.video, hit.match, hit.video_span
 
-def test_duplicate_images_from_their_embeddings(resnet_run, tmp_path):
-    (tmp_path / "in").mkdir()
-    for seed in range(8):
-        picture(seed, 80, 72).save(tmp_path / "in" / f"{seed}.png")
-    picture(3, 160, 144).save(larger := tmp_path / "in" / "<b>larger.jpg", quality=95)
-    run(
-        "embed_images", "--weights", resnet_run, "--data", tmp_path / "in", "--output-dir", tmp_path / "out"
-    ).succeeded()
-    run(
-        "find_duplicates", "--data", tmp_path / "out", "--json", tmp_path / "a.json", "--html", tmp_path / "a.html"
-    ).succeeded()
-    assert json.loads((tmp_path / "a.json").read_text()) == [
-        {"items": [str(larger), str(tmp_path / "in/3.png")], "keep": str(larger)}
-    ]
-    assert Page(tmp_path / "a.html").pictures() == 2
+    assert best(str(file)) == ("3.mp4", True, pytest.approx((4, 7), abs=0.8))
+    extract(file, store).succeeded()
+    assert best("more/turned.mp4") == ("3.mp4", True, pytest.approx((4, 7), abs=0.8))
 
 
 def test_evaluation_gives_the_micro_ap_of_all_pairs(tmp_path):

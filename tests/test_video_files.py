@@ -12,8 +12,9 @@ from support.processes import Forked
 from support.videos import clips, scenes, write_video
 
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.extraction.decoding import Damage, decode_frames
-from ssl_models.methods.tca.features.store import open_store
+from ssl_models.methods.tca.extraction import reader
+from ssl_models.methods.tca.extraction.decoding import Damage, decode_frames, duration, frames_at
+from ssl_models.methods.tca.features.store import Entry, open_store
 from ssl_models.methods.tca.features.videos import BrokenVideo, Names, VideosInMemory
 from ssl_models.methods.tca.pairs.relations import by_folders
 from ssl_models.methods.tca.pairs.sources import open_relations
@@ -65,6 +66,76 @@ def test_the_whole_display_matrix_is_applied(tmp_path, degrees, flip):
         :: -1 if "vflip" in flip else 1, :: -1 if "hflip" in flip else 1
     ]
     assert np.abs(next(decode_frames(str(file))).pixels().permute(1, 2, 0).numpy().astype(int) - wanted).mean() < 10
+
+
+def counting(file, codec, first=0):
+    """30 seconds with a keyframe every 8. A frame's grey level is its number."""
+    with av.open(str(file), "w") as container:
+        options = {"g": "40", "bf": "2", "sc_threshold": "0" if codec == "libx264" else "1000000000", "qmax": "4"}
+        stream = container.add_stream(codec, 5, options=options, width=32, height=32)
+        for level in range(first, first + 150):
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 32), (level,) * 3))))
+        container.mux(stream.encode())
+    return file
+
+
+def levels_at(file, times):
+    return [float(frame.float().mean()) for frame in frames_at(str(file), times)]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        *((x, "libx264") for x in ("mp4", "ts", "mkv", "flv", "h264")),
+        ("mpg", "mpeg2video"),
+        ("ts", "mpeg2video"),
+        ("avi", "mpeg4"),
+    ],
+)
+def test_a_seek_gives_the_frame_that_is_asked_for(tmp_path, suffix, codec):
+    file = counting(tmp_path / f"a.{suffix}", codec)
+    frames = [(frame.time, float(frame.pixels().float().mean())) for frame in decode_frames(str(file))]
+    for numbers in ([0, 5, 15], [149, 0, 70, 70], [79], [80], [135]):
+        assert levels_at(file, [frames[x][0] for x in numbers]) == [frames[x][1] for x in numbers]
+        assert [frames[x][1] for x in numbers] == pytest.approx(numbers, abs=3)
+
+
+def test_a_seek_in_joined_recordings(tmp_path):
+    parts = [counting(tmp_path / f"{first}.ts", "libx264", first).read_bytes() for first in (0, 100)]
+    (tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    assert levels_at(tmp_path / "joined.ts", [20, 50]) == pytest.approx([100, 200], abs=3)
+    assert duration(str(tmp_path / "joined.ts")) == pytest.approx(60, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "stored", "shown"),
+    [
+        (3, (126, 128, 128), (128, 128, 128)),
+        (10, (126, 128, 128), (128, 128, 128)),
+        (14, (126, 128, 128), (128, 128, 128)),
+        (8, (126, 110, 163), (188, 108, 108)),
+    ],
+    ids=["reserved", "BT.2020 CL", "ICtCp", "YCgCo"],
+)
+def test_a_colour_matrix_that_the_scaler_refuses_is_read(tmp_path, matrix, stored, shown):
+    planes = np.repeat(np.uint8(stored), [32 * 32, 16 * 16, 16 * 16]).reshape(48, 32)
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("libx264", 4, width=32, height=32)
+        stream.codec_context.colorspace = matrix
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")), *stream.encode()])
+    (frame,) = decode_frames(str(tmp_path / "a.mkv"))
+    assert frame.pixels()[:, 9, 9].tolist() == pytest.approx(shown, abs=4)
+    assert frame.thumbnail(4).mean() == pytest.approx(128, abs=4)
+
+
+def test_no_error_in_one_video_keeps_the_next_from_being_read(tmp_path, monkeypatch):
+    def decode(file, damage):
+        return 1 / 0 if file.endswith("odd.mp4") else decode_frames(file, damage)
+
+    monkeypatch.setattr(reader, "decode_frames", decode)
+    jobs = [reader.Job(str(write_video(tmp_path / x, scenes(0, 1))), [Entry(x, "")]) for x in ("odd.mp4", "a.mp4")]
+    (batch,) = reader.FrameReader(jobs, 32, 8)
+    assert (list(batch.broken), {name for name, _ in batch.owners}) == ([jobs[0].file], {"a.mp4"})
 
 
 def test_tags_that_are_not_utf8(tmp_path):

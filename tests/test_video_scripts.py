@@ -63,7 +63,7 @@ def test_a_store_holds_each_video_by_its_path_and_says_how_it_was_made(collectio
         [0, 0.75, 1.75, 2.75, 3.75, 3.75],
     )
     assert (record["format_version"], record["pooling"], record["components"], len(record["unreadable"])) == (
-        1,
+        2,
         "imac",
         64,
         2,
@@ -149,15 +149,15 @@ def test_a_part_finds_its_source_and_its_place_with_and_without_an_encoder(colle
         assert hits[0]["video"] == "y/long.mkv"
         assert hits[0]["score"] > hits[1]["score"] >= hits[2]["score"]
         assert hits[0]["video_span"] == pytest.approx([8.75, 13.75], abs=1)
-    again = run("search_videos", f"--data {store} --query long --top 2 {weights}").succeeded().output
+    again = run("search_videos", f"--data {store} --query y/long.mkv --top 2 {weights}").succeeded().output
     assert "Embedding" not in again
-    assert "long.mkv" not in again
+    assert again.count("long.mkv") == 1  # As the query, and not as a hit.
     run("search_videos", f"--data {store} --query {tmp_path / 'a.1.mp4'}").refused("neither a file nor")
 
 
 @pytest.mark.distributed
 def test_a_nan_video_and_an_absent_one_are_named_and_any_processes_agree(tca_run, tmp_path):
-    features = clips(21)
+    features = clips(21, first_seed=1)
     features["g00/v001.mp4"][0, 0] = torch.nan
     rows = [f"{name},{name[:3]}\n" for name in [*features, "g00/gone.mp4"]]
     (tmp_path / "groups.csv").write_text("".join(rows))
@@ -167,9 +167,7 @@ def test_a_nan_video_and_an_absent_one_are_named_and_any_processes_agree(tca_run
     assert (one["videos"], one["queries"], one["absent"]) == (20, 19, 1)
 
 
-def test_evaluation_gives_the_runs_own_scores_and_refuses_other_features(tca_run, store, tmp_path):
-    for weights, key in ((f"--weights {tca_run}", "eval/mAP"), ("", "eval/plain_mAP")):
-        assert written(tmp_path, "evaluate_retrieval", f"--data {store} {weights}")["mAP"] == metrics(tca_run, key)[12]
+def test_evaluation_refuses_other_features(tca_run, tmp_path):
     other = write_store(tmp_path / "other", clips(8), identity="other")
     run("evaluate_retrieval", f"--data {other} --weights {tca_run}").refused("another backbone or whitening", "--like")
 
@@ -182,7 +180,7 @@ def test_the_printed_snippet_loads_the_encoder_alone(tca_run):
     )
     assert {name.partition(".")[0] for name in load_file(tca_run / "model.safetensors")} == {"encoder"}
     assert_close(*(ssl_models.load(tca_run / x).state_dict() for x in ("", "checkpoints/step-12")))
-    assert list(metrics(tca_run, "epoch_loss")) == [8, 12]
+    assert list(metrics(tca_run, "epoch_loss")) == [5, 10, 12]
 
 
 @pytest.mark.slow

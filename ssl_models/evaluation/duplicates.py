@@ -1,9 +1,9 @@
-"""Groups of near-duplicate images, from a folder of their embeddings."""
+"""Groups of images that are copies of one. Their embeddings say which to look at, and their pixels decide."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,66 +11,105 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ssl_models.console import with_progress
-from ssl_models.data.decode import BrokenImage, open_image
-from ssl_models.data.folders import read_file
-from ssl_models.data.images import Rows
-from ssl_models.data.levels import decode_as
+from ssl_models.data.decode import BrokenImage
+from ssl_models.data.images import Rows, checksum
 from ssl_models.errors import UserError
+from ssl_models.evaluation.embedded_images import EmbeddedImages
 from ssl_models.evaluation.embeddings import INDEX_FILE, read_embeddings
-from ssl_models.evaluation.page import Html, element, figure, row
+from ssl_models.evaluation.groups import (
+    MOST_GROUPS_SHOWN,
+    MOST_ITEMS_SHOWN,
+    Duplicates,
+    Group,
+    as_groups,
+    group_heading,
+    joined,
+    members,
+)
+from ssl_models.evaluation.image_copies import LONGEST_COMPARED, is_copy, read_picture
+from ssl_models.evaluation.page import Html, figure, page_names, row
 
-log = logging.getLogger(__name__)
-
-MOST_GROUPS_SHOWN, MOST_ITEMS_SHOWN = 200, 12
-_SAMPLED, _NEIGHBOUR, _LEAST_RANGE = 256, 5, (0.8, 0.97)
-_WIDEST, _BLOCK, _DOUBT = 512, 2048, 10
-
-
-class Group(NamedTuple):
-    items: list[str]
-    """The one to keep comes first."""
-    keep: str
-
-
-def joined(labels: Rows, first: Rows, second: Rows) -> Rows:
-    """Each item's group, once those of each pair of `first` and `second` are one."""
-    graph = coo_array((np.ones(len(first), bool), (labels[first], labels[second])), shape=(len(labels),) * 2)
-    return connected_components(graph, directed=False)[1][labels].astype(np.int64)
+_USUAL_THRESHOLD = 0.6
+_FEW = 1000
+"""So many images are all looked at. That also finds thumbnails, whose embeddings are unlike their originals'."""
+_SAMPLED = 256
+_NEARLY_EQUAL = 0.9
+_DOUBT = 10
+_WIDEST = 512
+_BLOCK = 2048
+_THUMBNAIL_SIDE = 32
+_LEAST_CORRELATION = 0.9
+_MOST_TRIED = 4
+"""An image is compared in full with the originals of so many others, whose thumbnails are most like its own."""
 
 
-def members(labels: Rows) -> list[Rows]:
-    """Of each group that has several."""
-    order = np.argsort(labels, kind="stable")
-    return [own for own in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(own) > 1]
+class _Glance(NamedTuple):
+    """What is known of an image after one quick reading."""
+
+    name: str
+    pixels: int
+    byte_size: int
+    checksum: str
+    thumbnail: Tensor
+    """Greys less their mean, as a unit vector."""
+
+    def worth(self) -> tuple[int, bool, int, int, str]:
+        """Sorts the one to keep first: the most pixels, a real file before a link, the most bytes, a short name."""
+        return -self.pixels, os.path.islink(self.name), -self.byte_size, len(self.name), self.name
 
 
-def largest_first(groups: Sequence[Group]) -> list[Group]:
-    return sorted(groups, key=lambda group: (-len(group.items), group.keep))
+def open_embeddings(folder: Path) -> tuple[list[str], Tensor, EmbeddedImages]:
+    if not (folder / INDEX_FILE).is_file():
+        raise UserError(f"The embeddings in {folder} are not finished. Run their embed_images.py command again.")
+    names, embeddings = read_embeddings(folder)
+    return names, embeddings, EmbeddedImages(folder, names)
+
+
+def find_image_duplicates(
+    names: Sequence[str], embeddings: Tensor, images: EmbeddedImages, threshold: float | None, device: torch.device
+) -> Duplicates:
+    """Look at the images that a chain of cosines of `threshold` or more links, and group those that are copies."""
+    if threshold is None and len(names) <= _FEW:
+        alike = [np.arange(len(names))]
+    else:
+        alike = members(link_similar(comparable(embeddings).to(device), threshold or _USUAL_THRESHOLD))
+    lists = []
+    unread: list[str] = []
+    for indices in with_progress(alike, sum(map(len, alike)), "Similar images looked at", len):
+        glances = []
+        for name in _each_file_once([names[index] for index in indices.tolist()]):
+            try:
+                glances.append(_glance(name, images.read(name)))
+            except BrokenImage:
+                unread.append(name)
+        lists += _originals_with_copies(sorted(glances, key=_Glance.worth), images)
+    if unread and not lists:
+        raise UserError(
+            f"None of the {len(unread):,} images that may be copies, such as {unread[0]}, can be read, and only their "
+            "pixels can tell. If they have moved, run embed_images.py again with their new place as --data."
+        )
+    return Duplicates(as_groups(lists), unread)
 
 
 def comparable(embeddings: Tensor) -> Tensor:
-    """Unit rows without what all share, of at most 512 values. The mean of a few images is trusted less."""
+    """Unit rows without what all share, of at most 512 values.
+
+    The mean of a few images is trusted less, and the many copies of one image count as one.
+    """
     rows = F.normalize(embeddings.float())
-    rows -= rows.sum(0) / (len(rows) + _DOUBT)
+    sample = rows[:: len(rows) // _SAMPLED + 1]
+    weights = 1 / (sample @ sample.T > _NEARLY_EQUAL).sum(1).clamp(min=1)
+    rows -= weights @ sample / (weights.sum() + _DOUBT)
     if rows.shape[1] > _WIDEST:
         rows = rows @ torch.linalg.qr(torch.randn(rows.shape[1], _WIDEST, generator=torch.Generator().manual_seed(0))).Q
     return F.normalize(rows)
 
 
-def usual_threshold(rows: Tensor) -> float:
-    """Halfway from 1 to what merely similar images reach: nine in ten have their fifth neighbour below that."""
-    sample = rows[:: len(rows) // _SAMPLED + 1]
-    similar = (sample @ rows.T).topk(min(_NEIGHBOUR + 1, len(rows))).values[:, -1].quantile(0.9)
-    return round(float(((1 + similar) / 2).clamp(*_LEAST_RANGE)), 2)
-
-
 def link_similar(rows: Tensor, least: float) -> Rows:
-    """Each row's group, in which a chain of cosines of `least` or more leads from any member to any other."""
+    """Each row's label. A chain of cosines of `least` or more leads from any row to any other of the same label."""
     labels, starts = np.arange(len(rows)), range(0, len(rows), _BLOCK)
     pairs = [(first, second) for first in starts for second in starts if second >= first]
     for first, second in with_progress(pairs, len(pairs), "Blocks of images compared"):
@@ -83,41 +122,71 @@ def link_similar(rows: Tensor, least: float) -> Rows:
     return labels
 
 
-def find_image_duplicates(folder: Path, least: float | None, device: torch.device) -> tuple[list[Group], int, float]:
-    """With the number of images, and the threshold."""
-    if not (folder / INDEX_FILE).is_file():
-        raise UserError(f"The embeddings in {folder} are not finished. Run their embed_images.py command again.")
-    names, embeddings = read_embeddings(folder)
-    rows, groups = comparable(embeddings).to(device), []
-    least = least or usual_threshold(rows)
-    for own in members(link_similar(rows, least)):
-        items = sorted((names[index] for index in own), key=lambda name: (*(-x for x in _size(name)), len(name), name))
-        groups.append(Group(items, items[0]))
-    return largest_first(groups), len(names), least
+def _each_file_once(names: Sequence[str]) -> list[str]:
+    """A list may name a file twice, or through a linked folder. To delete that "copy" would delete the file."""
+    by_entry: dict[str, str] = {}
+    for name in names:
+        folder, last_part = os.path.split(name)
+        by_entry.setdefault(os.path.join(os.path.realpath(folder), last_part), name)
+    return list(by_entry.values())
 
 
-def _size(name: str) -> tuple[int, int]:
-    """In pixels and in bytes. Zero for what is not a file, such as a table's row."""
-    with suppress(Exception):  # Pillow raises many types.
-        return int(np.prod(open_image(read_file(name)).size)), os.path.getsize(name)
-    return 0, 0
+def _glance(name: str, content: bytes) -> _Glance:
+    picture = read_picture(content, 8 * _THUMBNAIL_SIDE)
+    small = picture.preview().convert("F").resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
+    greys = torch.from_numpy(np.array(small)).flatten()
+    width, height = picture.size
+    return _Glance(name, width * height, len(content), checksum(content), F.normalize(greys - greys.mean(), dim=0))
 
 
-def _picture(name: str) -> Image.Image | None:
+def _originals_with_copies(glances: Sequence[_Glance], images: EmbeddedImages) -> list[list[str]]:
+    """Return a list for each original, which it begins. `glances` has the worthiest first.
+
+    A copy is compared with its original itself, since a chain of copies could lead to another picture.
+    """
+    picture_of = lru_cache(8)(lambda at: read_picture(images.read(glances[at].name), LONGEST_COMPARED))
+
+    def agree(copy: int, original: int) -> bool:
+        with suppress(BrokenImage):
+            return is_copy(picture_of(copy), picture_of(original))
+        return False
+
+    original_of: list[int] = []
+    by_checksum: dict[str, int] = {}
+    lists: dict[int, list[str]] = {}
+    for at, neighbours in enumerate(_earlier_neighbours(glances)):
+        glance = glances[at]
+        if glance.checksum not in by_checksum:
+            candidates = dict.fromkeys(original_of[neighbour] for neighbour in neighbours)
+            by_checksum[glance.checksum] = next((original for original in candidates if agree(at, original)), at)
+        original_of.append(by_checksum[glance.checksum])
+        lists.setdefault(original_of[at], []).append(glance.name)
+    return list(lists.values())
+
+
+def _earlier_neighbours(glances: Sequence[_Glance]) -> Iterator[list[int]]:
+    """For each image, the few before it whose thumbnails are most like its own."""
+    if not glances:
+        return
+    thumbnails = torch.stack([glance.thumbnail for glance in glances])
+    for start in range(0, len(glances), _SAMPLED):
+        stop = start + _SAMPLED
+        correlations = (thumbnails[start:stop] @ thumbnails[:stop].T).tril(start - 1)
+        best = correlations.topk(min(_MOST_TRIED, correlations.shape[1]))
+        for values, places in zip(best.values, best.indices, strict=True):
+            yield places[values > _LEAST_CORRELATION].tolist()
+
+
+def show_image_groups(groups: Sequence[Group], images: EmbeddedImages) -> Iterator[Html]:
+    shown = groups[:MOST_GROUPS_SHOWN]
+    names = [name for group in shown for name in group.items]
+    titles = dict(zip(names, page_names(names), strict=True))
+    for number, group in enumerate(shown, 1):
+        yield group_heading(number, group._replace(keep=titles[group.keep]))
+        yield row(figure([_preview(name, images)], titles[name]) for name in group.items[:MOST_ITEMS_SHOWN])
+
+
+def _preview(name: str, images: EmbeddedImages) -> Image.Image | None:
     with suppress(BrokenImage):
-        image = decode_as(read_file(name), None, 320)[0]
-        return image if isinstance(image, Image.Image) else None
+        return read_picture(images.read(name), 320).preview()
     return None
-
-
-def group_heading(number: int, group: Group) -> Html:
-    hidden = f" The first {MOST_ITEMS_SHOWN} are shown." * (len(group.items) > MOST_ITEMS_SHOWN)
-    return Html(
-        element("h2", f"Group {number}: {len(group.items):,} files") + element("p", f"Keep {group.keep}.{hidden}")
-    )
-
-
-def show_image_groups(groups: Sequence[Group]) -> Iterator[Html]:
-    for number, group in enumerate(groups[:MOST_GROUPS_SHOWN], 1):
-        yield group_heading(number, group)
-        yield row(figure([_picture(name)], name) for name in group.items[:MOST_ITEMS_SHOWN])

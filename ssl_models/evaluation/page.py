@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -36,6 +37,16 @@ _SIDES = 320, 260
 
 class Html(str):
     """Markup that is safe as it is."""
+
+
+def page_names(names: Sequence[str]) -> list[str]:
+    """Return files' names without the folders that they all share. A page is sent on, and must not show those."""
+    paths = [Path(os.path.abspath(os.path.expanduser(name))) for name in names]
+    shared = os.path.commonpath([path.parent for path in paths]) if paths else os.sep
+    if len(Path(shared).parts) > 2:
+        return [str(path.relative_to(shared)) for path in paths]
+    # What is left of files from places far apart would be nearly their whole paths.
+    return [os.path.join(*path.parts[-2:]).lstrip(os.sep) for path in paths]
 
 
 def _safe(part: str) -> str:

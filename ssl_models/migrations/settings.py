@@ -36,7 +36,7 @@ def upgrade(method: str, settings: dict[str, Any]) -> dict[str, Any]:
         kept_long_warmup = method in ("Barlow Twins", "TCA") and bool(settings.get("warmup_epochs"))
         settings = {"cuts_long_warmup": not kept_long_warmup, **settings}
     if method == "TCA":
-        return settings
+        return {"hold_out_eval": False} | settings
     if method in ("Multi-decoder", "PGT", "TIT"):
         return dense_settings.upgrade(method, _OF_IMAGES | settings)
     if method in ("a linear probe", "fine-tuning"):

@@ -1,6 +1,7 @@
 """The training scripts that the shared promises are tested on. A method joins by adding a row."""
 
 import json
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -9,7 +10,7 @@ from support.dense import TASKS, write_dense
 from support.files import write_images
 from support.gpu import on_gpu, on_stub
 from support.processes import Forked, Launched
-from support.videos import clips, write_store
+from support.videos import clips, unseen_store, write_store
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,10 @@ class Trainer:
         usual = (
             "--batch-size 8 --max-steps 12 --log-every-steps 1 --num-workers 0 --warmup-epochs 0.5 --eval-samples 16"
         )
-        return [*f"{self.method.tiny} {usual}".split(), "--data", self.data, "--output-dir", output, *extra.split()]
+        flags = [*f"{self.method.tiny} {usual}".split(), "--data", self.data, "--output-dir", output]
+        if not self.method.takes_images and not re.search("--holdout-share|--eval-(data|pairs|samples)", extra):
+            flags += ["--eval-data", unseen_store(), "--eval-samples", "2000"]  # Training videos give no score.
+        return [*flags, *extra.split()]
 
     def start(self, output, extra="", **options):
         return Forked(self.method.script, self.flags(output, extra), **options)

@@ -1,12 +1,20 @@
 """Small videos, and frame features."""
 
+import atexit
+import shutil
+import tempfile
 from fractions import Fraction
+from functools import cache
+from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, StoreRecord
 from support.files import picture
+from support.processes import ROOT, Forked
 
 WIDTH = 16
 
@@ -22,7 +30,7 @@ def clips(count, first_seed=0):
     return found
 
 
-def write_store(folder, features, identity="made"):
+def write_store(folder, features, identity="made", **recorded):
     writer = ShardWriter(folder, 0)
     for number, (name, frames) in enumerate(features.items(), 1):
         writer.add(Stored(Entry(name, ""), frames, torch.arange(len(frames))))
@@ -30,10 +38,18 @@ def write_store(folder, features, identity="made"):
             writer.flush()
     writer.flush()
     record = StoreRecord(
-        weights="", backbone_digest="", image_size=0, pooling="imac", components=None, identity=identity
+        weights="", backbone_digest="", image_size=0, pooling="imac", components=None, identity=identity, **recorded
     )
     record.write(folder)
     return folder
+
+
+@cache
+def unseen_store():
+    """The features of 16 videos that no test trains on."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write_store(folder, clips(16, first_seed=987))
 
 
 def write_hdf5(file, features):
@@ -45,11 +61,13 @@ def write_hdf5(file, features):
     return file
 
 
-def write_video(file, images, rate=4, times=None, rotation=0):
+def write_video(file, images, rate=4, times=None, rotation=0, title=None):
     import av
 
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w") as container:
+        if title is not None:
+            container.metadata["title"] = title
         stream = container.add_stream("mpeg4", Fraction(rate).limit_denominator(1001))
         stream.codec_context.width, stream.codec_context.height = images[0].size
         stream.codec_context.bit_rate = 2_000_000
@@ -69,3 +87,49 @@ def write_video(file, images, rate=4, times=None, rotation=0):
 def scenes(first_seed, seconds, rate=4):
     """Another picture in each second."""
     return [picture(first_seed + frame // rate, 64, 48) for frame in range(seconds * rate)]
+
+
+def fixed_camera(seed, seconds, rate=4):
+    """Always the same view, in which a small bright thing wanders by the seed."""
+    frames = []
+    for left, top in np.random.default_rng(seed).integers(0, 40, (seconds * rate, 2)).tolist():
+        frames.append(picture(7777, 64, 48))
+        frames[-1].paste("white", (left, top, left + 8, top + 8))
+    return frames
+
+
+def shots(seed, count):
+    """Features of so many unrelated frames."""
+    return F.normalize(torch.randn(count, 256, generator=torch.Generator().manual_seed(seed)))
+
+
+def edited(frames, seed=0, noise=0.5):
+    return F.normalize(frames + noise * shots(10_000 + seed, len(frames)))
+
+
+def extract(videos, store, *flags):
+    """With the tiny backbone of a stored store, unless `store` has one."""
+    like = [] if (store / "store.json").exists() else ["--like", ROOT / "tests/version_1/store"]
+    return Forked(
+        "extract_video_features", ["--data", videos, "--output-dir", store, "--num-workers", 0, *like, *flags]
+    ).wait()
+
+
+class Page(HTMLParser):
+    """The text and the tags of a report."""
+
+    def __init__(self, file):
+        super().__init__()
+        self.text, self.tags = "", []
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def pictures(self):
+        found = [own for tag, own in self.tags if tag in ("img", "script")]
+        assert all(own.keys() == {"alt", "src"} and own["src"].startswith("data:image/jpeg") for own in found)
+        return len(found)

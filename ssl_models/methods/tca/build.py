@@ -9,8 +9,9 @@ from ssl_models.errors import UserError
 from ssl_models.methods.tca.config import EncoderConfig, TcaConfig
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.features.videos import Videos
-from ssl_models.methods.tca.loading import describe, open_encoder
+from ssl_models.methods.tca.loading import describe
 from ssl_models.methods.tca.loss import ContrastiveLoss
+from ssl_models.methods.tca.matching import open_encoder
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.pairs.training_data import PairData
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
@@ -55,7 +56,7 @@ def _encoder(config: EncoderConfig, videos: Videos) -> VideoEncoder:
         kind = config.encoder or "transformer"
         sizes = USUAL[kind] | config.sizes(kind)
         return create_encoder(EncoderSpec(encoder=kind, frame_width=videos.width, features=videos.identity, **sizes))
-    start = open_encoder(config.weights, videos.width, videos.identity)
+    start = open_encoder(config.weights, videos)
     given = {"encoder": config.encoder or start.spec.encoder, **config.sizes(config.encoder or start.spec.encoder)}
     if other := [name for name, value in given.items() if name != "dropout" and value != getattr(start.spec, name)]:
         raise UserError(

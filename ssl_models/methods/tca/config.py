@@ -14,6 +14,7 @@ from ssl_models.methods.tca.spec import USUAL, LossName
 
 DEMO_CLIPS = "builtin:clips"
 METHOD = "TCA"
+USUAL_HOLDOUT_SHARE = 0.1
 RECIPES = Path(__file__).with_name("recipes")
 
 
@@ -34,9 +35,13 @@ class PairDataConfig(SourceConfig):
     eval_pairs: str | None = field(default=None, metadata=FREE)
     """As --pairs, for evaluation. It also takes the annotation of FIVR, CC_WEB_VIDEO or EVVE."""
 
-    holdout_share: float = 0.1
-    """Share of the videos kept out of training, as whole groups, when there is nothing else to evaluate on. None is if
-    that would give fewer than 20 queries."""
+    holdout_share: float | None = None  # type: ignore[assignment]
+    """Share of the videos kept out of training, as whole groups, when there is nothing else to evaluate on. With fewer
+    than 20 queries none is, and the run has no score. Unset: a tenth, or up to 0.35 if 20 queries need that."""
+
+    hold_out_eval: bool = True
+    """Keep the videos of --data that --eval-pairs names out of training. Otherwise they are trained on, and get no
+    score."""
 
     features_on_device: bool | None = field(default=None, metadata=FREE)
     """Keep all features in the device's memory; otherwise workers prefetch them. Unset: if they fit."""
@@ -236,8 +241,8 @@ class TcaConfig(TrainingConfig):
                 "with a cosine above 0.09 gets no gradient."
             )
         is_given = self.data.eval_data is not None or self.data.eval_pairs is not None
-        usual = PairDataConfig.holdout_share, RetrievalMonitorConfig.eval_samples
-        if is_given and (self.data.holdout_share or usual[0], self.monitor.eval_samples) != usual:
+        is_share_chosen = self.data.holdout_share not in (None, 0, USUAL_HOLDOUT_SHARE)
+        if is_given and (is_share_chosen or self.monitor.eval_samples != RetrievalMonitorConfig.eval_samples):
             raise UserError("--holdout-share and --eval-samples have no effect with --eval-data or --eval-pairs.")
         if self.run.adasum and self.run.gradient_compression == "powersgd":
             raise UserError("--adasum exchanges no gradients for PowerSGD to compress. Choose fp16 or off.")

@@ -13,7 +13,6 @@ from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.weights.files import FILE_NAME, Description, with_prefix
-from ssl_models.weights.loading import read_own_weights
 
 _CITATION = "Shao, Wen, Zhao and Xue, Temporal Context Aggregation for Video Retrieval with Contrastive Learning, 2021"
 _ENCODER = "encoder."
@@ -51,26 +50,3 @@ def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: Descri
     except (RuntimeError, TypeError, KeyError) as error:
         raise UserError(f"{file} does not hold the video encoder that it describes: {error}") from None
     return encoder.eval()
-
-
-def open_encoder(location: str, frame_width: int, features: str | None) -> VideoEncoder:
-    """For features of that width and identity."""
-    file, tensors, description = read_own_weights(location)
-    if description.kind != "video":
-        raise UserError(f"--weights is {location}, a network for images. Give a run of train_tca.py, or leave it out.")
-    encoder = build_encoder(file, tensors, description)
-    if bad := next((name for name, x in encoder.state_dict().items() if not x.isfinite().all()), None):
-        raise UserError(f"{file} holds values that are not finite, in {bad}. Use other weights.")
-    check_features(f"--weights {location}", encoder.spec.frame_width, encoder.spec.features, frame_width, features)
-    return encoder
-
-
-def check_features(what: str, width: int, identity: str | None, other_width: int, other: str | None) -> None:
-    """Features from another backbone or whitening would give wrong scores without any error."""
-    if width != other_width:
-        raise UserError(f"{what} has frames of {width:,} values, and --data has {other_width:,}.")
-    if None not in (identity, other) and identity != other:
-        raise UserError(
-            f"{what} has features of another backbone or whitening than --data. "
-            "Extract into the same store, or into a new one with --like FIRST_STORE."
-        )

@@ -18,6 +18,8 @@ _SHORTEST = 0.9
 """Seconds, for any span but the best."""
 _GRACE = 0.75
 """Seconds by which a line may pass the stored video's known ends."""
+_LARGEST_GAP = 2.5
+"""Seconds between the two parts of a span that a border has cut."""
 
 
 class Span(NamedTuple):
@@ -56,6 +58,36 @@ def find_spans(scores: np.ndarray, query: Query, times: np.ndarray, level: float
         scores[rows, _same_scene(scores[rows].max(0) > level, *edges.searchsorted(shown))] = -1
         floor[rows] = np.maximum(level, best[rows] - _REPEAT_SLACK)
     return spans
+
+
+def joined_spans(spans: list[Span], borders: np.ndarray, level: float) -> list[Span]:
+    """Join the spans that a cut of the query at one of the `borders` has parted. The best comes first."""
+    joined: list[Span] = []
+    for span in sorted(spans):
+        is_at_border = np.abs(borders - span.query_span[0]).min() <= _LARGEST_GAP
+        continued = (at for at in reversed(range(len(joined))) if _continues(joined[at], span))
+        at = next(continued, None) if is_at_border else None
+        if at is None:
+            joined.append(span)
+            continue
+        earlier = joined[at]
+        score = np.average([earlier.score, span.score], weights=[_seconds(earlier), _seconds(span)])
+        joined[at] = Span(
+            (earlier.query_span[0], span.query_span[1]),
+            (earlier.video_span[0], span.video_span[1]),
+            round(float(score), 6),
+        )
+    return sorted(joined, key=lambda span: -(span.score - level) * _seconds(span))
+
+
+def _continues(earlier: Span, later: Span) -> bool:
+    query_gap = later.query_span[0] - earlier.query_span[1]
+    video_gap = later.video_span[0] - earlier.video_span[1]
+    return max(abs(query_gap), abs(video_gap)) <= _LARGEST_GAP
+
+
+def _seconds(span: Span) -> float:
+    return max(span.query_span[1] - span.query_span[0], 0.01)
 
 
 def _rounded(span: np.ndarray) -> tuple[float, float]:

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,17 +13,24 @@ import numpy as np
 from ssl_models.console import with_progress
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.methods.tca.copies.collection import Collection
+from ssl_models.methods.tca.copies.motion import fit_by_features
 from ssl_models.methods.tca.copies.scores import compare
 from ssl_models.methods.tca.extraction.whitening import ROWS_OF_A_VIDEO
 from ssl_models.storage import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ASSUMED, _LOWEST = 0.4, 0.175
 """A few stored videos may all be unlike each other, and say too little of a new one that resembles one of them."""
 _USUAL_QUERIES, _MOST_SECONDS, _SHORTLIST = 100, 120, 200
 _COPY_SHARE, _HIGHEST_SHARE = 0.3, 0.6
 """Of the way from a store's usual score to that of an exact copy."""
 _LARGE, _GROWTH = 1000, 0.1
+_USUAL_RANK = 16
+_CROWDED, _EQUAL = 0.35, 0.9
+"""Shares of an exact copy's score. From the first a video may be a copy, and from the second it is one."""
+_SAME_MOTION = 0.3
+"""A correlation that tells copies from other videos of the same place."""
+_TRIES_FOR_A_QUERY = 5
 
 
 class Threshold(NamedTuple):
@@ -45,7 +54,8 @@ def calibrate(collection: Collection, false_alarms: float) -> Threshold:
     found = _searches(collection, max(_USUAL_QUERIES, 2 * needed)) if len(collection) >= needed else None
     if found is None or len(found.best) < needed:
         usable = len(found.best) if found else len(collection)
-        reason = f"calibrating it for {aim} takes {needed:,} videos that are not blank, and the store has {usable:,}"
+        wanted = f"{needed:,} videos that are neither blank nor among many copies"
+        reason = f"calibrating it for {aim} takes {wanted}, and the store has {usable:,}"
         return Threshold(ASSUMED, f"which is assumed: {reason}")
     score = sorted(found.best)[math.ceil((len(found.best) + 1) * (1 - false_alarms) - 1e-9) - 1]
     gain, origin = _unseen_gain(collection), f"calibrated on {len(found.best):,} stored videos for {aim}"
@@ -87,16 +97,44 @@ def _searches(collection: Collection, count: int) -> _Searches:
 
 
 def _search_own(collection: Collection, count: int) -> _Searches:
-    chosen = collection.indices[permutation(len(collection), Purpose.SUBSET)[:count]].tolist()
-    scores, ceilings = [], []
-    for index in with_progress(chosen, len(chosen), "Calibrating"):
-        query = collection.as_query(index).middle(_MOST_SECONDS)
-        others = np.setdiff1d(collection.shortlist(query, _SHORTLIST), [index])
-        if len(others) and (found := compare(collection, query, others)).counts.any():
-            scores.append(np.sort(found.scores())[::-1])
-            ceilings.append(found.ceiling())
+    chosen = collection.indices[permutation(len(collection), Purpose.SUBSET)[: _TRIES_FOR_A_QUERY * count]].tolist()
+    searches = with_progress(islice(_search_each(collection, chosen), count), min(count, len(chosen)), "Calibrating")
+    scores = []
+    ceilings = []
+    for falling, ceiling in searches:
+        scores.append(falling)
+        ceilings.append(ceiling)
     if not scores:
         return _Searches([], 0, 1)
-    usual, ceiling = float(np.median([x[min(len(x) // 2, 16)] for x in scores])), float(np.median(ceilings))
+    usual, ceiling = float(np.median([x[_usual_rank(len(x))] for x in scores])), float(np.median(ceilings))
     copy = usual + _COPY_SHARE * (ceiling - usual)
     return _Searches([float(x[x <= copy].max(initial=usual)) for x in scores], usual, ceiling)
+
+
+def _usual_rank(count: int) -> int:
+    """Of a video that is no copy, among so many falling scores."""
+    return min(count // 2, _USUAL_RANK)
+
+
+def _search_each(collection: Collection, indices: list[int]) -> Iterator[tuple[np.ndarray, float]]:
+    """Yield each video's falling scores with the others, and that of an exact copy.
+
+    A video with very many copies is passed over. Its scores would make those of copies seem usual.
+    """
+    for index in indices:
+        query = collection.as_query(index).middle(_MOST_SECONDS)
+        others = np.setdiff1d(collection.shortlist(query, _SHORTLIST), [index])
+        if not len(others):
+            continue
+        found = compare(collection, query, others)
+        if not found.counts.any():
+            continue
+        scores = found.scores()
+        order = np.argsort(-scores, kind="stable")
+        usual = order[_usual_rank(len(order))]
+        share = scores[usual] / found.ceiling()
+        if share > _EQUAL or (
+            share > _CROWDED and fit_by_features(collection, index, int(others[usual]), _SAME_MOTION)
+        ):
+            continue
+        yield scores[order], found.ceiling()

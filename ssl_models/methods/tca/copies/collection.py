@@ -17,6 +17,7 @@ from ssl_models.errors import check_format_version
 from ssl_models.methods.tca.copies.cards import draw_cards
 from ssl_models.methods.tca.copies.queries import Query, distinct_times
 from ssl_models.methods.tca.copies.sketches import Sketches, projection, sketch_query, sketch_stored
+from ssl_models.methods.tca.extraction.collection import stamp_of
 from ssl_models.methods.tca.extraction.extractor import Extractor
 from ssl_models.methods.tca.features.store import BACKBONE_FILE, FORMAT_VERSION, StoreRecord
 from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
@@ -51,7 +52,7 @@ class Collection:
         )
         self._cards, self._centre, self._blank = self._background()
         self._is_centred = bool(self._centre.any())
-        self._signs = projection(self._cards.shape[1]).to(self.device)
+        self.signs = projection(self._cards.shape[1]).to(self.device)
         self._kept, self.indices, self._places = kept_for_each(self.folder, videos, "Indexing", self._sketch)
         self.frames = lru_cache(64)(self._frames)
 
@@ -127,7 +128,18 @@ class Collection:
     def prepared(self, query: Query) -> Query:
         """A query with the store's features, as unit rows that are zero where it is blank."""
         views = self._unit(torch.stack([self._encoded(view) for view in query.views]))
-        return Query(views * (self.blankness(views[0]) < self._blank)[:, None], query.times, query.edges)
+        is_informative = self.blankness(views[0]) < self._blank
+        turned = tuple(map(self.prepared, query.turned))
+        return Query(views * is_informative[:, None], query.times, query.edges, turned)
+
+    def file(self, index: int) -> Path | None:
+        """Return a video's file, if the store knows it and it is still there."""
+        return self.record.file_of(self.videos.ids[index]) if self.record else None
+
+    def unchanged_file(self, index: int) -> Path | None:
+        """As `file`, and None for one whose size or ends have changed since its extraction."""
+        file = self.file(index)
+        return file if file is not None and self.videos.stamps[index].startswith(stamp_of(file)) else None
 
     def as_query(self, index: int) -> Query:
         """A stored video, prepared."""
@@ -138,7 +150,7 @@ class Collection:
         for index in missing.tolist():
             try:
                 self.videos.checked(index)
-                yield index, sketch_stored(self._informative(self._stored(index)), self._signs), None
+                yield index, sketch_stored(self._informative(self._stored(index)), self.signs), None
             except BrokenVideo as error:
                 broken.note({self.videos.name(index): str(error)})
 
@@ -147,10 +159,13 @@ class Collection:
         """Their videos are places in `indices`."""
         return Sketches(self._kept.all_frames(self._places), self._kept.lengths[self._places], self.device)
 
-    def shortlist(self, query: Query, count: int) -> Rows:
-        """Of `indices`, rising, for a prepared query."""
+    def shortlist(self, query: Query, count: int, alike: int = 0, stride: int = 1) -> Rows:
+        """Return up to `count` of `indices`, rising, for a prepared query.
+
+        It has room for `alike` videos that all show the same. The query's windows begin `stride` seconds apart.
+        """
         if len(self) <= count:
             return self.indices
-        windows = sketch_query(query.views.sum(0), query.times, self._signs)
+        windows = sketch_query(query.views.sum(0), query.times, self.signs)[::stride]
         windows = windows[windows.any(1)]
-        return self.indices[self.sketches.shortlist(windows, count)] if len(windows) else self.indices[:count]
+        return self.indices[self.sketches.shortlist(windows, count, alike)] if len(windows) else self.indices[:count]

@@ -13,7 +13,7 @@ class SearchConfig:
     """A feature store, or an HDF5 file of the authors' program."""
 
     query: tuple[str, ...]
-    """One or more video files, folders of them, or ids of stored videos. A stored video is then no hit itself."""
+    """One or more video files, folders of them, or exact ids of stored videos. A stored video is no hit itself."""
 
     json: str | None = None
     """Also write the hits to this file, as a ranked list."""

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ssl_models.errors import UserError
-from ssl_models.evaluation.page import Html, element, write_page
+from ssl_models.evaluation.page import Html, element, page_names, write_page
 from ssl_models.evaluation.report import print_table
 from ssl_models.methods.tca.copies.calibration import Threshold, calibrate
 from ssl_models.methods.tca.copies.config import SearchConfig
 from ssl_models.methods.tca.copies.report import clock, in_words, show_answer
-from ssl_models.methods.tca.copies.search import SHORTLIST, Answer, Decided, decide, open_collection, open_query, search
+from ssl_models.methods.tca.copies.search import SHORTLIST, Answer, Hit, open_collection, open_query, search
 from ssl_models.methods.tca.extraction.collection import find_videos
 from ssl_models.methods.tca.retrieval.index import Index, read_query, stored_query
 from ssl_models.outputs import check_reports, write_report
@@ -22,45 +22,50 @@ log = logging.getLogger(__name__)
 
 def search_all(config: SearchConfig) -> None:
     check_reports(config.json, config.html)
-    collection, names = open_collection(config.data, config.weights), _expanded(config.query)
-    for name in names:
-        stored_query(name, collection.videos)
-    threshold = (
-        Threshold(config.threshold, "as given")
-        if config.threshold
-        else calibrate(collection, config.false_alarms or 0.05)
-    )
-    log.info(summary := f"The threshold for a match is {threshold.score:.2f}, {threshold.origin}.")
+    collection = open_collection(config.data, config.weights)
+    names = _expanded(config.query)
+    files = [name for name in names if stored_query(name, collection.videos) is None]
+    titles = dict(zip(files, page_names(files), strict=True))
+    if config.threshold is None:
+        threshold = calibrate(collection, config.false_alarms or 0.05)
+    else:
+        threshold = Threshold(config.threshold, "as given")
+    summary = f"The threshold for a match is {threshold.score:.2f}, {threshold.origin}."
+    log.info(summary)
     index = None if config.similarity == "shared" else Index(collection.videos, collection.embedder)
-    is_many, shortlist = list(config.query) != names or len(names) > 1, config.shortlist or SHORTLIST
+    is_many = list(config.query) != names or len(names) > 1
+    shortlist = config.shortlist or SHORTLIST
     hits: list[dict[str, Any]] = []
     parts: list[Html] = [element("p", summary)]
-    unread = 0
+    failures = []
     for name in names:
+        title = titles.get(name, name)
         try:
-            query, own = open_query(name, collection)
+            query, stored = open_query(name, collection)
         except UserError as error:
             if not is_many:
                 raise
-            log.warning(f"{error} It is skipped.")
-            parts.append(element("p", str(error)))
-            unread += 1
+            failures.append(str(error))
+            parts += [element("h2", title), element("p", "It cannot be read, and was not searched for.")]
             continue
-        if index is None or config.similarity == "shared":
-            answer = search(collection, query, threshold.score, config.top, shortlist, own)
-        else:
-            frames, times = read_query(name, collection.videos, collection.device)
-            ranked = index.search(frames, times, config.top, shortlist, config.similarity, own)
-            answer = decide(collection, query, threshold.score, ranked, own)
+        ranking = None
+        if index is not None and config.similarity != "shared":
+            frames = read_query(name, collection.videos, collection.device)
+            ranking = index.rank(frames, config.top, shortlist, config.similarity, stored)
+        answer = search(collection, query, threshold.score, config.top, shortlist, stored, ranking)
         _print(answer, f"of {len(collection):,} videos", config.similarity, only_matches=is_many)
         log.info(in_words(name, answer, threshold.score))
         hits += [_as_json(hit) | ({"query": name} if is_many else {}) for hit in answer.hits]
-        parts += show_answer(collection, name, own, answer, threshold.score) if config.html else ()
-    if unread == len(names):
-        raise UserError("None of the queries can be read.")
-    write_report(config.json, hits)
-    if config.html is not None:
-        write_page(config.html, f"Search in {config.data}", parts)
+        if config.html is not None:
+            file = Path(name).expanduser() if stored is None else collection.unchanged_file(stored)
+            parts += show_answer(collection, title, file, answer, threshold.score)
+    if len(failures) < len(names):
+        write_report(config.json, hits)
+        if config.html is not None:
+            write_page(config.html, f"Search in {page_names([config.data])[0]}", parts)
+    if failures:
+        # A query without hits in the report would pass for one without a match.
+        raise UserError("\n".join([f"{len(failures):,} of the {len(names):,} queries got no answer.", *failures]))
 
 
 def _expanded(queries: Sequence[str]) -> list[str]:
@@ -71,7 +76,7 @@ def _expanded(queries: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _as_json(hit: Decided) -> dict[str, Any]:
+def _as_json(hit: Hit) -> dict[str, Any]:
     return asdict(hit) | {"spans": [span._asdict() for span in hit.spans]}
 
 

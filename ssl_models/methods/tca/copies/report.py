@@ -1,20 +1,18 @@
 """Hits and duplicates as text, and as the parts of a page: matched frames side by side, and timelines of the spans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
-from ssl_models.evaluation.duplicates import MOST_GROUPS_SHOWN, MOST_ITEMS_SHOWN, Group, group_heading
+from ssl_models.evaluation.groups import MOST_GROUPS_SHOWN, MOST_ITEMS_SHOWN, Group, group_heading
 from ssl_models.evaluation.page import Html, element, figure, row, timeline
 from ssl_models.methods.tca.copies.alignment import Span
 from ssl_models.methods.tca.copies.collection import Collection
-from ssl_models.methods.tca.copies.scores import compare
-from ssl_models.methods.tca.copies.search import Answer, spans_of
+from ssl_models.methods.tca.copies.search import Answer
 from ssl_models.methods.tca.extraction.decoding import frames_at
 from ssl_models.methods.tca.features.videos import BrokenVideo
 
@@ -26,8 +24,11 @@ def clock(span: tuple[float, float]) -> str:
 
 
 def in_words(name: str, answer: Answer, threshold: float) -> str:
-    if matches := [hit.video for hit in answer.hits if hit.match]:
-        return f"{name}: {len(matches)} match{'es' * (len(matches) > 1)}: {', '.join(matches)}."
+    if answer.matches:
+        count = "1 match" if len(answer.matches) == 1 else f"{len(answer.matches):,} matches"
+        listed = [hit.video for hit in answer.hits if hit.match] or answer.matches[:1]
+        more = "" if len(listed) == len(answer.matches) else ", and more that a higher --top lists"
+        return f"{name}: {count}: {', '.join(listed)}{more}."
     if not answer.hits:
         return f"{name}: no match, as the store has no other video."
     if answer.is_blank:
@@ -35,12 +36,11 @@ def in_words(name: str, answer: Answer, threshold: float) -> str:
     return f"{name}: no match. No video shares a stretch that scores above {threshold:.2f}."
 
 
-def _file(collection: Collection, name: str) -> Path | None:
-    return collection.record.file_of(name) if collection.record else None
-
-
-def _length(collection: Collection, index: int) -> float:
-    return float(collection.videos.times(index)[-1]) + 0.5
+def _side(collection: Collection, name: str) -> tuple[str, Path | None, float]:
+    """Return a stored video's name, file and length."""
+    index = collection.videos.names.exactly(name)
+    assert index is not None
+    return name, collection.unchanged_file(index), float(collection.videos.times(index)[-1]) + 0.5
 
 
 def _pictures(file: Path | None, spans: Sequence[tuple[float, float]]) -> Sequence[Image.Image | None]:
@@ -64,31 +64,22 @@ def _pair(sides: Sequence[tuple[str, Path | None, float]], spans: Sequence[Span]
     yield row(figure(both, caption) for *both, caption in zip(*pictures, captions, strict=False))
 
 
-def show_answer(collection: Collection, name: str, own: int | None, answer: Answer, threshold: float) -> Iterator[Html]:
-    """`own` is the query's index, if it is a stored video."""
-    yield element("h2", name)
-    yield element("p", in_words(name, answer, threshold))
-    asked = (
-        name,
-        Path(name).expanduser() if own is None else _file(collection, collection.videos.ids[own]),
-        answer.seconds,
-    )
-    for hit in (hit for hit in answer.hits if hit.match):
-        length = _length(collection, collection.videos.ids.index(hit.video))
-        yield element("h3", f"{hit.video}, score {hit.score:.2f}")
-        yield from _pair([asked, (hit.video, _file(collection, hit.video), length)], hit.spans)
+def show_answer(
+    collection: Collection, title: str, file: Path | None, answer: Answer, threshold: float
+) -> Iterator[Html]:
+    """`title` and `file` are the query's."""
+    yield element("h2", title)
+    yield element("p", in_words(title, answer, threshold))
+    for hit in answer.hits:
+        if hit.match:
+            yield element("h3", f"{hit.video}, score {hit.score:.2f}")
+            yield from _pair([(title, file, answer.seconds), _side(collection, hit.video)], hit.spans)
 
 
-def show_video_groups(collection: Collection, groups: Sequence[Group], threshold: float) -> Iterator[Html]:
-    places = {name: index for index, name in enumerate(collection.videos.ids)}
+def show_video_groups(collection: Collection, groups: Sequence[Group], spans: Mapping[str, Span]) -> Iterator[Html]:
+    """`spans` gives each copy's stretch, and where that lies in the video to keep."""
     for number, group in enumerate(groups[:MOST_GROUPS_SHOWN], 1):
         yield group_heading(number, group)
         for name in group.items[1:MOST_ITEMS_SHOWN]:
-            query, kept = collection.as_query(places[name]), places[group.keep]
-            videos = np.setdiff1d(np.union1d(collection.shortlist(query, 32), [kept]), [places[name]])
-            spans = spans_of(
-                collection, compare(collection, query, videos), int(videos.searchsorted(kept)), threshold / 2
-            )
-            sides = [(x, _file(collection, x), _length(collection, places[x])) for x in (name, group.keep)]
             yield element("h3", name)
-            yield from _pair(sides, sorted(spans))
+            yield from _pair([_side(collection, name), _side(collection, group.keep)], [spans[name]])

@@ -1,29 +1,41 @@
 """A query's hits, each with its decision and its spans."""
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ssl_models.data.images import Rows
-from ssl_models.methods.tca.copies.alignment import MOST_SPANS, Span, find_spans
+from ssl_models.methods.tca.copies.alignment import MOST_SPANS, Span, find_spans, joined_spans
 from ssl_models.methods.tca.copies.collection import Collection
-from ssl_models.methods.tca.copies.queries import Query, read_file
+from ssl_models.methods.tca.copies.pieces import cut_into_pieces
+from ssl_models.methods.tca.copies.queries import Query, read_file, read_turned
 from ssl_models.methods.tca.copies.scores import Comparison, compare
+from ssl_models.methods.tca.copies.sketches import WINDOW
 from ssl_models.methods.tca.features.sources import open_videos
-from ssl_models.methods.tca.loading import open_encoder
+from ssl_models.methods.tca.matching import open_encoder
 from ssl_models.methods.tca.retrieval.embedding import Embedder
-from ssl_models.methods.tca.retrieval.index import Hit, stored_query
+from ssl_models.methods.tca.retrieval.index import stored_query
 from ssl_models.training.installation import has_usable_gpu
 
 SHORTLIST = 500
-_MOST_CELLS = 1 << 25
+_TURNED_SHORTLIST = 64
+_TURNED_MARGIN = 1.15
+"""The turns are three more chances of a false alarm, so they must pass the threshold by this factor."""
+_TURNED_SECONDS = 30
+"""So much of a stored video is read again from its file, to be turned."""
 
 
 @dataclass(frozen=True)
-class Decided(Hit):
+class Hit:
+    video: str
+    score: float
+    video_span: tuple[float, float]
+    """Seconds."""
+    query_span: tuple[float, float]
     match: bool
     spans: tuple[Span, ...]
     """Of a match, in the query's order."""
@@ -31,11 +43,20 @@ class Decided(Hit):
 
 @dataclass(frozen=True)
 class Answer:
-    hits: list[Decided]
+    hits: list[Hit]
+    matches: list[str]
+    """All the compared videos that match, the best first, whether or not they are among the hits."""
     seconds: float
     """The query's length."""
     is_blank: bool
     """Whether none of its frames counts."""
+
+
+class _Scored(NamedTuple):
+    score: float
+    comparison: Comparison
+    at: int
+    """The video's place in that comparison."""
 
 
 def search_device() -> torch.device:
@@ -45,17 +66,23 @@ def search_device() -> torch.device:
 
 def open_collection(location: str, weights: str | None = None) -> Collection:
     videos, device = open_videos(location), search_device()
-    encoder = None if weights is None else open_encoder(weights, videos.width, videos.identity).to(device)
+    encoder = None if weights is None else open_encoder(weights, videos).to(device)
     return Collection(videos, Embedder(encoder, device))
 
 
 def open_query(name: str, collection: Collection) -> tuple[Query, int | None]:
     """Prepared, and with its index if it is a stored video."""
-    if (index := stored_query(name, collection.videos)) is not None:
-        return collection.as_query(index), index
+    index = stored_query(name, collection.videos)
+    if index is None:
+        query = read_file(Path(name).expanduser(), collection.extractor.features, collection.device)
+        return collection.prepared(query.whitened(collection.extractor.whitening)), None
+    query = collection.as_query(index)
+    file = collection.unchanged_file(index)
+    if file is None:
+        return query, index
     extractor = collection.extractor
-    query = read_file(Path(name).expanduser(), extractor.features, collection.device)
-    return collection.prepared(query.whitened(extractor.whitening)), None
+    turned = read_turned(file, query.middle(_TURNED_SECONDS), extractor.features, collection.device)
+    return replace(query, turned=tuple(collection.prepared(x.whitened(extractor.whitening)) for x in turned)), index
 
 
 def search(
@@ -65,48 +92,77 @@ def search(
     top: int,
     shortlist: int = SHORTLIST,
     skipped: int | None = None,
+    ranking: Mapping[int, float] | None = None,
 ) -> Answer:
-    """Ranked by the best stretch that they share. `skipped` is the query itself, if it is one of the videos."""
-    if (found := _compared(collection, query, max(top, shortlist), skipped)) is None:
-        return Answer([], float(query.edges[-1]), False)
-    scores = found.scores()
-    hits = [
-        _decided(collection, found, at, float(scores[at]), threshold) for at in np.argsort(-scores, kind="stable")[:top]
-    ]
-    return Answer(hits, float(query.edges[-1]), not found.counts.any())
+    """Return the videos that share the best stretches with a prepared query.
+
+    `skipped` is the query itself, if it is one of the videos. A `ranking` names the hits and their scores in place of
+    that, and only their decisions and spans are found here.
+    """
+    seconds = float(query.edges[-1])
+    wanted = max(top, shortlist) + (skipped is not None)
+    videos = np.union1d(collection.shortlist(query, wanted, top), np.array(list(ranking or ()), np.int64))
+    videos = videos[videos != skipped]
+    if not len(videos):
+        return Answer([], [], seconds, False)
+    upright = compare(collection, query, videos)
+    scored = _scored(upright)
+    for turned in query.turned:
+        others = collection.shortlist(turned, min(wanted, max(top + 1, _TURNED_SHORTLIST)), top, stride=WINDOW)
+        scored |= _better_matches(collection, turned, others[others != skipped], scored, _TURNED_MARGIN * threshold)
+
+    order = sorted(scored, key=lambda index: (-scored[index].score, index))
+    matches = [collection.videos.ids[index] for index in order if scored[index].score > threshold]
+    if ranking is None:
+        ranking = {index: scored[index].score for index in order[:top]}
+    hits = [_hit(collection, scored[index], score, threshold) for index, score in ranking.items()]
+    return Answer(hits, matches, seconds, not matches and not upright.counts.any())
 
 
-def decide(collection: Collection, query: Query, threshold: float, ranked: list[Hit], skipped: int | None) -> Answer:
-    """Adds the decisions and spans to the hits of another ranking."""
-    places = {name: index for index, name in enumerate(collection.videos.ids)}
-    indices = np.array([places[hit.video] for hit in ranked], np.int64)
-    if (found := _compared(collection, query, SHORTLIST, skipped, indices)) is None:
-        return Answer([], float(query.edges[-1]), False)
-    scores = found.scores()
-    own = (_decided(collection, found, at, float(scores[at]), threshold) for at in found.videos.searchsorted(indices))
-    hits = [replace(ours, **vars(hit)) for ours, hit in zip(own, ranked, strict=True)]
-    return Answer(hits, float(query.edges[-1]), not found.counts.any())
+def _scored(comparison: Comparison) -> dict[int, _Scored]:
+    pairs = zip(comparison.videos.tolist(), comparison.scores().tolist(), strict=True)
+    return {index: _Scored(score, comparison, at) for at, (index, score) in enumerate(pairs)}
 
 
-def _compared(
-    collection: Collection, query: Query, count: int, skipped: int | None, besides: Rows | None = None
-) -> Comparison | None:
-    videos = collection.shortlist(query, count + (skipped is not None))
-    videos = videos if besides is None else np.union1d(videos, besides)
-    return compare(collection, query, videos) if len(videos := videos[videos != skipped]) else None
+def _better_matches(
+    collection: Collection, query: Query, videos: Rows, earlier: Mapping[int, _Scored], threshold: float
+) -> dict[int, _Scored]:
+    """Return those of `videos` that match `query`, with a higher score than they had."""
+    if not len(videos):
+        return {}
+    return {
+        index: scored
+        for index, scored in _scored(compare(collection, query, videos)).items()
+        if scored.score > threshold and (index not in earlier or scored.score > earlier[index].score)
+    }
 
 
-def spans_of(collection: Collection, found: Comparison, at: int, level: float, most: int = MOST_SPANS) -> list[Span]:
-    """Those shared with `found.videos[at]`, the best first."""
-    rows, times = collection.frames(int(found.videos[at]))
-    step = math.ceil(len(rows) * found.query.views[..., 0].numel() / _MOST_CELLS)
-    return find_spans(found.matrix(at, rows[::step]), found.query, times[::step], level, most)
-
-
-def _decided(collection: Collection, found: Comparison, at: int, score: float, threshold: float) -> Decided:
-    match = score > threshold
-    level, most = (max(0.8 * threshold, score / 2), MOST_SPANS) if match else (score - 0.1, 1)
-    spans = spans_of(collection, found, at, level, most)
+def _hit(collection: Collection, scored: _Scored, shown_score: float, threshold: float) -> Hit:
+    score, comparison, at = scored
+    is_match = score > threshold
+    if is_match:
+        spans = _spans(collection, comparison, at, max(0.8 * threshold, score / 2), MOST_SPANS)
+    else:
+        spans = _spans(collection, comparison, at, score - 0.1, 1)
     best = spans[0] if spans else Span((0, 0), (0, 0), score)
-    name = collection.videos.ids[found.videos[at]]
-    return Decided(name, round(score, 6), best.video_span, best.query_span, match, tuple(sorted(spans)) * match)
+    name = collection.videos.ids[comparison.videos[at]]
+    listed = tuple(sorted(spans)) if is_match else ()
+    return Hit(name, round(shown_score, 6), best.video_span, best.query_span, is_match, listed)
+
+
+def _spans(collection: Collection, comparison: Comparison, at: int, level: float, most: int) -> list[Span]:
+    """Return the stretches that the query shares with `comparison.videos[at]`, the best first."""
+    rows, times = collection.frames(int(comparison.videos[at]))
+    best = comparison.best[:, at]
+    parts = comparison.pieces.get(at) or list(cut_into_pieces(comparison.query, rows, collection.signs))
+    promising = [piece for piece in parts if best[piece.frames].max() > level]
+    if most == 1:
+        promising = sorted(promising, key=lambda piece: -best[piece.frames].max())[:1]
+    spans = []
+    for piece in promising:
+        scores = comparison.matrix(at, rows, piece)
+        spans += find_spans(scores, comparison.query.part(piece.frames), times[piece.columns], level, most)
+    if len(parts) == 1:
+        return spans
+    borders = comparison.query.edges[[piece.frames.start for piece in parts[1:]]]
+    return joined_spans(spans, borders, level)[:most]

@@ -12,6 +12,8 @@ WIDTH, WINDOW = 128, 3
 """The values of a sketch, and the seconds that it stands for."""
 _GROUP, _NEIGHBOURS, _PRODUCTS_AT_ONCE = 32, 48, 1 << 21
 _QUERY_WINDOWS_AT_ONCE, _CROWD_SHARE = 256, 0.8
+_LEADERS, _BY_CHANCE = 12, 0.35
+"""A window's best few are worth at least what their cosine has beyond that of unrelated sketches."""
 
 
 def projection(width: int) -> Tensor:
@@ -41,22 +43,26 @@ class Sketches:
         owners = torch.arange(len(lengths)).repeat_interleave(torch.from_numpy(lengths))
         self._owners = F.pad(owners, (0, spare), value=len(lengths) - 1)
 
-    def neighbours(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each (windows, k), on the host: the cosines of the most similar sketches, falling, and their videos."""
+    def neighbours(self, windows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each (windows, count), on the host: the cosines of the most similar sketches, falling, and their videos."""
         windows = windows.to(self._rows)
         step = max(_PRODUCTS_AT_ONCE // len(windows) // _GROUP, 1) * _GROUP
         # The best sketches lie in the best groups, and a maximum is much cheaper than a selection.
         tops = torch.cat([(x @ windows.T).view(-1, _GROUP, len(windows)).amax(1) for x in self._rows.split(step)])
-        groups = tops.T.topk(min(_NEIGHBOURS, len(tops))).indices
+        groups = tops.T.topk(min(count, len(tops))).indices
         members = self._rows.view(-1, _GROUP, WIDTH)[groups].flatten(1, 2)
-        cosines, places = (members @ windows[..., None])[..., 0].topk(min(_NEIGHBOURS, members.shape[1]))
+        cosines, places = (members @ windows[..., None])[..., 0].topk(min(count, members.shape[1]))
         found = groups.gather(1, places // _GROUP) * _GROUP + places % _GROUP
         return cosines.cpu(), self._owners[found.cpu()]
 
-    def shortlist(self, windows: Tensor, count: int) -> Rows:
-        """Rising. A window that very many videos resemble, such as an intro, counts for little."""
+    def shortlist(self, windows: Tensor, count: int, alike: int) -> Rows:
+        """Rising. Of the very many videos that may resemble a window, as with an intro, only a few stand high."""
         merits = torch.full((self._videos,), -torch.inf)
-        for part in windows.split(_QUERY_WINDOWS_AT_ONCE):
-            cosines, videos = self.neighbours(part)
-            merits.scatter_reduce_(0, videos.flatten(), (cosines - _CROWD_SHARE * cosines[:, -1:]).flatten(), "amax")
+        neighbours = max(_NEIGHBOURS, 2 * alike)
+        leaders = max(_LEADERS, alike)
+        for part in windows.split(max(1, _QUERY_WINDOWS_AT_ONCE * _NEIGHBOURS // neighbours)):
+            cosines, videos = self.neighbours(part, neighbours)
+            leads = cosines - _CROWD_SHARE * cosines[:, -1:]
+            leads[:, :leaders] = leads[:, :leaders].maximum(cosines[:, :leaders] - _BY_CHANCE)
+            merits.scatter_reduce_(0, videos.flatten(), leads.flatten(), "amax")
         return np.sort(merits.topk(min(count, int(merits.isfinite().sum()))).indices.numpy())

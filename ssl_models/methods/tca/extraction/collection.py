@@ -12,13 +12,22 @@ from pathlib import Path
 
 from ssl_models.data.folders import suffix, walk
 from ssl_models.errors import UserError
-from ssl_models.methods.tca.extraction.reader import Job
-from ssl_models.methods.tca.features.store import RAW_FOLDER, Entry, StoreRecord, newest_entries, shard_files
+from ssl_models.methods.tca.extraction.reader import Job, checksum_of
+from ssl_models.methods.tca.features.store import (
+    RAW_FOLDER,
+    Entry,
+    StoreRecord,
+    newest_entries,
+    read_entries,
+    shard_files,
+)
 from ssl_models.methods.tca.features.videos import VIDEO_SUFFIXES
 
 log = logging.getLogger(__name__)
 
 _STAMPED_BYTES = 1 << 14
+_OUTGROWN = 10
+_ENOUGH_TO_FIT = 4000
 
 
 def find_videos(location: str) -> tuple[Path, list[str]]:
@@ -49,33 +58,73 @@ def stamp_of(file: Path) -> str:
     return "0-unreadable"
 
 
-def plan_jobs(folder: Path, root: Path, paths: list[str], copies: int) -> list[Job]:
+def current_stamp(file: Path, stamp: str, stored: Entry | None) -> str:
+    """Return the stamp of `stored` if the file is still that video, and otherwise another.
+
+    `stamp` is from `stamp_of`, which misses an edit in the middle of a file that keeps its size.
+    """
+    if stored is None or not stored.stamp.startswith(stamp):
+        return stamp
+    with suppress(OSError):
+        if stored.checksum is not None and file.stat().st_mtime_ns != stored.modified:
+            checksum = checksum_of(file)
+            if checksum != stored.checksum:
+                return f"{stamp}-{checksum}"
+    return stored.stamp
+
+
+def plan_jobs(folder: Path, root: Path, paths: list[str], copies: int, keep_whitening: bool) -> list[Job]:
     """What the store lacks, the largest file first so that the processes end together."""
-    record, stamps = StoreRecord.read(folder), {path: stamp_of(root / path) for path in paths}
+    record = StoreRecord.read(folder)
+    stamps = {path: stamp_of(root / path) for path in paths}
     files = shard_files(folder) + shard_files(folder / RAW_FOLDER)
-    stored = {name: entry for name, (entry, *_) in newest_entries(files).items()}
+    stored = {name: entry for name, (entry, *_) in newest_entries(map(read_entries, files)).items()}
+    earlier_count = sum(entry.original is None for entry in stored.values())
     prefix = _prefix(record.folders, root, stamps, stored)
     folders = {**record.folders, str(root): prefix}
-    replace(record, folders=folders).write(folder)
-    elsewhere, jobs, known = _Elsewhere(folders, prefix, stored), [], {}
+    elsewhere = _Elsewhere(folders, prefix, stored)
+    jobs = []
+    known = {}
     for path in sorted(paths, key=lambda path: -int(stamps[path].partition("-")[0])):
-        name, stamp = prefix + path, stamps[path]
-        if name not in stored and (twin := elsewhere.find(root / path, stamp)):
-            known[path], name = twin, twin
+        name = prefix + path
+        twin = None if name in stored else elsewhere.find(root / path, stamps[path])
+        if twin is not None:
+            name = known[path] = twin
+        stamp = current_stamp(root / path, stamps[path], stored.get(name))
         wanted = [Entry(name, stamp), *(Entry(f"{name}#{n}", stamp, name) for n in range(1, copies + 1))]
-        if missing := [entry for entry in wanted if stored.get(entry.id) != entry]:
+        missing = [entry for entry in wanted if entry.id not in stored or stored[entry.id].stamp != stamp]
+        if missing:
             jobs.append(Job(str(root / path), missing))
             stored |= {entry.id: entry for entry in missing}
+
+    record = replace(record, folders=folders, keeps_whitening=record.keeps_whitening or keep_whitening)
+    count = sum(entry.original is None for entry in stored.values())
+    if count > earlier_count:
+        _refuse_to_outgrow_whitening(record, folder, count)
+    record.write(folder)
     if known:
         log.info(f"{len(known):,} video(s) are stored under other ids, such as {min(known)} as {known[min(known)]}.")
     log.info(f"{root} has {len(paths):,} video(s), of which {len(jobs):,} are to be extracted into {folder}.")
     return jobs
 
 
+def _refuse_to_outgrow_whitening(record: StoreRecord, folder: Path, count: int) -> None:
+    """A whitening cannot be fitted anew in place: the stored features and any trained encoders rest on it."""
+    fitted = record.fitted_on_videos
+    if record.keeps_whitening or fitted is None or fitted >= _ENOUGH_TO_FIT or count <= _OUTGROWN * fitted:
+        return
+    raise UserError(
+        f"The whitening of {folder} was fitted on only {fitted:,} video(s), which would give worse answers among "
+        f"{count:,}. Extract them all into a new --output-dir, or add --keep-whitening to go on with this one, as "
+        "encoders that were trained on it need."
+    )
+
+
 class _Elsewhere:
     """The stored videos that came from other folders. Equal files within one folder keep their own ids."""
 
     def __init__(self, folders: Mapping[str, str], prefix: str, stored: Mapping[str, Entry]) -> None:
+        self._stored = stored
         self._by_stamp: dict[str, list[tuple[str, list[Path]]]] = defaultdict(list)
         roots = defaultdict(list)
         for root, own in folders.items():
@@ -83,16 +132,19 @@ class _Elsewhere:
         for name, entry in stored.items():
             own = max((x for x in roots if name.startswith(x)), key=len, default="")
             if entry.original is None and own != prefix:
-                self._by_stamp[entry.stamp].append(
+                quick_stamp = "-".join(entry.stamp.split("-")[:2])
+                self._by_stamp[quick_stamp].append(
                     (name, [Path(x, name.removeprefix(own)) for x in roots.get(own, ())])
                 )
 
     def find(self, file: Path, stamp: str) -> str | None:
-        """A stamp covers only a file's ends, so all of it is compared while the stored one's is still there."""
+        """A stamp covers only a file's ends, so all of it is compared with the stored one's, or with its checksum."""
         for name, places in sorted(self._by_stamp.get(stamp, ()), key=lambda x: Path(x[0]).name != file.name):
             with suppress(OSError):
                 there = [place for place in places if place.is_file()]
-                if not there or any(file.samefile(x) or filecmp.cmp(file, x, shallow=False) for x in there):
+                if any(file.samefile(x) or filecmp.cmp(file, x, shallow=False) for x in there):
+                    return name
+                if not there and current_stamp(file, stamp, self._stored[name]) == self._stored[name].stamp:
                     return name
         return None
 
@@ -106,7 +158,7 @@ def _prefix(folders: Mapping[str, str], root: Path, stamps: Mapping[str, str], s
             if own.is_relative_to(other):
                 return prefix + "".join(f"{part}/" for part in own.relative_to(other).parts)
     for known, prefix in folders.items():
-        shared = [stored[prefix + path].stamp == stamp for path, stamp in stamps.items() if prefix + path in stored]
+        shared = [stored[prefix + x].stamp.startswith(stamp) for x, stamp in stamps.items() if prefix + x in stored]
         if shared and all(shared) and not Path(known).exists():  # That folder has moved here.
             return prefix
     taken = {name.partition("/")[0] for name in stored} | {prefix.partition("/")[0] for prefix in folders.values()}

@@ -43,6 +43,9 @@ class ExtractionConfig:
     like: str | None = None
     """Take the backbone, pooling and whitening from this store, so that one trained encoder serves both."""
 
+    keep_whitening: bool = False
+    """Add videos even if the store then has over ten times those that its whitening was fitted on. It is remembered."""
+
     copies: int = 0
     """Also store this many altered copies of each video, for training without labels. A search never returns them."""
 
@@ -60,7 +63,7 @@ class ExtractionConfig:
         given = [name for name in OF_THE_FEATURES if getattr(self, name) is not None]
         if self.like is not None and given:
             raise UserError(f"--like decides {flag(given[0])}. Leave out one of the two.")
-        if self.whiten is False and {"pca", "pca_components"} & {*given}:
-            raise UserError("--pca and --pca-components have no effect with --no-whiten.")
+        if self.whiten is False and ({"pca", "pca_components"} & {*given} or self.keep_whitening):
+            raise UserError("--pca, --pca-components and --keep-whitening have no effect with --no-whiten.")
         if self.backbone is not None and self.weights is None:
             raise UserError("--backbone names the architecture of --weights. Add them.")

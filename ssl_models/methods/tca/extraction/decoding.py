@@ -1,20 +1,20 @@
 """From a video file to about one upright frame a second. PyAV is imported where it is used."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from ssl_models.data.decode import FORMATS
 from ssl_models.in_hand import take_in_hand
+from ssl_models.methods.tca.extraction.pixels import Converter
 from ssl_models.methods.tca.features.videos import BrokenVideo
 
 CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,gif,h264,hevc,m4v,mxf,nut,rm,dv,ivf,yuv4mpegpipe"
@@ -22,6 +22,12 @@ CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,gif,h264,hevc,m
 MOST_SECONDS = 24 * 3600
 _LONGEST_SIDE = 8192
 _FALLBACK_RATE, _HIGHEST_RATE, _CROP_SHARE = 25, 144, 0.875
+_JOINABLE = ("mpeg", "mpegts", "ogg", "flv")
+"""Containers whose files still play when they are joined end to end, though each part's clock starts anew."""
+_WORTH_A_SEEK = 10
+"""Seconds. A nearer frame is reached by decoding those in between."""
+_ROUNDING = 0.002
+"""Seconds by which a time may precede that of the frame that it means."""
 
 
 class Frame(NamedTuple):
@@ -30,8 +36,8 @@ class Frame(NamedTuple):
     is_kept: bool
     pixels: Callable[[], Tensor]
     """(3, H, W) uint8, upright. Converting costs more than decoding, so it is done on request."""
-    thumbnail: Callable[[], np.ndarray]
-    """A few grey levels that are cheap to get, and show a cut."""
+    thumbnail: Callable[[int], np.ndarray]
+    """All of the frame as a square of grey levels with that side, which is cheap to get."""
 
 
 class FrameSampler:
@@ -56,7 +62,8 @@ class FrameSampler:
 
 
 @contextmanager
-def _opened(file: str) -> Iterator[tuple[Any, Any]]:
+def open_video(file: str) -> Iterator[tuple[Any, Any]]:
+    """Yield PyAV's container and its video stream. Raises `BrokenVideo`."""
     import av
 
     take_in_hand(file)
@@ -123,64 +130,112 @@ def _sound_frames(container: Any, stream: Any, damage: Damage) -> Iterator[tuple
             yield frame, None if frame.pts is None else float(frame.pts * stream.time_base)
 
 
+def _recordings(container: Any, stream: Any) -> list[float]:
+    """Return the seconds of each part that has a clock of its own. A file that was not joined has one."""
+    parts: list[list[float]] = []
+    untimed = 0
+    for packet in _packets(container, stream, Damage()):
+        if not packet.size:
+            continue
+        stamp = packet.pts if packet.dts is None else packet.dts
+        if stamp is None:
+            untimed += 1
+            continue
+        time = float(stamp * stream.time_base)
+        if not parts or time < parts[-1][1] - 1:
+            parts.append([time, time])
+        parts[-1][1] = max(parts[-1][1], time)
+    return [last - first for first, last in parts] or [untimed / _FALLBACK_RATE]
+
+
 def duration(file: str) -> float:
     """From the packets, as a header may lack it. Nothing is decoded."""
-    with _opened(file) as (container, stream):
-        stamps = [x.dts if x.pts is None else x.pts for x in _packets(container, stream, Damage()) if x.size]
-        known = [stamp for stamp in stamps if stamp is not None]
-        return float((max(known) - min(known)) * stream.time_base) if known else len(stamps) / _FALLBACK_RATE
+    with open_video(file) as (container, stream):
+        return sum(_recordings(container, stream))
 
 
-def decode_frames(file: str, damage: Damage | None = None) -> Iterator[Frame]:
+def decode_frames(file: str, damage: Damage | None = None) -> Generator[Frame, None, None]:
     """Every frame that can be decoded; the others are noted in `damage`. Raises `BrokenVideo`."""
     damage = damage or Damage()
-    with _opened(file) as (container, stream):
-        rate, stretch = stream.average_rate or stream.guessed_rate, float(stream.sample_aspect_ratio or 1)
-        sampler, origin, latest = FrameSampler(float(rate) if rate else None), None, None
+    with open_video(file) as (container, stream):
+        rate = stream.average_rate or stream.guessed_rate
+        sampler = FrameSampler(float(rate) if rate else None)
+        converter = Converter(float(stream.sample_aspect_ratio or 1))
+        origin = None
+        latest = None
         for frame, stamp in _sound_frames(container, stream, damage):
-            if stamp is not None:
-                # Joined recordings start their clock anew.
-                origin = (
-                    stamp if origin is None else stamp - latest if latest and stamp - origin < latest - 1 else origin
-                )
+            if stamp is not None and origin is None:
+                origin = stamp
+            elif stamp is not None and origin is not None and latest and stamp - origin < latest - 1:
+                origin = stamp - latest  # Joined recordings start their clock anew.
             latest, is_kept = sampler(None if stamp is None or origin is None else stamp - origin)
             if latest > MOST_SECONDS:
                 raise BrokenVideo(f"it is longer than {MOST_SECONDS // 3600} hours; cut it into parts")
-            small = partial(frame.to_ndarray, format="gray", width=32, height=32, interpolation="AREA")
-            yield Frame(latest, is_kept, partial(_upright, frame, stretch), small)
+            yield Frame(latest, is_kept, partial(converter.pixels, frame), partial(converter.thumbnail, frame))
         if latest is None:
             raise BrokenVideo("it is damaged, and no frame can be decoded" if str(damage) else "it has no frames")
 
 
 def frames_at(file: str, times: Sequence[float]) -> list[Tensor]:
-    """The upright frames nearest to some seconds since the first frame, found by seeking. Raises `BrokenVideo`."""
-    with _opened(file) as (container, stream):
-        start, found = float((stream.start_time or 0) * stream.time_base), []
-        for time in times:
-            with suppress(OSError):  # A raw stream cannot seek, and is read on from where it is.
-                container.seek(int((start + time) / stream.time_base), stream=stream)
-            nearest = None
-            for nearest, stamp in _sound_frames(container, stream, Damage()):  # noqa: B007
-                if stamp is None or stamp >= start + time - 0.02:
-                    break
-            if nearest is None:
-                raise BrokenVideo(f"it has no frame at {time:.1f} seconds")
-            found.append(_upright(nearest, float(stream.sample_aspect_ratio or 1)))
-        return found
+    """Return the upright frames that are shown at some seconds since the first frame. Raises `BrokenVideo`."""
+    wanted = np.unique(times)
+    if not len(wanted):
+        return []
+    origin = _seekable_origin(file) if wanted[-1] > _WORTH_A_SEEK else None
+    runs = [wanted] if origin is None else np.split(wanted, np.flatnonzero(np.diff(wanted) > _WORTH_A_SEEK) + 1)
+    pictures = {}
+    for run in runs:
+        with closing(_frames_from(file, run[0], origin)) as frames:
+            shown = next(frames)
+            coming = next(frames, None)
+            for time in run:
+                while coming is not None and coming.time <= time + _ROUNDING:
+                    shown = coming
+                    coming = next(frames, None)
+                pictures[time] = shown.pixels()
+    return [pictures[time] for time in times]
 
 
-def _upright(frame: Any, stretch: float) -> Tensor:
-    """By the whole display matrix, which may mirror too: the pixel at (x, y) is shown at (a x + c y, b x + d y)."""
-    from av.sidedata.sidedata import SideDataContainer, Type
+def _seekable_origin(file: str) -> float | None:
+    """Return the timestamp of the first frame, or None if a timestamp does not tell where in the file a frame lies."""
+    with open_video(file) as (container, stream):
+        if container.format.name in _JOINABLE and len(_recordings(container, stream)) > 1:
+            return None
+    with open_video(file) as (container, stream):
+        return next((stamp for _, stamp in _sound_frames(container, stream, Damage())), None)
 
-    width = max(1, round(frame.width * min(max(stretch, 0.25), 4)))
-    pixels = frame.to_ndarray(format="rgb24", width=width)
-    # frame.side_data would form a cycle, and keep each frame until the next garbage collection.
-    if (matrix := SideDataContainer(frame).get(Type.DISPLAYMATRIX)) is not None:  # type: ignore[call-arg]
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        pixels, down, across = (pixels.swapaxes(0, 1), b, c) if abs(b) > abs(a) else (pixels, d, a)
-        pixels = pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
-    return torch.from_numpy(np.ascontiguousarray(pixels)).permute(2, 0, 1)
+
+def _frames_from(file: str, time: float, origin: float | None) -> Generator[Frame, None, None]:
+    """The frames from `time` or earlier to the end.
+
+    In a container without an index, such as MPEG-TS, a seek lands between keyframes, and the first whole frame then
+    comes too late. So it is tried again from ever further back.
+    """
+    import av
+
+    # MPEG-PS stamps only some frames, and just after a seek FFmpeg can misplace the others.
+    with open_video(file) as (container, _):
+        lead = _WORTH_A_SEEK if container.format.name == "mpeg" else 0
+    while origin is not None and time - lead > _WORTH_A_SEEK:
+        with open_video(file) as (container, stream):
+            try:
+                container.seek(int((origin + time - lead) / stream.time_base), stream=stream)
+            except (av.FFmpegError, OSError):  # A raw stream cannot seek.
+                break
+            converter = Converter(float(stream.sample_aspect_ratio or 1))
+            decoded = dropwhile(lambda pair: not pair[0].key_frame, _sound_frames(container, stream, Damage()))
+            frames = (
+                Frame(stamp - origin, False, partial(converter.pixels, frame), partial(converter.thumbnail, frame))
+                for frame, stamp in decoded
+                if stamp is not None
+            )
+            first = next(frames, None)
+            if first is not None and first.time <= time + _ROUNDING:
+                yield first
+                yield from frames
+                return
+        lead = max(2, 4 * lead)
+    yield from decode_frames(file)
 
 
 def centre(pixels: Tensor, size: int) -> Tensor:

@@ -1,6 +1,7 @@
 """What turns a store's videos into features: chosen when the store begins, and kept in it."""
 
 import hashlib
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from ssl_models.methods.tca.features.store import (
     StoreRecord,
     shard_files,
 )
+from ssl_models.migrations.stores import earlier_identity
 from ssl_models.nn.backbones import create_backbone
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.storage import write_atomically
@@ -89,7 +91,9 @@ class FrameFeatures(nn.Module):
                 for entry, own in ((entry, found.pop(entry.id, [])) for entry in job.entries):
                     if job.file not in broken:
                         times, rows = zip(*own, own[-1], strict=True)  # The authors' features end on a repeat.
-                        videos.append(Stored(entry, torch.stack(rows), torch.tensor(times)))
+                        checksum, modified = batch.versions[job.file]
+                        dated = entry._replace(checksum=checksum, modified=modified)
+                        videos.append(Stored(dated, torch.stack(rows), torch.tensor(times)))
                 if not all(video.frames.isfinite().all() for video in videos):
                     broken[job.file], videos = "the backbone gives features that are not finite", []
                 yield videos
@@ -111,8 +115,8 @@ class Extractor:
         return cls(features, description, read_whitening(folder / WHITENING_FILE) if is_fitted else None, record)
 
     def with_whitening(self, whitening: Whitening | None, videos: int | None = None) -> "Extractor":
-        parts = self.record.backbone_digest, self.record.pooling, whitening and whitening.digest()
-        identity = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        backbone = digest(self.features.backbone.state_dict(), self.description)
+        identity = _identity(backbone, self.record.pooling, whitening.digest() if whitening else None)
         return replace(
             self, whitening=whitening, record=replace(self.record, identity=identity, fitted_on_videos=videos)
         )
@@ -142,6 +146,29 @@ class Extractor:
         )
 
 
+def has_identity(location: str, identity: str | None) -> bool:
+    """Whether `location` is a store whose backbone, pooling and whitening are those that `identity` stands for."""
+    if not Path(location, BACKBONE_FILE).is_file():
+        return False
+    extractor = Extractor.of_store(Path(location))
+    tensors = extractor.features.backbone.state_dict()
+    description = extractor.description
+    pooling = extractor.record.pooling
+    whitening = extractor.whitening.digest() if extractor.whitening else None
+    return identity == _identity(digest(tensors, description), pooling, whitening) or identity == earlier_identity(
+        (tensor.numpy().tobytes() for tensor in tensors.values()),
+        description.backbone.to_json(),
+        description.preprocessing.to_json(),
+        pooling,
+        whitening,
+    )
+
+
+def _identity(backbone: str, pooling: str, whitening: str | None) -> str:
+    parts = {"backbone": backbone, "pooling": pooling, "whitening": whitening}
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def warn_of_damage(damaged: Mapping[str, str]) -> None:
     for file, loss in sorted(damaged.items()):
         log.warning(f"{file} is damaged: {loss}. The rest is used.")
@@ -156,7 +183,7 @@ def begin_store(config: ExtractionConfig, folder: Path) -> None:
     other = Extractor.of_store(Path(config.like).expanduser())
     if other.record.identity is None:
         raise UserError(f"--like is {config.like}, whose extraction has not finished.")
-    replace(other, record=replace(other.record, folders={}, unreadable={})).write(folder)
+    replace(other, record=replace(other.record, folders={}, unreadable={}, keeps_whitening=True)).write(folder)
 
 
 def _new_extractor(config: ExtractionConfig) -> Extractor:
@@ -202,8 +229,10 @@ def _check_unchanged(config: ExtractionConfig, folder: Path) -> None:
     stored = {"image_size": record.image_size, "pooling": record.pooling, "pca_components": record.components}
     stored["whiten"] = record.components is not None
     changed = [name for name, value in stored.items() if getattr(config, name) not in (None, value)]
-    if config.like is not None and StoreRecord.read(Path(config.like).expanduser()).identity != record.identity:
-        changed.append("like")
+    if config.like is not None:
+        other = StoreRecord.read(Path(config.like).expanduser()).identity
+        if other != record.identity and not has_identity(str(folder), other):
+            changed.append("like")
     if config.pca is not None:
         own, given = Extractor.of_store(folder).whitening, read_whitening(Path(config.pca).expanduser())
         changed += [] if own is not None and torch.equal(own.mean, given.mean) else ["pca"]

@@ -26,6 +26,7 @@ from ssl_models.methods.tca.features.store import (
     Stored,
     next_number,
     open_store,
+    read_shards,
     shard_files,
 )
 from ssl_models.outputs import claim_folder
@@ -37,7 +38,6 @@ from ssl_models.training.run_folder import default_folder
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 60
-_OUTGROWN, _ENOUGH_TO_FIT = 10, 4000
 
 
 def extract(config: ExtractionConfig, accelerator: Accelerator) -> None:
@@ -49,7 +49,8 @@ def extract(config: ExtractionConfig, accelerator: Accelerator) -> None:
             root, paths = find_videos(config.data)
             resources.enter_context(claim_folder(folder, "a feature store"))
             begin_store(config, folder)
-            return plan_jobs(folder, root, paths, config.copies), next_number(folder / RAW_FOLDER)
+            missing = plan_jobs(folder, root, paths, config.copies, config.keep_whitening)
+            return missing, next_number(folder / RAW_FOLDER)
 
         planned, number = on_main(begin)
         jobs = [
@@ -99,7 +100,7 @@ def _finish(folder: Path, broken: dict[str, str], device: torch.device) -> None:
     if not files and not shard_files(folder):
         raise UserError("None of the videos can be read, so the store is empty.")
     if files:
-        raw = ShardedVideos(str(folder), files)
+        raw = ShardedVideos(str(folder), read_shards(folder / RAW_FOLDER))
         if extractor.record.identity is None:
             log.info(f"Fitting the whitening on {(count := len(raw.without_copies())):,} video(s).")
             extractor = extractor.with_whitening(fit_to_videos(raw, extractor.record.components or 0, device), count)
@@ -119,8 +120,6 @@ def _finish(folder: Path, broken: dict[str, str], device: torch.device) -> None:
         (folder / RAW_FOLDER).rmdir()
     replace(extractor.record, unreadable=broken).write(folder)
     store = open_store(folder)
-    count, fitted = len(store.without_copies()), extractor.record.fitted_on_videos
+    count = len(store.without_copies())
     copies = f" and {len(store) - count:,} altered copies" if count < len(store) else ""
     log.info(f"{folder} holds {count:,} video(s){copies}: {store.lengths.sum():,} frames of {store.width:,} values.")
-    if fitted is not None and fitted < _ENOUGH_TO_FIT and count > _OUTGROWN * fitted:
-        log.warning(f"Its whitening was fitted on only {fitted:,}. A new store would fit a better one.")

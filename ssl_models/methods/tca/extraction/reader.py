@@ -1,8 +1,11 @@
 """The work of an extraction's workers: decode videos, and send their frames in full batches."""
 
+import hashlib
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +58,11 @@ class Alteration:
         return view[0].round().to(torch.uint8)
 
 
+def checksum_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
+
+
 class Job(NamedTuple):
     file: str
     entries: list[Entry]
@@ -71,6 +79,17 @@ class FrameBatch(Batch):
     """No later batch has frames of these. Those that failed are in `broken` too."""
     damaged: dict[str, str] = field(default_factory=dict)
     """The files that lost some frames, with what they lost."""
+    versions: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """The checksum and date of each file that has ended and is not broken."""
+
+
+def _version_of(file: str) -> tuple[str, int]:
+    """Found before the decoding, so that an edit made meanwhile counts as a change."""
+    try:
+        modified = os.stat(file).st_mtime_ns
+        return checksum_of(Path(file)), modified
+    except OSError as error:
+        raise BrokenVideo(error.strerror) from None
 
 
 class FrameReader(IterableDataset[FrameBatch]):
@@ -84,16 +103,21 @@ class FrameReader(IterableDataset[FrameBatch]):
         batch = self._empty()
         for job in self._jobs[worker.id :: worker.num_workers] if worker else self._jobs:
             try:
-                for name, time, pixels in self._frames(job, damage := Damage()):
+                damage = Damage()
+                version = _version_of(job.file)
+                for name, time, pixels in self._frames(job, damage):
                     batch.pixels[len(batch.owners)] = pixels
                     batch.owners.append((name, time))
                     if len(batch.owners) == self._batch_size:
                         yield batch
                         batch = self._empty()
+                batch.versions[job.file] = version
                 if str(damage):
                     batch.damaged[job.file] = str(damage)
             except BrokenVideo as error:
                 batch.broken[job.file] = str(error)
+            except Exception as error:  # The libraries raise many types on odd input, and the other videos must go on.
+                batch.broken[job.file] = f"its decoding failed ({error!r})"
             batch.ended.append(job)
         yield batch.map_tensors(lambda pixels: pixels[: len(batch.owners)].clone())
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.errors import UserError, check_format_version
+from ssl_models.methods.tca.extraction.repeats import without_repeats
 from ssl_models.methods.tca.features.store import FORMAT_VERSION
 from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.weights.files import read_metadata, read_weights
@@ -96,7 +97,7 @@ def fit(parts: Iterable[Tensor], components: int, videos: int | None = None) -> 
 
 def fit_to_videos(videos: Videos, components: int, device: torch.device) -> Whitening:
     """On ten frames of each video, drawn with replacement."""
-    indices = videos.without_copies()
+    indices = without_repeats(videos, videos.without_copies())
 
     def drawn(index: int) -> Tensor:
         key = zlib.crc32(videos.ids[index].encode(errors="surrogateescape"))

@@ -11,12 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_models.data.broken import ALWAYS_TOLERATED
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
 
 log = logging.getLogger(__name__)
 
 _MOST_VALUES = 500_000_000
+_TOLERATED_SHARE = 0.01
 
 
 class Hdf5Videos(Videos):
@@ -44,12 +46,15 @@ class Hdf5Videos(Videos):
             raise UserError(f"{file} holds no features: a float dataset of (frames, channels) for each video.")
         self.width = widths.most_common(1)[0][0]
         self.ids = sorted(name for name, shape in shapes.items() if shape and shape[0] and shape[1] == self.width)
-        if others := sorted(set(shapes) - set(self.ids)):
-            log.warning(
-                f"{len(others):,} dataset(s) of {file} are not (frames, {self.width}) floats, or have more than "
-                f"{_MOST_VALUES:,}, and are left out: "
-                f"{', '.join(others[:5])}"
+        others = sorted(set(shapes) - set(self.ids))
+        unusable = f"are not (frames, {self.width}) floats, or have more than {_MOST_VALUES:,}: {', '.join(others[:5])}"
+        if len(others) > max(ALWAYS_TOLERATED, _TOLERATED_SHARE * len(shapes)):
+            raise UserError(
+                f"{len(others):,} of the {len(shapes):,} datasets of {file} {unusable}. "
+                "Give a file that holds only one kind of features."
             )
+        if others:
+            log.warning(f"{len(others):,} dataset(s) of {file} are left out, as they {unusable}")
         self.lengths = np.array([(shapes[name] or [0])[0] for name in self.ids], np.int64)
         self.originals, status = np.arange(len(self.ids)), file.stat()
         self.stamps = [f"{status.st_size}-{status.st_mtime_ns}"] * len(self.ids)

@@ -1,9 +1,10 @@
 """A feature store's folder: its shards, and the backbone, whitening and settings that made them."""
 
+import errno
 import json
-import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -16,12 +17,11 @@ from torch import Tensor
 
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.methods.tca.features.videos import Videos
+from ssl_models.migrations.stores import upgrade_entries, upgrade_record
 from ssl_models.storage import write_atomically, writing_to
 from ssl_models.weights.files import read_metadata, read_weights
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHARD_BYTES = 256 << 20
 SHARD_VIDEOS = 20_000
 RECORD_FILE = "store.json"
@@ -38,6 +38,10 @@ class Entry(NamedTuple):
     """Changes when the video's file does."""
     original: str | None = None
     """The id of the video that this is an altered copy of."""
+    checksum: str | None = None
+    """Of all of the file. The stamp is quick to find, and covers only the size and the ends."""
+    modified: int | None = None
+    """The file's date in nanoseconds. While that stays, the checksum is not found again."""
 
 
 class Stored(NamedTuple):
@@ -89,7 +93,8 @@ def read_entries(file: Path) -> list[Entry]:
     metadata = read_metadata(file)
     check_format_version(metadata.get("format_version"), FORMAT_VERSION, file)
     try:
-        return [Entry(*entry) for entry in json.loads(metadata["videos"])]
+        rows = upgrade_entries(json.loads(metadata["videos"]), int(metadata["format_version"]))
+        return [Entry(*row) for row in rows]
     except (KeyError, ValueError, TypeError):
         raise UserError(f"{file} is damaged. Remove it, and the command that wrote it will make it again.") from None
 
@@ -112,21 +117,54 @@ def _write_shard(file: Path, tensors: dict[str, Tensor], entries: Sequence[Entry
     write_atomically(file, safetensors.torch.save(tensors, metadata))
 
 
-def newest_entries(files: Iterable[Path]) -> dict[str, tuple[Entry, int, int]]:
-    """For each id: its entry, its file's place among `files`, and its own in that file. A later file wins."""
-    found = {x.id: (x, number, at) for number, file in enumerate(files) for at, x in enumerate(read_entries(file))}
+def newest_entries(shards: Iterable[Sequence[Entry]]) -> dict[str, tuple[Entry, int, int]]:
+    """For each id: its entry, the place of its shard, and its own place in that shard. A later shard wins."""
+    found = {x.id: (x, number, at) for number, entries in enumerate(shards) for at, x in enumerate(entries)}
     stamps = {name: entry.stamp for name, (entry, *_) in found.items()}
     return {name: x for name, x in found.items() if stamps.get(x[0].original or name, x[0].stamp) == x[0].stamp}
 
 
+class Shard(NamedTuple):
+    entries: list[Entry]
+    tensors: dict[str, Tensor]
+    """Mapped into memory. They stay as they are when the file is replaced."""
+
+
+def read_shards(folder: Path) -> list[Shard]:
+    """Return the shards as they all were at one moment, the oldest first, whatever other processes write meanwhile."""
+    opened: dict[tuple[Path, int, int, int], Shard] = {}
+    while True:
+        versions = _versions(folder)
+        try:
+            for version in versions:
+                if version not in opened:
+                    opened[version] = Shard(read_entries(version[0]), read_weights(version[0])[0])
+        except (UserError, RuntimeError):  # torch raises the latter for a file that shrinks while it is opened.
+            if _versions(folder) == versions:
+                raise
+        else:
+            if _versions(folder) == versions:
+                return [opened[version] for version in versions]
+
+
+def _versions(folder: Path) -> list[tuple[Path, int, int, int]]:
+    """Each shard's file, with numbers that change when it is replaced."""
+    versions = []
+    for file in shard_files(folder):
+        with suppress(FileNotFoundError):
+            status = file.stat()
+            versions.append((file, status.st_ino, status.st_size, status.st_mtime_ns))
+    return versions
+
+
 class ShardedVideos(Videos):
-    def __init__(self, location: str, files: Sequence[Path], identity: str | None = None) -> None:
-        found = newest_entries(files)
+    def __init__(self, location: str, shards: Sequence[Shard], identity: str | None = None) -> None:
+        found = newest_entries([shard.entries for shard in shards])
         self.location, self.identity, self.ids = location, identity, sorted(found)
         self.entries = [found[name][0] for name in self.ids]
         self.stamps, place = [entry.stamp for entry in self.entries], {x: at for at, x in enumerate(self.ids)}
         self.originals = np.array([place.get(x.original or x.id, place[x.id]) for x in self.entries], np.int64)
-        self._shards = [read_weights(file)[0] for file in files]
+        self._shards = [shard.tensors for shard in shards]
         self._shard, self._place = np.array([found[name][1:] for name in self.ids], np.int64).reshape(-1, 2).T
         try:
             self.width = self._shards[0]["frames"].shape[1]
@@ -139,13 +177,17 @@ class ShardedVideos(Videos):
             if any(x["frames"].shape != (n.sum(), self.width) for x, n in zip(self._shards, lengths, strict=True)):
                 raise ValueError
         except (KeyError, IndexError, ValueError):
-            raise UserError(f"The shards in {files[0].parent} are damaged, or belong to different stores.") from None
+            raise UserError(f"The shards in {location} are damaged, or belong to different stores.") from None
 
     def frames(self, index: int, start: int = 0, stop: int | None = None) -> Tensor:
         return self._rows("frames", index)[start:stop]
 
     def times(self, index: int) -> Tensor:
         return self._rows("times", index)
+
+    def content_key(self, index: int) -> str:
+        """A file's stamp is the same in any store, and its altered copies have it too."""
+        return self.stamps[index] or super().content_key(index)
 
     def _rows(self, name: str, index: int) -> Tensor:
         return self._shards[self._shard[index]][name].narrow(0, int(self._starts[index]), int(self.lengths[index]))
@@ -180,6 +222,8 @@ class StoreRecord:
     identity: str | None = None
     """Of the backbone, pooling and whitening together. Known once the whitening is."""
     fitted_on_videos: int | None = None
+    keeps_whitening: bool = False
+    """Whether the user has chosen to keep the whitening, however far the store outgrows it."""
     folders: dict[str, str] = field(default_factory=dict)
     """Each folder that videos came from, and what their ids begin with."""
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -212,18 +256,36 @@ class StoreRecord:
             raise UserError(f"{folder} is no feature store. Make one from videos with extract_video_features.py.")
         try:
             stored = json.loads(file.read_bytes())
-            check_format_version(stored.pop("format_version"), FORMAT_VERSION, file)
+            check_format_version(stored["format_version"], FORMAT_VERSION, file)
+            stored = upgrade_record(stored)
+            del stored["format_version"]
             return cls(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{file} is damaged ({error!r}). Copy it again.") from None
 
 
 def open_store(folder: Path) -> ShardedVideos:
-    record, files = StoreRecord.read(folder), shard_files(folder)
-    if not files:
+    """Beside an extraction or a removal that is running, it gives the videos that the store has at that moment."""
+    StoreRecord.read(folder)
+    if shard_files(folder / RAW_FOLDER) and not _is_being_written(folder) and shard_files(folder / RAW_FOLDER):
+        raise UserError(
+            f"An extraction into {folder} was stopped, so the store lacks its newest videos. "
+            "Run that extract_video_features.py command again to finish it."
+        )
+    shards = read_shards(folder)
+    if not shards:
         raise UserError(
             f"{folder} holds no videos. extract_video_features.py adds some, or finishes a stopped extraction."
         )
-    if shard_files(folder / RAW_FOLDER):
-        log.warning(f"An extraction into {folder} has not finished, so its newest videos are not there yet.")
-    return ShardedVideos(str(folder), files, record.identity)
+    # The record is read last, as a first extraction completes it before it writes a shard.
+    return ShardedVideos(str(folder), shards, StoreRecord.read(folder).identity)
+
+
+def _is_being_written(folder: Path) -> bool:
+    """Whether another process holds the lock of `claim_folder`. It is tested, and not taken."""
+    try:
+        with (folder / ".lock").open("rb") as lock:
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -69,6 +70,14 @@ class Videos:
     def without_copies(self) -> Rows:
         return np.flatnonzero(self.originals == np.arange(len(self)))
 
+    def content_key(self, index: int) -> str:
+        """Return a short text that is the same for this video under another id, or in another place."""
+        middle = int(self.lengths[index]) // 2
+        digest = hashlib.sha256(self.lengths[index].tobytes())
+        with suppress(BrokenVideo):
+            digest.update(self.frames(index, max(middle - 2, 0), middle + 2).half().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
     def fingerprint(self, indices: Rows) -> str:
         """Covers each video's length, and the features of a few."""
         digest = hashlib.sha256(self.lengths[indices].tobytes())
@@ -99,6 +108,9 @@ class Names:
 
     def __init__(self, ids: Sequence[str], exact_case: bool = False) -> None:
         self._ids, self._exact, self._exact_case = ids, {name: index for index, name in enumerate(ids)}, exact_case
+
+    def exactly(self, name: str) -> int | None:
+        return self._exact.get(name)
 
     def find(self, name: str) -> int | None:
         found = self.candidates(name)

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -26,27 +26,18 @@ from ssl_models.methods.tca.features.store import (
     Stored,
     newest_entries,
     next_number,
-    shard_files,
+    read_shards,
 )
 from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
 from ssl_models.methods.tca.retrieval.embedding import FRAMES_AT_ONCE, Embedded, Embedder, similarities
-from ssl_models.methods.tca.retrieval.spans import matching_span
 from ssl_models.methods.tca.spec import Similarity
+from ssl_models.migrations.stores import earlier_index_name
 from ssl_models.nn.precision import unit_length
 from ssl_models.storage import cache_folder, writing_to
 
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 8 * FRAMES_AT_ONCE
-
-
-@dataclass(frozen=True)
-class Hit:
-    video: str
-    score: float
-    video_span: tuple[float, float]
-    """Seconds."""
-    query_span: tuple[float, float]
 
 
 Made = tuple[int, Tensor, Tensor | None]
@@ -61,7 +52,8 @@ def kept_for_each(
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        kept = {found[0] for found in newest_entries(shard_files(folder)).values()}
+        shards = read_shards(folder)
+        kept = {entry for entry, *_ in newest_entries(shard.entries for shard in shards).values()}
         if len(missing := np.array([index for index, entry in entries.items() if entry not in kept], np.int64)):
             log.info(f"{activity} {len(missing):,} video(s) once, into {folder}.")
             writer, broken = ShardWriter(folder, next_number(folder)), BrokenFiles(1, "It is left out.", "videos")
@@ -69,9 +61,10 @@ def kept_for_each(
                 writer.add(Stored(entries[index], rows, torch.zeros(0), vector))
             writer.flush()
             broken.report(len(videos))
-        if not (files := shard_files(folder)):
-            raise UserError(f"None of the videos of {videos.location} can be used.")
-    found = ShardedVideos(str(folder), files)
+            shards = read_shards(folder)
+    if not shards:
+        raise UserError(f"None of the videos of {videos.location} can be used.")
+    found = ShardedVideos(str(folder), shards)
     place = {entry: at for at, entry in enumerate(found.entries)}
     known = [(index, place[entry]) for index, entry in entries.items() if entry in place]
     indices, places = np.array(known, np.int64).reshape(-1, 2).T
@@ -107,25 +100,24 @@ class Index:
             return self._videos.frames(index)
         return self._kept.frames(self._places[self.indices.searchsorted(index)])
 
-    def search(
-        self, frames: Tensor, times: Tensor, top: int, shortlist: int, kind: Similarity, skipped: int | None = None
-    ) -> list[Hit]:
-        """For a query's features. `skipped` is the query itself, if it is one of the videos."""
+    def rank(
+        self, frames: Tensor, top: int, shortlist: int, kind: Similarity, skipped: int | None = None
+    ) -> dict[int, float]:
+        """Return the best videos for a query's features, with their similarities, the best first.
+
+        `skipped` is the query itself, if it is one of the videos.
+        """
         query = self._embedder([frames])
         cosines = self._vectors @ query.vectors[0].to(self._vectors.dtype)
         wanted = min((top if kind == "cosine" else max(top, shortlist)) + 1, len(cosines))
         listed = np.sort(cosines.topk(wanted).indices.cpu().numpy())
         listed = listed[self.indices[listed] != skipped]
         if not len(listed):
-            return []
+            return {}
         query = query if self._encodes_frames else self._plain([frames])
         scores = cosines[listed] if kind == "cosine" else self._rank_again(query, listed, kind)
-        hits = []
-        for at in scores.argsort(descending=True, stable=True)[:top].tolist():
-            index, span = int(self.indices[listed[at]]), matching_span(query.rows, self._rows(listed[at]))
-            spans = _seconds(self._videos.times(index), span.video), _seconds(times, span.query)
-            hits.append(Hit(self._videos.ids[index], round(float(scores[at]), 6), *spans))
-        return hits
+        best = scores.argsort(descending=True, stable=True)[:top].tolist()
+        return {int(self.indices[listed[at]]): float(scores[at]) for at in best}
 
     def _rows(self, at: int) -> Tensor:
         return unit_length(self.frames(self.indices[at]).to(self._embedder.device))
@@ -139,32 +131,37 @@ class Index:
         return torch.cat(scores)
 
 
-def _seconds(times: Tensor, frames: tuple[int, int]) -> tuple[float, float]:
-    return round(float(times[frames[0]]), 2), round(float(times[frames[1]]), 2)
-
-
 def index_folder(videos: Videos, embedder: Embedder) -> Path:
     """Inside a store that may be written, else in the user's cache."""
-    spec = embedder.encoder and json.dumps(asdict(embedder.encoder.spec), sort_keys=True)
-    digest = hashlib.sha256(f"({videos.identity!r}, {spec})".encode())
-    for tensor in embedder.encoder.state_dict().values() if embedder.encoder else ():
-        digest.update(tensor.cpu().numpy().tobytes())
-    if os.path.isdir(videos.location) and os.access(videos.location, os.W_OK):
-        return Path(videos.location, INDEX_FOLDER, digest.hexdigest()[:16])
-    digest.update(os.fsencode(videos.location))
-    return cache_folder() / INDEX_FOLDER / digest.hexdigest()[:16]
+    is_inside = os.path.isdir(videos.location) and os.access(videos.location, os.W_OK)
+    parent = (Path(videos.location) if is_inside else cache_folder()) / INDEX_FOLDER
+    location = "" if is_inside else videos.location
+    encoder = embedder.encoder
+    spec = asdict(encoder.spec) if encoder else None
+    tensors = [tensor.cpu().numpy().tobytes() for tensor in encoder.state_dict().values()] if encoder else []
+
+    earlier = parent / earlier_index_name(videos.identity, spec, tensors, os.fsencode(location))
+    if earlier.is_dir():
+        return earlier
+    parts = {"features": videos.identity, "encoder": spec, "location": location}
+    digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode())
+    for content in tensors:
+        digest.update(content)
+    return parent / digest.hexdigest()[:16]
 
 
 def stored_query(query: str, videos: Videos) -> int | None:
-    """Its place if it is a stored video, and None for a file that can be searched for."""
+    """Its place if it is exactly the id of a stored video, and None for a file that can be searched for."""
     if Path(query).expanduser().is_file():
         if not Path(videos.location).is_dir():
             raise UserError(f"{videos.location} does not say how its features were made. Give an id as --query.")
         return None
-    # A path that leads nowhere must not pass for a stored video of the same name.
-    index = videos.names.find(query)
-    if index is None or query.count("/") > videos.ids[index].count("/"):
-        raise UserError(f"--query is {query}, which is neither a file nor the id of a video, such as {videos.ids[0]}.")
+    index = videos.names.exactly(query)
+    if index is None:
+        alike = videos.names.candidates(query) or [0]
+        raise UserError(
+            f"--query is {query}, which is neither a file nor the id of a video, such as {videos.ids[alike[0]]}."
+        )
     try:
         videos.checked(index)
     except BrokenVideo as error:
@@ -172,9 +169,9 @@ def stored_query(query: str, videos: Videos) -> int | None:
     return index
 
 
-def read_query(query: str, videos: Videos, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Its frames and their times, as the store would hold them."""
-    if (index := stored_query(query, videos)) is not None:
-        return videos.frames(index), videos.times(index)
-    stored = Extractor.of_store(Path(videos.location)).extract(Path(query).expanduser(), device)
-    return stored.frames, stored.times
+def read_query(query: str, videos: Videos, device: torch.device) -> Tensor:
+    """Its frames, as the store would hold them."""
+    index = stored_query(query, videos)
+    if index is not None:
+        return videos.frames(index)
+    return Extractor.of_store(Path(videos.location)).extract(Path(query).expanduser(), device).frames

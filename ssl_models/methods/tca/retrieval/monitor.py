@@ -6,8 +6,8 @@ from ssl_models.data.loader import Loading
 from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.retrieval.embedding import Embedder
 from ssl_models.methods.tca.retrieval.protocols import Protocol
-from ssl_models.methods.tca.retrieval.scoring import score
-from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict, changes, verdict_on
+from ssl_models.methods.tca.retrieval.scoring import score, score_each_query
+from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Records, Scores, Verdict, changes, verdict_on
 
 
 class RetrievalMonitor(Monitor):
@@ -17,6 +17,7 @@ class RetrievalMonitor(Monitor):
 
     def __init__(self, encoder: VideoEncoder, protocol: Protocol, loading: Loading) -> None:
         self._encoder, self._protocol, self._loading = encoder, protocol, loading
+        self._records: Records = {}
 
     @cached_property
     def _plain(self) -> float:
@@ -25,12 +26,16 @@ class RetrievalMonitor(Monitor):
 
     def score(self) -> Scores:
         embedder = Embedder(self._encoder, self._loading.device, autocast=self._loading.autocast)
-        scores = score(self._protocol, embedder, "cosine", self._loading.broken)
+        scores, records = score_each_query(self._protocol, embedder, "cosine", self._loading.broken)
+        self._records = {"mAP": records[_first_map(scores)]} if records else {}
         if "queries" not in scores:
             return {**scores, "plain_mAP": self._plain}
         name = _first_map(scores)
         own = {f"mAP{end}": scores[name + end] for end in ("", "_error") if name + end in scores}
         return {**own, **scores, "plain_mAP": self._plain, "overall": scores[name]}
+
+    def records(self) -> Records:
+        return self._records
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores:
         """Only the mean loss is logged."""
@@ -50,6 +55,21 @@ class RetrievalMonitor(Monitor):
             rival = "The encoder ranks no better than the plain features, so search without it."
             return Verdict("stalled", f"Verdict: stalled. {rival} More pairs may help.")
         return verdict
+
+
+class NoScores(Monitor):
+    """For a run that has only its training videos, whose scores would say nothing of others."""
+
+    def end_epoch(self, epochs: int, is_last: bool) -> Scores:
+        """Only the mean loss is logged."""
+        return {}
+
+    def show(self, scores: Scores) -> str:
+        return "no score"
+
+    def judge(self, first: Scores, last: Scores) -> Verdict:
+        """Asked only where the checkpoint of a resumed run holds scores."""
+        return Verdict("stalled", "Verdict: none can be given, as no related videos lie outside training.")
 
 
 def _first_map(scores: Scores) -> str:

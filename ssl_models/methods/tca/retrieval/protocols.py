@@ -44,6 +44,7 @@ class Protocol:
     """Rising, so that a stable sort breaks ties by id."""
     ask: Callable[[int], Iterator[Question]]
     absent: int = 0
+    is_benchmark: bool = False
 
 
 def of_relations(videos: Videos, relations: Relations, database: Rows, name: str = "retrieval") -> Protocol:
@@ -88,7 +89,7 @@ def of_annotation(annotation: Mapping[str, Any], videos: Videos, dataset: str | 
     report_absent(listed.absent, videos)
     if not len(protocol.queries) or not len(protocol.database):
         raise UserError(f"{videos.location} has none of {dataset}'s queries, or none of its database.")
-    return replace(protocol, absent=len(listed.absent))
+    return replace(protocol, absent=len(listed.absent), is_benchmark=True)
 
 
 def _fivr(annotation: Mapping[str, Any], listed: Listed, dataset: str) -> tuple[dict[int, list[Question]], Rows]:

@@ -17,6 +17,7 @@ from ssl_models.methods.tca.copies.measures import pooled_ap
 from ssl_models.methods.tca.retrieval.embedding import Embedded, Embedder, joined, similarities
 from ssl_models.methods.tca.retrieval.protocols import Protocol, Question
 from ssl_models.methods.tca.spec import Similarity
+from ssl_models.training.monitor import Record, Records
 
 SCORES_AT_ONCE = 1 << 25
 _QUERY_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 1 << 17, 4096
@@ -49,7 +50,7 @@ class Precisions:
 
     def __init__(self, protocol: Protocol) -> None:
         self._protocol, self._queries, self._skipped = protocol, 0, 0
-        self._by_name: dict[str, list[float]] = defaultdict(list)
+        self._by_name: dict[str, list[tuple[int, float]]] = defaultdict(list)
 
     def add(self, query: int, scores: np.ndarray, database: Rows, unusable: Rows) -> None:
         """`scores` are those of `database`, which rises."""
@@ -58,15 +59,27 @@ class Precisions:
             if (precision := average_precision(question, ranking, unusable)) is not None:
                 counted = True
                 for name in question.names:
-                    self._by_name[name].append(precision)
+                    self._by_name[name].append((query, precision))
         self._queries, self._skipped = self._queries + counted, self._skipped + (not counted)
+
+    def records(self) -> Records:
+        """Each query's precisions in percent, over all processes."""
+        pooled: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for part in gather_json(self._by_name):
+            for name, pairs in part.items():
+                pooled[name] += pairs
+        records = {}
+        for name, pairs in pooled.items():
+            queries, precisions = zip(*sorted(pairs), strict=True)
+            records[name] = Record(samples=list(queries), values=[100 * precision for precision in precisions])
+        return records
 
     def means(self) -> dict[str, float]:
         """In percent, over all processes."""
         parts: list[Any] = gather_json([self._by_name, self._queries, self._skipped])
         pooled: dict[str, list[float]] = defaultdict(list)
         for name, values in (item for part in parts for item in part[0].items()):
-            pooled[name] += values
+            pooled[name] += [precision for _, precision in values]
         if not pooled:
             raise UserError(f"No query has a related video among those of {self._protocol.videos.location}.")
         means = {
@@ -114,6 +127,13 @@ def score(
     protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles, micro: bool = False
 ) -> dict[str, float]:
     """All processes call it. Where the similarities are not finite, there is no mAP among the results."""
+    return score_each_query(protocol, embedder, kind, broken, micro)[0]
+
+
+def score_each_query(
+    protocol: Protocol, embedder: Embedder, kind: Similarity, broken: BrokenFiles, micro: bool = False
+) -> tuple[dict[str, float], Records]:
+    """As `score`, and with what each mAP is the mean of."""
     videos, precisions, pairs = protocol.videos, Precisions(protocol), PooledPairs(protocol) if micro else None
     own = protocol.database[process_index() :: process_count()]
 
@@ -126,13 +146,14 @@ def score(
     for queries in _blocks(protocol, embedder, kind, broken):
         usable, scores = _against_all(queries, database() if kept is None else kept, kind)
         if not scores.isfinite().all():
-            return {"videos": len(usable)}
+            return {"videos": len(usable)}, {}
         unusable = np.setdiff1d(protocol.database, usable)
         for at in range(process_index(), len(scores), process_count()):
             for measure in (precisions, pairs) if pairs else (precisions,):
                 measure.add(int(queries.indices[at]), scores[at].numpy(), usable, unusable)
     broken.report(len(videos))
-    return {**precisions.means(), **(pairs.means() if pairs else {}), "videos": len(usable), "absent": protocol.absent}
+    means = precisions.means() | (pairs.means() if pairs else {})
+    return means | {"videos": len(usable), "absent": protocol.absent}, precisions.records()
 
 
 def _against_all(queries: Embedded, own_share: Iterable[Embedded], kind: Similarity) -> tuple[Rows, Tensor]:
