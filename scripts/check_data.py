@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from ssl_models.config.command_line import parse_flags
-from ssl_models.config.data import DataConfig
+from ssl_models.config.data import DataConfig, is_demo
 from ssl_models.config.fields import refuse_unused
 from ssl_models.config.pixels import PixelsConfig
 from ssl_models.console import is_main_process, quietly
@@ -44,6 +44,15 @@ class CheckConfig:
     label_column: str | None = None
     """The column of a table that holds the labels. Unset: found by its type or name."""
 
+    name_pattern: str | None = None
+    """A regular expression that is searched for in each path. Its named groups label, group and split give those."""
+
+    exclude: tuple[str, ...] = ()
+    """Leave out the files and folders that match any of these globs, such as '*.png' or drafts."""
+
+    index: Path | None = None
+    """Write a CSV file with each sample's path, label, split, group and label files. It works as --data."""
+
     num_workers: int | None = None
     """Decoding processes. Unset: one for each core."""
 
@@ -59,6 +68,8 @@ class CheckConfig:
     pixels: PixelsConfig = field(default_factory=PixelsConfig)
 
     def __post_init__(self) -> None:
+        if is_demo(self.data):
+            refuse_unused(self, "index", "your own files as --data")
         if self.kind in ("images", "videos") and (self.tasks or self.dataset):
             raise UserError(f"--tasks and --dataset have no effect with --kind {self.kind}. Leave them out.")
 
@@ -72,24 +83,33 @@ def main(config: CheckConfig) -> None:
 
     check_report(config.json)
     check_sheet(config.contact_sheet)
-    shared = ("data", "image_column", "label_column", "num_workers", "tile_size", "pixels")
+    shared = ("data", "image_column", "label_column", "name_pattern", "exclude", "num_workers", "tile_size", "pixels")
     data = DataConfig(**{name: getattr(config, name) for name in shared})
     if (kind := config.kind or find_kind(config, data)) != "images":
         refuse_unused(config, "label_column", "--kind images")
     if kind == "videos":
-        for name in ("image_column", "contact_sheet", "tile_size"):
+        for name in ("image_column", "name_pattern", "index", "contact_sheet", "tile_size"):
             refuse_unused(config, name, "images as --data")
-        if config.pixels != PixelsConfig():
-            raise UserError("The settings of pixel values have no effect on videos. Leave them out.")
+        if config.pixels != PixelsConfig() or config.exclude:
+            raise UserError("--exclude and the settings of pixel values have no effect on videos. Leave them out.")
         checks = video_checks(config.data)
     else:
         checks = dense_checks(data, config.tasks, config.dataset) if kind == "dense" else image_checks(data)
     workers = cores_per_process() if data.num_workers is None else data.num_workers
-    run_checks(checks, data, config.split, workers, config.json, config.contact_sheet)
+    run_checks(
+        checks,
+        data,
+        config.split,
+        workers,
+        config.json,
+        config.contact_sheet,
+        config.index and config.index.expanduser(),
+    )
 
 
 def find_kind(config: CheckConfig, data: DataConfig) -> str:
     from ssl_models.data.folders import suffix, walk
+    from ssl_models.data.shaping import Exclusion
     from ssl_models.methods.multitask.data.check import has_dense_labels
     from ssl_models.methods.tca.extraction.check import are_mostly_videos
 
@@ -97,7 +117,7 @@ def find_kind(config: CheckConfig, data: DataConfig) -> str:
         return "dense"
     with quietly():
         path = Path(config.data).expanduser()
-        endings = list(map(suffix, walk(path) if path.is_dir() else [path.name]))
+        endings = list(map(suffix, walk(path, Exclusion(config.exclude).leaves_out) if path.is_dir() else [path.name]))
         if are_mostly_videos(endings):
             return "videos"
         return "dense" if config.label_column is None and has_dense_labels(data, endings) else "images"

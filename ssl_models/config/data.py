@@ -1,5 +1,6 @@
 """The settings that say where the samples come from."""
 
+import re
 from dataclasses import dataclass, field
 
 from ssl_models.config.fields import FREE, require_range
@@ -26,9 +27,9 @@ class SourceConfig:
     eval_data: str | None = field(default=None, metadata=FREE)
     """Images to evaluate on. Unset: the validation or test split of --data, else images held out of it."""
 
-    holdout_share: float = 0.05
-    """Share of the images kept out of training when there is nothing else to evaluate on: at most 1,000 images, and
-    none if that would be fewer than 20."""
+    holdout_share: float | None = None
+    """Share of the images kept out of training, in whole groups, when there is nothing else to evaluate on; at most
+    1,000 images. Unset: 5%, or of a small labelled set up to a fifth."""
 
     num_workers: int | None = field(default=None, metadata=FREE)
     """Decoding workers for each process. Unset: from the device and the number of cores."""
@@ -58,6 +59,13 @@ class DataConfig(SourceConfig):
     label_column: str | None = field(default=None, metadata=FREE)
     """The column of a table, list or metadata.csv with the classes or identities. Unset: found by type or name."""
 
+    name_pattern: str | None = field(default=None, metadata=FREE)
+    """A regular expression that is searched for in each path. Its named groups label, group and split give those, as
+    in '(?P<label>[a-z]+)_[0-9]+[.]jpg'."""
+
+    exclude: tuple[str, ...] = field(default=(), metadata=FREE)
+    """Leave out the files and folders that match any of these globs, such as '*.png' or drafts."""
+
     streaming: bool = False
     """Read shards or a Hub data set as a stream, without a copy on disk. Needs --max-steps."""
 
@@ -75,6 +83,8 @@ class DataConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.name_pattern is not None:
+            _check_name_pattern(self.name_pattern)
         require_range(self, "canvas_size", "tile_size", low=8, high=8192)
         if self.streaming and self.tile_size:
             raise UserError("--tile-size cannot take a stream. Leave out either it or --streaming.")
@@ -83,3 +93,15 @@ class DataConfig(SourceConfig):
 
     def canvas_for(self, image_size: int) -> int:
         return self.canvas_size or self.tile_size or canvas_for(image_size)
+
+
+def _check_name_pattern(pattern: str) -> None:
+    try:
+        names = set(re.compile(pattern).groupindex)
+    except re.error as error:
+        raise UserError(f"--name-pattern {pattern} is no regular expression: {error}.") from None
+    if not names or not names <= {"label", "group", "split"}:
+        raise UserError(
+            f"--name-pattern {pattern} must have named groups, and only label, group or split, as in "
+            "'(?P<label>[a-z]+)_[0-9]+[.]jpg'."
+        )

@@ -4,11 +4,13 @@ import hashlib
 import io
 import logging
 import os
+import re
 import shutil
 import struct
 import tarfile
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from lzma import LZMAError
@@ -21,6 +23,7 @@ from filelock import FileLock
 from ssl_models.data.decode import MAX_FILE_BYTES, BrokenImage
 from ssl_models.data.folders import Listing, is_hidden, suffix
 from ssl_models.data.images import PackedBytes, Rows
+from ssl_models.data.shaping import Exclusion
 from ssl_models.errors import UserError
 from ssl_models.outputs import outputs_among, without_outputs
 from ssl_models.storage import cache_folder, writing_to
@@ -30,6 +33,8 @@ log = logging.getLogger(__name__)
 ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 DAMAGE = (OSError, EOFError, zlib.error, LZMAError, tarfile.TarError, zipfile.BadZipFile)
 _IN_TAR = -1
+_ENDING = re.compile(f"({'|'.join(map(re.escape, ENDINGS))})$", re.IGNORECASE)
+_PART = re.compile(r"(shard|part|chunk|batch)[_ -]?\d[^/]*$", re.IGNORECASE)
 
 
 class _Member(NamedTuple):
@@ -76,12 +81,14 @@ def _unzip(file: io.BufferedReader, member: _Member) -> bytes:
     return zipfile.ZipExtFile(file, "r", info).read(member.size + 1)
 
 
-def list_archives(archives: Sequence[Path], location: object, splits: Sequence[str | None]) -> Listing:
+def list_archives(
+    archives: Sequence[Path], location: object, splits: Sequence[str | None], exclusion: Exclusion | None = None
+) -> Listing:
     """Several archives count as folders of those names, so ImageNet's one tar for each class gives its labels.
 
-    `splits` has each archive's, where a README gives it.
+    Numbered parts of one data set do not. `splits` has each archive's, where a README gives it.
     """
-    files, paths, names, members = [], [], [], []
+    files, names, members = [], [], []
     for number, archive in enumerate(archives):
         try:
             is_zip = suffix(archive.name) == "zip"
@@ -90,27 +97,41 @@ def list_archives(archives: Sequence[Path], location: object, splits: Sequence[s
         except DAMAGE as error:
             raise UserError(f"{archive} is damaged or incomplete ({error}). Copy or download it again.") from None
         files.append((archive, file))
-        folder = next(str(archive)[: -len(end)] for end in ENDINGS if archive.name.lower().endswith(end))
         for name, member in entries:
             if not any(map(is_hidden, name.split("/"))):
-                paths.append(f"{folder}/{name}")
                 names.append(name)
                 members.append(member)
-    store = ArchiveStore(files, names, members)
-    given = {path: split for path, x in zip(paths, members, strict=True) if (split := splits[x.archive])}
+    folders = _as_folders(archives, names, members)
+    paths = [folders[member.archive] + name for name, member in zip(names, members, strict=True)]
+    whole = ArchiveStore(files, names, members)
 
     def read(path: str, _count: int) -> bytes:
         with suppress(BrokenImage):
-            return store.read(paths.index(path))
+            return whole.read(paths.index(path))
         return b""
 
-    if outputs := outputs_among(paths, read):
-        rows = without_outputs(paths, outputs, location)
-        store, paths = (
-            ArchiveStore(files, [names[x] for x in rows], [members[x] for x in rows]),
-            [paths[x] for x in rows],
-        )
-    return Listing(store, paths, location, given)
+    rows = without_outputs(paths, outputs_among(paths, read), location)
+    if exclusion:
+        rows = [rows[at] for at in exclusion.kept([paths[row] for row in rows], location)]
+    store = ArchiveStore(files, [names[row] for row in rows], [members[row] for row in rows])
+    given = {paths[row]: split for row in rows if (split := splits[members[row].archive])}
+    return Listing(store, [paths[row] for row in rows], location, given)
+
+
+def _as_folders(archives: Sequence[Path], names: Sequence[str], members: Sequence[_Member]) -> list[str]:
+    """Return what the paths of each archive's members begin with."""
+    shared = len(os.path.join(os.path.commonpath([archive.parent for archive in archives]), ""))
+    stems = [_ENDING.sub("", str(archive)[shared:]) for archive in archives]
+    if len(archives) == 1:
+        return [""]
+    holders = defaultdict(set)
+    for name, member in zip(names, members, strict=True):
+        holders[name.rpartition("/")[0]].add(member.archive)
+    share_folders = sum(len(found) > 1 for folder, found in holders.items() if folder) > 1
+    is_numbered = len({re.sub(r"\d+", "", stem) for stem in stems}) == 1
+    if is_numbered and (share_folders or _PART.search(stems[0])):
+        return [""] * len(archives)
+    return [f"{stem}/" for stem in stems]
 
 
 def _zip_members(file: Path, number: int) -> Iterator[tuple[str, _Member]]:

@@ -17,11 +17,15 @@ from ssl_models.console import with_progress
 from ssl_models.data.channel_report import channel_lines, describe_channels
 from ssl_models.data.contact_sheet import SIDE, draw_sheet
 from ssl_models.data.decode import BrokenImage
-from ssl_models.data.images import UNLABELLED, Images, checksum
+from ssl_models.data.images import ALONE, UNLABELLED, Images, checksum
+from ssl_models.data.index import WHOLE
+from ssl_models.data.index_files import LabelCells, write_index
 from ssl_models.data.levels import decode_as
+from ssl_models.data.patients import groups_of
 from ssl_models.data.rasters import MAX_BANDS
 from ssl_models.data.sources import open_source, refuse_table_settings
-from ssl_models.data.splits import WHOLE, training_split
+from ssl_models.data.splits import training_split
+from ssl_models.data.tiles import tiled
 from ssl_models.data.value_survey import fit_to_data
 from ssl_models.data.workers import in_parallel
 from ssl_models.errors import UserError
@@ -59,18 +63,28 @@ class Checks(NamedTuple):
     summarize: Callable[[Any, Sequence[Finding], Sequence[Any]], Report] = lambda *_: {}
     """Adds to a split's report, given its findings and the splits before it."""
     describe: Callable[[Report], Iterable[str]] = lambda _: ()
+    cut: Callable[[Any, int], Any] = tiled
+    """From a split and --tile-size to its tiles."""
+    label_cells: Callable[[Any], LabelCells] = lambda _: {}
+    """From a split to the further columns of its index."""
 
 
 def image_checks(data: DataConfig) -> Checks:
     def open_splits() -> Mapping[str, Callable[[], Any]]:
-        refuse_table_settings(data, source := open_source(str(data.data), data))
+        refuse_table_settings(data, source := open_source(str(data.data), replace(data, tile_size=None)))
         return source.splits
 
     return Checks(open_splits, inspect_image)
 
 
 def run_checks(
-    checks: Checks, data: DataConfig, split: str | None, workers: int, json: Path | None, sheet: Path | None = None
+    checks: Checks,
+    data: DataConfig,
+    split: str | None,
+    workers: int,
+    json: Path | None,
+    sheet: Path | None = None,
+    index: Path | None = None,
 ) -> None:
     """Report on `split` or on all of them, and then raise a `UserError` if anything is broken or wrong."""
     location, preprocessing = str(data.data), None
@@ -78,6 +92,11 @@ def run_checks(
         splits = checks.open()
         names = [training_split(splits, split, location)] if split is not None or WHOLE in splits else sorted(splits)
         opened = {name: splits[name]() for name in names}
+        if index is not None:
+            _write_index(index, opened, checks)
+        groups = {name: describe_groups(images) for name, images in opened.items() if checks.unit == "images"}
+        if data.tile_size:
+            opened = {name: checks.cut(images, data.tile_size) for name, images in opened.items()}
         if checks.unit == "images":
             first = opened[next((name for name in names if "train" in name.lower()), names[0])]
             preprocessing = fit_to_data(Preprocessing(image_size=SIDE), first, data.pixels, shows_channels=False)
@@ -88,7 +107,7 @@ def run_checks(
     found = {x: (own, inspect_all(partial(checks.inspect, own), len(own), workers, unit)) for x, own in opened.items()}
     reports, copies = dict[str, Report](), find_copies(found)
     for number, (name, (own, findings)) in enumerate(found.items()):
-        report = summarize(with_sole_class(own, parts), findings, unit) | copies[name]
+        report = summarize(with_sole_class(own, parts), findings, unit) | copies[name] | groups.get(name, {})
         report |= {"channels": describe_channels(own, preprocessing)} if preprocessing else {}
         reports[name or "all"] = report = report | checks.summarize(own, findings, parts[:number]) | {"notes": notes}
         title = f"{location} ({name})" if name else location
@@ -97,6 +116,21 @@ def run_checks(
         log.info(f"Drew {sheet}." if sheet else "To see what a network would see, add --contact-sheet FILE.png.")
     write_report(json, reports)
     _refuse_problems(reports.values(), unit)
+
+
+def _write_index(file: Path, splits: Mapping[str, Images], checks: Checks) -> None:
+    parts = {
+        name: (with_sole_class(images, splits.values()), checks.label_cells(images)) for name, images in splits.items()
+    }
+    log.info(f"Wrote the index of {write_index(file, parts):,} images to {file}. It works as --data.")
+
+
+def describe_groups(images: Images) -> Report:
+    """Return how many groups a hold-out would keep whole, and what they are."""
+    groups = groups_of(images)
+    if groups is None or (groups.codes == ALONE).all():
+        return {}
+    return {"groups": len(np.setdiff1d(groups.codes, [ALONE])), "group_kind": groups.kind}
 
 
 def _refuse_problems(reports: Collection[Report], unit: str) -> None:
@@ -179,6 +213,8 @@ def describe(report: Report, kind: str) -> Iterator[str]:
             yield f"  {report['unlabelled']:,} {kind} have no {'class' if kind == 'images' else 'folder'}"
     elif "tasks" not in report:
         yield "  no classes"
+    if "groups" in report:
+        yield f"  {report['groups']:,} {report['group_kind']}, which a hold-out keeps whole"
     if report["repeated"]:
         yield f"  {report['repeated']:,} repeat another file of it, byte for byte"
     for other, files in report["shared"].items():

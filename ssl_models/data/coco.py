@@ -1,4 +1,4 @@
-"""COCO's JSON as a `LabelSource`: each image's polygons and run lengths are drawn as a mask of its classes."""
+"""COCO's JSON as a `LabelReader`: each image's polygons and run lengths are drawn as a mask of its classes."""
 
 import json
 import logging
@@ -17,9 +17,10 @@ from ssl_models.data.class_tables import MOST_VALUE, ClassTable
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.folders import Listing, image_rows, suffix
 from ssl_models.data.images import MISSING, Images, PackedBytes, Rows, Store, plain_images
+from ssl_models.data.index import WHOLE
 from ssl_models.data.label_names import words
 from ssl_models.data.rasters import as_npy
-from ssl_models.data.splits import WHOLE, is_split_layout, is_split_name
+from ssl_models.data.splits import is_split_layout, is_split_name
 from ssl_models.errors import UserError
 from ssl_models.legend import Entry
 
@@ -143,6 +144,7 @@ class CocoLabels:
     """The source `coco` has the objects, and `coco_stuff` the files that are named stuff."""
 
     kind = "COCO file"
+    has_groups = False
 
     def __init__(self, listing: Listing, files: Sequence[int], usable: Sequence[int]) -> None:
         if not find_spec("pycocotools"):
@@ -194,6 +196,12 @@ class CocoLabels:
 
     def images(self, split: str) -> Images:
         return plain_images(self._listing.store, np.array(self._members[split], np.int64))
+
+    def paths(self, split: str) -> list[str]:
+        return [self._listing.paths[row] for row in self._members[split]]
+
+    def groups(self, split: str) -> list[str]:
+        return []
 
     def class_tables(self, source: str) -> dict[str, ClassTable]:
         values = self._values(source)

@@ -1,14 +1,12 @@
-"""The files of a folder, and what the paths of a folder, archive or list say: images, splits and classes."""
+"""The files of a folder, and which of the paths of a folder, archive or list are images."""
 
 import logging
 import os
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import takewhile
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 
@@ -22,15 +20,15 @@ from ssl_models.data.decode import (
     UNREADABLE_SUFFIXES,
     BrokenImage,
 )
-from ssl_models.data.images import Images, PackedBytes, Rows, Store
+from ssl_models.data.images import PackedBytes, Rows, Store
 from ssl_models.data.rasters import is_dicom
-from ssl_models.data.splits import WHOLE, is_split_layout
 from ssl_models.errors import UserError
 from ssl_models.outputs import users_files
 
 log = logging.getLogger(__name__)
 
-Splits = dict[str, Callable[[], Images]]
+_OF_THE_FILE_SYSTEM = ("lost+found/", "System Volume Information/", "$RECYCLE.BIN/")
+_TOLERATED_FILES, _TOLERATED_SHARE = 10, 0.01
 
 
 @dataclass(frozen=True)
@@ -86,63 +84,44 @@ def image_rows(
     if not rows:
         remedy = " ".join(unreadable) or f"Images are files that end in {', '.join(sorted(SUFFIXES | ARRAY_SUFFIXES))}."
         raise UserError(f"{location} holds no images{f' (other files: {ignored})' if ignored else ''}. {remedy}")
+    _refuse_passing_over(paths, suffixes, rows, location)
     for message in unreadable:
-        log.warning(message)
-    if arrays := sum(others[x] for x in DICOM_SUFFIXES):
-        log.warning(
-            f"{arrays:,} DICOM file(s) in {location} lie among other images, and are left out. Give them alone."
-        )
+        log.info(message)
     if ignored:
         log.info(f"Not images, and ignored, in {location}: {ignored}.")
     return rows
 
 
-def split_by_folders(
-    store: Store,
-    paths: Sequence[str],
-    rows: Iterable[int],
-    labels: Mapping[int, str] = {},
-    given: Mapping[int, Collection[str]] = {},
-    location: str = "",
-) -> Splits:
-    """The `given` splits of the rows. Else each top folder and, unless those form a train/val layout, all as `WHOLE`.
-
-    In a split without `labels`, an image's class is the first folder below those that all its images share.
-    """
-    order = sorted(rows, key=paths.__getitem__)
-    members: dict[str | None, list[int]] = defaultdict(list)
-    for row, folder in zip(order, _first_folders(paths, order), strict=True):
-        for name in given.get(row, [None]) if given else [folder]:
-            members[name].append(row)
-
-    def select(rows: list[int], split: str) -> Images:
-        if any(row in labels for row in rows):
-            return Images.with_class_names(store, np.array(rows, np.int64), list(map(labels.get, rows)))
-        found = Images.with_class_names(store, np.array(rows, np.int64), list(_first_folders(paths, rows)))
-        shared = _shared_folder(paths, rows).split("/")[-2::-1]
-        if split == WHOLE:
-            return replace(found, folders=[*shared, os.path.basename(location)][:2])
-        return replace(found, folders=list(takewhile(lambda name: name != split, shared))[:2])
-
-    splits: Splits = {name: partial(select, own, name) for name, own in members.items() if name is not None}
-    if not given and not is_split_layout(splits):
-        splits[WHOLE] = partial(select, order, WHOLE)
-    elif None in members:
-        log.warning(f"{len(members[None]):,} image(s) belong to none of the splits, and are left out.")
-    return splits
+def _refuse_passing_over(paths: Sequence[str], suffixes: Sequence[str], rows: Sequence[int], location: object) -> None:
+    """Refuse where many files of another kind are images too. A raw file beside its JPEG is the same image."""
+    taken = {suffixes[row] for row in rows}
+    other_kinds = (UNREADABLE_SUFFIXES.keys() | DICOM_SUFFIXES | SUFFIXES | {"npy"}) - taken
+    others = [row for row, ending in enumerate(suffixes) if ending in other_kinds]
+    if len(others) <= _TOLERATED_FILES:
+        return
+    stems = {_stem(paths[row]) for row in rows}
+    counts = Counter(suffixes[row] for row in others if _stem(paths[row]) not in stems)
+    for ending, count in counts.most_common():
+        # Arrays also hold labels and features, and a set of scans may come with previews.
+        is_plainly_an_image = ending in UNREADABLE_SUFFIXES or ending in DICOM_SUFFIXES
+        tolerated = max(_TOLERATED_FILES, _TOLERATED_SHARE * len(rows)) if is_plainly_an_image else len(rows)
+        if count <= tolerated:
+            continue
+        without_them = f"--exclude '*.{ending}'"
+        if ending in UNREADABLE_SUFFIXES:
+            raise UserError(
+                f"{count:,} .{ending} file(s) in {location} cannot be read: {UNREADABLE_SUFFIXES[ending]}. "
+                f"To go on with the other {len(rows):,} image(s), add {without_them}."
+            )
+        without_these = "--exclude " + " ".join(f"'*.{kind}'" for kind in sorted(taken))
+        raise UserError(
+            f"{location} holds {len(rows):,} image(s) such as {paths[rows[0]]}, and {count:,} .{ending} file(s) that "
+            f"may be the images instead. For the first add {without_them}, and for the second {without_these}."
+        )
 
 
-def _shared_folder(paths: Sequence[str], sorted_rows: Sequence[int]) -> str:
-    """With its last slash."""
-    shared = os.path.commonprefix([paths[sorted_rows[0]], paths[sorted_rows[-1]]])  # noqa: RUF071
-    return shared[: shared.rfind("/") + 1]
-
-
-def _first_folders(paths: Sequence[str], sorted_rows: Sequence[int]) -> Iterable[str | None]:
-    shared = len(_shared_folder(paths, sorted_rows))
-    for row in sorted_rows:
-        end = paths[row].find("/", shared)
-        yield paths[row][shared:end] if end > shared else None
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].rpartition(".")[0].casefold()
 
 
 class FileStore:
@@ -151,6 +130,7 @@ class FileStore:
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         self._root = os.fsencode(root) + b"/"
         self._paths = PackedBytes(map(os.fsencode, paths))
+        self._known_sizes = np.full(len(paths), -1)
 
     def _path(self, row: int) -> bytes:
         # Not pathlib: it interns every name it sees, which would grow a worker's memory.
@@ -164,6 +144,11 @@ class FileStore:
         return os.fsdecode(self._path(row))
 
     def byte_sizes(self, rows: Rows) -> Rows:
+        unknown = rows[self._known_sizes[rows] < 0]
+        self._known_sizes[unknown] = self._measure(unknown)
+        return self._known_sizes[rows]
+
+    def _measure(self, rows: Rows) -> Rows:
         began, (few, rest) = perf_counter(), np.split(rows, [100])
         first = self._sizes(few)
         # Threads hide a network file system's round trips, but slow a local disk threefold.
@@ -190,7 +175,7 @@ def read_file(path: str | bytes) -> bytes:
         raise BrokenImage(error.strerror) from None
 
 
-def walk(root: Path) -> list[str]:
+def walk(root: Path, is_excluded: Callable[[str], bool] = lambda _: False) -> list[str]:
     """The visible files below `root`, relative to it, but for our own output.
 
     Links are followed, and each folder is read once.
@@ -208,8 +193,11 @@ def walk(root: Path) -> list[str]:
             with os.scandir(root / folder) as scan:
                 entries = sorted((entry for entry in scan if not is_hidden(entry.name)), key=lambda entry: entry.name)
         except OSError as error:
-            log.warning(f"{root / folder} cannot be listed and is left out: {error.strerror}.")
-            continue
+            if folder.endswith(_OF_THE_FILE_SYSTEM) or is_excluded(folder):
+                continue
+            raise UserError(
+                f"{root / folder} cannot be listed: {error.strerror}. Fix that, or leave it out with --exclude."
+            ) from None
         for entry in entries:
             if entry.is_symlink() and os.path.isdir(entry):
                 pending.appendleft(f"{folder}{entry.name}/")  # Last, so that a folder is known by its real name.

@@ -1,7 +1,6 @@
 """A set of encoded images with random access, whatever holds their bytes."""
 
 import hashlib
-import json
 import logging
 import os
 import re
@@ -9,7 +8,7 @@ import unicodedata
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 import numpy as np
@@ -28,11 +27,13 @@ Rows = NDArray[np.int64]
 UNLABELLED = -1
 MISSING = -1
 """In place of a row, for an image that has no file of labels."""
+ALONE = -1
+"""In place of a group, for an image that is in none."""
 LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
 """What tables usually call their column of labels, the likeliest first."""
 NO_LABEL = ("-1", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None")
 """Beside an empty cell and the word unlabelled: `datasets`' -1, and what pandas reads as missing."""
-_SAMPLED_FILES = 64
+_WORDS = re.compile(r"[^\W\d]{2,}([ -][^\W\d]+)*")
 
 
 def class_name(label: object) -> str | None:
@@ -68,6 +69,28 @@ class Store(Protocol):
     def byte_sizes(self, rows: Rows) -> Rows: ...
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Groups:
+    """Images that belong together, as a patient's slices do. A hold-out takes all of them or none."""
+
+    codes: Rows
+    """For each image, an index into `names`, or ALONE."""
+    names: Sequence[str]
+    kind: str
+    """What they are, for messages."""
+    are_given: bool
+    """Whether a column or --name-pattern says so. Then they are not looked for anywhere else."""
+
+
+def _one_spelling(names: Iterable[str]) -> dict[str, str]:
+    """Map words that differ only in letter case to one of them. Single letters and codes with digits stay apart."""
+    first: dict[str, str] = {}
+    return {
+        name: first.setdefault(name.casefold(), name) if _WORDS.fullmatch(name) else name
+        for name in sorted(names, reverse=True)
+    }
+
+
 @dataclass(frozen=True, eq=False)
 class Images:
     """Some rows of a store, with their labels."""
@@ -81,6 +104,7 @@ class Images:
     """The names of the innermost folders that hold them all, below that of their split."""
     values: ValueMap | None = field(default=None, kw_only=True)
     """How they are decoded. None reads them as 8-bit photos."""
+    groups: Groups | None = field(default=None, kw_only=True)
 
     @classmethod
     def with_class_names(
@@ -90,6 +114,8 @@ class Images:
         meant = {name: name if name in declared else class_name(name) for name in set(names)}
         if words := sorted(name for name, own in meant.items() if name and own is None and name[0] != "-"):
             log.info(f"Images that are labelled {' or '.join(words)} count as having no label.")
+        spelling = _one_spelling({name for name in meant.values() if name is not None and name not in declared})
+        meant = {name: spelling.get(meaning or "", meaning) for name, meaning in meant.items()}
         classes = sorted({name for name in meant.values() if name is not None})
         place: dict[str | None, int] = {None: UNLABELLED, **{name: i for i, name in enumerate(classes)}}
         index = {name: place[own] for name, own in meant.items()}
@@ -118,7 +144,8 @@ class Images:
         return ""
 
     def take(self, indices: Rows) -> Self:
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+        groups = None if self.groups is None else replace(self.groups, codes=self.groups.codes[indices])
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups)
 
     def only(self, indices: Rows) -> "Images":
         """As `take`, and without the classes that no image has any more."""
@@ -134,18 +161,9 @@ class Images:
         index = {name: i for i, name in enumerate(classes)}
         if index.keys().isdisjoint(self.classes) and (sole := [index[x] for x in self.folders if x in index]):
             return np.full(len(self), sole[0])
-        return np.array([*(index.get(name, UNLABELLED) for name in self.classes), UNLABELLED])[self.labels]
-
-    def fingerprint(self) -> str:
-        """Covers the order, label and byte size of every image, and the bytes of a few; not where they are kept."""
-        digest = hashlib.sha256(self.labels.tobytes() + self.store.byte_sizes(self.rows).tobytes())
-        digest.update(json.dumps(astuple(replace(self.values, example=""))).encode() if self.values else b"")
-        for index in np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_FILES)).round().astype(int):
-            try:
-                digest.update(self.read(index))
-            except BrokenImage:
-                digest.update(b"broken")
-        return digest.hexdigest()
+        any_case = {name.casefold(): i for name, i in index.items() if _WORDS.fullmatch(name)}
+        places = [index.get(name, any_case.get(name.casefold(), UNLABELLED)) for name in self.classes]
+        return np.array([*places, UNLABELLED])[self.labels]
 
     def names_digest(self) -> str:
         digest = hashlib.sha256()
@@ -165,13 +183,6 @@ class Images:
         return replace(self, store=store, rows=np.arange(len(self)))
 
 
-def count_shared(first: Images, second: Images) -> int:
-    """How many of `second` are also in `first`, byte for byte. Only files of equal sizes are read."""
-    ours, theirs = (x.store.byte_sizes(x.rows) for x in (first, second))
-    known = {first.checksum(index) for index in np.flatnonzero(np.isin(ours, theirs)).tolist()} - {""}
-    return sum(second.checksum(index) in known for index in np.flatnonzero(np.isin(theirs, ours)).tolist())
-
-
 def checksum(content: bytes) -> str:
     return hashlib.sha1(content, usedforsecurity=False).hexdigest()[:16] if content else ""
 
@@ -181,14 +192,17 @@ def plain_images(store: Store, rows: Rows) -> Images:
 
 
 class JoinedStore:
-    """Several sets of images, end to end."""
+    """Several sets of images, end to end. With an `order`, row n is the one at the place `order[n]` among them."""
 
-    def __init__(self, parts: Sequence[Images]) -> None:
-        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+    def __init__(self, parts: Sequence[Images], order: Rows | None = None) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self._order = np.arange(self._starts[-1]) if order is None else order
 
     def _locate(self, row: int) -> tuple[Images, int]:
-        part = int(self._starts.searchsorted(row, side="right")) - 1
-        return self._parts[part], row - self._starts[part]
+        place = int(self._order[row])
+        part = int(self._starts.searchsorted(place, side="right")) - 1
+        return self._parts[part], place - self._starts[part]
 
     def read(self, row: int) -> bytes:
         return Images.read(*self._locate(row))
@@ -197,7 +211,12 @@ class JoinedStore:
         return Images.name(*self._locate(row))
 
     def byte_sizes(self, rows: Rows) -> Rows:
-        return np.concatenate([part.store.byte_sizes(part.rows) for part in self._parts])[rows]
+        places, sizes = self._order[rows], np.zeros(len(rows), np.int64)
+        for part, start in zip(self._parts, self._starts, strict=False):
+            is_inside = (start <= places) & (places < start + len(part))
+            if is_inside.any():
+                sizes[is_inside] = part.store.byte_sizes(part.rows[places[is_inside] - start])
+        return sizes
 
 
 class MemoryStore:

@@ -12,24 +12,40 @@ from PIL import Image
 from ssl_models.data.class_tables import ClassTable
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
-from ssl_models.data.sources import TableSplits
+from ssl_models.data.index import WHOLE, texts
+from ssl_models.data.locating import TableSplits
+from ssl_models.data.path_lists import GROUP_NAMES
+from ssl_models.data.table_index import column_texts, file_names, split_column
 from ssl_models.data.tables import IMAGE_NAMES, TableStore, datasets
 from ssl_models.errors import UserError
 
 _ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)
+_PLAIN = (datasets.Value, datasets.ClassLabel)
 _LOOKED_AT = 8
 
 
 class LabelColumns:
-    """A `LabelSource`. The images' column has a usual name, or else is the only one of images beside `masks`."""
+    """A `LabelReader`. The images' column has a usual name, or else is the only one of images beside `masks`."""
 
     kind = "column"
 
     def __init__(self, tables: TableSplits, image_column: str | None, masks: Collection[str]) -> None:
-        self._tables, self._open = tables, cache(lambda split: tables.splits[split]().with_format(None))
+        self._tables = tables
+        self._open = cache(lambda split: tables.splits[split]().with_format(None))
         self.location: object = tables.location
-        self.splits: Collection[str] = tables.splits.keys()
-        features = self._open(min(tables.splits)).features
+        table = self._open(min(tables.splits))
+        features = table.features
+        plain = {name.lower(): name for name, kind in features.items() if isinstance(kind, _PLAIN)}
+        self._group = next((plain[name] for name in GROUP_NAMES if name in plain), None)
+        self.has_groups = self._group is not None
+        self._members: dict[str, tuple[str, Rows | slice]] = {name: (name, slice(None)) for name in tables.splits}
+        """For each split, that of the stored tables which holds it, and its rows there."""
+        column = split_column(table, plain.get("split")) if len(tables.splits) == 1 else None
+        if column is not None:
+            names = sorted(set(column.tolist()) - {WHOLE})
+            self._members = {name: (min(tables.splits), np.flatnonzero(column == name)) for name in names}
+        self.splits: Collection[str] = self._members.keys()
+        features = {name: kind for name, kind in features.items() if name not in (self._group, plain.get("split"))}
         self._columns = {name.casefold(): name for name, kind in features.items() if _may_hold_maps(kind)}
         typed = [
             x for x, name in self._columns.items() if isinstance(features[name], datasets.Image) and x not in masks
@@ -54,16 +70,33 @@ class LabelColumns:
     def class_tables(self, source: str) -> dict[str, ClassTable]:
         return {}
 
-    def images(self, split: str) -> Images:
-        table, title = self._open(split), self._tables.title(split)
+    def stored_images(self, stored: str) -> Images:
+        """Return all rows of one of the stored tables."""
+        table, title = self._open(stored), self._tables.title(stored)
         if not len(table):
             raise UserError(f"{title} has no rows.")
         return plain_images(self._store(table, self._columns[self._images], title), np.arange(len(table)))
 
+    def images(self, split: str) -> Images:
+        stored, rows = self._members[split]
+        images = self.stored_images(stored)
+        return images.take(images.rows[rows])
+
+    def paths(self, split: str) -> list[str]:
+        stored, rows = self._members[split]
+        names = file_names(self._open(stored), self._columns[self._images])
+        return texts(name or f"row {row}" for row, name in enumerate(names))[rows].tolist()
+
+    def groups(self, split: str) -> list[str]:
+        stored, rows = self._members[split]
+        column = column_texts(self._open(stored), self._group)
+        return [] if column is None else column[rows].tolist()
+
     def labels(self, split: str, source: str, task: str) -> tuple[Store, Rows]:
-        table, column = self._open(split), self._columns[source]
-        store = self._store(table, column, f"{self._tables.title(split)}, column {column}")
-        return store, np.where(_filled(table, column), np.arange(len(table)), MISSING)
+        stored, rows = self._members[split]
+        table, column = self._open(stored), self._columns[source]
+        store = self._store(table, column, f"{self._tables.title(stored)}, column {column}")
+        return store, np.where(_filled(table, column), np.arange(len(table)), MISSING)[rows]
 
     def _store(self, table: Any, column: str, title: str) -> Store:
         table = table.select_columns([column])

@@ -166,5 +166,11 @@ def match_labels(
             raise UserError(
                 f"All {problem}. The label of a.jpg is a.png, a.npy, or a_mask.png with any constant ending."
             )
-        log.warning(f"{problem}. They are left out.")
+        if (places == MISSING).any():
+            unlabelled = "/".join(images[int(np.argmax(places == MISSING))])
+            raise UserError(
+                f"{problem}, while images such as {unlabelled} have none. Rename those labels, or leave them out with "
+                "--exclude."
+            )
+        log.info(f"{problem}. Every image has one without them.")
     return places

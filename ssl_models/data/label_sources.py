@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -18,9 +17,9 @@ from ssl_models.data.csv_files import decode_text
 from ssl_models.data.decode import DICOM_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
 from ssl_models.data.folders import Listing, image_rows, image_suffixes, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
+from ssl_models.data.index import WHOLE
 from ssl_models.data.label_names import (
     IMAGE_FOLDERS,
-    MASK_NAMES,
     below_shared_folder,
     comparable,
     is_mask_name,
@@ -30,9 +29,7 @@ from ssl_models.data.label_names import (
     tell_apart,
     unfused,
 )
-from ssl_models.data.path_lists import list_paths
-from ssl_models.data.sources import TableSplits, locate
-from ssl_models.data.splits import WHOLE, is_split_layout, is_split_name
+from ssl_models.data.splits import is_split_layout, is_split_name
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -53,15 +50,23 @@ _OTHER_LABELS = {
     *UNREADABLE_SUFFIXES,
     *DICOM_SUFFIXES,
 }
+_MOST_KINDS = 8
 _FORMS = "PNG, TIFF or .npy"
 _OF_COCO = re.compile(r"(^|/)(panoptic_\w+|\w+_pixelmaps)/", re.IGNORECASE)
 _IMAGE_ENDINGS = ("", *IMAGE_FOLDERS, "sat", "jpg", "jpeg")
 
 
-class LabelSource(Protocol):
+class SeveralReadings(UserError):
+    """The files are images with dense labels, but a flag must say which are which."""
+
+
+class LabelReader(Protocol):
+    """Reads one kind of layout. `dense_index` makes an index of what it gives."""
+
     kind: str
     """What holds one kind of labels: "folder", "column" or "COCO file"."""
     location: object
+    has_groups: bool
 
     @property
     def sources(self) -> Sequence[str]:
@@ -75,6 +80,12 @@ class LabelSource(Protocol):
 
     def images(self, split: str) -> Images: ...
 
+    def paths(self, split: str) -> Sequence[str]:
+        """Of its images, below the source."""
+
+    def groups(self, split: str) -> Sequence[str]:
+        """Of its images, if it `has_groups`."""
+
     def labels(self, split: str, source: str, task: str) -> tuple[Store, Rows]:
         """For each image of the split, its label's row in the store, or MISSING. `task` may end a label's name."""
 
@@ -82,14 +93,7 @@ class LabelSource(Protocol):
         """Those that come with the data, by their names."""
 
 
-def open_labelled(location: str, flag: str, image_column: str | None, for_masks: bool = False) -> LabelSource:
-    """`for_masks` says that the labels wanted are those with one of MASK_NAMES."""
-    found = locate(location, streaming=False, flag=flag)
-    if isinstance(found, TableSplits):
-        from ssl_models.data.label_columns import LabelColumns
-
-        return LabelColumns(found, image_column, MASK_NAMES)
-    listing = list_paths(found)[0] if isinstance(found, Path) else found
+def read_listing(listing: Listing, image_column: str | None, for_masks: bool) -> LabelReader:
     paths, wanted = listing.paths, IMAGE_FOLDERS if image_column is None else (image_column.casefold(),)
     is_coco = any(map(NAMED_AS_COCO.search, paths))
     usable = [at for at, x in enumerate(paths) if _is_usable(x, wanted) and not (is_coco and _OF_COCO.search(x))]
@@ -102,12 +106,6 @@ def open_labelled(location: str, flag: str, image_column: str | None, for_masks:
     return folders
 
 
-def masks_of(found: LabelSource, split: str, source: str, task: str) -> Images:
-    """The label files of a split."""
-    store, rows = found.labels(split, source, task)
-    return plain_images(store, rows[rows != MISSING])
-
-
 class LabelFolders:
     """Splits may lie above the folders or inside them. Without a usual folder of images, all beside the masks are.
 
@@ -115,6 +113,7 @@ class LabelFolders:
     """
 
     kind = "folder"
+    has_groups = False
 
     def __init__(self, listing: Listing, usable: Sequence[int], image_folder: str | None, for_masks: bool) -> None:
         self.location, self._listing, self._store, paths = listing.location, listing, listing.store, listing.paths
@@ -128,6 +127,8 @@ class LabelFolders:
         self._keys = dict(zip(usable, below_shared_folder([paths[row] for row in usable]), strict=True))
         """A file is known by its path, without the folder or ending that says what it is."""
         self._label_rows: dict[str, list[int]] = {}
+        self.has_image_folder = False
+        """Whether a folder is named as that of the images."""
         rows = self._sort_by_folders(image_folder is not None, for_masks)
         if not self._label_rows and not any(map(NAMED_AS_COCO.search, paths)):
             rows = self._sort_by_endings(rows or list(usable))
@@ -158,6 +159,8 @@ class LabelFolders:
             by_folder[parts[depth] if len(parts) > depth + 1 else ""].append(row)
         if not (holders := [images] if images else [name for name in by_folder if not is_labels(name)]):
             return []
+        self.has_image_folder = images is not None
+        self._refuse_several_kinds({name: by_folder[name] for name in holders}, depth)
         self._label_rows = {name: rows for name, rows in by_folder.items() if name and name not in holders}
         dropped = {*self._label_rows, *(holders if len(holders) == 1 else ())}
         self._keys = {
@@ -165,6 +168,16 @@ class LabelFolders:
             for row, parts in self._keys.items()
         }
         return [row for name in holders for row in by_folder[name]]
+
+    def _refuse_several_kinds(self, holders: Mapping[str, Sequence[int]], depth: int) -> None:
+        """Folders such as S1 and S2 show the same scenes, so only one of them can be the images."""
+        names = [name for name in holders if name and not is_split_name(name)]
+        if not 1 < len(names) <= _MOST_KINDS:
+            return
+        first, second = ([self._keys[row][depth + 1 :] for row in holders[name]] for name in names[:2])
+        if 2 * comparable(first, second)[2] > max(len(first), len(second)):
+            choices = " or ".join(f"--image-column {name}" for name in sorted(names))
+            raise SeveralReadings(f"{self.location} has several folders of images of the same scenes. Add {choices}.")
 
     def _by_endings(self, rows: Sequence[int]) -> dict[str, list[int]]:
         """Empty unless the files form sets that differ in their endings."""
@@ -228,7 +241,7 @@ class LabelFolders:
                 return {**members, WHOLE: list(range(len(rows)))}
             members = deeper
         if loose := members.pop(WHOLE, None):
-            log.warning(f"{len(loose):,} image(s) lie beside the splits' folders, and are left out.")
+            log.info(f"{len(loose):,} image(s) lie beside the splits' folders, and are left out.")
         labelled = {self._split_folder(row) for own in self._label_rows.values() for row in own}
         if (
             labelled
@@ -266,13 +279,15 @@ class LabelFolders:
                 if any(len(own) > 1 for own in found):
                     raise UserError(f"{listing.store.name(row)} lists a name that several images have. Rename them.")
                 if missing := found.count([]):
-                    log.warning(f"{missing:,} line(s) of {listing.store.name(row)} name no image, and are ignored.")
+                    log.info(f"{missing:,} line(s) of {listing.store.name(row)} name images that are not here.")
                 splits |= {name: sorted({own[0] for own in found if own})} if any(found) else {}
         if is_split_layout(splits):
             log.info(f"The splits are those that {os.path.dirname(listing.store.name(row))} lists.")
             return splits
-        log.warning(f"The lists beside {listing.store.name(row)} name too few images, so they give no splits.")
-        return {}
+        raise SeveralReadings(
+            f"The lists beside {listing.store.name(row)} do not name images of both a training and a validation split. "
+            "Fix them, or to hold images out instead, add --exclude '*.txt'."
+        )
 
     @property
     def sources(self) -> list[str]:
@@ -301,11 +316,15 @@ class LabelFolders:
     def _tables(self) -> dict[str, ClassTable]:
         return tables_in(self._listing)
 
-    def paired_labels(self, sources: Iterable[str]) -> set[str]:
-        """The names of those files of `sources` that label an image and are no JPEGs, which masks never are."""
-        rows = [row for x in sources for split in self.splits for row in self.labels(split, x, x)[1].tolist()]
-        names = (self._store.name(row) for row in rows if row != MISSING)
-        return {name for name in names if suffix(name) not in ("jpg", "jpeg")}
+    def rows_of(self, source: str) -> list[int]:
+        """Return the listing's rows of all files of a source."""
+        return self._label_rows[source]
+
+    def paths(self, split: str) -> list[str]:
+        return [self._listing.paths[row] for row in self._rows[self.splits[split]].tolist()]
+
+    def groups(self, split: str) -> list[str]:
+        return []
 
 
 _is_split_folder = lru_cache(1024)(is_split_name)

@@ -13,7 +13,7 @@ from ssl_models.config.yaml_files import check_aliases
 from ssl_models.data.archives import ENDINGS
 from ssl_models.data.csv_files import read_text
 from ssl_models.data.decode import SUFFIXES
-from ssl_models.data.splits import WHOLE
+from ssl_models.data.index import WHOLE
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,15 @@ _DATA = (*ENDINGS, ".parquet", ".arrow", *(f".{ending}" for ending in SUFFIXES))
 
 def declared_splits(root: Path, paths: Sequence[str], wanted: str | None) -> dict[str, str]:
     """For each of `paths` in the `wanted` or default configuration, its split. Empty if nothing is declared."""
+    if "README.md" not in paths and wanted is None:
+        return {}
     try:
         found = {str(x["config_name"]): (x, _files(root, set(paths), x)) for x in _configurations(root)}
     except (KeyError, TypeError, AttributeError, yaml.YAMLError, RecursionError) as error:
-        log.warning(f"The configs in {root / 'README.md'} are not as the Hub writes them, and are ignored: {error!r}")
-        found = {}
+        raise UserError(
+            f"The configs in {root / 'README.md'} are not as the Hub writes them ({error!r}), so its splits are not "
+            "known. Fix them, or add --exclude README.md to go by the names of the files."
+        ) from None
     here = {name: files for name, (_, files) in found.items() if any(x.lower().endswith(_DATA) for x in files)}
     if wanted is not None and wanted not in here:
         raise UserError(f"{root} has no files of a configuration {wanted!r}. It has: {', '.join(here) or 'none'}.")

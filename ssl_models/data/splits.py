@@ -1,33 +1,18 @@
-"""Which part of a source is for training and which for evaluation: named splits, or images that are held out."""
+"""Which part of a source is for training and which for evaluation, by the names of its splits."""
 
-import logging
 import re
 from collections.abc import Collection, Sequence
-from typing import TypeVar
 
-import numpy as np
-
-from ssl_models.data.identities import by_identity
-from ssl_models.data.images import Images, Rows, count_shared
-from ssl_models.data.randomness import Purpose, hash_keys, permutation
-from ssl_models.data.tiles import TileStore
-from ssl_models.distributed import on_main
+from ssl_models.data.index import WHOLE
 from ssl_models.errors import UserError
-
-log = logging.getLogger(__name__)
-
-WHOLE = ""
-"""The name for everything in a source that has no splits."""
 
 _TRAINING = ("train", "training")
 _EVALUATION = ("validation", "val", "valid", "dev", "test", "testing", "eval", "evaluation")
 """`datasets`' words for these splits, the preferred first."""
 _WORD = re.compile(rf"(?<![a-z])({'|'.join(_TRAINING + _EVALUATION)})(?![a-z])")
 _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")
-S = TypeVar("S", bound=Images)
 
 FEWEST_HELD_OUT = 20
-_MOST_HELD_OUT = 1000
 
 
 def _word(name: str) -> str:
@@ -37,6 +22,10 @@ def _word(name: str) -> str:
 
 def is_split_name(name: str) -> bool:
     return _word(name) in _TRAINING + _EVALUATION
+
+
+def is_training_name(name: str) -> bool:
+    return _word(name) in _TRAINING
 
 
 def _words(names: Collection[str]) -> dict[str, str]:
@@ -71,16 +60,6 @@ def splits_of_shards(paths: Sequence[str]) -> list[str]:
     ]
     is_split = len({*now}) > 1 and ({*now} & {*_TRAINING} or ("other" not in now and any(map(is_split_name, now))))
     return now if is_split else [WHOLE] * len(paths)
-
-
-def warn_of_shared(train: Images, scored: Images) -> int:
-    """How many of the images to score on are also among those to learn from. All processes call it."""
-    if count := on_main(lambda: count_shared(train, scored)):
-        log.warning(
-            f"{count:,} of the {len(scored):,} images to score on are also among those to learn from, byte for byte, "
-            "so the scores are too high for other images."
-        )
-    return count
 
 
 def training_split(names: Collection[str], wanted: str | None, location: str) -> str:
@@ -119,35 +98,3 @@ def _named(names: Collection[str], wanted: str, flag: str, location: str) -> str
 
 def _listed(names: Collection[str]) -> str:
     return ", ".join(sorted(name for name in names if name != WHOLE)[:20])
-
-
-def hold_out(images: S, share: float) -> tuple[S, S | None]:
-    """The choice ignores the seed, so runs on the same data are scored on the same images."""
-    count = min(round(len(images) * share), _MOST_HELD_OUT)
-    if count < FEWEST_HELD_OUT:
-        return images, None
-    order = permutation(len(images), Purpose.SUBSET)
-    if isinstance(images.store, TileStore):
-        order, count = _whole_scenes(images.store.scenes_of(images.rows), count)
-        if not count:
-            return images, None
-    return images.take(np.sort(order[count:])), images.take(np.sort(order[:count]))
-
-
-def _whole_scenes(scenes: Rows, least: int) -> tuple[Rows, int]:
-    """An order of tiles by scene, and how many of the first make whole scenes: `least` or more, but at most half."""
-    turns = hash_keys(Purpose.SUBSET, scenes)
-    order = np.argsort(turns, kind="stable")
-    ends = np.flatnonzero(np.diff(turns[order], append=-1)) + 1
-    ends = ends[2 * ends <= len(scenes)]
-    return order, int(ends[min(int(ends.searchsorted(least)), len(ends) - 1)]) if len(ends) else 0
-
-
-def hold_out_identities(images: Images, share: float) -> tuple[Images, Images | None]:
-    order = by_identity(images.labels)
-    ends = np.flatnonzero(np.diff(images.labels[order], append=-1)) + 1
-    count = min(round(len(ends) * share), max(2, int((ends <= _MOST_HELD_OUT).sum())))
-    if min(count, len(ends) - count) < 2 or ends[count - 1] < FEWEST_HELD_OUT:
-        return images, None
-    held = np.sort(order[: ends[count - 1]])
-    return images.only(np.setdiff1d(np.arange(len(images)), held)), images.only(held)

@@ -2,8 +2,9 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -13,38 +14,90 @@ from datasets.distributed import split_dataset_by_node
 
 from ssl_models.config.data import DataConfig
 from ssl_models.data.decode import BrokenImage
-from ssl_models.data.images import Images, MemoryStore
+from ssl_models.data.images import ALONE, Images, MemoryStore
+from ssl_models.data.index import Index, texts
+from ssl_models.data.locating import TableSplits
 from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.tables import Columns, cell_bytes, opening
+from ssl_models.data.shaping import Exclusion
+from ssl_models.data.splits import is_training_name
+from ssl_models.data.tables import Columns, cell_bytes, cell_text, opening
 from ssl_models.errors import UserError
 
 SHUFFLE_BUFFER = 2000
 
 
+def stream_splits(found: TableSplits, config: DataConfig, exclusion: Exclusion) -> dict[str, Callable[[], "Stream"]]:
+    """A column of splits is not scanned ahead. So it gives the training rows, and those of a split that a flag names."""
+    if config.name_pattern is not None or exclusion.unmatched:
+        raise UserError("With --streaming, --name-pattern has no effect, and --exclude must match whole shards.")
+
+    def open_split(name: str, is_wanted: Callable[[str], bool] | None = None) -> Stream:
+        return Stream(found.splits[name](), config, found.title(name), found.root, is_wanted)
+
+    if len(found.splits) > 1 or not open_split(name := min(found.splits)).has_split_column:
+        return {name: partial(open_split, name) for name in found.splits}
+    splits = {name: partial(open_split, name, is_training_name)}
+    for wanted in filter(None, (config.split, config.eval_split)):
+        splits[wanted] = partial(open_split, name, partial(_is_named, wanted))
+    return dict(splits)
+
+
+def _is_named(wanted: str, split: str) -> bool:
+    return split.lower() == wanted.lower()
+
+
 class Stream:
-    def __init__(self, table: Any, config: DataConfig, location: str, root: Path) -> None:
+    """With `is_wanted`, only the rows for whose split that is true."""
+
+    def __init__(
+        self, table: Any, config: DataConfig, location: str, root: Path, is_wanted: Callable[[str], bool] | None = None
+    ) -> None:
         if table.features is None:
             raise UserError(
                 f"{location} does not declare its columns, so it cannot be streamed. Leave out --streaming."
             )
         self._columns = Columns.find(table.features, config, location)
         self._table, self._location, self._root = self._columns.undecoded(table), location, root
+        self._is_wanted = is_wanted
         self._held_out: set[bytes] = set()
+        self._held_out_groups: set[str] = set()
+
+    @property
+    def has_split_column(self) -> bool:
+        return self._columns.split is not None
+
+    def _text(self, row: dict[str, Any], column: str | None) -> str:
+        return "" if column is None else cell_text(row[column], self._table.features[column])
+
+    def _wanted_rows(self, rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for row in rows:
+            if self._is_wanted is None or self._is_wanted(self._text(row, self._columns.split)):
+                yield row
 
     def sample(self, size: int) -> Images:
         """The first images of a fixed shuffle, in memory."""
         with opening(self._location):
-            rows = list(islice(self._table.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER), size))
+            rows = list(islice(self._wanted_rows(self._table.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)), size))
         if not rows:
-            raise UserError(f"{self._location} has no rows.")
+            lacking = "rows" if self._is_wanted is None else "rows of that split. Name one with --split"
+            raise UserError(f"{self._location} has no {lacking}.")
         files = [self._file(row) for row in rows]
-        store = MemoryStore((name for name, _ in files), lambda row: files[row][1])
-        labels = [self._columns.class_name(row.get(self._columns.label)) for row in rows]
-        return Images.with_class_names(store, np.arange(len(rows)), labels, set(self._columns.class_names))
+        index = Index(
+            location=self._location,
+            store=MemoryStore((name for name, _ in files), lambda row: files[row][1]),
+            rows=np.arange(len(rows)),
+            paths=texts(name for name, _ in files),
+            labels=texts(self._columns.class_name(row.get(self._columns.label or "")) or "" for row in rows),
+            groups=None if self._columns.group is None else texts(self._text(row, self._columns.group) for row in rows),
+            declared_classes=set(self._columns.class_names),
+        )
+        return index.images()
 
     def hold_out(self, images: Images) -> None:
-        """Keep these out of `files`."""
+        """Keep these out of `files`, with all others of their groups."""
         self._held_out = {_digest(images.read(index)) for index in range(len(images))}
+        if images.groups is not None:
+            self._held_out_groups = {images.groups.names[code] for code in images.groups.codes if code != ALONE}
 
     def shards_per_process(self, processes: int) -> int:
         """With fewer shards than processes, each process reads them all and keeps its share of the rows."""
@@ -64,7 +117,10 @@ class Stream:
         shuffled = self._table.shuffle(seed=order, buffer_size=SHUFFLE_BUFFER)
         strategy = "shards" if shuffled.num_shards >= processes else "examples"
         with opening(self._location, "Run the same command again to continue from the last checkpoint."):
-            for name, content in map(self._file, split_dataset_by_node(shuffled, rank, processes, strategy=strategy)):
+            for row in self._wanted_rows(split_dataset_by_node(shuffled, rank, processes, strategy=strategy)):
+                if self._text(row, self._columns.group) in self._held_out_groups:
+                    continue
+                name, content = self._file(row)
                 if not self._held_out or _digest(content) not in self._held_out:
                     yield name, content
 

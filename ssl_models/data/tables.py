@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ssl_models.data.folders import suffix
+from ssl_models.data.path_lists import GROUP_NAMES
 from ssl_models.data.rasters import as_npy, reading
-from ssl_models.data.splits import is_split_name
 from ssl_models.data.webdataset import fields_of
 
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # Otherwise even opening a local file sends a request.
@@ -28,8 +28,8 @@ import pyarrow.compute as pc
 from ssl_models.config.data import DataConfig
 from ssl_models.data.decode import SUFFIXES, BrokenImage
 from ssl_models.data.folders import read_file
-from ssl_models.data.images import LABEL_NAMES, Images, Rows
-from ssl_models.data.splits import WHOLE
+from ssl_models.data.images import LABEL_NAMES, Rows
+from ssl_models.data.index import WHOLE
 from ssl_models.distributed import process_index
 from ssl_models.errors import UserError
 
@@ -127,6 +127,8 @@ class Columns:
     class_names: Sequence[str]
     array_type: str | None = None
     """Where the images are arrays."""
+    split: str | None = None
+    group: str | None = None
 
     @classmethod
     def find(cls, features: Mapping[str, Any], config: DataConfig, location: str) -> "Columns":
@@ -160,13 +162,20 @@ class Columns:
         }
         inner = {f"{name}.{key}": (name, key) for name in features if _KEY in features for key in _keys(features[name])}
         single |= {name: features[column][key] for name, (column, key) in inner.items()}
-        label = _find_column(single, config.label_column, "--label-column", datasets.ClassLabel, LABEL_NAMES, location)
+        candidates = {name: kind for name, kind in single.items() if name.lower() != "split"}
+        label = _find_column(
+            candidates, config.label_column, "--label-column", datasets.ClassLabel, LABEL_NAMES, location
+        )
         if label is None and _KEY in features:
             dotted = [name for usual in LABEL_NAMES for name in single if name.lower().endswith(f".{usual}")]
             label = dotted[0] if dotted else None
         column, key = inner.get(label or "", (label, None))
         images = firsts[image]
-        return cls(images, column, key, getattr(features.get(label or ""), "names", None) or (), _array_type(kind))
+        class_names = getattr(features.get(label or ""), "names", None) or ()
+        plain = {name: kind for name, kind in single.items() if name in features and name != label}
+        return cls(
+            images, column, key, class_names, _array_type(kind), _named(plain, ["split"]), _named(plain, GROUP_NAMES)
+        )
 
     def cell(self, row: Mapping[str, Any]) -> Any:
         cell = next(filter(None, (row[name] for name in self.images)), None)
@@ -182,7 +191,7 @@ class Columns:
 
     def undecoded(self, table: Any) -> Any:
         """The table with only these columns, and with images as files: `decode` alone decides what they show."""
-        table = table.select_columns([*self.images, *filter(None, [self.label])])
+        table = table.select_columns([*self.images, *filter(None, [self.label, self.split, self.group])])
         for name in self.images:
             if isinstance(table.features[name], datasets.Image):
                 table = table.cast_column(name, datasets.Image(decode=False))
@@ -201,6 +210,17 @@ def _array_type(feature: Any) -> str | None:
 def _array_file(cell: Any, dtype: str) -> bytes:
     with reading():
         return as_npy(np.array(cell, dtype))
+
+
+def _named(features: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    return next((column for name in names for column in features if column.lower() == name), None)
+
+
+def cell_text(value: Any, feature: Any) -> str:
+    """Of a split or a group. A `ClassLabel` stores the number of its name."""
+    if value is None or value != value:
+        return ""
+    return feature.names[value] if isinstance(feature, datasets.ClassLabel) and value >= 0 else str(value).strip()
 
 
 def _keys(feature: Any) -> list[str]:
@@ -270,16 +290,3 @@ def _lengths(cells: Any) -> Any:
     if pa.types.is_struct(cells.type):
         cells = pc.struct_field(cells, "bytes" if "bytes" in cells.type.names else "path")
     return pc.binary_length(cells)
-
-
-def table_images(table: Any, config: DataConfig, location: str, root: Path) -> Images:
-    if not len(table):
-        raise UserError(f"{location} has no rows.")
-    columns, table = Columns.find(table.features, config, location), table.with_format(None)
-    splits = table.unique("split") if isinstance(table.features.get("split"), datasets.Value) else ()
-    if len(named := sorted(filter(is_split_name, map(str, splits)))) > 1:
-        log.warning(f"The column split of {location} is not used, so {' and '.join(named)} are mixed. Save each apart.")
-    table = columns.undecoded(table)
-    values = [None] * len(table) if columns.label is None else table[columns.label][:]
-    store, names = TableStore(table, columns.images, location, root), list(map(columns.class_name, values))
-    return Images.with_class_names(store, np.arange(len(table)), names, set(columns.class_names))

@@ -82,7 +82,8 @@ class TileStore:
 
 
 def tiled(scenes: Images, size: int) -> Images:
-    """A tile has its scene's label."""
+    """A tile has its scene's label. The scenes in the store keep the groups."""
     store = TileStore(scenes, size, scene_shapes(scenes, size))
     log.info(f"{len(scenes):,} scene(s) make {store.counts.sum():,} tiles of {size} pixels.")
-    return replace(scenes, store=store, rows=np.arange(store.counts.sum()), labels=scenes.labels.repeat(store.counts))
+    labels = scenes.labels.repeat(store.counts)
+    return replace(scenes, store=store, rows=np.arange(len(labels)), labels=labels, groups=None)

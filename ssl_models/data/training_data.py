@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator, Sized
+from collections.abc import Generator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
@@ -14,13 +14,17 @@ from ssl_models.config.data import DEMO_DATA, DataConfig, SourceConfig
 from ssl_models.config.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.batches import BatchPacker
 from ssl_models.data.device_jpeg import JpegReader
+from ssl_models.data.division import Division, divide
+from ssl_models.data.fingerprints import fingerprint
+from ssl_models.data.holdout import FOR_PRETRAINING, HoldOut, choose_groups, choose_identities
 from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities
-from ssl_models.data.images import Images
+from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loader import load_batches
+from ssl_models.data.locating import short_name
+from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.readers import BatchReader, StreamReader
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import open_splits, short_name
-from ssl_models.data.splits import hold_out, hold_out_identities
+from ssl_models.data.sources import open_splits
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
 from ssl_models.preprocessing import ValueMap
@@ -68,6 +72,8 @@ class TrainingData:
     pairs: IdentityPairs | None = None
     """Set where a sample is two images of one identity."""
     decodes_on_device: bool = False
+    division: Division[Any] | None = None
+    """How `train` and `evaluation` were chosen, with their images as they were before any were cached."""
 
     @property
     def epoch_samples(self) -> int | None:
@@ -113,23 +119,32 @@ class TrainingData:
             if config.eval_data
             else "other images of it"
             if self.evaluation
-            else "the same images",
+            else "the same images, without labels",
         }
 
     def fingerprints(self) -> dict[str, str | None]:
+        chosen = self.division or self
+        stored = self.division.earlier_fingerprints if self.division else {}
+        parts = {"data": chosen.train, "eval_data": chosen.evaluation}
         return {
-            "data": self.train.fingerprint(),
-            "eval_data": self.evaluation.fingerprint() if self.evaluation else None,
+            name: None if images is None else self._fingerprint(images.read_as(self.train.values), stored.get(name))
+            for name, images in parts.items()
         }
+
+    def _fingerprint(self, images: Any, stored: str | None) -> str:
+        return fingerprint(images, stored)
 
 
 def open_training_data(
     config: PretrainingDataConfig,
     monitor: MonitorConfig,
     pair_rule: PairRule | None = None,
-    earlier: dict[str, Any] | None = None,
+    earlier: Mapping[str, Any] | None = None,
 ) -> TrainingData:
-    """With a `pair_rule` the labels are identities, and those held out are whole ones."""
+    """With a `pair_rule` the labels are identities, and those held out are whole ones.
+
+    `earlier` is the identity of the run that is continued, whose division of the images is kept.
+    """
     location = config.data or DEMO_DATA
     if location == DEMO_DATA:
         log.info("This is the built-in demo, on handwritten digits. To train on your own images, add --data FOLDER.")
@@ -148,15 +163,24 @@ def open_training_data(
             require_identities(
                 evaluation, f"--eval-data {config.eval_data}" if config.eval_data else "The evaluation split"
             )
-    samples = None if stream else len(train)
+
+    def hold_out(images: Images) -> HoldOut:
+        if pair_rule:
+            return choose_identities(images, config.holdout_share)
+        return choose_groups(images, config.holdout_share, FOR_PRETRAINING)
+
+    def learned(images: Images) -> Images:
+        """Identities are trained on. Classes only reach the k-NN score, through its bank."""
+        return images if pair_rule else knn_bank(images, monitor.knn_bank_size)
+
     holds_out = evaluation is None
-    if holds_out:
-        train, evaluation = (hold_out_identities if pair_rule else hold_out)(train, config.holdout_share)
-        if stream and evaluation:
-            stream.hold_out(evaluation)
+    division = divide(train, evaluation, hold_out, earlier, learned)
+    train, evaluation = division.train, division.evaluation
+    if stream and holds_out and evaluation:
+        stream.hold_out(evaluation)
     kinds = "identities" if pair_rule else "classes"
     labels = f"in {len(train.classes):,} {kinds}" if len(train.classes) > 1 else "without labels"
-    tell_data(f"{'a stream' if stream else f'{len(train):,} images'} {labels}", location, split, evaluation, holds_out)
+    division.tell(f"{'a stream' if stream else f'{len(train):,} images'} {labels}", location, split)
     pairs = IdentityPairs(train.labels, pair_rule) if pair_rule else None
     if pairs is not None:
         alone = np.count_nonzero(~has_company(train.labels))
@@ -165,7 +189,8 @@ def open_training_data(
     return TrainingData(
         train=train,
         evaluation=evaluation,
-        samples=samples,
+        samples=None if stream else division.samples,
+        division=division,
         canvas_size=config.canvas_for(_USUAL_IMAGE_SIZE),
         stream=stream,
         pairs=pairs,
@@ -173,12 +198,14 @@ def open_training_data(
     )
 
 
-def tell_data(what: str, location: str | None, split: str, evaluation: Images | None, is_held_out: bool) -> None:
-    others = f"{len(evaluation or ()):,} {'held out' if is_held_out else 'others'} for evaluation"
-    log.info(
-        f"Data: {what} from {location}{f' ({split})' if split else ''}; "
-        f"{others if evaluation else 'none is held out, so evaluation uses them too'}."
-    )
+def fixed_subset(images: S, most: int) -> S:
+    """In a fixed random order, so that its first few images are not all of one class."""
+    return images.take(permutation(len(images), Purpose.SUBSET)[:most])
+
+
+def knn_bank(train: Images, most: int) -> Images:
+    """Return the labelled training images with which a run's k-NN score compares the others."""
+    return fixed_subset(train.take(np.flatnonzero(train.labels != UNLABELLED)), most)
 
 
 def cached_if_wanted(config: DataConfig, train: S, evaluation: S | None) -> tuple[S, S | None]:

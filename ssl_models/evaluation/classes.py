@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_models.data.division import Division, divide
+from ssl_models.data.holdout import FOR_CLASSES, choose_groups
 from ssl_models.data.identities import places_in_runs
-from ssl_models.data.images import UNLABELLED, Images
+from ssl_models.data.images import UNLABELLED, Images, Rows
 from ssl_models.data.path_lists import listed_paths
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.data.sources import open_splits
-from ssl_models.data.splits import hold_out, warn_of_shared
 from ssl_models.distributed import gather_rows, on_main, process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
@@ -22,6 +25,7 @@ from ssl_models.evaluation.embedder import Embedder, fill
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.probe import fit_probe, label_ranks
 from ssl_models.evaluation.report import percent
+from ssl_models.training.earlier_run import stored_identity
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +33,33 @@ _BANK_ROWS_AT_ONCE = 8192
 
 
 def open_classes(config: EvaluationConfig) -> tuple[Images, Images, dict[str, int]]:
-    """The images to learn from and those to score on, labelled by the same classes, and how many both hold."""
+    """Return the images to learn from and those to score on, and the count of copies that were left out."""
+    division = divide_classes(config)
+    assert division.evaluation is not None
+    return division.train, division.evaluation, counted_copies(division)
+
+
+def counted_copies(division: Division[Images]) -> dict[str, int]:
+    return {"shared_images": division.copies} if division.copies else {}
+
+
+def divide_classes(config: EvaluationConfig) -> Division[Images]:
+    """Return the division whose two parts are labelled by the same classes."""
     _, train, held = open_splits(config.data)
+    hold_out = partial(choose_groups, share=config.data.holdout_share, needs=FOR_CLASSES)
+    division = divide(train, held, hold_out, stored_identity(config))
+    train, held = division.train, division.evaluation
     if held is None:
-        train, held = hold_out(train, config.data.holdout_share)
-    if held is None:
-        raise UserError(
-            "There is nothing to score on. Give --eval-data, or raise --holdout-share until it makes 20 images."
-        )
+        raise UserError(f"There is nothing to score on. {division.remedy}")
+    if division.record["held_out"]:
+        log.info(f"Held out to score on: {division.record['description']}.")
     if config.classes.subset is not None:
         train = listed_in(train, Path(config.classes.subset).expanduser())
     train = _labelled(train.only(np.arange(len(train))), "images to learn from have no label")
     if len(train.classes) < 2:
         raise UserError(
             f"--data {config.data.data} has fewer than 2 classes. Give each class a folder of its own, or name a "
-            "table's column with --label-column."
+            "table's column with --label-column, or take the classes from the files' names with --name-pattern."
         )
     train = share_of_each_class(train, config.classes.label_percent, config.run.seed)
     if (labels := held.labels_in(train.classes)).max() == UNLABELLED:
@@ -51,16 +67,27 @@ def open_classes(config: EvaluationConfig) -> tuple[Images, Images, dict[str, in
             f"The images to score on have none of the classes of --data, such as {train.classes[0]}. "
             "For unseen people, animals or products, use --protocol identities."
         )
-    held = _labelled(Images(held.store, held.rows, labels, train.classes), "images to score on have no class of --data")
+    _refuse_unknown_classes(held, labels)
+    held = _labelled(Images(held.store, held.rows, labels, train.classes), "images to score on have no label")
     log.info(f"Data: {len(train):,} images in {len(train.classes):,} classes to learn from; {len(held):,} to score on.")
-    shared = warn_of_shared(train, held)
-    return train, held, {"shared_images": shared} if shared else {}
+    return replace(division, train=train, evaluation=held)
+
+
+def _refuse_unknown_classes(held: Images, labels: Rows) -> None:
+    """To leave out the images of a class that cannot be predicted would raise the score."""
+    unknown = held.labels[(labels == UNLABELLED) & (held.labels != UNLABELLED)]
+    if len(unknown):
+        name = held.classes[unknown[0]]
+        raise UserError(
+            f"{len(unknown):,} image(s) to score on have a class that none to learn from has, such as {name}. "
+            f"Give both the same classes, or leave those out, as with --exclude {name}."
+        )
 
 
 def _labelled(images: Images, lack: str) -> Images:
     kept = np.flatnonzero(images.labels != UNLABELLED)
     if 0 < len(kept) < len(images):
-        log.warning(f"{len(images) - len(kept):,} {lack}, and are left out.")
+        log.info(f"{len(images) - len(kept):,} {lack}, and are left out.")
     return images.take(kept)
 
 

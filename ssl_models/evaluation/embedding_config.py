@@ -22,6 +22,12 @@ class EmbeddingConfig:
     image_column: str | None = None
     """The column of a table that holds the images. Unset: found by its type or name."""
 
+    name_pattern: str | None = None
+    """A regular expression that is searched for in each path. Its named groups label, group and split give those."""
+
+    exclude: tuple[str, ...] = ()
+    """Leave out the files and folders that match any of these globs, such as '*.png' or drafts."""
+
     shard_size: int = 100_000
     """Images in one file."""
 
@@ -55,6 +61,8 @@ class EmbeddingConfig:
         return DataConfig(
             data=self.data,
             image_column=self.image_column,
+            name_pattern=self.name_pattern,
+            exclude=self.exclude,
             tile_size=self.tile_size,
             pixels=self.pixels,
             num_workers=self.num_workers,

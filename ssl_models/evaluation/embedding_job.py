@@ -10,9 +10,11 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from ssl_models.data.batches import ImageBatch
+from ssl_models.data.fingerprints import fingerprint
 from ssl_models.data.images import Images
+from ssl_models.data.locating import absolute
 from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.sources import absolute, every_image, open_source, refuse_table_settings
+from ssl_models.data.sources import every_image, open_source, refuse_table_settings
 from ssl_models.data.splits import training_split
 from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
@@ -46,7 +48,7 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     identity = on_main(
         lambda: {
             "network": embedder.network.digest(stored_network(folder)),
-            "data": images.fingerprint(),
+            "data": fingerprint(images),
             "names": images.names_digest(),
         }
     )

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ssl_models.data.fingerprints import fingerprint
 from ssl_models.data.images import Images, Rows, plain_images
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
@@ -87,14 +88,16 @@ class EmbeddingFolder:
                 listed = json.loads(file.read_bytes())
                 if _relative(listed["names"] + listed["unreadable"]) != _relative(self._names(part)):
                     return False
-            return identity["data"] == self._identity["data"] or metadata["content"] == self._content(_indices(shard))
+            return identity["data"] == self._identity["data"] or metadata["content"] == self._content(
+                _indices(shard), metadata["content"]
+            )
         return False
 
     def _names(self, indices: Rows) -> list[str]:
         return [self._images.name(index) for index in indices.tolist()]
 
-    def _content(self, indices: Rows) -> str:
-        return plain_images(self._images.store, self._images.rows[indices]).fingerprint()
+    def _content(self, indices: Rows, stored: str | None = None) -> str:
+        return fingerprint(plain_images(self._images.store, self._images.rows[indices]), stored)
 
     def _write_shard(self, shard: Path, part: Rows, indices: Tensor, embeddings: Tensor, adds: bool) -> None:
         if adds and not len(indices):

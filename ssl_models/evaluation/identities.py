@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.console import with_progress
+from ssl_models.data.division import without_copies
 from ssl_models.data.groups import read_groups
 from ssl_models.data.identities import has_company, require_identities
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.sources import open_source, open_splits, refuse_table_settings
-from ssl_models.data.splits import scored_split, training_split, warn_of_shared
+from ssl_models.data.splits import scored_split, training_split
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import SAME_AS_DATA, EvaluationConfig
@@ -122,15 +123,21 @@ def _average_precision(scores: Tensor, rows: Tensor, matching: Tensor) -> Tensor
 def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     settings = config.identities
     trained, probes, gallery = _open(config)
+    learned = trained if gallery is None else gallery
+    copies = 0
+    if learned is not None:
+        probes, copies = without_copies(learned, probes)
+    if copies and gallery is None:
+        require_identities(probes, "Without those copies, the set to score on")
     known = probes if gallery is None else gallery
     embedder.fit_to(trained or known)
     check_pair_count(torch.from_numpy(probes.labels), torch.from_numpy(known.labels))
-    if (learned := trained if gallery is None else gallery) is not None:
-        warn_of_shared(learned, probes)
     groups = None
     if settings.groups is not None:
         groups = read_groups(Path(settings.groups).expanduser(), probes.classes, settings.group_column)
     seen = {} if trained is None else {"identities_in_data": len(set(trained.classes) & set(probes.classes))}
+    if copies:
+        seen["shared_images"] = copies
     if count := seen.get("identities_in_data"):
         log.warning(
             f"{count:,} of the identities have the same name in --data. If they are the same, they are not unseen."

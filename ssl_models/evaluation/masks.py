@@ -11,13 +11,18 @@ from ssl_models.config.fields import refuse_unused
 from ssl_models.data.class_choice import Declared, choose_table, ignored_by, refuse_other_numbers, tell_classes
 from ssl_models.data.class_tables import ClassTable, tables_in
 from ssl_models.data.decode import BrokenImage
-from ssl_models.data.folders import Listing, split_by_folders, suffix
+from ssl_models.data.dense_index import open_labelled
+from ssl_models.data.division import without_copies
+from ssl_models.data.folders import Listing, suffix
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
+from ssl_models.data.index import Index, texts
 from ssl_models.data.label_names import MASK_NAMES, below_shared_folder, is_mask_name, likely_masks, match_labels
-from ssl_models.data.label_sources import LABEL_SUFFIXES, open_labelled
+from ssl_models.data.label_sources import LABEL_SUFFIXES
 from ssl_models.data.labels import WrongLabel, check_palettes, check_shape, read_classes, read_label
-from ssl_models.data.sources import Source, every_image, locate, open_source, refuse_table_settings
-from ssl_models.data.splits import evaluation_split, scored_split, training_split, warn_of_shared
+from ssl_models.data.layout import splits_of
+from ssl_models.data.locating import locate
+from ssl_models.data.sources import Source, every_image, open_source, refuse_table_settings
+from ssl_models.data.splits import evaluation_split, scored_split, training_split
 from ssl_models.errors import UserError
 from ssl_models.evaluation.config import EvaluationConfig
 from ssl_models.legend import Legend
@@ -50,6 +55,11 @@ class MaskedImages:
                 f"{len(images) - len(kept):,} of {len(images):,} images have no mask in {location}, and are left out."
             )
         return cls(images.take(kept), plain_images(store, rows[kept]), tables)
+
+    def without_copies_of(self, learned: Images) -> "MaskedImages":
+        """All processes call it."""
+        images, _ = without_copies(learned, self.images)
+        return replace(self, images=images, masks=self.masks.take(np.isin(self.images.rows, images.rows).nonzero()[0]))
 
     def mask(self, index: int, image_size: tuple[int, int]) -> np.ndarray:
         """(H, W) classes, at the mask's own size."""
@@ -106,13 +116,12 @@ def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
     if legend is None or not legend.by_colour:
         check_palettes(train.masks, held.masks)
     train, held = (replace(x, legend=legend, ignore=ignore) for x in (train, held))
-    warn_of_shared(train.images, held.images)
-    return train, held
+    return train, held.without_copies_of(train.images)
 
 
 def _beside(config: EvaluationConfig, location: str, flag: str) -> _Splits:
     """Where the masks lie in a folder or column beside the images'."""
-    found, column = open_labelled(location, flag, config.data.image_column, for_masks=True), config.masks.mask_column
+    found, column = open_labelled(location, flag, config.data, for_masks=True), config.masks.mask_column
     if column is None:
         names = list(filter(is_mask_name, found.sources)) or likely_masks(found.sources)
         names = names or list(found.sources if found.kind == "folder" else ())
@@ -141,9 +150,10 @@ def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _S
     refuse_unused(config.masks, "mask_column", "masks within --data, and no --masks")
     files = locate(masks, streaming=False, flag="--masks")
     if isinstance(files, Listing) and (rows := [at for at, x in enumerate(files.paths) if suffix(x) in LABEL_SUFFIXES]):
-        found = Source(split_by_folders(files.store, files.paths, rows))
+        index = Index(location=masks, store=files.store, rows=np.array(rows), paths=texts(files.paths[x] for x in rows))
+        found = Source(splits_of(index.sorted_by_path()))
     else:
-        found = open_source(masks, config.data, "--masks")
+        found = open_source(masks, replace(config.data, name_pattern=None), "--masks")
 
     def open_split(split: str) -> MaskedImages:
         images, labels = source.splits[split](), found.splits[split]() if split in found.splits else every_image(found)

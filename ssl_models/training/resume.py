@@ -10,11 +10,11 @@ from typing import Any
 
 from ssl_models.config.fields import flag
 from ssl_models.config.shared import LENGTHS, OutputConfig, TrainingConfig
-from ssl_models.data.sources import absolute
-from ssl_models.data.training_data import RunData
+from ssl_models.data.locating import absolute
+from ssl_models.data.training_data import RunData, TrainingData
 from ssl_models.distributed import on_main, process_count
 from ssl_models.errors import UserError, check_format_version
-from ssl_models.migrations.runs import upgrade_summary
+from ssl_models.migrations.runs import upgrade_summary, why_data_may_differ
 from ssl_models.training.checkpoints import FORMAT_VERSION, SUMMARY_FILE, Checkpoints, DamagedCheckpoint, read_state
 from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.gradient_exchange import powersgd_rank
@@ -75,7 +75,9 @@ def _read_summary(folder: Path) -> dict[str, Any] | None:
     return summary if (folder / FILE_NAME).is_file() else None
 
 
-def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: TrainingConfig, folder: Path) -> None:
+def check_same_run(
+    earlier: Mapping[str, Any], now: Mapping[str, Any], config: TrainingConfig, folder: Path, checkpoint: str | None
+) -> None:
     """Compare two identities: "method", "settings", "data" fingerprints and "total_steps"."""
     if earlier["method"] != now["method"]:
         raise UserError(f"{folder} holds a {earlier['method']} run; {_ANOTHER_FOLDER}.")
@@ -97,7 +99,8 @@ def check_same_run(earlier: Mapping[str, Any], now: Mapping[str, Any], config: T
     if other_data:
         raise UserError(
             f"The data set of {flag(other_data[0])} is not the one that the run in {folder} began with: samples were "
-            f"added, removed, relabelled or changed. Restore it, or {_ANOTHER_FOLDER}."
+            f"added, removed, relabelled or changed{why_data_may_differ(earlier)}. Restore it, or "
+            f"{_ANOTHER_FOLDER}. With --weights {checkpoint or folder}, that one starts from what this one has learned."
         )
     was, wanted = earlier["total_steps"], now["total_steps"]
     if wanted < was or (wanted > was and not config.output.extend):
@@ -139,10 +142,11 @@ def open_run(config: TrainingConfig, folder: Path, data: RunData, method: str) -
         "settings": shaping_settings(resolved),
         "chosen": records[0]["chosen"] if records else list(config.chosen),
         "data": on_main(data.fingerprints),
+        "split": data.division.record if isinstance(data, TrainingData) and data.division else None,
         "total_steps": plan.total_steps,
     }
     for record in records:
-        check_same_run(record, identity, config, folder)
+        check_same_run(record, identity, config, folder, earlier["checkpoint"])
 
     if summary and summary["step"] == plan.total_steps and config.output.resume is None:
         return RunStart(config=resolved, plan=plan, identity=identity, checkpoint=None, summary=summary)

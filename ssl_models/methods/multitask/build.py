@@ -11,6 +11,7 @@ from torch import Tensor
 from ssl_models.config.fields import flag, refuse_unused
 from ssl_models.console import quietly
 from ssl_models.data.randomness import Purpose, permutation
+from ssl_models.data.training_data import cached_if_wanted
 from ssl_models.data.value_survey import fit_to_data
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import (
@@ -24,7 +25,7 @@ from ssl_models.methods.multitask.config import (
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
 from ssl_models.methods.multitask.data.classes import find_class_weights
 from ssl_models.methods.multitask.data.reader import Cropping
-from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, open_dense_source, open_splits
+from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, divide_dense, open_dense_source
 from ssl_models.methods.multitask.data.survey import check_labels, survey
 from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTask
@@ -36,6 +37,7 @@ from ssl_models.nn.frozen import freeze
 from ssl_models.nn.swins import SHORT_NAMES, SWINS
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
+from ssl_models.training.earlier_run import stored_identity
 from ssl_models.training.plan import Plan, usual_batch_size
 from ssl_models.training.run_folder import choose_folder
 from ssl_models.training.schedules import Schedule, late_cosine, polynomial
@@ -52,10 +54,11 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     place, views, location = config.data, config.views, config.data.data or DEMO_SHAPES
     if location == DEMO_SHAPES:
         log.info("This is the built-in demo, on drawn shapes. To train on your own images, add --data FOLDER.")
-    source = open_dense_source(location, "--data", place.dataset, place.image_column)
+    source = open_dense_source(location, "--data", place.dataset, place)
     tasks = choose_tasks(place.tasks, source, location)
     _check_weighting(config.optimizer.task_weighting, tasks)
-    train, evaluation, samples = open_splits(place, source, tasks)
+    division = divide_dense(place, source, tasks, stored_identity(config))
+    train, evaluation = cached_if_wanted(place, division.train, division.evaluation)
     with quietly():  # The mapping that the run takes depends on the weights, and comes later.
         values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).values
     train, evaluation = train.read_as(values), evaluation and evaluation.read_as(values)
@@ -83,7 +86,8 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     data = DenseData(
         train=train,
         evaluation=evaluation,
-        samples=samples,
+        samples=division.samples,
+        division=division,
         canvas_size=canvas_size,
         cropping=cropping,
         class_weights=find_class_weights(train),

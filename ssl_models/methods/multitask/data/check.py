@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,14 @@ from ssl_models.data.check import Checks, Finding, Report, inspect_image, rankin
 from ssl_models.data.class_choice import implied_tables
 from ssl_models.data.class_tables import ClassTable
 from ssl_models.data.decode import SUFFIXES, BrokenImage
+from ssl_models.data.dense_index import TABLE_SEPARATOR
 from ssl_models.data.folders import suffix
 from ssl_models.data.images import MISSING, Images
+from ssl_models.data.index_files import LabelCells
 from ssl_models.data.label_names import likely_masks, suggests_masks
+from ssl_models.data.label_sources import SeveralReadings
 from ssl_models.data.labels import check_palettes
-from ssl_models.data.sources import in_tiles
+from ssl_models.data.path_lists import CLASS_TABLE_COLUMN
 from ssl_models.errors import UserError
 from ssl_models.legend import MOST_CLASSES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
@@ -44,19 +48,56 @@ class _Seen(NamedTuple):
 
 
 def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) -> Checks:
-    def open_splits() -> Mapping[str, Callable[[], DenseImages]]:
-        splits = open_for_check(open_dense_source(location, "--data", dataset, data.image_column), texts, location)
-        return in_tiles(splits, data.tile_size, DenseImages.tiled)
-
     location = str(data.data)
-    return Checks(open_splits, inspect_sample, summarize=summarize_labels, describe=describe_labels)
+
+    @cache
+    def source() -> DenseSource:
+        return open_dense_source(location, "--data", dataset, data)
+
+    def open_splits() -> Mapping[str, Callable[[], DenseImages]]:
+        return open_for_check(source(), texts, location)
+
+    def label_cells(images: DenseImages) -> LabelCells:
+        return index_cells(images, source())
+
+    return Checks(
+        open_splits,
+        inspect_sample,
+        summarize=summarize_labels,
+        describe=describe_labels,
+        cut=DenseImages.tiled,
+        label_cells=label_cells,
+    )
+
+
+def index_cells(images: DenseImages, source: DenseSource) -> LabelCells:
+    """Return a column for each task, named as --tasks looks for it, and one for the tables of classes."""
+    columns = {}
+    found = source.found if isinstance(source, UsersOwn) else None
+    sources = source.chosen_sources(images.tasks) if isinstance(source, UsersOwn) else {}
+    for task, labels in images.maps.items():
+        cells = []
+        for place in labels.places.tolist():
+            if place == MISSING:
+                cells.append("")
+            else:
+                cells.append(found.cell(sources[task], labels.files.name(place)) if found else labels.files.name(place))
+        columns[task.source.casefold()] = cells
+    if found is not None and found.table_files:
+        columns[CLASS_TABLE_COLUMN] = [TABLE_SEPARATOR.join(found.table_files)] * len(images)
+    return columns
 
 
 def has_dense_labels(data: DataConfig, endings: Collection[str]) -> bool:
     """Whether a folder or column is named like a task, and pairs with images. `endings` are the files' suffixes."""
     location = str(data.data)
+    try:
+        source = open_dense_source(location, "--data", None, data)
+    except SeveralReadings:
+        return True
+    except UserError:
+        return False
     with suppress(UserError):
-        source = open_dense_source(location, "--data", None, data.image_column)
         # A table's column of that name holds classes. A class folder named mask has no image for its files.
         names = set(source.sources) - (set() if SUFFIXES.intersection(endings) else {"label", "labels"})
         if any(kind_of(name) or suggests_masks(name) for name in names):
@@ -77,9 +118,7 @@ def open_for_check(source: DenseSource, texts: Sequence[str], location: str) -> 
         kinds[masks[0]] = "classes"
         texts.append(f"segmentation:source={masks[0]}")
     if unknown := [name for name in source.sources if name not in kinds]:
-        log.warning(
-            f"{', '.join(unknown)} in {location} are not checked. If they are labels, declare them with --tasks."
-        )
+        log.info(f"{', '.join(unknown)} in {location} are not checked. If they are labels, declare them with --tasks.")
     log.info("Without --tasks, the labels' kinds follow from their names, and without a table any class number passes.")
     tasks = parse_tasks(texts)
     found = source.masks(tasks) if isinstance(source, UsersOwn) else ()

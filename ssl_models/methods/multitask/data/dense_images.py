@@ -1,6 +1,7 @@
 """A set of images with their label files, and what each label means for its task, with NaN where it is unknown."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,12 +10,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.fingerprints import fingerprint, migrated_fingerprint
 from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
 from ssl_models.data.labels import WrongLabel, check_shape, read_classes, read_label
 from ssl_models.data.levels import Decoded
 from ssl_models.data.tiles import TileStore, scene_shapes, tiled
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.tasks import Task
+from ssl_models.migrations.fingerprints import earlier_dense_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +53,7 @@ class DenseImages(Images):
     @classmethod
     def of(cls, images: Images, maps: Mapping[Task, LabelFiles], location: str) -> "DenseImages":
         """Those of `images` that have a label."""
-        whole = cls(images.store, images.rows, np.full(len(images), UNLABELLED), [], maps)
+        whole = cls(images.store, images.rows, np.full(len(images), UNLABELLED), [], maps, groups=images.groups)
         labelled = np.flatnonzero(np.any([files.places != MISSING for files in maps.values()], 0))
         if not len(labelled):
             raise UserError(f"No image of {location} has a label. That of images/a.jpg is TASK/a.png or TASK/a.npy.")
@@ -71,7 +74,7 @@ class DenseImages(Images):
 
     def tiled(self, size: int) -> "DenseImages":
         """The labels are cut with their images. All processes call it."""
-        tiles, maps = tiled(plain_images(self.store, self.rows), size), {}
+        tiles, maps = tiled(replace(plain_images(self.store, self.rows), groups=self.groups), size), {}
         store = tiles.store
         assert isinstance(store, TileStore)
         for task, labels in self.maps.items():
@@ -89,11 +92,19 @@ class DenseImages(Images):
             )
         return DenseImages(store, tiles.rows, tiles.labels, [], maps)
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(super().fingerprint().encode())
-        for files in self.maps.values():
-            digest.update(files.places.tobytes() + files.files.fingerprint().encode())
-        return digest.hexdigest()
+    def fingerprint(self, stored: str | None = None) -> str:
+        """Cover the images, their label files, and which class each stored number or colour stands for."""
+        digest = hashlib.sha256(fingerprint(self).encode())
+        for task, labels in self.maps.items():
+            digest.update(labels.places.tobytes() + fingerprint(labels.files).encode())
+            if task.legend is not None:
+                keys, classes = task.legend.lookup
+                digest.update(json.dumps([keys.tolist(), classes.tolist(), task.legend.names]).encode())
+        current = digest.hexdigest()
+        if stored in (None, current):
+            return current
+        of_tasks = [(labels.places, migrated_fingerprint(labels.files)) for labels in self.maps.values()]
+        return stored if stored == earlier_dense_fingerprint(migrated_fingerprint(self), of_tasks) else current
 
     def sample(self, index: int, longest: int) -> Sample:
         """With no side above `longest`. Raises `BrokenImage`, or a `UserError` for a label that cannot be right."""

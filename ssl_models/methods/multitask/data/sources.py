@@ -13,14 +13,17 @@ import torch
 from ssl_models.config.data import DataConfig
 from ssl_models.data.class_choice import FROM_LABELS, refuse_other_numbers
 from ssl_models.data.class_tables import BUILT_IN, ClassTable
+from ssl_models.data.dense_index import LabelSource, masks_of, open_labelled
+from ssl_models.data.division import Division, divide
+from ssl_models.data.holdout import FOR_DENSE_TASKS, choose_groups
 from ssl_models.data.images import Images, JoinedStore, plain_images
+from ssl_models.data.index import WHOLE
 from ssl_models.data.label_names import likely_masks, suggests_masks, words
-from ssl_models.data.label_sources import LabelSource, masks_of, open_labelled
 from ssl_models.data.loader import load_batches
+from ssl_models.data.locating import absolute
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import Source, absolute, choose_splits, in_tiles
-from ssl_models.data.splits import WHOLE, hold_out, warn_of_shared
-from ssl_models.data.training_data import TrainingData, cached_if_wanted, tell_data
+from ssl_models.data.sources import Source, choose_splits, in_tiles, refuse_shaping
+from ssl_models.data.training_data import TrainingData
 from ssl_models.errors import UserError, did_you_mean
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder, find_benchmark
@@ -69,7 +72,7 @@ class UsersOwn:
         guessed = [x for task, own in found.items() for x in own if x != task.source.casefold()]
         return {task: own if len(own) != 1 or guessed.count(own[0]) < 2 else [] for task, own in found.items()}
 
-    def _sources(self, tasks: Sequence[Task]) -> dict[Task, str]:
+    def chosen_sources(self, tasks: Sequence[Task]) -> dict[Task, str]:
         found, candidates = self.found, self.sources_of(tasks)
         for task, own in candidates.items():
             if len(own) > 1:
@@ -86,7 +89,7 @@ class UsersOwn:
 
     def masks(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Images, Mapping[str, ClassTable]]]:
         """For each task of classes: its label files, and the tables that may be its own."""
-        sources = {task: source for task, source in self._sources(tasks).items() if task.has_classes}
+        sources = {task: source for task, source in self.chosen_sources(tasks).items() if task.has_classes}
         for task, source in sources.items():
             tables = self.found.class_tables(source)
             own = {name: table for name, table in tables.items() if source in name.casefold()}
@@ -99,7 +102,7 @@ class UsersOwn:
                     yield task, masks, tables if task.table else own or (tables if is_certain else {})
 
     def splits(self, tasks: Sequence[Task]) -> dict[str, Callable[[], DenseImages]]:
-        sources, found = self._sources(tasks), self.found
+        sources, found = self.chosen_sources(tasks), self.found
         for task, source in sources.items():
             if source != task.source.casefold():
                 log.info(f'The labels of {task.name} are read from the "{source}" masks in {found.location}.')
@@ -134,13 +137,20 @@ class DenseData(TrainingData):
     def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
         return load_batches(DenseReader(self.train, self.canvas_size, self.cropping), order, workers, device)
 
+    def _fingerprint(self, images: DenseImages, stored: str | None) -> str:
+        return images.fingerprint(stored)
 
-def open_dense_source(location: str, flag: str, dataset: str | None, image_column: str | None) -> DenseSource:
-    if location == DEMO_SHAPES or (benchmark := find_benchmark(Path(absolute(location)), dataset)):
-        if image_column is not None:
-            raise UserError(f"--image-column is {image_column}, but the layout of {location} is known. Leave it out.")
-        return DemoShapes() if location == DEMO_SHAPES or benchmark is None else benchmark
-    return UsersOwn(open_labelled(location, flag, image_column))
+
+def open_dense_source(location: str, flag: str, dataset: str | None, config: DataConfig) -> DenseSource:
+    benchmark = None if location == DEMO_SHAPES else find_benchmark(Path(absolute(location)), dataset)
+    if location != DEMO_SHAPES and benchmark is None:
+        return UsersOwn(open_labelled(location, flag, config))
+    if config.image_column is not None:
+        raise UserError(
+            f"--image-column is {config.image_column}, but the layout of {location} is known. Leave it out."
+        )
+    refuse_shaping(config, f"{location}, whose layout is known")
+    return benchmark or DemoShapes()
 
 
 def choose_tasks(texts: Sequence[str], source: DenseSource, location: str) -> tuple[Task, ...]:
@@ -166,21 +176,18 @@ def choose_tasks(texts: Sequence[str], source: DenseSource, location: str) -> tu
     return tuple(settled.get(task, task) for task in tasks)
 
 
-def open_splits(
-    config: DataConfig, source: DenseSource, tasks: Sequence[Task]
-) -> tuple[DenseImages, DenseImages | None, int]:
-    """The images to train and to evaluate on, and how many there were before any were held out."""
+def divide_dense(
+    config: DataConfig, source: DenseSource, tasks: Sequence[Task], earlier: Mapping[str, Any] | None
+) -> Division[DenseImages]:
+    """Return the images to train and to evaluate on. `earlier` is the identity of the run whose division is kept."""
     other = None
     if config.eval_data is not None:
         dataset = source.name if isinstance(source, BenchmarkFolder) else None
-        splits = open_dense_source(config.eval_data, "--eval-data", dataset, config.image_column).splits(tasks)
+        splits = open_dense_source(config.eval_data, "--eval-data", dataset, config).splits(tasks)
         other = Source(in_tiles(splits, config.tile_size, DenseImages.tiled))
-    own = Source(in_tiles(source.splits(tasks), config.tile_size, DenseImages.tiled))
-    split, train, evaluation = choose_splits(config, own, other)
-    samples, holds_out = len(train), evaluation is None
-    if holds_out:
-        train, evaluation = hold_out(train, config.holdout_share)
-    tell_data(f"{len(train):,} images", config.data, split, evaluation, holds_out)
-    if evaluation is not None and not holds_out:
-        warn_of_shared(train, evaluation)
-    return *cached_if_wanted(config, train, evaluation), samples
+    given = Source(in_tiles(source.splits(tasks), config.tile_size, DenseImages.tiled))
+    split, train, evaluation = choose_splits(config, given, other)
+    hold_out = partial(choose_groups, share=config.holdout_share, needs=FOR_DENSE_TASKS)
+    division = divide(train, evaluation, hold_out, earlier)
+    division.tell(f"{len(division.train):,} images", config.data, split)
+    return division

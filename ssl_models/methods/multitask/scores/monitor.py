@@ -33,7 +33,8 @@ class DenseMonitor(Monitor):
         preprocessing: Preprocessing,
         loading: Loading,
     ) -> None:
-        images = data.evaluation or data.train
+        # A score on the images that it learns from would say nothing, so without others there is none.
+        images = data.evaluation or data.train.take(np.zeros(0, np.int64))
         self._images = images.take(np.sort(permutation(len(images), Purpose.SUBSET)[: config.eval_samples]))
         self._predict = partial(
             predictions,
@@ -46,6 +47,8 @@ class DenseMonitor(Monitor):
         self._tasks, self._loading, self._preprocessing = network.spec.tasks, loading, preprocessing
 
     def score(self) -> Scores:
+        if not len(self._images):
+            return {}
         sums = Sums(self._tasks, self._loading.device, _GROUPS)
         for predicted in self._predict(images=self._images):
             sums.add(predicted)

@@ -28,6 +28,12 @@ class DenseEvaluationConfig:
     image_column: str | None = None
     """The column, folder or file ending of the images. Unset: found by its name."""
 
+    name_pattern: str | None = None
+    """A regular expression that is searched for in each path. Its named groups group and split give those."""
+
+    exclude: tuple[str, ...] = ()
+    """Leave out the files and folders that match any of these globs, such as '*.png' or drafts."""
+
     canvas_size: int | None = None
     """Images with a longer side than this are shrunk, with their labels. Unset: as in training."""
 
@@ -96,6 +102,12 @@ class PredictionConfig:
 
     image_column: str | None = None
     """The column of a table that holds the images. Unset: found by its type or name."""
+
+    name_pattern: str | None = None
+    """A regular expression that is searched for in each path. Its named groups label, group and split give those."""
+
+    exclude: tuple[str, ...] = ()
+    """Leave out the files and folders that match any of these globs, such as '*.png' or drafts."""
 
     canvas_size: int | None = None
     """An image with a longer side than this is shrunk for the network, and its predictions are enlarged again.

@@ -17,8 +17,10 @@ from accelerate import Accelerator
 from ssl_models.config.fields import build
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.division import Division
 from ssl_models.data.loader import Loading
-from ssl_models.data.sources import absolute, in_tiles
+from ssl_models.data.locating import absolute
+from ssl_models.data.sources import in_tiles
 from ssl_models.data.splits import scored_split
 from ssl_models.data.workers import in_parallel
 from ssl_models.distributed import gather_json
@@ -26,7 +28,7 @@ from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import DenseDataConfig, MultiTaskConfig
 from ssl_models.methods.multitask.data.benchmarks import BOUNDARIES, BenchmarkFolder
 from ssl_models.methods.multitask.data.dense_images import DenseImages
-from ssl_models.methods.multitask.data.sources import open_dense_source, open_splits, with_labels
+from ssl_models.methods.multitask.data.sources import divide_dense, open_dense_source, with_labels
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.edges import THRESHOLDS, edge_counts, ods_f
@@ -38,6 +40,7 @@ from ssl_models.methods.multitask.tasks import ADJUSTABLE, BENCHMARKS, Task
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
 from ssl_models.methods.multitask.use.prediction_folder import WORST, PredictionFolder
 from ssl_models.training.best_weights import BEST_FOLDER
+from ssl_models.training.earlier_run import stored_identity
 from ssl_models.training.hardware import cores_per_process, count_workers
 from ssl_models.weights.files import Description
 
@@ -53,30 +56,31 @@ EdgeJob = tuple[str, np.ndarray, np.ndarray, float, bool]
 @dataclass(frozen=True)
 class ScoredImages:
     place: DenseDataConfig
-    is_the_runs_own: bool
-    """Then they are chosen as the run chose those for its evaluations."""
+    run: Mapping[str, Any] | None = None
+    """The identity of the run whose own evaluation images these are."""
 
     @classmethod
     def choose(cls, config: DenseEvaluationConfig, weights: Path, tasks: Sequence[Task]) -> "ScoredImages":
-        given = {name: getattr(config, name) for name in ("eval_split", "dataset", "image_column")}
+        given = {name: getattr(config, name) for name in ("eval_split", "dataset", "image_column", "name_pattern")}
         given = {name: value for name, value in given.items() if value is not None}
+        given |= {"exclude": config.exclude} if config.exclude else {}
         given |= {"max_broken_share": config.max_broken_share, "num_workers": config.num_workers}
         saved = _config_of_run(weights)
         if config.eval_data is None and saved is not None:
-            own = build(DenseDataConfig, read_settings(saved, MultiTaskConfig))
-            if config.data is None or absolute(config.data) == own.data:
-                return cls(replace(own, cache_in_memory=False, **given), True)
+            run = build(MultiTaskConfig, read_settings(saved, MultiTaskConfig) | {"output_dir": str(saved.parent)})
+            if config.data is None or absolute(config.data) == run.data.data:
+                return cls(replace(run.data, cache_in_memory=False, **given), _identity_of(run))
         if (location := config.eval_data or config.data) is None:
             raise UserError(f"{config.weights} is no run's folder, so it names no images. Give them as --data.")
         for name, benchmark in BENCHMARKS.items():
             if Path(absolute(location), benchmark.folder).is_dir() and {*tasks} <= {*benchmark.tasks.values()}:
                 given.setdefault("dataset", name)
-        return cls(DenseDataConfig(data=location, **given), False)
+        return cls(DenseDataConfig(data=location, **given))
 
     def open(self, tasks: Sequence[Task], boundaries: bool, tile_size: int | None) -> tuple[list[Task], DenseImages]:
         """Those of `tasks` that have labels here, and the images. With `boundaries`, a benchmark's are read too."""
         place, location = self.place, str(self.place.data)
-        source = open_dense_source(location, "--data", place.dataset, place.image_column)
+        source = open_dense_source(location, "--data", place.dataset, place)
         scored = with_labels(tasks, source)
         if missing := ", ".join(task.source for task in tasks if task not in scored):
             if not scored:
@@ -87,13 +91,34 @@ class ScoredImages:
             scored = [_as_in_benchmark(task, source.name) for task in scored]
             edges = [task for task in scored if task.kind == "edges" and boundaries]
             read = scored + [replace(task, name=task.name + TRUTH, source=BOUNDARIES, scale=None) for task in edges]
-        if self.is_the_runs_own:
-            train, evaluation, _ = open_splits(replace(place, tile_size=tile_size), source, read)
-            return scored, evaluation or train
+        if self.run is not None:
+            division = divide_dense(replace(place, tile_size=tile_size), source, read, self.run)
+            _refuse_another_division(division)
+            if division.evaluation is None:
+                raise UserError(
+                    "The run was trained on all its images, so there is nothing to score on. Give --eval-data."
+                )
+            return scored, division.evaluation
         splits = in_tiles(source.splits(read), tile_size, DenseImages.tiled)
         images = splits[split := scored_split(splits, place.eval_split, location)]()
         log.info(f"Scoring {len(images):,} images from {location}{f' ({split})' if split else ''}.")
         return scored, images
+
+
+def _identity_of(run: MultiTaskConfig) -> Mapping[str, Any]:
+    identity = stored_identity(run)
+    if identity is None:
+        raise UserError(f"{run.output.output_dir} no longer says which images it held out. Give --eval-data.")
+    return identity
+
+
+def _refuse_another_division(division: Division[DenseImages]) -> None:
+    """A hold-out that is chosen anew may take images that the run was trained on."""
+    if division.record["held_out"] and not division.is_recalled:
+        raise UserError(
+            "The run's data has changed since it was trained, so the images that it held out are no longer known. "
+            "Give other images as --eval-data."
+        )
 
 
 def _config_of_run(weights: Path) -> Path | None:

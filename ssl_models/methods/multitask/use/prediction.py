@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,16 +16,16 @@ from torchvision.transforms.functional import to_pil_image
 
 from ssl_models.config.data import DataConfig
 from ssl_models.config.fields import refuse_unused
-from ssl_models.console import quietly, with_progress
+from ssl_models.console import with_progress
 from ssl_models.data.broken import BrokenFiles
 from ssl_models.data.decode import ARRAY_SUFFIXES, SUFFIXES, BrokenImage
 from ssl_models.data.folders import FileStore, suffix
 from ssl_models.data.images import Images, plain_images
-from ssl_models.data.label_names import IMAGE_FOLDERS, suggests_masks
-from ssl_models.data.label_sources import LabelFolders, open_labelled
+from ssl_models.data.label_names import IMAGE_FOLDERS
 from ssl_models.data.levels import Decoded, array_of, decode_as, in_0_to_255
+from ssl_models.data.locating import absolute
 from ssl_models.data.scenes import Scene
-from ssl_models.data.sources import Source, absolute, every_image, open_source, refuse_table_settings
+from ssl_models.data.sources import Source, every_image, open_source, refuse_shaping, refuse_table_settings
 from ssl_models.data.splits import training_split
 from ssl_models.data.views import Standardize
 from ssl_models.data.workers import in_threads
@@ -149,7 +149,14 @@ def _predictions(
 
 
 def _open_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images:
-    place, file = DataConfig(data=config.data, image_column=config.image_column), Path(absolute(config.data))
+    place, file = (
+        DataConfig(
+            data=config.data, image_column=config.image_column, name_pattern=config.name_pattern, exclude=config.exclude
+        ),
+        Path(absolute(config.data)),
+    )
+    if config.data == DEMO_SHAPES or (suffix(file.name) in SUFFIXES | ARRAY_SUFFIXES and file.is_file()):
+        refuse_shaping(place, config.data)
     if config.data == DEMO_SHAPES:
         source = Source(dict(DemoShapes().splits(parse_tasks(["depth"]))))
     elif suffix(file.name) in SUFFIXES | ARRAY_SUFFIXES and file.is_file():
@@ -165,15 +172,12 @@ def _open_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images:
 
 
 def _without_labels(images: Images, root: str, tasks: Sequence[Task]) -> Images:
-    """A training folder's labels are image files too."""
+    """A folder that is named after a task holds its labels."""
     names = [images.name(index) for index in range(len(images))]
     folders = [set(name.removeprefix(root).casefold().replace(":", "/").split("/")[:-1]) for name in names]
     is_dense = any(own & {*IMAGE_FOLDERS} for own in folders)
-    sources, labels = {task.source.casefold() for task in tasks} if is_dense else set(), set()
-    with suppress(UserError), quietly():
-        if isinstance(found := open_labelled(root, "--data", None), LabelFolders):
-            labels = found.paired_labels(filter(suggests_masks, found.sources))
-    kept = np.flatnonzero([not own & sources and name not in labels for name, own in zip(names, folders, strict=True)])
+    sources = {task.source.casefold() for task in tasks} if is_dense else set()
+    kept = np.flatnonzero([not own & sources for own in folders])
     if not len(kept):
         raise UserError(f"{root} holds only labels. Give a folder of images as --data.")
     if len(kept) < len(images):
