@@ -41,13 +41,21 @@ def private_megabytes(images: Images) -> dict[str, float]:
 
 def main(scratch: Path) -> None:
     names = [f"images/class_{index % 1000:04}/a_photograph_{index:08}.pgm" for index in range(FILES)]
-    for name in names:
+    for number, name in enumerate(names):
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / name).write_bytes(b"P5 1 1 255 \0")
+        (scratch / name).write_bytes(b"P5 4 1 255 " + number.to_bytes(4))  # Of one size, and no two alike.
     (scratch / "list.txt").write_text("\n".join(names * (PATHS // FILES)))
     _, folder = time_opening(scratch / "images")
     images, listed = time_opening(scratch / "list.txt")
-    result = {"folder_of_100000": folder, "list_of_1000000": listed, "worker_private_mb": private_megabytes(images)}
+    rows = (f"{name},{name.split('/')[1]},,{number // 10}\n" for number, name in enumerate(names * (PATHS // FILES)))
+    (scratch / "index.csv").write_text("path,label,split,group\n" + "".join(rows))
+    _, indexed = time_opening(scratch / "index.csv")
+    result = {
+        "folder_of_100000": folder,
+        "list_of_1000000": listed,
+        "index_of_1000000": indexed,
+        "worker_private_mb": private_megabytes(images),
+    }
     print(json.dumps(result, indent=2))
 
 

@@ -120,7 +120,7 @@ def find_kind(config: CheckConfig, data: DataConfig) -> str:
         endings = list(map(suffix, walk(path, Exclusion(config.exclude).leaves_out) if path.is_dir() else [path.name]))
         if are_mostly_videos(endings):
             return "videos"
-        return "dense" if config.label_column is None and has_dense_labels(data, endings) else "images"
+        return "dense" if config.label_column is None and has_dense_labels(data) else "images"
 
 
 if __name__ == "__main__" and is_main_process():

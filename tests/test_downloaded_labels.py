@@ -215,7 +215,7 @@ def test_a_split_without_masks_is_left_out(tmp_path):
     write(tmp_path, ["train/{n}.jpg", "train_masks/{n}_mask.png"], [0, 1, 0, 1])
     save(tmp_path / "test/9.jpg", Image.new("RGB", (64, 32)))
     data = opened(tmp_path)[0]
-    assert (len(data.train), data.evaluation) == (6, None)
+    assert (len(data.train), len(data.evaluation)) == (5, 1)
 
 
 @pytest.mark.parametrize(
@@ -232,6 +232,7 @@ def test_without_a_table_the_labels_give_the_classes(tmp_path, values, classes):
 
 
 def test_each_wrong_file_is_named(tmp_path, caplog):
+    caplog.set_level("INFO")
     labels = kaggle_camvid(tmp_path) / "CamVid/train_labels"
     save(labels / "0016E5_09_L.png", stripes(0, COLOURS))
     save(labels / "0016E5_01_L.png", stripes(1, COLOURS)[::2, ::2])

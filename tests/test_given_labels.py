@@ -122,6 +122,7 @@ def test_metadata_files_give_the_labels_that_datasets_reads(tmp_path, kind):
 
 
 def test_captions_are_no_classes_and_kaggles_bare_names_are_found(tmp_path, caplog):
+    caplog.set_level("INFO")
     put(tmp_path / "a", "cat/0.png", "dog/1.png")
     (tmp_path / "a/metadata.csv").write_text("file_name,text\ncat/0.png,a cat\ndog/1.png,a dog\n")
     assert opened(tmp_path / "a")[0] == {0: "cat", 1: "dog"}
@@ -238,4 +239,4 @@ def test_scoring_counts_the_files_in_both_splits_and_prints_no_top5_for_two_clas
     output = Forked("evaluate_backbone", f"{flags} --json {tmp_path}/a.json".split()).wait().succeeded().output
     scores = json.loads((tmp_path / "a.json").read_text())
     assert "1 of the 5 images to score on are also among those to learn from" in output
-    assert (scores["shared_images"], scores["probe_top5"], "top5" in output) == (1, 100, False)
+    assert (scores["shared_images"], scores["images"], scores["probe_top5"], "top5" in output) == (1, 4, 100, False)

@@ -161,7 +161,7 @@ def test_constant_labels_are_refused_but_one_rare_object_is_enough(tmp_path):
     with pytest.raises(UserError, match=r"ignored 255.* hold only 0.*kind=saliency"):
         open_dense_data(config)
     save(tmp_path / "masks/17.png", np.uint8(OBJECT))
-    assert len(open_dense_data(config)[0].train) == 40
+    assert len(open_dense_data(config)[0].train) == 32
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from ssl_models import Preprocessing, UserError
 from ssl_models.config.command_line import parse_config
+from ssl_models.config.data import DataConfig
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.labels import WrongLabel
 from ssl_models.data.randomness import hash_keys
@@ -267,8 +268,8 @@ def test_pascal_context_is_prepared_once_and_outside_its_folder(tmp_path, messag
 def test_both_benchmarks_under_one_root(tmp_path):
     write_nyud(tmp_path), write_pascal(tmp_path)
     with pytest.raises(UserError, match="Choose with --dataset"):
-        open_dense_source(str(tmp_path), "--data", None, None)
-    assert open_dense_source(str(tmp_path), "--data", "nyud", None).name == "nyud"
+        open_dense_source(str(tmp_path), "--data", None, DataConfig())
+    assert open_dense_source(str(tmp_path), "--data", "nyud", DataConfig()).name == "nyud"
 
 
 def viewed(data, count=16):

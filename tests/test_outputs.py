@@ -173,7 +173,8 @@ def test_a_run_among_tars_adds_no_archive(twins_run, tmp_path):
     for name in ("a", "b"):
         shutil.make_archive(tmp_path / name, "tar", STORED / "images" / name)
     picture(0).save(tmp_path / "runs/twins/mine.png")
-    assert found(tmp_path) == ["mine.png"]
+    with pytest.raises(UserError, match=r"1 image file\(s\), such as runs/twins/mine.png, and far more in .* a.tar"):
+        found(tmp_path)
     (tmp_path / "runs/twins/mine.png").unlink()
     assert open_source(str(tmp_path), DataConfig()).splits[""]().classes == ["a", "b"]
 

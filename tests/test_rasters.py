@@ -16,9 +16,10 @@ from support.files import encoded, picture
 from support.rasters import DICOM, grey, opened, with_noise, write_tiff
 
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.division import divide
+from ssl_models.data.holdout import FOR_PRETRAINING, choose_groups
 from ssl_models.data.levels import array_of, decode_as
 from ssl_models.data.rasters import as_npy, is_photo, read_raster
-from ssl_models.data.splits import hold_out
 from ssl_models.data.tiles import tile_starts
 
 LAYOUTS = {
@@ -143,7 +144,8 @@ def test_tiles_cover_a_length_and_stay_inside_it(length, size):
 def test_a_scenes_tiles_are_held_out_together_and_have_its_class(tmp_path):
     for scene in range(7):
         write_tiff(tmp_path / "ab"[scene % 2] / f"{scene}.tif", grey(scene, 64, 40 + 8 * scene).astype(np.int16))
-    parts = hold_out(opened(tmp_path, tile_size=8), 0.2)
+    division = divide(opened(tmp_path, tile_size=8), None, lambda tiles: choose_groups(tiles, 0.2, FOR_PRETRAINING))
+    parts = division.train, division.evaluation
     train, held = ({part.name(at).partition(", ")[0] for at in range(len(part))} for part in parts)
     assert held
     assert len(train) + len(held) == 7

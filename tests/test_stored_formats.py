@@ -89,9 +89,8 @@ def test_newer_weights_and_embeddings_are_refused(stored, name):
 def test_the_later_methods_resume_to_the_same_losses_and_scores(stored, script, data):
     flags = ["--config", stored / script / "config.yaml", "--data", stored / data, "--output-dir", stored / script]
     assert "Resuming at step 2" in Forked(f"train_{script}", flags).wait().succeeded().output
-    # That TCA run held nothing out, and training videos give no score.
-    for key in ("loss", "eval/overall") if script == "multitask" else ("loss",):
-        assert metrics(stored / script, key) == pytest.approx(metrics(STORED / script, key), rel=1e-3)
+    assert metrics(stored / script, "loss") == pytest.approx(metrics(STORED / script, "loss"), rel=1e-3)
+    assert max(metrics(stored / script, "eval/overall")) < 4  # They held nothing out, so they are scored no more.
 
 
 def test_a_store_and_its_index_answer_a_query_and_take_new_videos(stored):

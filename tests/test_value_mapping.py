@@ -16,6 +16,7 @@ from ssl_models.config.data import DataConfig
 from ssl_models.config.pixels import PixelsConfig
 from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.fingerprints import fingerprint
 from ssl_models.data.own_loop import Preprocess
 from ssl_models.data.sources import open_source
 from ssl_models.data.value_survey import fit_to_data
@@ -177,7 +178,7 @@ def test_arrays_work_in_every_kind_of_source(tmp_path, kind):
     wanted = opened(folder).read_as(fitted(folder).values)
     levels = [{x.decode(at, 64)[0].tobytes() for at in range(3)} for x in (found.read_as(values), wanted)]
     assert levels[0] == levels[1]
-    assert found.fingerprint()
+    assert fingerprint(found)
     assert len(found.classes) == 3 * (kind in ("list", "shards"))
 
 

@@ -43,11 +43,13 @@ def open_paths(root: Path, paths: Sequence[str], open_table: OpenTable) -> Store
     """Return a store whose rows are these paths. They are absolute, or relative to `root`."""
     members: dict[str, list[tuple[int, str]]] = defaultdict(list)
     rows: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    for at, path in enumerate(paths):
+    candidates = [at for at, path in enumerate(paths) if ":" in path or ", row " in path]
+    for at in candidates:
+        path = paths[at]
         if is_table_row(path):
             place, _, row = path.rpartition(", row ")
             rows[place].append((at, row))
-        elif ":" in path and (member := _MEMBER.fullmatch(path)) and not (root / path).exists():
+        elif (member := _MEMBER.fullmatch(path)) and not (root / path).exists():
             members[member["place"]].append((at, member["inside"]))
     if not members and not rows:
         return FileStore(root, paths)

@@ -81,7 +81,7 @@ def divide(
     def parts(held: Rows) -> tuple[S, S | None]:
         if not len(held):
             return train, evaluation
-        return train.take(np.setdiff1d(np.arange(len(train)), held)), train.take(held)
+        return train.take(np.delete(np.arange(len(train)), held)), train.take(held)
 
     def decide() -> dict[str, Any]:
         chosen = hold_out(train) if evaluation is None else HoldOut(np.zeros(0, np.int64), "")

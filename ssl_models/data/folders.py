@@ -129,7 +129,7 @@ class FileStore:
 
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         self._root = os.fsencode(root) + b"/"
-        self._paths = PackedBytes(map(os.fsencode, paths))
+        self._paths = PackedBytes.of_paths(paths)
         self._known_sizes = np.full(len(paths), -1)
 
     def _path(self, row: int) -> bytes:
@@ -160,7 +160,7 @@ class FileStore:
 
     def _size(self, row: int) -> int:
         try:
-            return os.path.getsize(self._path(row))
+            return os.stat(self._path(row)).st_size
         except OSError:
             return 0
 

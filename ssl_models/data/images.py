@@ -51,6 +51,16 @@ class PackedBytes:
             self._content += item
             self._ends.append(len(self._content))
 
+    @classmethod
+    def of_paths(cls, paths: Sequence[str]) -> "PackedBytes":
+        """As from each path's bytes, but in one pass. No path holds a NUL."""
+        packed = cls(())
+        joined = os.fsencode("\0".join([*paths, ""]))
+        ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0)
+        packed._content += joined.replace(b"\0", b"")
+        packed._ends.frombytes((ends - np.arange(len(ends))).astype(np.int64).tobytes())
+        return packed
+
     def __len__(self) -> int:
         return len(self._ends) - 1
 

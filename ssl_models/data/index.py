@@ -1,5 +1,6 @@
 """The index: the one table that every source of data becomes. It has a row for each sample."""
 
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,9 +29,9 @@ def texts(values: Iterable[str]) -> Texts:
 
 def numbered(values: Iterable[str]) -> tuple[Rows, list[str]]:
     """Return each value's place among the distinct ones, and those in the order in which they first occur."""
-    places: dict[str, int] = {}
-    codes = [places.setdefault(value, len(places)) for value in values]
-    return np.array(codes, np.int64), list(places)
+    values = list(values)
+    places = {value: place for place, value in enumerate(dict.fromkeys(values))}
+    return np.fromiter(map(places.__getitem__, values), np.int64, len(values)), list(places)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -86,7 +87,11 @@ class Index:
     def _numbered_groups(self) -> Groups | None:
         if self.groups is None:
             return None
-        codes, names = numbered(self.groups.tolist())
+        codes, spellings = numbered(self.groups.tolist())
+        # To take two spellings for one group can only keep more images together.
+        merged, _ = numbered(unicodedata.normalize("NFC", name).casefold() for name in spellings)
+        names = [spellings[first] for first in np.unique(merged, return_index=True)[1].tolist()]
+        codes = merged[codes]
         if "" in names:
             codes[codes == names.index("")] = ALONE
         return Groups(codes=codes, names=names, kind=self.group_kind, are_given=self.groups_are_given)

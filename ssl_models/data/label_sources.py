@@ -98,7 +98,8 @@ def read_listing(listing: Listing, image_column: str | None, for_masks: bool) ->
     is_coco = any(map(NAMED_AS_COCO.search, paths))
     usable = [at for at, x in enumerate(paths) if _is_usable(x, wanted) and not (is_coco and _OF_COCO.search(x))]
     if not usable:
-        image_rows(paths, listing.location)  # It says why there are none.
+        image_rows(paths, listing.location, read=listing.store.read)  # It says why, if there are no images either.
+        raise UserError(f"{listing.location} holds no labels. Put the scans into images/, and their masks into masks/.")
     folders = LabelFolders(listing, sorted(usable, key=paths.__getitem__), image_column, for_masks)
     if not folders.sources and (files := coco_files(listing)):
         return CocoLabels(listing, files, usable)

@@ -23,7 +23,7 @@ class _Folders:
     """The folders of some paths. The work is done once for each folder, since a million paths share a few."""
 
     def __init__(self, paths: Texts) -> None:
-        self.codes, names = numbered(path.rpartition("/")[0] for path in paths.tolist())
+        self.codes, names = numbered([path.rpartition("/")[0] for path in paths.tolist()])
         whole = [tuple(name.split("/")) if name else () for name in names]
         self.shared: Folder = tuple(os.path.commonprefix(whole))  # noqa: RUF071
         self.below_shared = [folder[len(self.shared) :] for folder in whole]
@@ -118,7 +118,7 @@ def _first_branching(folders: _Folders, labels: Texts | None) -> int | None:
     label_codes = 0 if labels is None else numbered(labels.tolist())[0]
     count = len(folders.below_shared)
     folders_of_class = defaultdict(list)
-    for pair in np.unique(label_codes * count + folders.codes).tolist():
+    for pair in set((label_codes * count + folders.codes).tolist()):
         folders_of_class[pair // count].append(folders.below_shared[pair % count])
     depths = [len(os.path.commonprefix(found)) for found in folders_of_class.values() if len(found) > 1]  # noqa: RUF071
     return min(depths, default=None)

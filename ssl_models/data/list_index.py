@@ -1,7 +1,9 @@
 """The index of a list of paths, such as the one that check_data writes."""
 
 import os
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,16 @@ def read_path_table(file: Path, label_column: str | None, exclusion: Exclusion) 
     table = parse_list(read_list(file, "The list"), str(file), label_column, exists)
     if exclusion:
         table = table.take(exclusion.kept(table.paths, file))
-    return table, _root(file, table.paths)
+    root = _root(file, table.paths)
+    return replace(table, paths=[path if path.isascii() else _as_on_disk(root, path) for path in table.paths]), root
+
+
+def _as_on_disk(root: Path, path: str) -> str:
+    """macOS splits the accents off letters, so a list from another machine may spell a name in the other way."""
+    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    if len(set(spellings)) == 1:
+        return path
+    return next((spelling for spelling in spellings if os.path.exists(root / spelling)), path)
 
 
 def index_of_table(file: Path, table: PathTable, root: Path, open_table: OpenTable) -> Index:
@@ -48,7 +59,7 @@ def _root(file: Path, paths: Sequence[str]) -> Path:
     """Relative paths start at the list's folder or, if they are not there, at the current one."""
     places = [place_of(path) for path in paths[:: max(1, len(paths) // 50)]]
     for root in (file.parent, Path.cwd()):
-        if any(os.path.exists(root / place) for place in places):
+        if any(os.path.exists(root / _as_on_disk(root, place)) for place in places):
             return root
     if is_table_row(paths[0]):  # A Hub id or a pattern, which says for itself if it is wrong.
         return file.parent

@@ -7,7 +7,7 @@ from ssl_models.console import quietly
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.folders import Listing, suffix
 from ssl_models.data.images import MISSING
-from ssl_models.data.label_names import below_shared_folder, suggests_masks, tell_apart, words
+from ssl_models.data.label_names import below_shared_folder, suggests_masks, tell_apart, unfused, words
 from ssl_models.data.label_sources import LabelFolders
 from ssl_models.data.rasters import read_raster
 from ssl_models.errors import UserError
@@ -37,7 +37,7 @@ def label_rows(listing: Listing, rows: Sequence[int]) -> set[int]:
 
 
 def _names_labels(name: str) -> bool:
-    return suggests_masks(name) or not _OTHER_LABELS.isdisjoint(words(name))
+    return suggests_masks(unfused(name)[-1]) or not _OTHER_LABELS.isdisjoint(words(name))
 
 
 def _may_hold_labels(paths: Sequence[str]) -> bool:

@@ -12,6 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
+
 from ssl_models.data.csv_files import SEPARATORS, Table, find_table, plain_name, read_text, split_cells
 from ssl_models.data.decode import ARRAY_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
 from ssl_models.data.folders import suffix
@@ -109,7 +111,7 @@ def parse_list(
         reader = csv.reader(lines[start:], delimiter=header.separator, skipinitialspace=True, strict=True)
         rows, first_lines = [], []
         for row in reader:
-            rows.append(row)
+            rows.append(tuple(row))  # The garbage collector soon stops visiting a tuple of strings.
             first_lines.append(lines[start + reader.line_num - 1])
     except csv.Error as error:
         raise UserError(f"{file} has a misplaced quotation mark ({error}).") from None
@@ -260,8 +262,7 @@ def _without_other_lines(
 ) -> PathTable:
     """Drop empty lines, a title, a repeated header and a footer. Any other line without an image is a mistake."""
     others = [at for at, path in enumerate(table.paths) if suffix(path) not in _ENDINGS and not (path and exists(path))]
-    dropped = set(others)
-    kept = [at for at in range(len(table.paths)) if at not in dropped]
+    kept = np.delete(np.arange(len(table.paths)), others).tolist()
     if not kept:
         raise NoImages(f"{file} names no images. {FORM}")
     for at in others:
@@ -276,7 +277,7 @@ def _without_other_lines(
 @lru_cache
 def _split_name(cell: str) -> str:
     name = unicodedata.normalize("NFKC", cell).rstrip(".").lower()
-    return name if is_split_name(name) else cell
+    return name if is_split_name(name) else unicodedata.normalize("NFC", cell)
 
 
 def _normal_paths(paths: list[str]) -> list[str]:
@@ -285,6 +286,7 @@ def _normal_paths(paths: list[str]) -> list[str]:
 
 def _normal(path: str) -> str:
     if path.startswith(QUOTED_PATH):
-        return unquote(path.removeprefix(QUOTED_PATH).removeprefix("//"), errors="surrogateescape")
+        escaped = path.removeprefix(QUOTED_PATH).removeprefix("//").replace("%00", "%2500")  # No path holds a NUL.
+        return unquote(escaped, errors="surrogateescape")
     path = path.replace("\\", "/").removeprefix("./")
     return str(Path(path).expanduser()) if path.startswith("~/") else path

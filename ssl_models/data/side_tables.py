@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import posixpath
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -100,6 +101,8 @@ def _read(listing: Listing, row: int, label_column: str | None, finder: "_Finder
             cells = [["" if record.get(key) is None else str(record[key]) for key in header] for record in records]
             table = parse_records(header, cells, name, label_column, exists)
     except NoImages:
+        if posixpath.basename(path).lower() in _METADATA and len(content.strip().splitlines()) < 2:
+            raise UserError(f"{name} has no rows. Export it again, or leave it out with --exclude.") from None
         log.info(f"{name} names no images, so no labels or splits are taken from it.")
         return None
     except BrokenImage as error:
@@ -257,5 +260,5 @@ class _Finder:
 
 def _endings(path: str) -> list[str]:
     """The longest first."""
-    parts = path.casefold().split("/")[-3:]
+    parts = unicodedata.normalize("NFC", path).casefold().split("/")[-3:]
     return ["/".join(parts[at:]) for at in range(len(parts))]

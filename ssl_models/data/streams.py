@@ -27,7 +27,7 @@ SHUFFLE_BUFFER = 2000
 
 
 def stream_splits(found: TableSplits, config: DataConfig, exclusion: Exclusion) -> dict[str, Callable[[], "Stream"]]:
-    """A column of splits is not scanned ahead. So it gives the training rows, and those of a split that a flag names."""
+    """A column of splits is not scanned ahead, so it gives the training rows and any split that a flag names."""
     if config.name_pattern is not None or exclusion.unmatched:
         raise UserError("With --streaming, --name-pattern has no effect, and --exclude must match whole shards.")
 

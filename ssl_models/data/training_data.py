@@ -175,6 +175,8 @@ def open_training_data(
 
     holds_out = evaluation is None
     division = divide(train, evaluation, hold_out, earlier, learned)
+    if pair_rule and holds_out and division.evaluation is not None:
+        division = replace(division, train=_own_classes(division.train), evaluation=_own_classes(division.evaluation))
     train, evaluation = division.train, division.evaluation
     if stream and holds_out and evaluation:
         stream.hold_out(evaluation)
@@ -196,6 +198,10 @@ def open_training_data(
         pairs=pairs,
         decodes_on_device=config.decode_on_device,
     )
+
+
+def _own_classes(images: Images) -> Images:
+    return images.only(np.arange(len(images)))
 
 
 def fixed_subset(images: S, most: int) -> S:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -14,7 +14,7 @@ from ssl_models.config.data import DataConfig
 from ssl_models.data.check import Checks, Finding, Report, inspect_image, ranking
 from ssl_models.data.class_choice import implied_tables
 from ssl_models.data.class_tables import ClassTable
-from ssl_models.data.decode import SUFFIXES, BrokenImage
+from ssl_models.data.decode import BrokenImage
 from ssl_models.data.dense_index import TABLE_SEPARATOR
 from ssl_models.data.folders import suffix
 from ssl_models.data.images import MISSING, Images
@@ -88,8 +88,8 @@ def index_cells(images: DenseImages, source: DenseSource) -> LabelCells:
     return columns
 
 
-def has_dense_labels(data: DataConfig, endings: Collection[str]) -> bool:
-    """Whether a folder or column is named like a task, and pairs with images. `endings` are the files' suffixes."""
+def has_dense_labels(data: DataConfig) -> bool:
+    """Whether a folder or column is named like a task, and pairs with images."""
     location = str(data.data)
     try:
         source = open_dense_source(location, "--data", None, data)
@@ -99,13 +99,17 @@ def has_dense_labels(data: DataConfig, endings: Collection[str]) -> bool:
         return False
     with suppress(UserError):
         # A table's column of that name holds classes. A class folder named mask has no image for its files.
-        names = set(source.sources) - (set() if SUFFIXES.intersection(endings) else {"label", "labels"})
+        names = set(source.sources) - ({"label", "labels"} if _is_table(source) else set())
         if any(kind_of(name) or suggests_masks(name) for name in names):
             splits = open_for_check(source, (), location)
             images = splits[min(splits)]()
             files = [x.files for x in images.maps.values() if len(x.files)]
             return any(map(kind_of, names)) or suffix(files[0].name(0)) not in ("jpg", "jpeg")
     return False
+
+
+def _is_table(source: DenseSource) -> bool:
+    return isinstance(source, UsersOwn) and source.found.kind == "column"
 
 
 def open_for_check(source: DenseSource, texts: Sequence[str], location: str) -> Mapping[str, Callable[[], DenseImages]]:
