@@ -10,7 +10,7 @@ from support import recorded_jobs
 from support.dense import write_dense
 from support.files import write_images
 from support.gpu import call_on_stub, has_gpu
-from support.methods import FIRST_IS_QUICK, METHODS, Trainer
+from support.methods import FIRST_IS_QUICK, METHODS, Trainer, unseen_beside
 from support.videos import clips, write_store
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
@@ -96,13 +96,17 @@ def recorded(tmp_path):
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """64 images in two classes."""
-    return write_images(tmp_path_factory.mktemp("images"), 64)
+    folder = write_images(tmp_path_factory.mktemp("images"), 64)
+    write_images(unseen_beside(folder), 20, first_seed=1000)
+    return folder
 
 
 @pytest.fixture(scope="session")
 def dense(tmp_path_factory):
     """64 images with labels for four tasks."""
-    return write_dense(tmp_path_factory.mktemp("dense"), 64)
+    folder = write_dense(tmp_path_factory.mktemp("dense"), 64)
+    write_dense(unseen_beside(folder), 20, first_seed=1000)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -146,6 +146,7 @@ def test_schedule(case, processes):
         base_learning_rate=settings["learning_rate_weights"],
         bias_learning_rate=settings["learning_rate_biases"],
         warmup_epochs=settings["warmup_epochs"],
+        cuts_long_warmup=False,  # The authors' program lets a warm-up fill a short run.
     )
     rates = map(cosine_from_zero(config, plan), range(plan.total_steps))
     check(torch.tensor([[x["learning_rate"], x["bias_learning_rate"]] for x in rates], dtype=torch.float64), case, "lr")

@@ -56,6 +56,7 @@ def test_a_traced_step_has_no_host_sync_or_recompile(train, tmp_path):
 
 @pytest.mark.stub
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_a_step_that_inductor_compiles_has_no_host_sync_or_recompile_and_replays_its_graphs(train, tmp_path):
     counts = train.counts(tmp_path, train.method.dropout, "--compile reduce-overhead --steps 6")
     assert counts["syncs"] == {}

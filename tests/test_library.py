@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from nbclient import NotebookClient
 from safetensors.torch import load_file
 from support.files import assert_same_run, checkpoint_steps, metrics, read_embeddings
-from support.methods import METHODS, Trainer
+from support.methods import METHODS, Trainer, unseen_beside
 from support.processes import ENVIRONMENT, ROOT, Forked, call_apart, free_port
 from support.scripts import config_class, module_of, parse
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -59,13 +59,17 @@ def _embed_and_evaluate(weights, images, folder):
     wanted_names, wanted_rows = read_embeddings(folder / "embeddings")
     assert names == wanted_names
     assert torch.equal(rows, wanted_rows)
-    assert ssl_models.evaluate(weights, images, eval_data=images) == json.loads((folder / "knn.json").read_text())
+    assert ssl_models.evaluate(weights, images, eval_data=unseen_beside(images)) == json.loads(
+        (folder / "knn.json").read_text()
+    )
 
 
 def test_embed_and_evaluate_give_the_scripts_results(twins_run, images, tmp_path):
     flags = ["--weights", twins_run, "--data", images]
     Forked("embed_images", [*flags, "--shard-size", 40, "--output-dir", tmp_path / "embeddings"]).wait().succeeded()
-    Forked("evaluate_backbone", [*flags, "--eval-data", images, "--json", tmp_path / "knn.json"]).wait().succeeded()
+    Forked(
+        "evaluate_backbone", [*flags, "--eval-data", unseen_beside(images), "--json", tmp_path / "knn.json"]
+    ).wait().succeeded()
     call_apart(_embed_and_evaluate, twins_run, images, tmp_path).succeeded()
 
 

@@ -85,7 +85,7 @@ def test_a_step_that_outlasts_the_launchers_patience_costs_only_itself(train, un
 
 @pytest.mark.slow
 def test_a_long_validation_is_repeated_and_its_step_is_kept(images, tmp_path):
-    train, flags = Trainer(method_named("pretrain_barlow_twins"), images), f"--eval-data {images}"
+    train, flags = Trainer(method_named("pretrain_barlow_twins"), images), ""
     train(tmp_path / "whole", flags).succeeded()
     signal_and_kill(train, tmp_path, flags, 8, "validation")
     assert "Resuming at step 8" in train(tmp_path / "run", flags).succeeded().output

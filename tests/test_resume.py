@@ -118,7 +118,7 @@ def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
 @pytest.mark.on_images
 def test_a_run_and_its_data_may_move(train, unbroken, stopped, tmp_path):
     archive = shutil.make_archive(tmp_path / "data", "zip", train.data)
-    train(stopped.rename(tmp_path / "moved"), f"--data {archive} --cache-in-memory").succeeded()
+    train(stopped.rename(tmp_path / "moved"), f"--data={archive} --cache-in-memory").succeeded()
     assert_same_run(tmp_path / "moved", unbroken)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.files import metrics
+from support.files import metrics, write_images
 from support.methods import METHODS, Trainer
 from support.videos import clips
 
@@ -146,7 +146,8 @@ def test_best_keeps_the_start_of_a_video_encoder_that_got_worse(train_tca, tmp_p
 @pytest.mark.slow
 def test_a_lower_loss_is_not_the_best_where_trained_features_were_ruined(images, twins_run, tmp_path):
     train = Trainer(next(x for x in METHODS if x.script == "pretrain_barlow_twins"), images)
-    flags = f"--weights {twins_run} --eval-data {images} --eval-samples 64 --max-steps 8"
+    unseen = write_images(tmp_path / "unseen", 64, first_seed=500)
+    flags = f"--weights {twins_run} --eval-data {unseen} --eval-samples 64 --max-steps 8"
     for name, ruined, step in (("kept", False, 8), ("ruined", True, 0)):
         output = train(tmp_path / name, flags, best_at=8, ruined=ruined).output
         assert ("Verdict: worse" in output, read_best(tmp_path / name).step) == (ruined, step)

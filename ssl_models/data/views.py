@@ -97,7 +97,8 @@ class Standardize(nn.Module):
         """RGB in 0..1, for display. Without colour, each of the three is the mean of a third of the channels."""
         if self._is_colour:
             return ((images * self.std + self.mean) / 255).clamp(0, 1)
-        thirds = nn.functional.adaptive_avg_pool1d(images.movedim(-3, -1).flatten(0, -2), 3)
+        pixels = images.movedim(-3, -1).flatten(0, -2).cpu()  # Apple's GPU pools only sizes that divide.
+        thirds = nn.functional.adaptive_avg_pool1d(pixels, 3).to(images.device)
         return (0.5 + thirds.view(*images.shape[:-3], *images.shape[-2:], 3).movedim(-1, -3) / 5).clamp(0, 1)
 
 

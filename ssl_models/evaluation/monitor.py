@@ -16,9 +16,7 @@ from ssl_models.data.batches import ImageBatch
 from ssl_models.data.identities import has_company, sample_identities
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loader import Loading
-from ssl_models.data.randomness import Purpose, permutation
-from ssl_models.data.splits import warn_of_shared
-from ssl_models.data.training_data import TrainingData
+from ssl_models.data.training_data import TrainingData, fixed_subset, knn_bank
 from ssl_models.data.views import CentreView, RandomViews
 from ssl_models.evaluation.knn import knn_predict
 from ssl_models.evaluation.passes import Passes, evaluating
@@ -103,21 +101,20 @@ class FeatureMonitor(Monitor):
         self._passes, self._loading = Passes(backbone, loading, config.eval_batch_size, data.canvas_size), loading
         self._centre = CentreView(preprocessing).to(loading.device)
         self._dense_views, self._pooled_views = dense_views, pooled_views
-        self._samples, self._on_training_images = len(data.train), data.evaluation is None
-        self._by_identity, self._bank = data.pairs is not None, None
+        self._samples = len(data.train)
+        # Labels give a score only on images that training has not seen.
+        has_unseen = data.evaluation is not None
+        self._on_training_images = not has_unseen
+        self._by_identity = has_unseen and data.pairs is not None
+        self._bank = None
         choose = sample_identities if self._by_identity else fixed_subset
         self._images = choose(data.evaluation or data.train, config.eval_samples)
         self._labels = torch.from_numpy(self._images.labels_in(data.train.classes))
-        if len(data.train.classes) > 1 and not self._by_identity:
+        if has_unseen and len(data.train.classes) > 1 and data.pairs is None:
             if (self._labels != UNLABELLED).any():
-                labelled = data.train.take(np.flatnonzero(data.train.labels != UNLABELLED))
-                self._bank = fixed_subset(labelled, config.knn_bank_size)
-                if not self._on_training_images:
-                    warn_of_shared(self._bank, self._images)
+                self._bank = knn_bank(data.train, config.knn_bank_size)
             else:
-                log.warning(
-                    "The evaluation images have none of the training images' classes, so there is no k-NN score."
-                )
+                log.info("The evaluation images have none of the training images' classes, so there is no k-NN score.")
 
     def score(self) -> dict[str, float]:
         """Effective rank, matching, and an accuracy where there are labels; none of them if a feature is not finite."""
@@ -219,11 +216,8 @@ class FeatureMonitor(Monitor):
         return self._passes.collect(images, self._features)
 
     def _knn_hits(self, bank: Images, indices: Tensor, pooled: Tensor, of_bank: tuple[Tensor, Tensor]) -> Tensor:
-        (bank_indices, bank_features), own = of_bank, None
-        if self._on_training_images:
-            position = {row: at for at, row in enumerate(bank.rows[bank_indices.numpy()].tolist())}
-            own = torch.tensor([position.get(row, -1) for row in self._images.rows[indices.numpy()].tolist()])
-        predicted = knn_predict(pooled, bank_features, torch.from_numpy(bank.labels)[bank_indices], own=own)
+        bank_indices, bank_features = of_bank
+        predicted = knn_predict(pooled, bank_features, torch.from_numpy(bank.labels)[bank_indices])
         labels = self._labels[indices]
         return (predicted == labels)[labels != UNLABELLED]
 
@@ -242,8 +236,3 @@ class FeatureMonitor(Monitor):
         with self._loading.autocast():
             first, second = features(self._backbone, views).map.permute(0, 3, 1, 2).chunk(2)
         return dense_matches(first, second, boxes)
-
-
-def fixed_subset(images: Images, most: int) -> Images:
-    """In a fixed random order, so that its first few images are not all of one class."""
-    return images.take(permutation(len(images), Purpose.SUBSET)[:most])

@@ -25,7 +25,7 @@ from ssl_models.data.training_data import TrainingData
 from ssl_models.data.views import CentreView, RandomViews, ViewSpec
 from ssl_models.distributed import gather_rows, local_process_count, on_main
 from ssl_models.errors import UserError
-from ssl_models.evaluation.classes import open_classes, share_of_each_class
+from ssl_models.evaluation.classes import counted_copies, divide_classes, share_of_each_class
 from ssl_models.evaluation.classifier import AccuracyMonitor, Classifier
 from ssl_models.evaluation.config import ClassesConfig, EvaluationConfig
 from ssl_models.evaluation.embedder import DEFAULT_BATCH, Network
@@ -57,13 +57,16 @@ _MOST_IMAGES_FOR_THE_START = 50_000
 
 
 def score_by_training(config: EvaluationConfig, accelerator: Accelerator, network: Network) -> dict[str, Any]:
-    train, held, shared = open_classes(config)
+    division = divide_classes(config)
+    assert division.evaluation is not None
+    train, held = division.train, division.evaluation
+    shared = counted_copies(division)
     network = network.fitted_to(train, config.data.pixels)
     train, held = (images.read_as(network.description.preprocessing.values) for images in (train, held))
     if config.data.cache_in_memory:
         train, held = (images.in_memory(local_process_count()) for images in (train, held))
     canvas_size = config.data.canvas_for(network.description.preprocessing.image_size)
-    data = TrainingData(train=train, evaluation=held, samples=len(train), canvas_size=canvas_size)
+    data = TrainingData(train=train, evaluation=held, samples=len(train), canvas_size=canvas_size, division=division)
     config = _resolve(config, network, data)
     config = replace(config, data=replace(config.data, canvas_size=canvas_size))
     settings, device = config.classes, accelerator.device

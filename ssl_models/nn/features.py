@@ -170,15 +170,18 @@ def prepare_for_dense_training(backbone: Any, image_sizes: Iterable[int]) -> int
     return width
 
 
-def prepare_for_pooled_training(backbone: Any, image_size: int, whole_patches: bool = False) -> int:
+def prepare_for_pooled_training(
+    backbone: Any, image_size: int, whole_patches: bool = False, has_begun: bool = False
+) -> int:
     """The same for its pooled features.
 
     A size at which a ViT would not see the last rows and columns is refused. Unless `whole_patches` is set, the size
-    that the architecture was published for is always taken, such as SigLIP's 384 pixels for patches of 14.
+    that the architecture was published for is always taken, such as SigLIP's 384 pixels for patches of 14. A run that
+    `has_begun` keeps its size.
     """
     published_size = getattr(backbone, "pretrained_cfg", {}).get("input_size", [None])[-1]
     problem = patch_misfit(backbone, image_size)
-    if problem and (whole_patches or image_size != published_size):
+    if problem and not has_begun and (whole_patches or image_size != published_size):
         raise UserError(problem)
     return _try(backbone, backbone, image_size, "--image-size is {}")
 

@@ -54,7 +54,8 @@ class BackboneStart(Generic[P]):
             own = filled(own, backbone=default_backbone)
         self.spec = start.choose_backbone(own, self.weights, image_size, bool(dense_sizes))
         config = replace(config, data=replace(config.data, canvas_size=config.data.canvas_for(image_size)))
-        data = open_training_data(config.data, config.monitor, pair_rule, stored_identity(config))
+        earlier = stored_identity(config)
+        data = open_training_data(config.data, config.monitor, pair_rule, earlier)
         usual = start.choose_preprocessing(self.weights, image_size, preprocessing)
         usual = usual.taking(values) if values and not usual.values else usual
         self.preprocessing = fit_to_data(usual, data.train, config.data.pixels)
@@ -68,7 +69,7 @@ class BackboneStart(Generic[P]):
         self.width = (
             prepare_for_dense_training(self.backbone, dense_sizes)
             if dense_sizes
-            else prepare_for_pooled_training(self.backbone, image_size, whole_patches)
+            else prepare_for_pooled_training(self.backbone, image_size, whole_patches, has_begun=earlier is not None)
         )
         if self.weights is not None:
             config = _for_trained_weights(config, self.backbone)

@@ -131,6 +131,15 @@ def read_first_records(checkpoint: Path) -> Records:
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
+def _other_reading(earlier: Description, now: Description) -> str | None:
+    """Say what differs although the settings are the same, as when the files of --weights have changed."""
+    if earlier.backbone.arguments != now.backbone.arguments:
+        return "model_args"
+    if (earlier.preprocessing.mean, earlier.preprocessing.std) != (now.preprocessing.mean, now.preprocessing.std):
+        return "means or standard deviations of the input"
+    return None
+
+
 class RunStorage:
     """`identity` is what `check_same_run` compares."""
 
@@ -147,9 +156,9 @@ class RunStorage:
         if not checkpoint.is_dir():
             raise UserError(f"This machine cannot see {checkpoint}. Put --output-dir on a file system that all share.")
         tensors, earlier = read_weights(checkpoint / FILE_NAME)
-        if earlier and earlier.backbone.arguments != self._description.backbone.arguments:
+        if earlier and (difference := _other_reading(earlier, self._description)):
             raise UserError(
-                f"{checkpoint} was built with other model_args than --weights now give, so its run cannot continue. "
+                f"{checkpoint} has other {difference} than --weights now give, so its run cannot continue. "
                 f"To keep what it has learned, start a run in another --output-dir with --weights {checkpoint}."
             )
         if process_index() == 0 and state["scores"]:

@@ -35,6 +35,8 @@ class Scoreboard:
         if not step:
             self.first_records = self.monitor.records()
             return scores
+        if not scores:  # Its earlier scores came from images that it is trained on.
+            self.scores = {}
         return {**scores, **paired_errors(self.first_records, self.monitor.records())}
 
     def enter(self, step: int, scores: Scores) -> None:

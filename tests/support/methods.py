@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -156,6 +157,11 @@ FIRST_IS_QUICK = [
 quick_on_every_method = pytest.mark.parametrize("train", METHODS, ids=lambda method: method.name, indirect=True)
 
 
+def unseen_beside(data):
+    """Where a `Trainer` finds other images to score on, so that it holds none of `data` out."""
+    return Path(f"{data}-unseen")
+
+
 class Trainer:
     """One method's script at its tiny size: 12 steps of 8 images, each logged. Later flags win."""
 
@@ -169,6 +175,9 @@ class Trainer:
         flags = [*f"{self.method.tiny} {usual}".split(), "--data", self.data, "--output-dir", output]
         if not self.method.takes_images and not re.search("--holdout-share|--eval-(data|pairs|samples)", extra):
             flags += ["--eval-data", unseen_store(), "--eval-samples", "2000"]  # Training videos give no score.
+        chooses_data = any(word in extra.split() for word in ("--data", "--eval-data", "--holdout-share"))
+        if unseen_beside(self.data).exists() and not chooses_data:
+            flags += ["--eval-data", unseen_beside(self.data)]
         return [*flags, *extra.split()]
 
     def start(self, output, extra="", **options):

@@ -22,7 +22,7 @@ from ssl_models.training.plan import Plan
 from ssl_models.training.schedules import Cosine, Schedule, warmup_cosine
 from ssl_models.weights.files import TEACHER_PREFIX, Description
 
-_CITATION = "Oquab et al., DINOv2: Learning Robust Visual Features without Supervision, 2024"
+CITATION = "Oquab et al., DINOv2: Learning Robust Visual Features without Supervision, 2024"
 _USUAL_BACKBONE = "vit_small_patch14_dinov2"
 _PATCH_EMBEDDING_SHARE = 0.2
 _PROTOTYPES_WAIT, _TEMPERATURE_RISES = 0.01, 0.3  # Shares of the run.
@@ -50,7 +50,7 @@ def build_dinov2(config: Dinov2Config) -> tuple[Dinov2, TrainingData, Descriptio
     config = replace(
         config, views=views, model=heads, optimizer=filled(config.optimizer, final_weight_decay=last_decay)
     )
-    return model, data, replace(start.describe(_CITATION), prefix=TEACHER_PREFIX), config
+    return model, data, replace(start.describe(CITATION), prefix=TEACHER_PREFIX), config
 
 
 class MaskedViews:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ssl_models.methods.dinov2.build import _CITATION
+from ssl_models.methods.dinov2.build import CITATION
 from ssl_models.nn.backbones import BackboneSpec, create_backbone, fit_size
 from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import TEACHER_PREFIX, Description, with_prefix
@@ -50,7 +50,7 @@ def _read(tensors: Tensors) -> Imported:
     load_exactly(vit, _neutral_values(vit, converted) | converted, allow_spare=False)
     description = Description(
         method="DINOv2",
-        citation=_CITATION,
+        citation=CITATION,
         backbone=spec,
         prefix=TEACHER_PREFIX,
         preprocessing=Preprocessing.for_size(vit.patch_embed.img_size[0]),

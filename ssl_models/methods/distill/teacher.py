@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ssl_models.config.shared import BackboneConfig
 from ssl_models.data.batches import ImageBatch
+from ssl_models.data.fingerprints import fingerprint
 from ssl_models.data.images import Images, Rows
 from ssl_models.data.loader import Loading
 from ssl_models.data.training_data import TrainingData
@@ -168,7 +169,7 @@ class TeacherFeatures:
     def of(self, images: Images, name: str) -> Tensor:
         file = self._folder / f"{name}.safetensors"
         key = f"{self._teacher.digest} {self._teacher.preprocessing.to_json()} {self._passes.canvas_size}"
-        metadata = {"format_version": str(FORMAT_VERSION), "of": f"{key} {on_main(images.fingerprint)}"}
+        metadata = {"format_version": str(FORMAT_VERSION), "of": f"{key} {on_main(lambda: fingerprint(images))}"}
         is_stored = on_main(lambda: _holds(file, metadata))
         if is_stored:
             rows = read_weights(file)[0]["features"]

@@ -35,7 +35,7 @@ class PairDataConfig(SourceConfig):
     eval_pairs: str | None = field(default=None, metadata=FREE)
     """As --pairs, for evaluation. It also takes the annotation of FIVR, CC_WEB_VIDEO or EVVE."""
 
-    holdout_share: float | None = None  # type: ignore[assignment]
+    holdout_share: float | None = None
     """Share of the videos kept out of training, as whole groups, when there is nothing else to evaluate on. With fewer
     than 20 queries none is, and the run has no score. Unset: a tenth, or up to 0.35 if 20 queries need that."""
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from ssl_models.data.check import Checks, Finding, Report
 from ssl_models.data.decode import SUFFIXES
-from ssl_models.data.folders import FileStore, Splits, split_by_folders
+from ssl_models.data.folders import FileStore
 from ssl_models.data.images import Images
+from ssl_models.data.index import Index, Splits, texts
+from ssl_models.data.layout import splits_of
 from ssl_models.methods.tca.extraction.collection import find_videos
 from ssl_models.methods.tca.extraction.decoding import Damage, decode_frames
 from ssl_models.methods.tca.features.videos import VIDEO_SUFFIXES, BrokenVideo
@@ -27,7 +29,8 @@ def are_mostly_videos(endings: Sequence[str]) -> bool:
 
 def open_video_files(location: str) -> Splits:
     root, paths = find_videos(location)
-    return split_by_folders(FileStore(root, paths), paths, range(len(paths)), location=str(root))
+    index = Index(location=str(root), store=FileStore(root, paths), rows=np.arange(len(paths)), paths=texts(paths))
+    return splits_of(index.sorted_by_path())
 
 
 def inspect_video(videos: Images, index: int) -> Finding:

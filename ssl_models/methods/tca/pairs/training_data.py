@@ -15,8 +15,8 @@ from torch import Tensor
 from ssl_models.config.data import SourceConfig
 from ssl_models.data.images import Rows
 from ssl_models.data.loader import load_batches
+from ssl_models.data.locating import short_name
 from ssl_models.data.sampler import StepSampler
-from ssl_models.data.sources import short_name
 from ssl_models.distributed import local_process_count
 from ssl_models.errors import UserError
 from ssl_models.methods.tca.config import DEMO_CLIPS, PairDataConfig, TcaConfig
