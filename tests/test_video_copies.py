@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -128,6 +129,12 @@ def test_many_copies_are_not_crowded_out_of_the_shortlist(tmp_path):
     query = Query.of_stored(edited(torch.cat([shots(2, 200), shots(1, 6)])), torch.arange(206))
     hits = search(collection, collection.prepared(query), 0.4, top=60, shortlist=100).hits
     assert [hit.match for hit in hits] == [True] * 60
+
+
+def test_a_turn_of_the_query_has_a_shortlist_of_its_own(large):
+    upright, turned = (Query.of_stored(edited(x), torch.arange(6)) for x in (shots(2, 6), shots(1, 600)[301:307]))
+    query = large.prepared(replace(upright, turned=(upright, turned, upright)))
+    assert search(large, query, 0.4, top=3, shortlist=5).matches == ["long"]
 
 
 def test_a_long_query_finds_its_parts_in_a_long_video_each_as_one_span(tmp_path):

@@ -1,6 +1,7 @@
 """The videos that a search compares with: their frames as unit rows, which of those are blank, and a shortlist."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from ssl_models.data.images import Rows
 from ssl_models.errors import check_format_version
 from ssl_models.methods.tca.copies.cards import draw_cards
 from ssl_models.methods.tca.copies.queries import Query, distinct_times
-from ssl_models.methods.tca.copies.sketches import Sketches, projection, sketch_query, sketch_stored
+from ssl_models.methods.tca.copies.sketches import WINDOW, Sketches, projection, sketch_query, sketch_stored
 from ssl_models.methods.tca.extraction.collection import stamp_of
 from ssl_models.methods.tca.extraction.extractor import Extractor
 from ssl_models.methods.tca.features.store import BACKBONE_FILE, FORMAT_VERSION, StoreRecord
@@ -159,13 +160,24 @@ class Collection:
         """Their videos are places in `indices`."""
         return Sketches(self._kept.all_frames(self._places), self._kept.lengths[self._places], self.device)
 
-    def shortlist(self, query: Query, count: int, alike: int = 0, stride: int = 1) -> Rows:
-        """Return up to `count` of `indices`, rising, for a prepared query.
+    def shortlist(self, query: Query, count: int) -> Rows:
+        """Return up to `count` of `indices`, rising, for a prepared query."""
+        return self.shortlists(replace(query, turned=()), count, 0, 0)[0]
 
-        It has room for `alike` videos that all show the same. The query's windows begin `stride` seconds apart.
-        """
-        if len(self) <= count:
-            return self.indices
-        windows = sketch_query(query.views.sum(0), query.times, self.signs)[::stride]
-        windows = windows[windows.any(1)]
-        return self.indices[self.sketches.shortlist(windows, count, alike)] if len(windows) else self.indices[:count]
+    def shortlists(self, query: Query, count: int, turned_count: int, alike: int) -> list[Rows]:
+        """As `shortlist`, for the query and then for each of its turns. There is room for `alike` copies of a video."""
+        counts = [count, *(turned_count for _ in query.turned)]
+        if len(self) <= min(counts):
+            return [self.indices for _ in counts]
+        windows = [sketch_query(query.views.sum(0), query.times, self.signs)]
+        # The windows of a turn do not overlap, so that the three cost no more than the upright query.
+        windows += [sketch_query(turn.views[0], turn.times, self.signs)[::WINDOW] for turn in query.turned]
+        all_merits = self.sketches.merits([part[part.any(1)] for part in windows], alike)
+        lists = []
+        for merits, most in zip(all_merits, counts, strict=True):
+            likely = int(merits.isfinite().sum())
+            if len(self) <= most or not likely:
+                lists.append(self.indices[:most])
+            else:
+                lists.append(self.indices[np.sort(merits.topk(min(most, likely)).indices.numpy())])
+        return lists

@@ -14,7 +14,6 @@ from ssl_models.methods.tca.copies.collection import Collection
 from ssl_models.methods.tca.copies.pieces import cut_into_pieces
 from ssl_models.methods.tca.copies.queries import Query, read_file, read_turned
 from ssl_models.methods.tca.copies.scores import Comparison, compare
-from ssl_models.methods.tca.copies.sketches import WINDOW
 from ssl_models.methods.tca.features.sources import open_videos
 from ssl_models.methods.tca.matching import open_encoder
 from ssl_models.methods.tca.retrieval.embedding import Embedder
@@ -24,7 +23,8 @@ from ssl_models.training.installation import has_usable_gpu
 SHORTLIST = 500
 _TURNED_SHORTLIST = 64
 _TURNED_MARGIN = 1.15
-"""The turns are three more chances of a false alarm, so they must pass the threshold by this factor."""
+"""The turns are three more chances of a false alarm, so they must pass the threshold, and any upright score, by
+this factor."""
 _TURNED_SECONDS = 30
 """So much of a stored video is read again from its file, to be turned."""
 
@@ -101,15 +101,16 @@ def search(
     """
     seconds = float(query.edges[-1])
     wanted = max(top, shortlist) + (skipped is not None)
-    videos = np.union1d(collection.shortlist(query, wanted, top), np.array(list(ranking or ()), np.int64))
+    turned_wanted = min(wanted, max(top + 1, _TURNED_SHORTLIST))
+    likely, *likely_if_turned = collection.shortlists(query, wanted, turned_wanted, top)
+    videos = np.union1d(likely, np.array(list(ranking or ()), np.int64))
     videos = videos[videos != skipped]
     if not len(videos):
         return Answer([], [], seconds, False)
     upright = compare(collection, query, videos)
     scored = _scored(upright)
-    for turned in query.turned:
-        others = collection.shortlist(turned, min(wanted, max(top + 1, _TURNED_SHORTLIST)), top, stride=WINDOW)
-        scored |= _better_matches(collection, turned, others[others != skipped], scored, _TURNED_MARGIN * threshold)
+    for turned, others in zip(query.turned, likely_if_turned, strict=True):
+        scored |= _better_matches(collection, turned, others[others != skipped], scored, threshold)
 
     order = sorted(scored, key=lambda index: (-scored[index].score, index))
     matches = [collection.videos.ids[index] for index in order if scored[index].score > threshold]
@@ -127,13 +128,13 @@ def _scored(comparison: Comparison) -> dict[int, _Scored]:
 def _better_matches(
     collection: Collection, query: Query, videos: Rows, earlier: Mapping[int, _Scored], threshold: float
 ) -> dict[int, _Scored]:
-    """Return those of `videos` that match `query`, with a higher score than they had."""
+    """Return those of `videos` that match `query`, with a clearly higher score than they had."""
     if not len(videos):
         return {}
     return {
         index: scored
         for index, scored in _scored(compare(collection, query, videos)).items()
-        if scored.score > threshold and (index not in earlier or scored.score > earlier[index].score)
+        if scored.score > _TURNED_MARGIN * max(threshold, earlier[index].score if index in earlier else 0)
     }
 
 
