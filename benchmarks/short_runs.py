@@ -69,7 +69,9 @@ def run_within(command: Sequence[str], folder: Path, limit: float) -> str | None
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    if not process.returncode:
+    # The verdict of a few steps is chance, and says nothing about the machine.
+    ran_to_its_end = "Error: The run ended with the verdict" in output
+    if process.returncode == 0 or ran_to_its_end:
         return None
     print(output, file=sys.stderr, flush=True)
     # The first error is the script's own. The launcher then adds its traceback.

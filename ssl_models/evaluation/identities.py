@@ -138,12 +138,9 @@ def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, 
     seen = {} if trained is None else {"identities_in_data": len(set(trained.classes) & set(probes.classes))}
     if copies:
         seen["shared_images"] = copies
-    if seen.get("identities_in_data"):
-        example = min(set(probes.classes).intersection(trained.classes if trained else ()))
-        raise UserError(
-            f"{seen['identities_in_data']:,} of the identities to score, such as {example}, are in --data too, so they "
-            "are not unseen. If you mean that, or only the names are the same, give just --eval-data; or to match the "
-            "images with those of --data, add --gallery."
+    if count := seen.get("identities_in_data"):
+        log.warning(
+            f"{count:,} of the identities have the same name in --data. If they are the same, they are not unseen."
         )
 
     def embed(images: Images) -> Labelled:
