@@ -13,7 +13,7 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from support.files import encoded, picture
-from support.rasters import DICOM, grey, opened, with_noise, write_tiff
+from support.rasters import DICOM, grey, opened, tiff, with_noise, write_tiff
 
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.division import divide
@@ -30,11 +30,6 @@ LAYOUTS = {
     "planar tiles": {"compression": "zlib", "tile": (16, 16), "planarconfig": "separate"},
     "pages": {"compression": "packbits", "planarconfig": None},
 }
-
-
-def tiff(values, **options):
-    tifffile.imwrite(file := io.BytesIO(), values, **options)
-    return file.getvalue()
 
 
 def write_in_layout(file, values, layout):

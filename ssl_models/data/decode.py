@@ -101,7 +101,7 @@ def _decode(content: bytes, longest: int, exact: bool, may_be_cut: bool = False)
             _read_at_least(image, MAX_PIXELS if exact and size[0] * size[1] <= _PIXELS_AT_ONCE else longest)
             if may_be_cut and ends_unfilled(image):
                 raise BrokenImage("it is cut short")
-            if _orientation(image) in _QUARTER_TURNS:
+            if orientation_of_image(image) in _QUARTER_TURNS:
                 size = size[::-1]
             return _shown(image, longest), size
     except UnidentifiedImageError:
@@ -145,10 +145,10 @@ def _read_at_least(image: Image.Image, longest: int) -> None:
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    return image.size[::-1] if _orientation(image) in _QUARTER_TURNS else image.size
+    return image.size[::-1] if orientation_of_image(image) in _QUARTER_TURNS else image.size
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of_image(image: Image.Image) -> int:
     with suppress(Exception):  # Its metadata may be damaged.
         return int(image.getexif()[ExifTags.Base.Orientation])
     return 1
@@ -161,7 +161,7 @@ def _reduced_in_bands(image: Image.Image, factor: int) -> Image.Image:
     for top in range(0, image.height, rows):
         band = image.crop((0, top, image.width, min(top + rows, image.height)))
         small.paste(_to_rgb(band).reduce(factor), (0, top // factor))
-    small.getexif()[ExifTags.Base.Orientation] = _orientation(image)
+    small.getexif()[ExifTags.Base.Orientation] = orientation_of_image(image)
     return small
 
 

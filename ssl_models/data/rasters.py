@@ -10,11 +10,13 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
-import tifffile
-from PIL import ImageOps
+from PIL import Image, ImageOps
 from tifffile import PHOTOMETRIC
 
-from ssl_models.data.decode import BrokenImage, open_image
+from ssl_models.data.decode import BrokenImage, open_image, orientation_of_image
+from ssl_models.data.deep_pictures import deep_header, read_deep
+from ssl_models.data.orientations import upright
+from ssl_models.data.tiff_pages import further_images, open_tiff, orientation_of, read_pages
 from ssl_models.errors import UserError
 from ssl_models.in_hand import in_own_hand
 
@@ -23,7 +25,9 @@ MAX_DECODED_BYTES = 1 << 31
 NPY = b"\x93NUMPY"
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GDAL_NODATA = 42113
+_JPEG = b"\xff\xd8\xff"
 _PNG = b"\x89PNG"
+_MODALITIES_WITH_UNITS = ("CT", "PT", "RTDOSE")
 _COLOURS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
 
 for _library in ("tifffile", "imagecodecs", "pydicom"):  # They remark on every file's metadata.
@@ -38,6 +42,12 @@ class Raster(NamedTuple):
     has_alpha: bool = False
     """Whether it says that its last band is opacity. Writers also say that of an infrared band."""
     nodata: float | None = None
+    palette: np.ndarray | None = None
+    """(3, colours) in 0..65535, for a TIFF whose one band holds indices into them."""
+    has_units: bool = False
+    """Whether the file says that its values are physical ones, such as Hounsfield units."""
+    bits: int | None = None
+    """How many bits a DICOM file without such units says that its greys have."""
 
     @property
     def kind(self) -> str:
@@ -57,9 +67,20 @@ class Raster(NamedTuple):
         return bool((opaque.any() and (opaque | (last == 0)).mean() > 0.5) or last.min() == last.max())
 
     @property
+    def is_picture(self) -> bool:
+        """Whether it holds one grey band, or red, green and blue, and at most their opacity besides."""
+        return self.bands - self.has_opacity == (3 if self.is_colour else 1)
+
+    @property
     def is_photo(self) -> bool:
-        colours = self.bands - self.has_opacity
-        return self.kind == "uint8" and self.nodata is None and colours == (3 if self.is_colour else 1)
+        return self.kind == "uint8" and self.nodata is None and self.is_picture
+
+    def in_colours(self) -> "Raster":
+        """Return it with a palette's colours in place of the indices."""
+        if self.palette is None:
+            return self
+        colours = (self.palette.T >> 8).astype(np.uint8)
+        return Raster(colours[self.values[..., 0]], is_colour=True)
 
 
 def form(kind: str, bands: int) -> str:
@@ -78,27 +99,42 @@ def is_tiff(content: bytes) -> bool:
 
 def is_photo(content: bytes) -> bool:
     """Whether the 8-bit RGB that a viewer shows is all of it. For the usual formats only the header is read."""
+    if content.startswith(_JPEG) and not is_dicom(content):
+        return True
     with suppress(BrokenImage), reading():
         if is_tiff(content):
-            with tifffile.TiffFile(io.BytesIO(content)) as tiff:
-                series, page = tiff.series[0], tiff.series[0].keyframe
-                if series.dtype not in (np.uint8, bool) or tiff_nodata(page) is not None or {*"CQ"} & {*series.axes}:
-                    return False
-                return page.samplesperpixel == _COLOURS.get(page.photometric, 1) or read_raster(content).is_photo
+            return _is_photo_tiff(content)
         if content.startswith(NPY) or is_dicom(content):
             return read_raster(content).is_photo
-        return not _is_deep_png(content) and not open_image(content).mode.startswith(("I", "F"))
+        header = deep_header(content)
+        if header is not None:
+            return header.is_8_bit and read_raster(content).is_photo
+        return content.startswith(_PNG) or not open_image(content).mode.startswith(("I", "F"))
     return True  # `decode` says what is wrong with it.
 
 
-def read_raster(content: bytes) -> Raster:
-    """Raises `BrokenImage`."""
+def _is_photo_tiff(content: bytes) -> bool:
+    with open_tiff(content) as tiff:
+        series = tiff.series[0]
+        page = series.keyframe
+        is_one_page = series.size == page.size and not further_images(tiff)
+        if not is_one_page or page.imagedepth > 1 or series.dtype not in (np.uint8, bool):
+            return False
+        if page.photometric == PHOTOMETRIC.PALETTE:
+            return True
+        if tiff_nodata(page) is not None:
+            return False
+        return page.samplesperpixel == _COLOURS.get(page.photometric, 1) or read_raster(content).is_photo
+
+
+def read_raster(content: bytes, first_colour_frame: bool = False) -> Raster:
+    """Return the upright values, or raise `BrokenImage`. A DICOM colour film is broken without `first_colour_frame`."""
     with reading():
         if content.startswith(NPY):
             return from_array(read_npy(content))
         if is_tiff(content):
             return _tiff(content)
-        return _dicom(content) if is_dicom(content) else _picture(content)
+        return _dicom(content, first_colour_frame) if is_dicom(content) else _picture(content)
 
 
 @contextmanager
@@ -141,10 +177,11 @@ def from_array(values: np.ndarray, axes: str = "QYX") -> Raster:
     """Three bands of bytes are taken for a photo's."""
     if values.ndim > 3:
         values, axes = values.squeeze(), "QYX"
-    if values.ndim not in (2, 3) or values.dtype.kind not in "biuf" or not values.size:
-        raise BrokenImage(
-            f"it is an array of {values.dtype} with the shape {values.shape}; save each image apart, as real numbers"
-        )
+    if values.ndim > 3:
+        shape = " x ".join(map(str, values.shape))
+        raise BrokenImage(f"it holds several images, as {shape} values; save each apart, with its bands")
+    if values.ndim < 2 or values.dtype.kind not in "biuf" or not values.size:
+        raise BrokenImage(f"it is an array of {values.dtype} with the shape {values.shape}, and no image of numbers")
     values = values[..., None] if values.ndim == 2 else np.moveaxis(values, band_axis(values.shape, axes), 2)
     if values.shape[2] > MAX_BANDS:
         raise BrokenImage(f"it has more than {MAX_BANDS:,} bands")
@@ -158,19 +195,27 @@ def _require_room(shape: Sequence[int], bytes_each: int) -> None:
 
 
 def _tiff(content: bytes) -> Raster:
-    with tifffile.TiffFile(io.BytesIO(content)) as tiff:
-        series, page = tiff.series[0], tiff.series[0].keyframe
-        _require_room(series.shape, series.dtype.itemsize)
-        values = from_array(series.asarray(maxworkers=1), series.axes).values
+    with open_tiff(content) as tiff:
+        series = tiff.series[0]
+        page = series.keyframe
+        _require_room([1 + len(further_images(tiff)), *series.shape], series.dtype.itemsize)
+        values = from_array(*read_pages(tiff)).values
         if page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind == "u":
             values = max(2**page.bitspersample - 1, 255) - values
         return tiff_raster(page, values)
 
 
-def tiff_raster(page: Any, values: np.ndarray) -> Raster:
+def tiff_raster(page: Any, stored: np.ndarray) -> Raster:
+    """Return the upright raster of a page's (H, W, bands) values, or of a window of them."""
+    bands = stored.shape[2]
     is_colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-    has_alpha = values.shape[2] == (4 if is_colour else 2) and any(page.extrasamples)
-    return Raster(values, is_colour, has_alpha, tiff_nodata(page))
+    return Raster(
+        upright(stored, orientation_of(page)),
+        is_colour=is_colour,
+        has_alpha=bands == (4 if is_colour else 2) and any(page.extrasamples),
+        nodata=tiff_nodata(page),
+        palette=page.colormap if page.photometric == PHOTOMETRIC.PALETTE and bands == 1 else None,
+    )
 
 
 def tiff_nodata(page: Any) -> float | None:
@@ -179,26 +224,32 @@ def tiff_nodata(page: Any) -> float | None:
     return None
 
 
-def _is_deep_png(content: bytes) -> bool:
-    return content.startswith(_PNG) and content[24:25] == b"\x10"
-
-
 def _picture(content: bytes) -> Raster:
-    image = open_image(content)
-    if _is_deep_png(content) and not image.mode.startswith("I"):  # Pillow keeps only 8 bits of these.
-        from imagecodecs import png_decode
-
-        values = png_decode(content)
-    else:
-        image = ImageOps.exif_transpose(image)
-        if not image.mode.startswith(("I", "F")):
-            colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
-            image = image.convert(colours + "A" * image.has_transparency_data)
-        values = np.atleast_3d(np.asarray(image))
-    return Raster(values, is_colour=values.shape[2] > 2, has_alpha=values.shape[2] in (2, 4))
+    header = deep_header(content)
+    if header is None:
+        return from_pillow(open_image(content))
+    _require_room(header.shape, 2)
+    values = read_deep(content, header)
+    if content.startswith(_PNG) and b"eXIf" in content:
+        values = upright(values, orientation_of_image(open_image(content)))
+    return _with_usual_bands(values)
 
 
-def _dicom(content: bytes) -> Raster:
+def from_pillow(image: Image.Image) -> Raster:
+    image = ImageOps.exif_transpose(image)
+    if not image.mode.startswith(("I", "F")):
+        colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        image = image.convert(f"{colours}A" if image.has_transparency_data else colours)
+    return _with_usual_bands(np.atleast_3d(np.asarray(image)))
+
+
+def _with_usual_bands(values: np.ndarray) -> Raster:
+    """In a format for pictures, the number of bands says what they are."""
+    bands = values.shape[2]
+    return Raster(values, is_colour=bands in (3, 4), has_alpha=bands in (2, 4))
+
+
+def _dicom(content: bytes, first_colour_frame: bool) -> Raster:
     """Greys are floats in the modality's units, whatever the stored type. Their frames count as bands."""
     if not find_spec("pydicom"):
         raise UserError(f"{in_own_hand() or 'This'} is a DICOM file. To read those: pip install pydicom")
@@ -211,7 +262,13 @@ def _dicom(content: bytes) -> Raster:
         is_implicit, is_little = file.original_encoding
         explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
         file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
-    _require_room([file.Rows, file.Columns, int(file.get("NumberOfFrames") or 1)], 8)
+    frame_count = int(file.get("NumberOfFrames") or 1)
+    _require_room([file.Rows, file.Columns, frame_count], 8)
+    is_colour = file.PhotometricInterpretation == "PALETTE COLOR" or file.SamplesPerPixel == 3
+    if is_colour and frame_count > 1 and not first_colour_frame:
+        raise BrokenImage(
+            f"it holds {frame_count:,} colour frames; save each apart, or add --as-photos to take the first"
+        )
     if file.PhotometricInterpretation == "PALETTE COLOR":
         return Raster(pixels.apply_color_lut(pixels.pixel_array(file, index=0), file)[..., :3], is_colour=True)
     if file.SamplesPerPixel == 3:
@@ -231,4 +288,5 @@ def _dicom(content: bytes) -> Raster:
     if isinstance(padding := file.get("PixelPaddingValue"), int):
         low, high = sorted([padding, file.get("PixelPaddingRangeLimit", padding)])
         values[(stored >= low) & (stored <= high)] = np.nan
-    return from_array(values, "ZYX")
+    has_units = file.get("Modality") in _MODALITIES_WITH_UNITS
+    return from_array(values, "ZYX")._replace(has_units=has_units, bits=None if has_units else int(file.BitsStored))

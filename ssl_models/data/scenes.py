@@ -3,19 +3,19 @@
 import io
 import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tifffile
 from PIL import Image, ImageOps
-from tifffile import COMPRESSION, PHOTOMETRIC
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from ssl_models.data.decode import open_image, upright_size
+from ssl_models.data.decode import MAX_PIXELS, BrokenImage, decode, open_image, upright_size
 from ssl_models.data.images import Images
+from ssl_models.data.orientations import stored_window, upright_shape
 from ssl_models.data.rasters import (
     GDAL_NODATA,
     NPY,
@@ -32,6 +32,7 @@ from ssl_models.data.rasters import (
     tiff_nodata,
     tiff_raster,
 )
+from ssl_models.data.tiff_pages import further_images, open_tiff, orientation_of
 
 _LARGEST_SEGMENT = 1 << 24
 _WINDOWED = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
@@ -41,76 +42,101 @@ class Scene:
     """A window is a small file of its own, with the scene's values. All methods may raise `BrokenImage`."""
 
     shape: tuple[int, int]
-    """Height and width."""
-    is_windowed: bool
-    """Otherwise the first window decodes all of it, and the scene keeps that."""
+    """Height and width of the upright image."""
 
     def __init__(self, images: Images, index: int) -> None:
-        self._path, self._read = images.name(index), lambda: images.read(index)
-        self._cut: Callable[[slice, slice], bytes] = lambda *spans: self._whole(*spans)
-        self.is_windowed = False
+        self._images = images
+        self._index = index
+        self._path = images.name(index)
+        self._read_in_place: Literal["npy", "tiff"] | None = None
         with reading():
-            if not (os.path.isfile(self._path) and self._open_in_place()):
-                self.shape = self._decoded_shape(self._read())
+            if os.path.isfile(self._path):
+                self._open_in_place()
+            if not self.is_windowed:
+                self.shape = self._decoded_shape(images.read(index))
+
+    @property
+    def is_windowed(self) -> bool:
+        """Otherwise the first window decodes all of it, and the scene keeps that."""
+        return self._read_in_place is not None
 
     def window(self, top: int, left: int, size: int) -> bytes:
+        rows = slice(top, min(top + size, self.shape[0]))
+        columns = slice(left, min(left + size, self.shape[1]))
         with reading():
-            return self._cut(slice(top, min(top + size, self.shape[0])), slice(left, min(left + size, self.shape[1])))
+            if self._read_in_place == "npy":
+                return _array_as_file(self._mapped()[rows, columns])
+            if self._read_in_place == "tiff":
+                return self._of_tiff(rows, columns)
+            return self._of_decoded(rows, columns)
 
-    def _open_in_place(self) -> bool:
+    def _open_in_place(self) -> None:
         with open(self._path, "rb") as file:
             start = file.read(132)
         if start.startswith(NPY):
-            self.shape, self._cut, self.is_windowed = self._mapped().shape[:2], self._of_npy, True
+            self.shape = self._mapped().shape[:2]
+            self._read_in_place = "npy"
         elif is_tiff(start):
-            with tifffile.TiffFile(self._path) as tiff:
-                if shape := _shape_if_windowed(tiff.series[0]):
-                    self.shape, self._cut, self.is_windowed = shape, self._of_tiff, True
-        return self.is_windowed
+            with open_tiff(self._path) as tiff:
+                series = tiff.series[0]
+                stored_shape = None if further_images(tiff) else _shape_if_windowed(series)
+                if stored_shape is not None:
+                    self.shape = upright_shape(stored_shape, orientation_of(series.keyframe))
+                    self._read_in_place = "tiff"
 
     def _mapped(self) -> Any:
         return _bands_last(np.load(self._path, mmap_mode="r", allow_pickle=False))
 
-    def _of_npy(self, rows: slice, columns: slice) -> bytes:
-        return as_npy(self._mapped()[rows, columns])
-
     def _of_tiff(self, rows: slice, columns: slice) -> bytes:
-        with tifffile.TiffFile(self._path) as tiff:
-            series, page = tiff.series[0], tiff.series[0].keyframe
+        with open_tiff(self._path) as tiff:
+            series = tiff.series[0]
+            page = series.keyframe
+            rows, columns = stored_window(rows, columns, self.shape, orientation_of(page))
             if series.dataoffset is None:
                 values = np.dstack([_from_segments(tiff, frame, rows, columns) for frame in series.pages])
             else:
                 whole = np.memmap(self._path, tiff.byteorder + series.dtype.char, "r", series.dataoffset, series.shape)
                 values = np.atleast_3d(_bands_last(whole, series.axes)[rows, columns]).astype(series.dtype)
-            return _as_tiff(
-                tiff_raster(page, values), page.colormap if page.photometric == PHOTOMETRIC.PALETTE else None
-            )
+            return _as_tiff(tiff_raster(page, values), EXTRASAMPLE.ASSOCALPHA in page.extrasamples)
 
     def _decoded_shape(self, content: bytes) -> tuple[int, int]:
         if not (content.startswith(NPY) or is_tiff(content) or is_dicom(content)) and is_photo(content):
-            return upright_size(open_image(content))[::-1]
+            with suppress(OSError):  # It may still be repaired.
+                return upright_size(open_image(content))[::-1]
         whole: Any = self._decoded
         return whole.size[::-1] if isinstance(whole, Image.Image) else getattr(whole, "values", whole).shape[:2]
 
     @cached_property
     def _decoded(self) -> Image.Image | Raster | np.ndarray:
-        if (content := self._read()).startswith(NPY):
+        content = self._images.read(self._index)
+        if content.startswith(NPY):
             return _bands_last(read_npy(content))
-        if is_photo(content):
-            with suppress(OSError):  # Pillow does not know every TIFF.
+        if is_photo(content) and not is_dicom(content):
+            with suppress(OSError, ValueError):
                 return ImageOps.exif_transpose(open_image(content))
+            with suppress(BrokenImage):  # That repairs what it can. Pillow does not know every TIFF.
+                return decode(content, MAX_PIXELS)[0]
         return read_raster(content)
 
-    def _whole(self, rows: slice, columns: slice) -> bytes:
-        if isinstance(whole := self._decoded, Raster):
+    def _of_decoded(self, rows: slice, columns: slice) -> bytes:
+        whole = self._decoded
+        if isinstance(whole, Raster):
             return _as_tiff(whole._replace(values=whole.values[rows, columns]))
         if isinstance(whole, np.ndarray):
-            return as_npy(whole[rows, columns])
-        part, file = whole.crop((columns.start, rows.start, columns.stop, rows.stop)), io.BytesIO()
-        (part if part.mode in ("1", "L", "LA", "P", "RGBA") else part.convert("RGB")).save(
-            file, "PNG", compress_level=0
-        )
+            return _array_as_file(whole[rows, columns])
+        part = whole.crop((columns.start, rows.start, columns.stop, rows.stop))
+        if part.mode not in ("1", "L", "LA", "P", "RGBA"):
+            part = part.convert("RGBA" if part.mode == "PA" else "RGB")
+        file = io.BytesIO()
+        part.save(file, "PNG", compress_level=0)
         return file.getvalue()
+
+
+def _array_as_file(window: np.ndarray) -> bytes:
+    """A .npy file does not name its axes, so the bands of a narrow window could be taken for a side."""
+    if window.ndim == 2 or band_axis(window.shape) == 2:
+        return as_npy(window)
+    return _as_tiff(from_array(window, "YXS"))
 
 
 def _bands_last(values: Any, axes: str = "QYX") -> Any:
@@ -124,7 +150,7 @@ def _shape_if_windowed(series: Any) -> tuple[int, int] | None:
         PHOTOMETRIC.YCBCR,
         COMPRESSION.JPEG,
     )
-    if not is_plain or len(series.shape) > 3 or page.imagedepth > 1:
+    if not is_plain or len(series.shape) > 3 or page.imagedepth > 1 or 1 < page.bitspersample < 8:
         return None
     bands = band_axis(series.shape, series.axes) if len(series.shape) == 3 else None
     height, width = (side for axis, side in enumerate(series.shape) if axis != bands)
@@ -148,7 +174,9 @@ def _from_segments(tiff: Any, frame: Any, rows: slice, columns: slice) -> np.nda
         index, top, left = (plane * down + row) * across + column, row * high, column * wide
         if count := frame.databytecounts[index]:  # A sparse file leaves out those without data.
             tiff.filehandle.seek(frame.dataoffsets[index])
-            segment = page.decode(tiff.filehandle.read(count), index, jpegtables=frame.jpegtables)[0][0]
+            encoded = tiff.filehandle.read(count)
+            tables = {"jpegtables": frame.jpegtables, "jpegheader": page.jpegheader}
+            segment = page.decode(encoded, index, **tables)[0][0]
             part = segment[
                 max(rows.start - top, 0) : rows.stop - top, max(columns.start - left, 0) : columns.stop - left
             ]
@@ -158,15 +186,21 @@ def _from_segments(tiff: Any, frame: Any, rows: slice, columns: slice) -> np.nda
     return found.reshape(*found.shape[:2], -1)
 
 
-def _as_tiff(raster: Raster, palette: np.ndarray | None = None) -> bytes:
-    extra = raster.bands - (3 if raster.is_colour else 1)
+def _as_tiff(raster: Raster, is_premultiplied: bool = False) -> bytes:
+    values = raster.values
+    if values.dtype == bool and raster.bands > 1:
+        values = values * np.uint8(255)
+    extra_sample = "unassalpha" if raster.has_alpha else "unspecified"
+    if is_premultiplied and raster.has_alpha and not np.isin(values[..., -1], (0, 255, 65535)).all():
+        extra_sample = "assocalpha"  # The two differ only where a pixel is partly transparent.
+    file = io.BytesIO()
     tifffile.imwrite(
-        file := io.BytesIO(),
-        raster.values[..., 0] if raster.bands == 1 else raster.values,
-        photometric="rgb" if raster.is_colour else "minisblack" if palette is None else "palette",
+        file,
+        values[..., 0] if raster.bands == 1 else values,
+        photometric="rgb" if raster.is_colour else "minisblack" if raster.palette is None else "palette",
         planarconfig="contig" if raster.bands > 1 else None,
-        extrasamples=["unassalpha" if raster.has_alpha else "unspecified"] * extra or None,
-        colormap=palette,
+        extrasamples=[extra_sample] * (raster.bands - (3 if raster.is_colour else 1)) or None,
+        colormap=raster.palette,
         extratags=[] if raster.nodata is None else [(GDAL_NODATA, "s", 0, repr(raster.nodata), False)],
         metadata=None,
     )

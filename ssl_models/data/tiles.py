@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,10 @@ class TileStore:
         self.counts = self._grids.prod(1)
         self._firsts = self.counts.cumsum() - self.counts
         self._last: tuple[int, Scene] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker is not sent the scene that was read last, which may be decoded whole."""
+        return {**vars(self), "_last": None}
 
     def scenes_of(self, rows: Rows) -> Rows:
         return self._firsts.searchsorted(rows, side="right") - 1

@@ -1,5 +1,6 @@
 """Scientific images, written by the libraries that users write them with."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,12 @@ def with_noise(pixels, bands, at, seed=0):
     values = np.random.default_rng(seed).integers(900, 1100, (*pixels.shape, bands)).astype(np.uint16)
     values[..., at] = pixels.astype(np.uint16) * 12
     return values
+
+
+def tiff(values, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, **options)
+    return file.getvalue()
 
 
 def write_tiff(file, values, nodata=None, **options):
