@@ -16,6 +16,7 @@ from ssl_models.config.command_line import parse_flags
 from ssl_models.config.fields import refuse_unused, require_range
 from ssl_models.console import is_main_process
 from ssl_models.errors import UserError
+from ssl_models.preprocessing import Crop
 from ssl_models.training.command import run_command
 
 
@@ -42,6 +43,10 @@ class ExportConfig:
     output_stride: int | None = None
     """Export the same weights at this stride, such as 32 for a library that cannot dilate. Unset: as trained."""
 
+    crop: Crop | None = None
+    """The export's preprocessing takes the whole of each image, resized to a square, or its centre. Unset: the choice
+    that --weights or --output-dir keep, else whole."""
+
     check: bool = True
     """Compare the library's features with ours, if it is installed."""
 
@@ -57,6 +62,8 @@ class ExportConfig:
         else:
             for name in ("network", "output_stride"):
                 refuse_unused(self, name, "--no-whole-network")
+        if self.crop is not None and (self.whole_network or self.format in ("detectron2", "mmdetection")):
+            raise UserError("--crop has no effect on this export, which takes whole images of any size. Leave it out.")
         if (size := self.image_size) is not None and (len(size) not in (1, 2) or not all(0 < x <= 8192 for x in size)):
             raise UserError(f"--image-size is {' '.join(map(str, size))}; give one or two numbers, up to 8,192.")
         if not self.check:
@@ -72,7 +79,7 @@ def main(config: ExportConfig) -> None:
     if config.whole_network:
         return export_network(config.weights, folder, config.image_size, config.check, config.check_with)
     trained = open_trained(config.weights, config.network, config.output_stride)
-    write_export(trained, config.format, folder, config.check, config.check_with)
+    write_export(trained, config.format, folder, config.check, config.check_with, config.crop)
 
 
 if __name__ == "__main__" and is_main_process():

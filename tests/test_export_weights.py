@@ -109,17 +109,19 @@ def test_onnx_takes_other_batches_and_names_no_path(tmp_path, spec, shape):
     assert b"site-packages" not in (tmp_path / "moved" / "model.onnx").read_bytes()
 
 
-def test_transformers_processor_crops_as_we_do(tmp_path):
+@pytest.mark.parametrize("crop", ["whole", "centre"])
+def test_transformers_processor_crops_as_we_do(tmp_path, crop):
     from transformers import AutoImageProcessor
 
     export(tmp_path, BackboneSpec(name="resnet18"))
     trained = open_trained(str(tmp_path), network=None, output_stride=None)
     pixels = replace(trained.description.preprocessing, crop_share=0.8)
     trained = replace(trained, description=replace(trained.description, preprocessing=pixels))
-    write_export(trained, "transformers", tmp_path / "out", check=False, python=None)
+    write_export(trained, "transformers", tmp_path / "out", check=False, python=None, crop=crop)
     image = picture(0, 140, 100)
     theirs = AutoImageProcessor.from_pretrained(tmp_path / "out")(image, return_tensors="pt")["pixel_values"][0]
-    assert (theirs - replace(ssl_models.load(tmp_path).preprocess, preprocessing=pixels)(image)).abs().mean() < 0.01
+    ours = replace(ssl_models.load(tmp_path).preprocess, preprocessing=pixels)(image, crop)
+    assert (theirs - ours).abs().mean() < 0.01
 
 
 def test_segmentation_models_pytorch_takes_both_folders(resnet_run, tmp_path):

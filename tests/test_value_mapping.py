@@ -118,7 +118,7 @@ def test_weights_keep_their_mapping_and_refuse_other_files(images, tmp_path):
     known = fitted(write_rasters(tmp_path / "a", 4, lambda x: x * np.uint16(4)))
     known = Preprocessing.from_json(known.to_json())
     brighter = write_rasters(tmp_path / "b", 4, lambda x: x * np.float32(8))
-    assert fitted(brighter, known) == known
+    assert fitted(write_rasters(tmp_path / "c", 4, lambda x: x * np.float32(3)), known) == known
     ends = 2 * known.values.low[0], 2 * known.values.high[0]
     stretched = fitted(brighter, known, value_range=ends)
     torch.testing.assert_close(inputs(stretched, brighter), inputs(known, tmp_path / "a"))
@@ -126,8 +126,8 @@ def test_weights_keep_their_mapping_and_refuse_other_files(images, tmp_path):
         fitted(images, known)
 
 
-@pytest.mark.parametrize("odd", [with_noise(grey(0), 6, 0), with_noise(grey(0), 5, 0).astype(np.float32), grey(0)])
-def test_files_that_disagree_are_named(tmp_path, odd):
+@pytest.mark.parametrize("odd", [with_noise(grey(0), 6, 0), grey(0)])
+def test_files_with_other_bands_are_named(tmp_path, odd):
     values = fitted(write_rasters(tmp_path, 6)).values
     write_tiff(tmp_path / "zebra" / "odd.tif", odd)
     with pytest.raises(UserError, match=r"\d\.tif has 5 bands of uint16, and .*odd\.tif has"):
@@ -136,21 +136,26 @@ def test_files_that_disagree_are_named(tmp_path, odd):
         opened(tmp_path).read_as(values).decode(6, 64)
 
 
-def test_photos_stay_photos_beside_a_stray_file_or_when_asked(images, tmp_path, caplog):
+def test_the_same_values_in_another_type_share_the_mapping(tmp_path):
+    for name, dtype in (("a", np.uint16), ("b", np.float32)):
+        write_rasters(tmp_path / name, 3, lambda x, dtype=dtype: with_noise(x, 5, 3).astype(dtype))
+    preprocessing = fitted(tmp_path)
+    assert not preprocessing.values.scales_each_file
+    torch.testing.assert_close(*inputs(preprocessing, tmp_path).chunk(2))
+
+
+def test_photos_stay_photos_beside_a_stray_file_or_when_asked(images, tmp_path):
     assert fitted(images) == WHOLE
     write_tiff(write_images(tmp_path / "mixed", 2) / "scan.tif", grey(0) * np.uint16(3))
     assert fitted(tmp_path / "mixed") == WHOLE
-    assert "scan.tif has 1 band of uint16" in caplog.text
-    assert fitted(write_rasters(tmp_path / "deep", 2, np.float32), as_photos=True) == WHOLE
+    assert fitted(write_rasters(tmp_path / "deep", 2, np.float32), as_photos=True).values is None
 
 
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [({}, None), ({"value_range": (0, 50)}, "heavily clipped"), ({"std": (1e5,)}, "nearly constant")],
-)
-def test_warnings(tmp_path, caplog, settings, words):
-    fitted(write_rasters(tmp_path, 4, np.float32), **settings)
-    assert [words in x.message for x in caplog.records if x.levelname == "WARNING"] == [True] * bool(words)
+def test_a_given_window_may_clip_much_and_a_deviation_that_hides_everything_is_refused(tmp_path):
+    folder = write_rasters(tmp_path, 4, np.float32)
+    assert fitted(folder, value_range=(0, 50)).values.high == (50,)
+    with pytest.raises(UserError, match=r"nearly constant.*--std"):
+        fitted(folder, std=(1e5,))
 
 
 @pytest.mark.slow

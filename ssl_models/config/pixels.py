@@ -29,6 +29,11 @@ class PixelsConfig:
     """The three channels are red, green and blue, so pictures show them so, and pretraining may change their hue.
     Unset: as the files say."""
 
+    # These two are free because a resume compares the mapping that follows from them.
+    scale_each_file: bool | None = field(default=None, metadata=FREE)
+    """Stretch each file's own range to the input's, as MRI needs. Unset: as the weights do; else for embedding, and
+    elsewhere if the files are on different scales."""
+
     as_photos: bool = field(default=False, metadata=FREE)
     """Read every file as the 8-bit RGB picture that a viewer shows, whatever it stores."""
 
@@ -43,8 +48,13 @@ class PixelsConfig:
         if self.nodata is not None and not abs(self.nodata) <= 1e30:
             raise UserError("NaN, infinity and values beyond 1e30 always count as no data. Leave out --nodata.")
         if self.as_photos and self.maps_values:
-            raise UserError("--as-photos leaves no use for --bands, --value-range, --nodata or --colour.")
+            raise UserError(
+                "--as-photos leaves no use for --bands, --value-range, --nodata, --colour or --scale-each-file."
+            )
+        if self.scale_each_file and self.value_range:
+            raise UserError("--value-range gives all files one range. Leave out either it or --scale-each-file.")
 
     @property
     def maps_values(self) -> bool:
-        return bool(self.bands or self.value_range) or self.nodata is not None or self.colour is not None
+        choices = (self.nodata, self.colour, self.scale_each_file)
+        return bool(self.bands or self.value_range) or any(choice is not None for choice in choices)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ssl_models.data.levels import Decoded
+from ssl_models.data.levels import Decoded, gives_levels
 from ssl_models.preprocessing import ValueMap
 
 READ_AHEAD = 2
@@ -55,6 +55,8 @@ class ImageBatch(Batch):
     channels: int = 3
     dtype: torch.dtype = torch.uint8
     """Of a value in `pixels`: int16 for `Levels`."""
+    checksums: list[int] = field(default_factory=list)
+    """Of each image's bytes, from a reader that notes them."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -104,7 +106,8 @@ class BatchPacker:
 
     def __init__(self, side: int, values: ValueMap | None = None, in_turns: bool = False) -> None:
         self.side, self.values = side, values
-        self._channels, self._dtype = (len(values.bands), torch.int16) if values else (3, torch.uint8)
+        self._channels = len(values.bands) if values else 3
+        self._dtype = torch.int16 if gives_levels(values) else torch.uint8
         self._pixels = Outbox(in_turns)
         self._sizes: list[tuple[int, int]] = []
 

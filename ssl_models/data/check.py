@@ -100,9 +100,9 @@ def run_checks(
         if checks.unit == "images":
             first = opened[next((name for name in names if "train" in name.lower()), names[0])]
             preprocessing = fit_to_data(Preprocessing(image_size=SIDE), first, data.pixels, shows_channels=False)
-            opened = {name: own.read_as(preprocessing.values) for name, own in opened.items()}
+            opened = {name: own.read_as(preprocessing.reading) for name, own in opened.items()}
             if sheet:
-                draw_sheet(first.read_as(preprocessing.values), preprocessing, sheet)
+                draw_sheet(first, preprocessing, sheet)
     unit, parts = checks.unit, list(opened.values())
     found = {x: (own, inspect_all(partial(checks.inspect, own), len(own), workers, unit)) for x, own in opened.items()}
     reports, copies = dict[str, Report](), find_copies(found)

@@ -38,7 +38,7 @@ def check_sheet(file: Path | None) -> None:
 def draw_sheet(images: Images, preprocessing: Preprocessing, file: Path) -> None:
     """A row for each of a few images: the image, four random views and, unless it is in colour, each channel."""
     chosen = permutation(len(images), Purpose.SUBSET)[:_ROWS].astype(np.int64)
-    batch = BatchReader(images, canvas_for(SIDE), replace=False)[chosen, chosen]
+    batch = BatchReader(images.read_as(preprocessing.reading), canvas_for(SIDE), replace=False)[chosen, chosen]
     if isinstance(batch, UserError) or not len(batch):
         return
     pair, centre = two_views(AugmentationConfig(), SIDE, (0.2, 1)), CentreView(preprocessing)

@@ -79,7 +79,7 @@ class JpegReader(BatchReader):
 
     def read(self, index: int) -> Jpeg | Decoded:
         content = self.images.read(index)
-        return as_plain_jpeg(content, self.packer.side) or decode_as(content, None, self.packer.side)[0]
+        return as_plain_jpeg(content, self.packer.side) or decode_as(content, self.images.values, self.packer.side)[0]
 
     def add(self, decoded: Jpeg | Decoded, key: int) -> None:
         if isinstance(decoded, Jpeg):

@@ -10,13 +10,12 @@ from PIL import Image
 from torch import Tensor
 
 from ssl_models.data.decode import BrokenImage, decode, fitted_size, prepare
-from ssl_models.data.rasters import NPY, Raster, form, is_dicom, is_tiff, read_raster
-from ssl_models.preprocessing import ValueMap
+from ssl_models.data.rasters import NPY, Raster, form, is_dicom, is_photo, is_tiff, read_raster
+from ssl_models.data.shares import as_picture, for_one_file, linear_shares, misfit
+from ssl_models.preprocessing import AS_A_VIEWER, ValueMap
 
 TOP_LEVEL = 32767
 """The largest int16. torch can do little with uint16."""
-LARGEST_VALUE = 1e30
-"""Beyond it lie only the markers for no data, such as the lowest float."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,17 @@ def in_0_to_255(pixels: Tensor, dtype: torch.dtype) -> Tensor:
     return floats * (255 / TOP_LEVEL) if pixels.dtype == torch.int16 else floats
 
 
+def gives_levels(values: ValueMap | None) -> bool:
+    """Whether files that are read so become `Levels`, and not 8-bit RGB."""
+    return values not in (None, AS_A_VIEWER)
+
+
 def decode_as(
     content: bytes, values: ValueMap | None, longest: int, exact: bool = False
 ) -> tuple[Decoded, tuple[int, int]]:
-    """As `decode`. Without `values`, the file is read as a photo."""
-    if values is None and not content.startswith(NPY) and not is_dicom(content):
+    """As `decode`. Without `values`, any file becomes a photo that keeps its content."""
+    is_viewed = values == AS_A_VIEWER or (values is None and is_photo(content))
+    if is_viewed and not content.startswith(NPY) and not is_dicom(content):
         try:
             return decode(content, longest, exact)
         except BrokenImage as error:
@@ -70,55 +75,25 @@ def decode_as(
             if raster is None:
                 raise error from None
     else:
-        raster = read_raster(content)
+        raster = read_raster(content, first_colour_frame=values == AS_A_VIEWER)
     return from_raster(raster, values, longest), (raster.values.shape[1], raster.values.shape[0])
 
 
 def from_raster(raster: Raster, values: ValueMap | None, longest: int) -> Decoded:
-    if values is None:
-        if not raster.is_photo:
-            raise BrokenImage(f"it has {form(raster.kind, raster.bands)}, and 8-bit photos are expected")
-        return prepare(Image.fromarray(raster.values[..., 0] if raster.bands == 1 else raster.values), longest)
+    raster = raster.in_colours()
+    if values is None or not gives_levels(values):
+        if raster.is_photo:
+            return prepare(Image.fromarray(raster.values[..., 0] if raster.bands == 1 else raster.values), longest)
+        if values is None:
+            return prepare(Image.fromarray(as_picture(raster)), longest)
+        raise BrokenImage(f"it has {form(raster.kind, raster.bands)}, which no viewer shows; give --scale-each-file")
     if problem := misfit(raster, values):
         raise BrokenImage(f"it {problem}")
+    raster, values = for_one_file(raster, values)
     size = raster.values.shape[1], raster.values.shape[0]
     if max(size) <= longest:
-        return Levels((shares(raster, values) * TOP_LEVEL + 0.5).astype(np.int16))
-    bands = (Image.fromarray(shares(raster, values, slice(at, at + 1))[..., 0]) for at in range(len(values.bands)))
-    small = [x.resize(fitted_size(size, longest), Image.Resampling.HAMMING, reducing_gap=3) for x in bands]
+        return Levels((linear_shares(raster, values) * TOP_LEVEL + 0.5).astype(np.int16))
+    bands = (linear_shares(raster, values, slice(at, at + 1))[..., 0] for at in range(len(values.bands)))
+    small_size = fitted_size(size, longest)
+    small = [Image.fromarray(band).resize(small_size, Image.Resampling.HAMMING, reducing_gap=3) for band in bands]
     return Levels((np.dstack(list(map(np.asarray, small))).clip(0, 1) * TOP_LEVEL + 0.5).astype(np.int16))
-
-
-def misfit(raster: Raster, values: ValueMap) -> str | None:
-    """Continues a sentence about the file. Trained weights take any type, unless only one of the two is 8-bit."""
-    is_same_scale = (
-        raster.kind == values.kind if values.example else (raster.kind == "uint8") == (values.kind == "uint8")
-    )
-    if is_same_scale and raster.bands == values.stored_bands:
-        return None
-    other = f"{values.example} has" if values.example else "the weights were trained on"
-    return f"has {form(raster.kind, raster.bands)}, and {other} {form(values.kind, values.stored_bands)}"
-
-
-def known_values(raster: Raster, bands: tuple[int, ...], nodata: float | None, has_opacity: bool) -> np.ndarray:
-    """A copy of those bands, counted from 1, as floats with NaN where there are no data."""
-    stored = raster.values if bands == tuple(range(1, raster.bands + 1)) else raster.values[..., np.subtract(bands, 1)]
-    values = stored.astype(np.result_type(stored.dtype, np.float32), order="C")
-    if raster.kind == "float":
-        values[np.abs(values) > LARGEST_VALUE] = np.nan
-    for marker in (raster.nodata, nodata):
-        if marker is not None and abs(marker) <= LARGEST_VALUE:
-            values[values == marker] = np.nan
-    if has_opacity:
-        values[raster.values[..., -1] == 0] = np.nan
-    return values
-
-
-def shares(raster: Raster, values: ValueMap, channels: slice = slice(None)) -> np.ndarray:
-    """(H, W, channels) float32 in 0..1. Where there are no data, it holds the channel's mean."""
-    found = known_values(raster, values.bands[channels], values.nodata, values.has_opacity)
-    low, high, mean = (np.array(x[channels], found.dtype) for x in (values.low, values.high, values.mean))
-    np.copyto(found, mean, where=np.isnan(found))
-    found -= low
-    found /= high - low
-    return found.clip(0, 1, out=found).astype(np.float32, copy=False)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
+from typing import get_args
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from ssl_models.data.batches import BatchPacker, ImageBatch
 from ssl_models.data.decode import BrokenImage, prepare
 from ssl_models.data.folders import read_file
 from ssl_models.data.levels import Decoded, decode_as, from_raster
-from ssl_models.data.rasters import from_array
+from ssl_models.data.rasters import from_array, from_pillow
 from ssl_models.data.views import CentreView
 from ssl_models.errors import UserError
-from ssl_models.preprocessing import Preprocessing, ValueMap, canvas_for
+from ssl_models.preprocessing import AS_A_VIEWER, Crop, Preprocessing, ValueMap, canvas_for
 
 ImageLike = Image.Image | np.ndarray | str | PathLike[str]
 
@@ -37,7 +38,7 @@ def pack_images(
     """
     if keys is not None and len(keys) != len(images):
         raise UserError(f"keys has {len(keys)} values, for {len(images)} images. Give one for each.")
-    packer = BatchPacker(side, preprocessing.values if preprocessing else None)
+    packer = BatchPacker(side, preprocessing.reading if preprocessing else None)
     for image in images:
         try:
             packer.add(_decoded(image, packer.values, side))
@@ -49,19 +50,28 @@ def pack_images(
 
 
 def _decoded(image: ImageLike, values: ValueMap | None, side: int) -> Decoded:
-    if isinstance(image, Image.Image) and values is None:
-        return prepare(image.copy(), side)
-    if isinstance(image, Image.Image | np.ndarray):
-        return from_raster(from_array(np.asarray(image)), values, side)
+    if isinstance(image, Image.Image):
+        is_deep = image.mode.startswith(("I", "F"))
+        if values == AS_A_VIEWER or (values is None and not is_deep):
+            return prepare(image.copy(), side)
+        return from_raster(from_pillow(image), values, side)
+    if isinstance(image, np.ndarray):
+        return from_raster(from_array(image), values, side)
     return decode_as(read_file(fspath(image)), values, side)[0]
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """A Pillow image, an array or a file -> (channels, S, S), exactly as scoring and embedding prepare it."""
+    """A Pillow image, an array or a file -> (channels, S, S), as the weights say.
+
+    With a `crop`, it is exactly what scoring and embedding prepare with that --crop.
+    """
 
     preprocessing: Preprocessing
 
-    def __call__(self, image: ImageLike) -> Tensor:
-        batch = pack_images([image], canvas_for(self.preprocessing.image_size), [0], self.preprocessing)
-        return CentreView(self.preprocessing)(batch)[0].contiguous()
+    def __call__(self, image: ImageLike, crop: Crop | None = None) -> Tensor:
+        if crop not in (None, *get_args(Crop)):
+            raise UserError(f"crop is {crop!r}; it must be 'whole' or 'centre'.")
+        preprocessing = self.preprocessing if crop is None else self.preprocessing.with_crop(crop)
+        batch = pack_images([image], canvas_for(preprocessing.image_size), [0], preprocessing)
+        return CentreView(preprocessing)(batch)[0].contiguous()

@@ -11,6 +11,8 @@ from ssl_models.data.images import Images
 from ssl_models.data.levels import array_of, decode_as
 from ssl_models.data.randomness import Purpose, hash_keys, permutation
 from ssl_models.data.rasters import Raster, is_photo, read_raster
+from ssl_models.data.shares import is_shown_well
+from ssl_models.data.tiles import TileStore
 
 _GLANCED_AT, _FEWEST_FILES, _MOST_FILES = 64, 8, 256
 _MOST_VALUES_READ, _MOST_VALUES_KEPT, _PIXELS_OF_A_FILE = 1 << 28, 1 << 23, 4096
@@ -24,6 +26,8 @@ class Seen(NamedTuple):
     is_photo: bool
     is_viewable: bool
     """Whether a viewer shows it well, as it does a 16-bit picture that uses the whole range."""
+    scene: int
+    """The same for all tiles of one file."""
 
 
 def _contents(images: Images, most: int) -> Iterator[tuple[int, bytes]]:
@@ -46,19 +50,28 @@ def sample_values(images: Images) -> Iterator[Seen]:
     files, read = 0, 0
     for index, content in _contents(images, _MOST_FILES):
         with suppress(BrokenImage):
-            whole, photo = read_raster(content), is_photo(content)
+            whole = read_raster(content).in_colours()
+            photo = is_photo(content)
             few = whole._replace(values=_some_pixels(whole.values, index))
-            yield Seen(images.name(index), few, max(whole.values.shape[:2]), photo, photo or _fills_its_type(few))
-            files, read = files + 1, read + whole.values.size
+            is_viewable = photo or (few.is_picture and is_shown_well(few))
+            yield Seen(images.name(index), few, max(whole.values.shape[:2]), photo, is_viewable, _scene(images, index))
+            files += 1
+            read += whole.values.size
         if files >= _FEWEST_FILES and read > _MOST_VALUES_READ:
             return
 
 
 def sample_photos(images: Images) -> Iterator[Seen]:
+    """`images` must be read as 8-bit RGB."""
     for index, content in _contents(images, 2 * _FEWEST_FILES):
         with suppress(BrokenImage):
-            image, size = decode_as(content, None, 64)
-            yield Seen(images.name(index), Raster(_some_pixels(array_of(image), index)), max(size), True, True)
+            image, size = decode_as(content, images.values, 64)
+            few = Raster(_some_pixels(array_of(image), index))
+            yield Seen(images.name(index), few, max(size), True, True, _scene(images, index))
+
+
+def _scene(images: Images, index: int) -> int:
+    return int(images.store.scenes_of(images.rows[index])) if isinstance(images.store, TileStore) else index
 
 
 def _some_pixels(values: np.ndarray, index: int) -> np.ndarray:
@@ -66,11 +79,3 @@ def _some_pixels(values: np.ndarray, index: int) -> np.ndarray:
     count = min(_PIXELS_OF_A_FILE, _MOST_VALUES_KEPT // (_MOST_FILES * bands))
     places = np.arange(height * width) if height * width <= count else hash_keys(index, np.arange(count))
     return values[places[:, None] // width % height, np.minimum(places[:, None] % width + (0, 1), width - 1)]
-
-
-def _fills_its_type(raster: Raster) -> bool:
-    low, high = raster.values.min(), raster.values.max()
-    if raster.kind == "float":
-        return raster.bands == 1 and bool(low >= 0 and 0.25 < high <= 1)
-    is_picture = raster.bands - raster.has_alpha == (3 if raster.is_colour else 1)
-    return is_picture and raster.kind in ("uint8", "uint16") and bool(4 * int(high) > np.iinfo(raster.kind).max)

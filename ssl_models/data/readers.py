@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,8 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from ssl_models.data.batches import BatchPacker, ImageBatch
 from ssl_models.data.broken import FATAL
 from ssl_models.data.decode import BrokenImage
-from ssl_models.data.images import Images, Rows
-from ssl_models.data.levels import decode_as
+from ssl_models.data.images import Images, Rows, checksum
+from ssl_models.data.levels import Decoded, decode_as
 from ssl_models.data.randomness import Purpose, hash_keys
 from ssl_models.distributed import process_count, process_index
 from ssl_models.errors import UserError
@@ -78,6 +79,32 @@ class BatchReader(Dataset[ImageBatch | UserError]):
             except UserError as error:
                 broken[FATAL] = str(error)
         return images if len(images) == len(sample) else []
+
+
+class ChecksumReader(BatchReader):
+    """Also notes the checksum of the very bytes that it decodes."""
+
+    def __init__(self, images: Images, side: int) -> None:
+        super().__init__(images, side, replace=False)
+        self._checksums: list[int] = []
+
+    def read(self, index: int) -> tuple[Decoded, int]:
+        content = self.images.read(index)
+        return decode_as(content, self.images.values, self.packer.side)[0], checksum_number(content)
+
+    def add(self, decoded: tuple[Decoded, int], key: int) -> None:
+        self.packer.add(decoded[0])
+        self._checksums.append(decoded[1])
+
+    def finish(self, keys: list[int], indices: list[int], broken: dict[str, str]) -> ImageBatch:
+        batch = dataclasses.replace(super().finish(keys, indices, broken), checksums=self._checksums)
+        self._checksums = []
+        return batch
+
+
+def checksum_number(content: bytes) -> int:
+    """Return a checksum that fits an int64, and is not negative."""
+    return int(checksum(content) or "0", 16) >> 1
 
 
 class StreamReader(IterableDataset[ImageBatch | UserError]):

@@ -19,6 +19,7 @@ from ssl_models.data.fingerprints import fingerprint
 from ssl_models.data.holdout import FOR_PRETRAINING, HoldOut, choose_groups, choose_identities
 from ssl_models.data.identities import IdentityPairs, PairRule, has_company, require_identities
 from ssl_models.data.images import UNLABELLED, Images
+from ssl_models.data.levels import gives_levels
 from ssl_models.data.loader import load_batches
 from ssl_models.data.locating import short_name
 from ssl_models.data.randomness import Purpose, permutation
@@ -85,7 +86,7 @@ class TrainingData:
         return "images" if self.pairs is None else "pairs"
 
     def read_as(self, values: ValueMap | None) -> Self:
-        if values and self.decodes_on_device:
+        if gives_levels(values) and self.decodes_on_device:
             raise UserError("--decode-on-device takes only 8-bit photos as they are. Leave it out.")
         return replace(
             self, train=self.train.read_as(values), evaluation=self.evaluation and self.evaluation.read_as(values)

@@ -8,21 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from ssl_models.errors import UserError
+from ssl_models.exports.preparing import preparing_code
 from ssl_models.nn.backbones import check_stride
 from ssl_models.nn.features import pools_a_map
-from ssl_models.preprocessing import ValueMap
+from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import TEACHER_PREFIX, Description, on_cpu, with_prefix
 from ssl_models.weights.loading import build_backbone
 from ssl_models.weights.start import read_described
-
-_PHOTO = "rgb = np.random.default_rng(0).integers(0, 256, {shape}, np.uint8)  # Your image."
-_MAPPING = """
-low, high, mean = np.array([{low}, {high}, {mean}])
-stored = np.random.default_rng(0).uniform(min(low), max(high), {shape})  # Your image as stored, with its bands last.
-values = stored[..., {bands}]
-values = np.where((abs(values) <= 1e30){marked}{opaque}, values, mean)  # Treat a file's own no-data value so too.
-levels = (255 * ((values - low) / (high - low)).clip(0, 1)).astype(np.float32)
-"""
 
 
 @dataclass(frozen=True)
@@ -70,23 +62,24 @@ class Export:
     """What its users must know. They are printed, and stored in the example and the record."""
     why_unchecked: str | None = None
     """Set where no fresh interpreter can run the snippet."""
+    fits_image: bool = False
+    """Whether the snippet crops and resizes its image for the network, which needs Pillow."""
 
-    def snippet(self, folder: str, values: ValueMap | None = None, folder_imports: str = "") -> str:
-        """`folder` is a Python expression. With `values`, it starts from `stored`, a file's own values."""
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """All that must be installed for the snippet."""
+        return (*self.needs, "PIL") if self.fits_image else self.needs
+
+    def snippet(self, folder: str, preprocessing: Preprocessing, folder_imports: str = "") -> str:
+        """`folder` is a Python expression. For a mapping of values, it starts from `stored`, a file's own values."""
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
-        if values is None:
-            image = _PHOTO.format(shape=(*size, 3))
-        else:
-            image = _MAPPING.format(
-                **{name: list(getattr(values, name)) for name in ("low", "high", "mean")},
-                shape=(*size, values.stored_bands),
-                bands=[band - 1 for band in values.bands],
-                marked="" if values.nodata is None else f" & (values != {values.nodata})",
-                opaque=" & (stored[..., -1:] != 0)" * values.has_opacity,
-            )
-        code = self.code.strip() if values is None else re.sub(r"(?<![\w'])rgb\b", "levels", self.code.strip())
+        code = self.code.strip()
+        if preprocessing.values:
+            code = re.sub(r"(?<![\w'])rgb\b", "levels", code)
         imports = f"{folder_imports}import numpy as np\n{self.imports.strip()}"
-        return f"{imports}\n\nfolder = {folder}\n{image.strip()}\n{code}\n"
+        if self.fits_image:
+            imports += "\nfrom PIL import Image"
+        return f"{imports}\n\nfolder = {folder}\n{preparing_code(preprocessing, size, self.fits_image)}\n{code}\n"
 
 
 def open_trained(location: str, network: str | None, output_stride: int | None) -> Trained:

@@ -12,6 +12,9 @@ VALUE_MAP_FIELDS = ("kind", "stored_bands", "bands", "low", "high", "mean", "std
 
 def earlier_digest(tensors: Iterable[bytes], backbone: Mapping[str, Any], preprocessing: Mapping[str, Any]) -> str:
     """Return what format 1 stored for this network. `backbone` and `preprocessing` are as JSON holds them."""
+    values = preprocessing.get("values") or {}
+    if values.get("scales_each_file") or values.get("folds_bands"):
+        return ""  # Format 1 had no such network.
     optional = [name for name, usual in _OPTIONAL_BACKBONE_FIELDS.items() if backbone.get(name, usual) != usual]
     backbone_text = _fields_as_text(backbone, [*_BACKBONE_FIELDS, *optional])
     preprocessing_text = _fields_as_text(preprocessing, _PREPROCESSING_FIELDS)

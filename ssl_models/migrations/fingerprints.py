@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssl_models.migrations.digests import VALUE_MAP_FIELDS
+from ssl_models.preprocessing import AS_A_VIEWER
 
 Rows = NDArray[np.int64]
 
@@ -18,7 +19,7 @@ def earlier_fingerprint(
 ) -> str:
     """`values` are the fields of the images' mapping. `read` gives an image's bytes, or None if it is broken."""
     digest = hashlib.sha256(labels.tobytes() + sizes.tobytes())
-    if values is not None:
+    if values is not None and values["kind"] != AS_A_VIEWER.kind:
         digest.update(json.dumps([*(values[name] for name in VALUE_MAP_FIELDS), ""]).encode())
     for index in np.linspace(0, len(labels) - 1, min(len(labels), 64)).round().astype(int).tolist():
         content = read(index)

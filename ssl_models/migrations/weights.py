@@ -1,4 +1,4 @@
-"""The metadata of a `model.safetensors`."""
+"""The metadata of a `model.safetensors`, and the record of an export."""
 
 import json
 from collections.abc import Mapping
@@ -10,11 +10,17 @@ def upgrade_description(metadata: Mapping[str, str]) -> dict[str, Any]:
     description = json.loads(metadata["ssl_models"])
     if int(metadata["format_version"]) > 1:
         return description
+    preprocessing = {**description["preprocessing"], "crop": "centre"}
     if "kind" in metadata:
-        return {**description, "kind": metadata["kind"]}
+        return {**description, "kind": metadata["kind"], "preprocessing": preprocessing}
     # The releases that stored no kind also read every file as an 8-bit photo, so that is what these weights know.
-    preprocessing = {**description["preprocessing"], "as_photos": True}
+    preprocessing["as_photos"] = True
     return {**description, "kind": _kind_of(description.get("network", {})), "preprocessing": preprocessing}
+
+
+def crop_of_export(record: Mapping[str, Any]) -> str | None:
+    """Return the choice that an `export.json` was written with."""
+    return "centre" if record["format_version"] == 1 else record["preprocessing"].get("crop")
 
 
 def _kind_of(network: Mapping[str, Any]) -> str:

@@ -79,8 +79,10 @@ def _preprocessing(description: Description) -> str:
     own, stride = description.preprocessing, description.backbone.output_stride
     side = "each side of an image" if own.crop_mode == "squash" else "each image's shorter side"
     mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (own.mean, own.std))
+    is_whole = own.crop_mode == "squash" and own.crop_share == 1
+    part = "the whole image" if is_whole else f"the central {own.crop_share:.1%} of {side}"
     text = (
-        f"Take the central {own.crop_share:.1%} of {side}, and resize it to {own.image_size}x{own.image_size} "
+        f"Take {part}, and resize it to {own.image_size}x{own.image_size} "
         f"pixels ({own.interpolation}, antialiased). From its {'channels' if own.values else 'RGB values'} in 0..1, "
         f"subtract the mean ({mean}) and divide by the standard deviation ({std})."
     )
@@ -88,9 +90,11 @@ def _preprocessing(description: Description) -> str:
         ranges = ", ".join(
             f"{b} from {x} to {y}" for b, x, y in zip(values.bands, values.low, values.high, strict=True)
         )
+        scaling = "Each file is first scaled by its own range. " if values.scales_each_file else ""
         text = (
-            f"Its files have {values.stored_bands} band(s) of {values.kind}. The channels are these bands, counted "
-            f"from 1, each clipped and scaled to 0..1: {ranges}. A pixel without data takes its band's mean. "
+            f"Its files have {values.stored_bands or 'any number of'} band(s) of {values.kind}. {scaling}The channels "
+            f"are these bands, counted from 1, each clipped and scaled to 0..1: {ranges}. A pixel without data takes "
+            "its band's mean. "
             f"`preprocess` does all this, and timm's own transform does not.\n\n{text}"
         )
     if description.tile_size:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import timm
 import torch
-from timm.models import adapt_input_conv
+from timm.models import adapt_input_conv, get_arch_pretrained_cfgs
 from torch import Tensor, nn
 
 from ssl_models.config.shared import BackboneConfig
@@ -195,6 +195,23 @@ def choose_preprocessing(
     if name is None and known is not None and known.face_name is None:
         return Preprocessing.for_size(image_size).with_pixels_of(known)
     return Preprocessing.named(name or (known and known.face_name) or "imagenet", image_size)
+
+
+def refuse_unknown_normalisation(weights: StartingWeights, spec: BackboneSpec, flags: str) -> None:
+    """Refuse a file that says nothing of its images, unless all published weights of its network take ImageNet's.
+
+    `flags` names the ways to say it.
+    """
+    published = get_arch_pretrained_cfgs(spec.name).values()
+    ways = {(tuple(config.mean), tuple(config.std)) for config in published}
+    if weights.preprocessing is None and ways - {(Preprocessing.mean, Preprocessing.std)}:
+        known = "; ".join(
+            f"--mean {' '.join(map(str, mean))} --std {' '.join(map(str, std))}" for mean, std in sorted(ways)
+        )
+        raise UserError(
+            f"{weights.location} does not say how its images were normalised, and not all weights of {spec.name} take "
+            f"ImageNet's way. Give {flags}. The published ones take: {known}."
+        )
 
 
 def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Preprocessing, whole: bool = False) -> None:
