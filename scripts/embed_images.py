@@ -2,7 +2,7 @@
 
 accelerate launch scripts/embed_images.py --weights RUN --data FOLDER
 
-The same command again resumes a job that was stopped.
+The same command again resumes a job that was stopped, and embeds the files that have changed.
 """
 
 import sys

@@ -55,9 +55,8 @@ def test_a_timm_folder_brings_its_own_size_and_preprocessing(embed, tmp_path):
     timm.models.save_for_hf(theirs, tmp_path / "vit", safe_serialization=True)
     (tmp_path / "data").mkdir()
     picture(0, 260, 200).save(tmp_path / "data/a.png")
-    embed(
-        tmp_path / "out", f"--data {tmp_path}/data --weights {tmp_path}/vit --show-dense 1 --show-neighbours 2"
-    ).succeeded()
+    flags = f"--data {tmp_path}/data --weights {tmp_path}/vit --crop centre --show-dense 1 --show-neighbours 2"
+    embed(tmp_path / "out", flags).succeeded()
     theirs.reset_classifier(0)
     names, rows = read_embeddings(tmp_path / "out")
     assert_close(rows, with_timm(theirs, names))
@@ -82,7 +81,7 @@ def test_a_job_resumes_and_never_mixes_two(embed, images, tmp_path):
     whole, written = read_embeddings(out), (out / "embeddings-00000.safetensors").stat().st_mtime_ns
     for name in ("index.json", "embeddings-00001.json", "embeddings-00002.json", "embeddings-00002.safetensors"):
         (out / name).unlink()
-    assert "1 of 3 shard(s)" in embed(out, flags).succeeded().output
+    assert "already holds 60 of the 64" in embed(out, flags).succeeded().output
     assert (out / "embeddings-00000.safetensors").stat().st_mtime_ns == written
     assert torch.equal(read_embeddings(out)[1], whole[1])
     embed(out, f"{flags} --image-size 48").refused("other images, weights or settings")

@@ -275,7 +275,9 @@ def test_a_finished_probe_never_answers_for_other_weights(evaluate, labelled, tw
     save_file(tensors, tmp_path / "w.safetensors")
     flags = f"--protocol linear --data {labelled} --max-steps 1 --output-dir {tmp_path}/run"
     flags += f" --weights {tmp_path}/w.safetensors --backbone test_resnet --image-size 32"
-    assert "ImageNet's way is assumed" in evaluate(flags).succeeded().output
+    evaluate(flags).refused("does not say how its images were normalised", "--preprocessing imagenet")
+    flags += " --preprocessing imagenet"
+    evaluate(flags).succeeded()
     again = Forked("evaluate_backbone", ["--config", tmp_path / "run/config.yaml"]).wait().succeeded()
     assert "already finished" in again.output
     assert "linear_top1" in again.output

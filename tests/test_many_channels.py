@@ -12,14 +12,17 @@ from PIL import Image
 from support.files import assert_same_run, metrics, stored_state
 from support.methods import Trainer, method_named
 from support.processes import Forked
-from support.rasters import grey, with_noise, write_rasters, write_tiff
+from support.rasters import grey, opened, with_noise, write_rasters, write_tiff
 from support.release import STORED
 from support.transformers_models import save_transformers
 
 import ssl_models
 from ssl_models.config.fields import build
+from ssl_models.config.pixels import PixelsConfig
 from ssl_models.data.levels import Levels
 from ssl_models.data.own_loop import Preprocess
+from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.methods.distill.build import build_student
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.multitask.data.dense_images import Sample
@@ -86,7 +89,8 @@ def test_embedding_and_an_export_repeat_the_mapping(trained, tmp_path):
     run("export_weights", f"--weights {trained} --format timm --output-dir {tmp_path}/out").succeeded()
     names = runpy.run_path(tmp_path / "out/example.py")
     write_tiff(tmp_path / "new/a.tif", names["stored"].astype(np.float32))
-    _, embedded = ssl_models.embed(trained, tmp_path / "new", output_dir=tmp_path / "embedded", num_workers=0)
+    trained_range = np.column_stack([names["low"], names["high"]]).flatten().tolist()  # It clips the example's noise.
+    _, embedded = ssl_models.embed(trained, tmp_path / "new", value_range=trained_range, num_workers=0)
     torch.testing.assert_close(torch.as_tensor(embedded), names["features"].mean((2, 3)), atol=1e-3, rtol=1e-3)
     for name in ("transformers", "torchvision"):
         run("export_weights", f"--weights {trained} --format {name} --output-dir {tmp_path}/{name}").refused(
@@ -187,9 +191,12 @@ def test_labels_and_normals_follow_flips_and_turns(numbers, is_y_up):
     assert np.array_equal(found.labels, labels_of(found.image.values[..., 0]))
 
 
-def test_rgb_weights_are_spared_the_bands_of_noise(bands, resnet_run):
-    found = [ssl_models.embed(resnet_run, bands, num_workers=0, **own)[1] for own in ({}, {"bands": 4})]
-    assert torch.equal(*map(torch.as_tensor, found))
+def test_rgb_weights_are_spared_the_bands_of_noise(resnet_run, tmp_path):
+    noisy = write_rasters(tmp_path / "noisy", 4)
+    plain = write_rasters(tmp_path / "plain", 4, lambda x: x * np.uint16(12))
+    torch.testing.assert_close(*(ssl_models.embed(resnet_run, data, num_workers=0)[1] for data in (noisy, plain)))
+    scored = open_network(NetworkConfig(weights=str(resnet_run))).fitted_to(opened(noisy), PixelsConfig())
+    assert scored.description.preprocessing.values.bands == (4,)
 
 
 def test_an_adapted_teacher_passes_on_its_mapping(bands, trained):

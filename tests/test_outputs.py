@@ -190,15 +190,14 @@ def test_embeddings_follow_their_data_and_retry_what_failed(tmp_path):
 
     (tmp_path / "away").rename(tmp_path / "unmounted")
     moved = data.rename(tmp_path / "moved")
-    assert (
-        "2 of 2 shard(s)" in run("embed_images", f"{flags} --data {moved} --output-dir {moved}/out").succeeded().output
-    )
+    again = f"{flags} --data {moved} --output-dir {moved}/out"
+    assert "already holds 5 of the 6" in run("embed_images", again).succeeded().output
     names, rows = read_embeddings(moved / "out")
     assert names == sorted(map(str, moved.rglob("*.jpg")))
     assert json.loads((moved / "out/index.json").read_text())["unreadable"] == []
     torch.testing.assert_close(rows, read_embeddings(tmp_path / "whole")[1])
     picture(77).save(moved / "dog/001.jpg")
-    run("embed_images", f"{flags} --data {moved} --output-dir {moved}/out").refused("other images")
+    assert "and 1 of files that have changed" in run("embed_images", again).succeeded().output
 
 
 def test_a_video_is_stored_once_however_it_is_reached(tmp_path):

@@ -82,7 +82,7 @@ def test_starting_from_a_run_takes_its_form_and_fills_the_teacher(tmp_path):
         parameter.data += torch.randn_like(parameter)
     export_run(tmp_path, first.state_dict(), replace(description, preprocessing=PIXELS))
     model, description, _ = start(weights=str(tmp_path))
-    assert (description.backbone, description.preprocessing) == (spec, PIXELS)
+    assert (description.backbone, description.preprocessing) == (spec, PIXELS.with_crop("whole"))
     for name in ("backbone", "projector", "predictor", "teacher_backbone", "teacher_projector"):
         assert_close(getattr(model, name).state_dict(), getattr(first, name.removeprefix("teacher_")).state_dict())
 
@@ -94,7 +94,7 @@ def test_wrapper_prefixes_classifiers_and_teachers_do_not_matter(tmp_path, prefi
     save_file(
         {f"{prefix}fc.weight": torch.ones(9999, 96)} | {n: x.contiguous() for n, x in tensors.items()}, tmp_path / "w"
     )
-    model, _, _ = start(weights=str(tmp_path / "w"), backbone="test_resnet")
+    model, _, _ = start(weights=str(tmp_path / "w"), backbone="test_resnet", mean=(0.5,), std=(0.5,))
     assert_close(list(model.backbone.parameters()), list(student.parameters()))
 
 

@@ -9,6 +9,7 @@ from ssl_models.config.fields import FREE, build, refuse_unused, require_range
 from ssl_models.config.optimizer import ADAPTIVE, PretrainingOptimizerConfig
 from ssl_models.config.shared import BackboneConfig, TrainingConfig
 from ssl_models.errors import UserError
+from ssl_models.preprocessing import Crop
 
 _IN_AN_OPTIMIZERS_UNITS = ("learning_rate", "weight_decay", "lars_trust", "lars_clip")
 _OF_ADAPTING = ("freeze_batch_norm", "trained_blocks", "heads_first")
@@ -59,6 +60,10 @@ class MonitorConfig:
 
     knn_bank_size: int = 20_000
     """The most training images that k-NN compares them with."""
+
+    crop: Crop | None = None
+    """Score on the whole of each image, resized to a square, or on its centre. The weights keep this choice. Unset:
+    the one that --weights keep, else whole."""
 
     eval_batch_size: int = field(default=128, metadata=FREE)
     """Images that one device embeds at once."""

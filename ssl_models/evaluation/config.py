@@ -112,9 +112,8 @@ class MasksConfig:
     """A file with the classes' names, and their numbers or colours; or cityscapes, voc, camvid or none. Unset: the one
     among the data."""
 
-    ignore_value: int | None = None
-    """Pixels of this value have no class; with -1, no value from 0 up is ignored. Unset: 255, unless the masks or
-    their table show that it is a class."""
+    ignore_value: int = 255
+    """Pixels of this value have no class. For masks of 0 and 255, give -1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +168,7 @@ _PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("neighbours", "temperature"), ("knn",)),
     **dict.fromkeys(("streaming", "eval_every_steps"), ()),
     "features": ("knn", "quick_probe", "identities"),
+    "crop": (*_BY_CLASS, "identities"),
     "tile_size": (*_BY_CLASS, "identities"),
     "label_column": (*_BY_CLASS, "identities"),
     "probe_rates": ("quick_probe", "dense"),

@@ -68,7 +68,12 @@ class EmbeddedImages:
     def _source(self) -> tuple[Images | None, dict[str, int]]:
         """The embedded data, opened again, and the place of each name in it."""
         location = self._index["data"]
-        config = DataConfig(data=location, image_column=self._index.get("image_column"))
+        config = DataConfig(
+            data=location,
+            image_column=self._index.get("image_column"),
+            name_pattern=self._index.get("name_pattern"),
+            exclude=tuple(self._index.get("exclude", ())),
+        )
         try:
             with quietly():
                 images = every_image(open_source(location, config))

@@ -15,6 +15,7 @@ from ssl_models.config.pixels import PixelsConfig
 from ssl_models.console import quietly
 from ssl_models.data.batches import ImageBatch
 from ssl_models.data.broken import BrokenFiles
+from ssl_models.data.fixed_mapping import fit_to_flags
 from ssl_models.data.images import Images, Rows
 from ssl_models.data.loader import Loading
 from ssl_models.data.value_survey import fit_to_data
@@ -48,24 +49,41 @@ class Network:
     description: Description
     config: NetworkConfig
     """With its unset settings filled in."""
+    bare_weights: start.StartingWeights | None = None
+    """Set, without their tensors, for weights that do not say how to prepare images."""
 
-    def fitted_to(self, images: Images, pixels: PixelsConfig) -> "Network":
-        """Itself, or for data that need another input, the same weights with that. All processes call it."""
-        usual, is_trained = self.description.preprocessing, self.config.weights is not None
-        fitted = fit_to_data(usual, images, pixels, drops_noise=is_trained)
-        if fitted.channels == usual.channels:
-            return replace(self, description=replace(self.description, preprocessing=fitted))
+    def fitted_to(self, images: Images, pixels: PixelsConfig, has_begun: bool = False) -> "Network":
+        """Return it with the input that these images need, which it is to learn from. All processes call it."""
+        self._require_normalisation(pixels, has_begun)
+        is_trained = self.config.weights is not None
+        usual = self.description.preprocessing
+        return self._taking(fit_to_data(usual, images, pixels, drops_noise=is_trained, has_begun=has_begun))
+
+    def for_embedding(self, images: Images, pixels: PixelsConfig) -> "Network":
+        """Return it with an input that the images have no part in. All processes call it."""
+        self._require_normalisation(pixels, has_begun=False)
+        return self._taking(fit_to_flags(self.description.preprocessing, images, pixels))
+
+    def _require_normalisation(self, pixels: PixelsConfig, has_begun: bool) -> None:
+        is_given = self.config.preprocessing is not None or bool(pixels.mean and pixels.std)
+        if self.bare_weights is not None and not is_given and not has_begun:
+            flags = "--preprocessing imagenet, or --mean and --std"
+            start.refuse_unknown_normalisation(self.bare_weights, self.description.backbone, flags)
+
+    def _taking(self, preprocessing: Preprocessing) -> "Network":
+        if preprocessing.channels == self.description.preprocessing.channels:
+            return replace(self, description=replace(self.description, preprocessing=preprocessing))
         with quietly():
-            return open_network(self.config, fitted)
+            return open_network(self.config, preprocessing)
 
     def digest(self, stored: str | None = None) -> str:
         """See `weights.files.digest`."""
         return digest(nn.Sequential(self.backbone, self.projector).state_dict(), self.description, stored)
 
     def summary(self) -> dict[str, Any]:
-        own, values = self.config, self.description.preprocessing.to_json().get("values")
-        named = {name: getattr(own, name) for name in ("weights", "backbone", "image_size", "features")}
-        return named | ({"values": values} if values else {})
+        names = ("weights", "backbone", "image_size", "crop", "features")
+        values = self.description.preprocessing.to_json().get("values")
+        return {name: getattr(self.config, name) for name in names} | ({"values": values} if values else {})
 
 
 def open_network(config: NetworkConfig, preprocessing: Preprocessing | None = None) -> Network:
@@ -83,12 +101,14 @@ def open_network(config: NetworkConfig, preprocessing: Preprocessing | None = No
         f"Network: {spec.name} {f'from {weights.location}' if weights else 'with untrained weights'}, "
         f"at {preprocessing.image_size} pixels."
     )
+    resolved = start.resolved(config, spec, weights)
     return Network(
         backbone=backbone,
         width=width,
         projector=_projector(weights, width) if config.features == "projector" else nn.Identity(),
         description=Description(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
-        config=replace(start.resolved(config, spec, weights), image_size=preprocessing.image_size),
+        config=replace(resolved, image_size=preprocessing.image_size, crop=preprocessing.crop),
+        bare_weights=replace(weights, tensors={}) if weights and weights.preprocessing is None else None,
     )
 
 
@@ -96,10 +116,9 @@ def _preprocessing(config: NetworkConfig, weights: start.StartingWeights | None)
     known = weights.preprocessing if weights else None
     size = config.image_size or (known.image_size if known else _DEFAULT_SIZE)
     if known is not None and config.preprocessing is None:
-        return replace(known, image_size=size)
-    if weights is not None and config.preprocessing is None:
-        log.warning(f"{weights.location} does not say how to prepare images, so ImageNet's way is assumed.")
-    return Preprocessing.named(config.preprocessing or "imagenet", size)
+        return replace(known, image_size=size).with_crop(config.crop)
+    crop = config.crop or (known.crop if known else None)
+    return Preprocessing.named(config.preprocessing or "imagenet", size).with_crop(crop)
 
 
 def _projector(weights: start.StartingWeights | None, width: int) -> nn.Module:
@@ -118,7 +137,7 @@ def _projector(weights: start.StartingWeights | None, width: int) -> nn.Module:
 
 
 class Embedder:
-    """All processes call its methods together, and `fit_to` first. `batch_size` counts the images of all of them."""
+    """All processes call its methods together, and `fit_to` or `use` first. `batch_size` is that of all of them."""
 
     def __init__(self, accelerator: Accelerator, network: Network, data: DataConfig, batch_size: int | None) -> None:
         if batch_size and network.config.eval_batch_size:
@@ -132,14 +151,18 @@ class Embedder:
 
     def fit_to(self, images: Images) -> None:
         """These decide the mapping of values, unless the weights have one."""
-        self.network = network = self.network.fitted_to(images, self._data.pixels)
+        self.use(self.network.fitted_to(images, self._data.pixels))
+
+    def use(self, network: Network) -> None:
+        """Take the network with its final preprocessing."""
+        self.network = network
         accelerator, data, preprocessing = self._accelerator, self._data, network.description.preprocessing
         whole = nn.Sequential(network.backbone, network.projector)
         whole.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
         self._pooled = compiled_if_wanted(whole, accelerator)
         self._dense = compiled_if_wanted(lambda images: features(network.backbone, images).map, accelerator)
         self.centre = CentreView(preprocessing).to(self.device)
-        self.uncropped = CentreView(replace(preprocessing, crop_mode="squash", crop_share=1)).to(self.device)
+        self.uncropped = CentreView(preprocessing.with_crop("whole")).to(self.device)
         loading = Loading(
             workers=hardware.count_workers(data.num_workers, accelerator),
             device=self.device,
@@ -149,7 +172,7 @@ class Embedder:
         self.passes = Passes(whole, loading, self._batch_size, data.canvas_for(preprocessing.image_size))
 
     def decoded(self, images: Images) -> Images:
-        return images.read_as(self.network.description.preprocessing.values)
+        return images.read_as(self.network.description.preprocessing.reading)
 
     def features(self, batch: ImageBatch) -> Tensor:
         """(B, D)."""
@@ -163,27 +186,40 @@ class Embedder:
         with self._autocast():
             return self._dense(images).to(images.dtype)
 
-    def stream(
-        self, images: Images, measure: Measure | None = None, part: Rows | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def stream(self, images: Images, measure: Measure | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """As `Passes.stream`, by default of `features`. Unreadable files are named, and the values are finite."""
         found = False
-        for indices, rows in self.passes.stream(self.decoded(images), measure or self.features, part):
-            if (bad := indices[~rows.isfinite().all(1)]).numel():
-                raise UserError(
-                    f"The features of {images.name(int(bad[0]))} are not finite. Under fp16, use bf16 or float32; "
-                    "otherwise --weights are damaged."
-                )
+        for indices, rows in self.passes.stream(self.decoded(images), measure or self.features):
+            _refuse_nonfinite(images, indices, rows)
             found = True
             yield indices, rows
-        if not found and part is None:
+        if not found:
             raise self.passes.nothing_readable(images)
-        self._seen += len(images if part is None else part)
+        self._report_broken(images, len(images))
+
+    def stream_with_checksums(self, images: Images, part: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The same for the features of a part of the images, with each one's checksum."""
+        for indices, rows, checksums in self.passes.stream_with_checksums(self.decoded(images), self.features, part):
+            _refuse_nonfinite(images, indices, rows)
+            yield indices, rows, checksums
+        self._report_broken(images, len(part))
+
+    def _report_broken(self, images: Images, count: int) -> None:
+        self._seen += count
         self.passes.loading.broken.report(max(self._seen, len(images)))
 
     def collect(self, images: Images, measure: Measure | None = None) -> tuple[Tensor, Tensor]:
         """The indices of the readable images, and their rows."""
         return fill(self.stream(images, measure), len(images))
+
+
+def _refuse_nonfinite(images: Images, indices: Tensor, rows: Tensor) -> None:
+    bad = indices[~rows.isfinite().all(1)]
+    if len(bad):
+        raise UserError(
+            f"The features of {images.name(int(bad[0]))} are not finite. Under fp16, use bf16 or float32; "
+            "otherwise --weights are damaged."
+        )
 
 
 def fill(stream: Iterator[tuple[Tensor, Tensor]], most: int, keep: bool = True) -> tuple[Tensor, Tensor]:

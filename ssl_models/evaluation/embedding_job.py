@@ -1,16 +1,19 @@
 """The work of embed_images, and the pictures that it can draw."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from ssl_models.config.fields import filled
+from ssl_models.console import quietly
 from ssl_models.data.batches import ImageBatch
-from ssl_models.data.fingerprints import fingerprint
 from ssl_models.data.images import Images
 from ssl_models.data.locating import absolute
 from ssl_models.data.randomness import Purpose, hash_keys
@@ -18,9 +21,9 @@ from ssl_models.data.sources import every_image, open_source, refuse_table_setti
 from ssl_models.data.splits import training_split
 from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
-from ssl_models.evaluation.embedder import Embedder, open_network
+from ssl_models.evaluation.embedder import Embedder, Network, open_network
 from ssl_models.evaluation.embedding_config import EmbeddingConfig
-from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder, stored_network
+from ssl_models.evaluation.embeddings import INDEX_FILE, EmbeddingFolder, stored_job
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.pictures import feature_colours, png_grid, tiles
 from ssl_models.outputs import claim_folder
@@ -35,24 +38,28 @@ _COLUMNS = 8
 
 def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     """Returns the folder."""
-    network, source = open_network(config.network), open_source(config.data, config.source)
+    folder = Path(config.output_dir).expanduser() if config.output_dir else default_folder("embeddings", config.data)
+    earlier = on_main(lambda: stored_job(folder))
+    network = open_network(filled(config.network, crop=earlier["crop"]) if earlier else config.network)
+    source = open_source(config.data, config.source)
     refuse_table_settings(config.source, source)
     images = (
         every_image(source)
         if config.split is None
         else source.splits[training_split(source.splits, config.split, config.data)]()
     )
-    folder = Path(config.output_dir).expanduser() if config.output_dir else default_folder("embeddings", config.data)
     embedder = Embedder(accelerator, network, config.source, config.batch_size)
-    embedder.fit_to(images)
+    mapped_from_data = _as_mapped_from_data(network, images, config, earlier)
+    embedder.use(mapped_from_data or network.for_embedding(images, config.pixels))
     identity = on_main(
         lambda: {
-            "network": embedder.network.digest(stored_network(folder)),
-            "data": fingerprint(images),
+            "network": embedder.network.digest(),
             "names": images.names_digest(),
+            "crop": embedder.network.config.crop,
+            "is_mapped_from_data": mapped_from_data is not None,
         }
     )
-    stored = EmbeddingFolder(folder, images, config.shard_size, identity)
+    stored = EmbeddingFolder(folder, embedder.decoded(images), config.shard_size, identity)
     pictures = {
         "neighbours.png": (draw_neighbours, config.show_neighbours),
         "dense.png": (draw_dense, config.show_dense),
@@ -70,10 +77,30 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
                     log.info(f"Drew {folder / name}.")
 
         on_main(claim)
-        index = stored.write(embedder, {**embedder.network.summary(), "data": absolute(config.data)})
+        index = stored.write(embedder, embedder.network.summary() | _about_source(config))
         log.info(f"The embeddings of {index['images']:,} images are in {folder}; {INDEX_FILE} lists the files.")
         on_main(draw)
     return folder
+
+
+def _about_source(config: EmbeddingConfig) -> dict[str, Any]:
+    """Return the settings with which the same images can be opened again."""
+    names = ("split", "image_column", "name_pattern", "exclude", "tile_size")
+    return {"data": absolute(config.data)} | {name: getattr(config, name) for name in names}
+
+
+def _as_mapped_from_data(
+    network: Network, images: Images, config: EmbeddingConfig, earlier: Mapping[str, Any] | None
+) -> Network | None:
+    """Return the network of a folder whose mapping of values was found from its images, so that its rows stay alike."""
+    if earlier is None or not earlier["is_mapped_from_data"]:
+        return None
+    with quietly(), suppress(UserError):
+        fitted = network.fitted_to(images, config.pixels, has_begun=True)
+        is_the_same = on_main(lambda: fitted.digest(earlier["network"]) == earlier["network"])
+        if is_the_same and fitted.description.preprocessing.values:
+            return fitted
+    return None
 
 
 def draw_neighbours(embedder: Embedder, images: Images, stored: EmbeddingFolder, count: int) -> bytes:

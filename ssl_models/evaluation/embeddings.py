@@ -4,132 +4,186 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from ssl_models.data.fingerprints import fingerprint
-from ssl_models.data.images import Images, Rows, plain_images
+from ssl_models.data.images import Images, Rows
 from ssl_models.distributed import on_main, process_index
 from ssl_models.errors import UserError, check_format_version
-from ssl_models.evaluation.embedder import Embedder, fill
-from ssl_models.outputs import path_in_utf8
-from ssl_models.signals import stop_request
-from ssl_models.storage import write_atomically, writing_to
-from ssl_models.weights.files import read_metadata, read_weights
+from ssl_models.evaluation.embedder import Embedder
+from ssl_models.evaluation.shards import (
+    FORMAT_VERSION,
+    INDEX_FILE,
+    Embedded,
+    Shard,
+    UnsavedRows,
+    read_identity,
+    read_small,
+)
+from ssl_models.evaluation.stale_rows import StaleRows, fingerprints_of
+from ssl_models.signals import on_stop_signal
+from ssl_models.storage import write_atomically
+from ssl_models.weights.files import read_weights
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-INDEX_FILE = "index.json"
+_FILES = "embeddings-*.safetensors"
 
 
 class EmbeddingFolder:
-    """Shard n holds the readable ones among `shard_size` images, so a stopped job continues at the first it lacks.
+    """Shard n holds the readable ones among `shard_size` images, each with the checksum of its bytes.
 
-    `identity` holds digests of the "network", the "data" and its "names". All processes call `write`.
+    `identity` holds the digests of the "network" and of the images' "names", and what a later job inherits. All
+    processes call `write`.
     """
 
     def __init__(self, folder: Path, images: Images, shard_size: int, identity: Mapping[str, Any]) -> None:
-        self.folder, self._images, self._identity, self._shard_size = folder, images, identity, shard_size
-        self._parts = np.split(np.arange(len(images)), range(shard_size, len(images), shard_size))
-        self._shards = [folder / f"embeddings-{number:05}.safetensors" for number in range(len(self._parts))]
-        self._metadata = {"format_version": str(FORMAT_VERSION), "identity": json.dumps([identity, shard_size])}
+        self.folder = folder
+        self._images = images
+        self._identity = identity
+        self._shard_size = shard_size
+        self._stale_rows = StaleRows(images)
+        parts = np.split(np.arange(len(images)), range(shard_size, len(images), shard_size))
+        self._shards = [
+            (Shard(folder / f"embeddings-{number:05}.safetensors", identity, shard_size), part)
+            for number, part in enumerate(parts)
+        ]
 
     def write(self, embedder: Embedder, about: Mapping[str, Any]) -> dict[str, Any]:
-        """Embed what is missing, also the files that could not be read earlier, and return the index."""
-        if (unread := on_main(self._finished_shards)) is None:
-            raise UserError(
-                f"{self.folder} holds embeddings of other images, weights or settings. Give another --output-dir."
+        """Embed the images that have no row or have changed, and return the index."""
+        has_moved = on_main(partial(self._check_job, embedder.network.digest))
+        plans = [on_main(partial(self._plan, shard, part, has_moved)) for shard, part in self._shards]
+        stored = sum(plan["stored"] for plan in plans)
+        changed = sum(len(plan["stale"]) for plan in plans)
+        # Another data set may have the same names. Its embeddings must not replace these.
+        if has_moved and 2 * sum(plan["other"] for plan in plans) > stored:
+            raise self._of_another_job()
+        if stored:
+            log.info(
+                f"{self.folder} already holds {stored - changed:,} of the {len(self._images):,} embeddings, and "
+                f"{changed:,} of files that have changed since."
             )
-        if unread:
-            log.info(f"{len(unread):,} of {len(self._shards):,} shard(s) in {self.folder} are already finished.")
-        for shard, whole in zip(self._shards, self._parts, strict=True):
-            if len(part := np.array(unread.get(shard.name, whole), np.int64)):
-                found = fill(embedder.stream(self._images, part=part), len(part), keep=process_index() == 0)
-                on_main(partial(self._write_shard, shard, whole, *found, adds=shard.name in unread))
+        for (shard, part), plan in zip(self._shards, plans, strict=True):
+            stale = np.array(plan["stale"], np.int64)
+            wanted = np.union1d(stale, np.array(plan["missing"], np.int64))
+            embedded = self._embed(embedder, shard, wanted) if len(wanted) else wanted
+            on_main(partial(self._finish, shard, part, np.setdiff1d(stale, embedded)))
         return on_main(lambda: self._write_index(about))
 
     def read(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The images' indices and their embeddings, a shard at a time."""
-        for shard in self._shards:
-            tensors = read_weights(shard)[0]
+        for shard, _ in self._shards:
+            tensors = read_weights(shard.file)[0]
             if len(tensors["indices"]):
                 yield tensors["indices"], tensors["embeddings"]
 
-    def _finished_shards(self) -> dict[str, list[int]] | None:
-        """For each, the images that it lacks. None if they belong to another job."""
-        parts, unread = dict(zip(self._shards, self._parts, strict=True)), {}
-        for shard in sorted(self.folder.glob("embeddings-*.safetensors")):
-            metadata = read_metadata(shard)
-            check_format_version(metadata.get("format_version", FORMAT_VERSION), FORMAT_VERSION, shard)
-            if shard not in parts or not self._is_ours(shard, parts[shard], metadata):
-                return None
-            if shard.with_suffix(".json").is_file():
-                unread[shard.name] = np.setdiff1d(parts[shard], _indices(shard)).tolist()
-        return unread
+    def _of_another_job(self) -> UserError:
+        return UserError(
+            f"{self.folder} holds embeddings of other images, weights or settings. Give another --output-dir."
+        )
 
-    def _is_ours(self, shard: Path, part: Rows, metadata: Mapping[str, str]) -> bool:
-        """The data may have moved, and files that could not be read may have changed."""
-        if metadata.get("identity") == self._metadata["identity"]:
+    def _check_job(self, digest: Callable[[str], str]) -> bool:
+        """Refuse the files of another job, and return whether the images have moved. `digest` is the network's."""
+        is_this_network = cache(lambda stored: digest(stored) == stored)
+        identities = {file: read_identity(file) for file in sorted(self.folder.glob(_FILES))}
+        has_moved = False
+        for shard, part in self._shards:
+            for file in shard.files():
+                identity = identities.pop(file)
+                if identity["shard_size"] != self._shard_size or not is_this_network(identity["network"]):
+                    raise self._of_another_job()
+                if identity["names"] != self._identity["names"]:
+                    has_moved |= self._has_moved(shard, part, file)
+        if identities:
+            raise self._of_another_job()
+        if has_moved and not all(self._has_matching_fingerprints(shard) for shard, _ in self._shards):
+            raise self._of_another_job()
+        return has_moved
+
+    def _has_matching_fingerprints(self, shard: Shard) -> bool:
+        """A shard with checksums has none, and is compared row by row later."""
+        fingerprints = fingerprints_of(shard)
+        return fingerprints is None or self._stale_rows.matches(shard.file, fingerprints)
+
+    def _has_moved(self, shard: Shard, part: Rows, file: Path) -> bool:
+        """For a shard's `file` that was written when the images had other names. Refuses other images."""
+        if not np.isin(read_small(file, "indices").numpy(), part).all():
+            raise self._of_another_job()
+        if not shard.names_file.is_file():
             return True
-        with suppress(KeyError, ValueError, IndexError):
-            identity, shard_size = json.loads(metadata["identity"])
-            if (identity["network"], shard_size) != (self._identity["network"], self._shard_size):
-                return False
-            if (file := shard.with_suffix(".json")).is_file():
-                listed = json.loads(file.read_bytes())
-                if _relative(listed["names"] + listed["unreadable"]) != _relative(self._names(part)):
-                    return False
-            return identity["data"] == self._identity["data"] or metadata["content"] == self._content(
-                _indices(shard), metadata["content"]
-            )
-        return False
+        listed = json.loads(shard.names_file.read_bytes())
+        before = listed["names"] + listed["unreadable"]
+        now = self._names(part)
+        if _relative(before) != _relative(now):
+            raise self._of_another_job()
+        return sorted(before) != sorted(now)
+
+    def _plan(self, shard: Shard, part: Rows, has_moved: bool) -> dict[str, Any]:
+        """Return how many rows a shard has "stored", which are "stale", and which are "missing".
+
+        "other" counts the rows that may be those of other images.
+        """
+        fingerprints = fingerprints_of(shard)
+        is_known_as_the_same = has_moved and fingerprints is not None
+        if fingerprints:
+            self._stale_rows.add_checksums(shard, self._stale_rows.matches(shard.file, fingerprints))
+        stored, stale = self._stale_rows.find(shard)
+        return {
+            "stored": len(stored),
+            "stale": stale.tolist(),
+            "missing": np.setdiff1d(part, stored).tolist(),
+            "other": 0 if is_known_as_the_same else len(stale),
+        }
+
+    def _embed(self, embedder: Embedder, shard: Shard, wanted: Rows) -> Rows:
+        """Add the rows of these images to a shard, and return those that could be read. No finished batch is lost."""
+        unsaved = UnsavedRows(shard)
+        embedded: list[int] = []
+        # A batch may take longer than a launcher waits after a signal, and Python answers none during one operation.
+        with on_stop_signal(unsaved.save_on_signal) if process_index() == 0 else nullcontext():
+            try:
+                for batch in embedder.stream_with_checksums(self._images, wanted):
+                    on_main(partial(unsaved.add, Embedded(*batch)))
+                    embedded += batch[0].tolist()
+                on_main(unsaved.save)
+            finally:
+                unsaved.save()
+        return np.array(embedded, np.int64)
+
+    def _finish(self, shard: Shard, part: Rows, unreadable: Rows) -> None:
+        """Make one file of a shard and its pieces, without the rows of images that can no longer be read."""
+        if len(unreadable) or shard.files() != [shard.file]:
+            rows = shard.read()
+            shard.replace_with(rows.take(~torch.isin(rows.indices, torch.from_numpy(unreadable))))
+        self._write_names(shard, part)
 
     def _names(self, indices: Rows) -> list[str]:
         return [self._images.name(index) for index in indices.tolist()]
 
-    def _content(self, indices: Rows, stored: str | None = None) -> str:
-        return fingerprint(plain_images(self._images.store, self._images.rows[indices]), stored)
-
-    def _write_shard(self, shard: Path, part: Rows, indices: Tensor, embeddings: Tensor, adds: bool) -> None:
-        if adds and not len(indices):
-            return
-        if adds and len((earlier := read_weights(shard)[0])["indices"]):
-            indices, order = torch.cat([earlier["indices"], indices]).sort()
-            embeddings = torch.cat([earlier["embeddings"], embeddings])[order]
-        with writing_to(self.folder):
-            (self.folder / INDEX_FILE).unlink(missing_ok=True)
-        metadata = {**self._metadata, "content": self._content(indices.numpy())}
-        write_atomically(shard, safetensors.torch.save({"embeddings": embeddings, "indices": indices}, metadata))
-        self._write_names(shard, part)
-        stop_request.has_progress = True
-
-    def _write_names(self, shard: Path, part: Rows) -> dict[str, list[str]]:
+    def _write_names(self, shard: Shard, part: Rows) -> dict[str, list[str]]:
         """As the images are named now."""
-        indices, file = _indices(shard), shard.with_suffix(".json")
+        indices = read_small(shard.file, "indices").numpy()
         listed = {"names": self._names(indices), "unreadable": self._names(np.setdiff1d(part, indices))}
         content = json.dumps(listed, indent=0).encode()
-        if not file.is_file() or file.read_bytes() != content:
-            write_atomically(file, content)
+        if not shard.names_file.is_file() or shard.names_file.read_bytes() != content:
+            write_atomically(shard.names_file, content)
         return listed
 
     def _write_index(self, about: Mapping[str, Any]) -> dict[str, Any]:
         shards, unreadable = [], []
-        for shard, part in zip(self._shards, self._parts, strict=True):
+        for shard, part in self._shards:
             listed = self._write_names(shard, part)
             unreadable += listed["unreadable"]
             if listed["names"]:
-                shards.append(
-                    {"embeddings": shard.name, "names": shard.with_suffix(".json").name, "images": len(listed["names"])}
-                )
+                files = {"embeddings": shard.file.name, "names": shard.names_file.name}
+                shards.append({**files, "images": len(listed["names"])})
         if not shards:
             raise UserError(f"None of the {len(self._images)} images can be read. check_data says why.")
         images = len(self._images) - len(unreadable)
@@ -144,17 +198,10 @@ class EmbeddingFolder:
         return index
 
 
-def stored_network(folder: Path) -> str | None:
-    """Return the digest of the network whose embeddings the folder holds, if it holds any."""
-    for shard in sorted(folder.glob("embeddings-*.safetensors")):
-        with suppress(KeyError, ValueError, IndexError):
-            return json.loads(read_metadata(shard)["identity"])[0]["network"]
-    return None
-
-
-def _indices(shard: Path) -> Rows:
-    with path_in_utf8(shard) as path, safetensors.safe_open(path, "np") as stored:
-        return stored.get_tensor("indices")
+def stored_job(folder: Path) -> dict[str, Any] | None:
+    """Return the identity of the job whose embeddings the folder holds, if it holds any."""
+    first = min(folder.glob(_FILES), default=None)
+    return None if first is None else read_identity(first)
 
 
 def _relative(names: Sequence[str]) -> list[str]:

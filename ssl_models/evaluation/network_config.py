@@ -5,7 +5,7 @@ from typing import Literal
 
 from ssl_models.config.fields import FREE, require_range
 from ssl_models.config.shared import BackboneConfig
-from ssl_models.preprocessing import PreprocessingName
+from ssl_models.preprocessing import Crop, PreprocessingName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,10 @@ class NetworkConfig(BackboneConfig):
 
     preprocessing: PreprocessingName | None = None
     """The mean, standard deviation and resizing. Unset: that of --weights, else imagenet."""
+
+    crop: Crop | None = None
+    """The whole of each image, resized to a square, or its centre, as the weights' authors crop it. Unset: the choice
+    that --weights or --output-dir keep, else whole."""
 
     features: Literal["backbone", "projector"] = "backbone"
     """The backbone's pooled output, or that of the projector of a Barlow Twins or VICReg run."""

@@ -14,7 +14,7 @@ from ssl_models.data.batches import ImageBatch
 from ssl_models.data.images import Images, Rows
 from ssl_models.data.loader import Loading, load_batches
 from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.readers import BatchReader
+from ssl_models.data.readers import BatchReader, ChecksumReader
 from ssl_models.distributed import gather_rows, process_count, process_index
 from ssl_models.errors import UserError
 
@@ -58,13 +58,27 @@ class Passes:
         `samples` are (N,) indices or (N, 2) pairs, which are known by their first index. Unset: every image.
         """
         samples = np.arange(len(images)) if samples is None else samples
+        for indices, rows, _ in self._measured(BatchReader(images, self.canvas_size, replace=False), measure, samples):
+            yield indices, rows
+
+    def stream_with_checksums(
+        self, images: Images, measure: Measure, samples: Rows
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """As `stream`, for single images, with the checksum of the bytes that each row was made from."""
+        for indices, rows, batch in self._measured(ChecksumReader(images, self.canvas_size), measure, samples):
+            yield indices, rows, torch.cat(gather_rows(torch.tensor(batch.checksums, dtype=torch.int64)))
+
+    def _measured(
+        self, reader: BatchReader, measure: Measure, samples: Rows
+    ) -> Iterator[tuple[Tensor, Tensor, ImageBatch]]:
+        """Yield the indices and rows of all processes, and this one's batch."""
         members = math.prod(samples.shape[1:])
         at_once = max(1, self.batch_size // members) * process_count()
         parts = [
             np.array_split(samples[start : start + at_once], process_count())[process_index()]
             for start in range(0, len(samples), at_once)
         ]
-        with closing(self._batches(images, parts, self.loading.workers)) as batches:
+        with closing(self._batches(reader, parts, self.loading.workers)) as batches:
             for batch in with_progress(batches, len(parts), "Batches evaluated"):
                 self.loading.broken.note(batch.broken)
                 with evaluating(self.network):
@@ -72,7 +86,7 @@ class Passes:
                 indices = torch.cat(gather_rows(torch.tensor(batch.indices[::members], dtype=torch.int64)))
                 if len(indices):
                     # Flat, because a process without images does not know the width of a row.
-                    yield indices, torch.cat(gather_rows(rows.flatten())).view(len(indices), -1)
+                    yield indices, torch.cat(gather_rows(rows.flatten())).view(len(indices), -1), batch
 
     def collect(self, images: Images, measure: Measure, samples: Rows | None = None) -> tuple[Tensor, Tensor]:
         """All that `stream` gives."""
@@ -87,10 +101,10 @@ class Passes:
 
     def batch(self, images: Images, samples: Rows) -> ImageBatch | None:
         """A few samples, on this process alone; None if none of them can be read."""
-        with closing(self._batches(images, [samples], workers=0)) as batches:
+        reader = BatchReader(images, self.canvas_size, replace=False)
+        with closing(self._batches(reader, [samples], workers=0)) as batches:
             return next(batches) or None
 
-    def _batches(self, images: Images, parts: Sequence[Rows], workers: int) -> Generator[ImageBatch, None, None]:
+    def _batches(self, reader: BatchReader, parts: Sequence[Rows], workers: int) -> Generator[ImageBatch, None, None]:
         requests = [(part, hash_keys(Purpose.VIEWS, part)) for part in parts]
-        reader = BatchReader(images, self.canvas_size, replace=False)
         return load_batches(reader, requests, min(workers, len(requests)), self.loading.device)

@@ -34,7 +34,7 @@ from ssl_models.evaluation.probe import fit_probe
 from ssl_models.nn.frozen import freeze, freeze_statistics, has_batch_norm
 from ssl_models.training.command import TrainingResult
 from ssl_models.training.compiling import prepare_views
-from ssl_models.training.earlier_run import shaping_settings
+from ssl_models.training.earlier_run import shaping_settings, stored_identity
 from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan, usual_batch_size
 from ssl_models.training.reporting import read_lines
@@ -61,8 +61,8 @@ def score_by_training(config: EvaluationConfig, accelerator: Accelerator, networ
     assert division.evaluation is not None
     train, held = division.train, division.evaluation
     shared = counted_copies(division)
-    network = network.fitted_to(train, config.data.pixels)
-    train, held = (images.read_as(network.description.preprocessing.values) for images in (train, held))
+    network = network.fitted_to(train, config.data.pixels, has_begun=stored_identity(config) is not None)
+    train, held = (images.read_as(network.description.preprocessing.reading) for images in (train, held))
     if config.data.cache_in_memory:
         train, held = (images.in_memory(local_process_count()) for images in (train, held))
     canvas_size = config.data.canvas_for(network.description.preprocessing.image_size)

@@ -10,9 +10,7 @@ def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
         return record
     images = {}
     for task in record["tasks"]:
-        has_inner_folder = record["tasks"][task].get("kind") == "edges"
-        place = folder / task / "img" if has_inner_folder else folder / task
-        for file in place.rglob("*.*"):
-            name = file.relative_to(place).with_suffix("").as_posix()
+        for file in (folder / task).rglob("*.*"):
+            name = file.relative_to(folder / task).with_suffix("").as_posix()
             images[name] = [f"an image named {name}", "unknown"]
     return {**record, "images": images}

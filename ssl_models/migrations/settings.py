@@ -27,8 +27,9 @@ _OF_PRETRAINING = {
     "layer_decay": 1.0,
     "heads_first": None,
     "lars_clip": False,
+    "crop": "centre",
 }
-_OF_PROBES: dict[str, Any] = {"class_table": None, "optimizer": "sgd", "freeze_batch_norm": None}
+_OF_PROBES: dict[str, Any] = {"class_table": None, "optimizer": "sgd", "freeze_batch_norm": None, "crop": "centre"}
 
 
 def upgrade(method: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -47,16 +48,18 @@ def upgrade(method: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_evaluation_file(entries: dict[str, yaml.Node], version: int) -> dict[str, yaml.Node]:
-    """The `config.yaml` of a linear probe or of fine-tuning. In format 1 both always used SGD."""
+    """The `config.yaml` of a linear probe or of fine-tuning. In format 1 both always used SGD and the centre crop."""
     protocol = entries.get("protocol")
     if version > 1 or protocol is None or protocol.value not in ("linear", "finetune"):
         return entries
     retired = _retired_from_probes(is_linear=protocol.value == "linear")
-    optimizer = yaml.ScalarNode("", "sgd", protocol.start_mark, protocol.end_mark)
-    return {"optimizer": optimizer} | {name: node for name, node in entries.items() if name not in retired}
+    implied = {
+        name: yaml.ScalarNode("", _OF_PROBES[name], protocol.start_mark, protocol.end_mark)
+        for name in ("optimizer", "crop")
+    }
+    return implied | {name: node for name, node in entries.items() if name not in retired}
 
 
 def _retired_from_probes(is_linear: bool) -> list[str]:
     """Format 1 stored these, although they had no effect."""
-    of_both = ["compare_with", "ignore_value"]
-    return [*of_both, "backbone_learning_rate"] if is_linear else of_both
+    return ["compare_with", "backbone_learning_rate"] if is_linear else ["compare_with"]

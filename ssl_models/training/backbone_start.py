@@ -58,11 +58,16 @@ class BackboneStart(Generic[P]):
         data = open_training_data(config.data, config.monitor, pair_rule, earlier)
         usual = start.choose_preprocessing(self.weights, image_size, preprocessing)
         usual = usual.taking(values) if values and not usual.values else usual
-        self.preprocessing = fit_to_data(usual, data.train, config.data.pixels)
-        self.data, self.spec = (
-            data.read_as(self.preprocessing.values),
-            replace(self.spec, channels=self.preprocessing.channels),
-        )
+        pixels = config.data.pixels
+        is_normalisation_given = preprocessing is not None or bool(pixels.mean and pixels.std)
+        if self.weights is not None and not is_normalisation_given and earlier is None:
+            start.refuse_unknown_normalisation(self.weights, self.spec, "--mean and --std")
+        known = self.weights.preprocessing if self.weights else None
+        usual = usual.with_crop(config.monitor.crop or (known.crop if known else None))
+        config = replace(config, monitor=replace(config.monitor, crop=usual.crop))
+        self.preprocessing = fit_to_data(usual, data.train, pixels, has_begun=earlier is not None)
+        self.data = data.read_as(self.preprocessing.reading)
+        self.spec = replace(self.spec, channels=self.preprocessing.channels)
         if not self.preprocessing.is_colour:
             _refuse_colour_changes(flatten(config))
         self.backbone = create_backbone(self.spec, own.drop_path)

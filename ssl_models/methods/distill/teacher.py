@@ -95,6 +95,7 @@ def open_teacher(config: DistillConfig) -> Teacher:
 
 def for_input(teacher: Teacher, students: Preprocessing, bands: tuple[int, ...] | None) -> Teacher:
     """The teacher, changed in place to take the student's channels. An RGB one gives the others no weight."""
+    teacher = replace(teacher, preprocessing=teacher.preprocessing.with_crop(students.crop))
     own, values = teacher.preprocessing.values, students.values
     if bands and (own or not values or teacher.location == gradients.NAME):
         raise UserError("--teacher-bands is for an RGB teacher and other data than 8-bit photos. Leave it out.")
