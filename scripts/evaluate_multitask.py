@@ -1,4 +1,4 @@
-"""Score a multi-task network by the papers' protocol: mIoU, RMSE, mErr, maxF, odsF and delta-m.
+"""Score a multi-task network on images that it has not seen: mIoU, RMSE, mErr, maxF, odsF and delta-m.
 
 accelerate launch scripts/evaluate_multitask.py --weights RUN
 

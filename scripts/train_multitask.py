@@ -1,6 +1,6 @@
 """Train one network for several dense tasks: segmentation, depth, normals, edges, saliency and parts.
 
-accelerate launch scripts/train_multitask.py --data FOLDER --tasks segmentation depth:scale=0.001 --pretrained
+accelerate launch scripts/train_multitask.py --data FOLDER --tasks segmentation depth --pretrained
 
 accelerate launch scripts/train_multitask.py --config nyud_pgt --data FOLDER_WITH_NYUDv2
 
@@ -20,6 +20,7 @@ def main(config: MultiTaskConfig) -> TrainingResult:
     from ssl_models.methods.multitask.scores.monitor import DenseMonitor
     from ssl_models.methods.multitask.start import is_shared_encoder
     from ssl_models.methods.multitask.step import train_step
+    from ssl_models.methods.multitask.training_images import record_training_images
     from ssl_models.training.compiling import prepare_views
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
@@ -38,6 +39,7 @@ def main(config: MultiTaskConfig) -> TrainingResult:
     with Run(accelerator, config, model, optimizer, data, description) as run:
         schedule = learning_rates(config.optimizer, run.plan)
         monitor = DenseMonitor(model, data, config.monitor, preprocessing, run.loading)
+        record_training_images(run, data, config.encoder.weights)
 
         for step in run.steps(monitor):
             turns = task_turns(len(tasks), config.run.seed, step.index // run.plan.steps_per_epoch, accelerator.device)

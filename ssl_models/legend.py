@@ -10,6 +10,7 @@ import numpy as np
 Colour = tuple[int, int, int]
 
 MOST_CLASSES = 1000
+WHITE = 255
 
 
 class Entry(NamedTuple):
@@ -26,6 +27,8 @@ class Legend:
     ignored: tuple[Entry, ...] = ()
     by_colour: bool = False
     """Whether the masks show the colours, and not the numbers."""
+    has_soft_edges: bool = False
+    """Whether the masks are black and white with grey edges, each pixel of which counts as the nearer of the two."""
 
     @classmethod
     def numbered(cls, first: int, count: int) -> "Legend":
@@ -33,11 +36,11 @@ class Legend:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Legend":
-        classes, ignored = (
-            tuple(Entry(value, name, colour and tuple(colour)) for value, name, colour in stored[part])
+        entries = {
+            part: tuple(Entry(value, name, colour and tuple(colour)) for value, name, colour in stored[part])
             for part in ("classes", "ignored")
-        )
-        return cls(classes, ignored, stored["by_colour"])
+        }
+        return cls(**{**stored, **entries})
 
     @property
     def names(self) -> list[str]:
@@ -64,6 +67,8 @@ class Legend:
         found = [*((entry, np.nan) for entry in self.ignored), *((x, at) for at, x in enumerate(self.classes))]
         if self.by_colour:
             places = {int(packed(np.array(entry.colour))): at for entry, at in found if entry.colour}
+        elif self.has_soft_edges:
+            places = {level: int(2 * level > WHITE) for level in range(WHITE + 1)}
         else:
             places = {entry.value: at for entry, at in found}
         return np.array(sorted(places)), np.array([places[key] for key in sorted(places)], np.float32)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
-from support.dense import save
+from support.dense import put, save
 from support.processes import ROOT
 from support.scripts import parse
 
@@ -45,11 +45,6 @@ def write(root, files, values, splits=("train", "val"), palette=False):
                 mask.putpalette(voc_colours(np.arange(256)).tobytes())
             save(file, mask)
     return root
-
-
-def put(file, text):
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(text)
 
 
 def opened(root, tasks="segmentation", flags=""):
@@ -94,6 +89,7 @@ def test_camvid_as_segnet_has_it(tmp_path):
             f"/SegNet/CamVid/{split}/0001TP_00{n}.png /SegNet/CamVid/{split}annot/0001TP_00{n}.png\n" for n in numbers
         )
         put(tmp_path / f"{split}.txt", "".join(lines))
+    assert check(tmp_path, [0, 3, 10, NAN]).classes == 11
     check(tmp_path, [0, 3, 10, NAN], "segmentation:classes=11,ignore=11")
     assert check(tmp_path, [0, 3, 10, NAN], "segmentation:ignore=11").classes == 11
     assert check(tmp_path, [0, 3, 10, NAN], "segmentation:table=camvid").legend.names[3] == "road"

@@ -157,7 +157,7 @@ def test_constant_labels_are_refused_but_one_rare_object_is_enough(tmp_path):
     for number in range(40):
         save(tmp_path / f"images/{number}.png", image(number))
         save(tmp_path / f"masks/{number}.png", np.uint8(255 * OBJECT))
-    config = parse(ROOT / "scripts/train_multitask.py", f"--data {tmp_path} --tasks masks:classes=2".split())
+    config = parse(ROOT / "scripts/train_multitask.py", f"--data {tmp_path} --tasks masks:classes=2,ignore=255".split())
     with pytest.raises(UserError, match=r"ignored 255.* hold only 0.*kind=saliency"):
         open_dense_data(config)
     save(tmp_path / "masks/17.png", np.uint8(OBJECT))

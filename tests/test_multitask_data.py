@@ -174,7 +174,7 @@ def test_a_table_equals_its_folder(tmp_path, form):
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        (lambda data: None, "", "--tasks depth:scale=.* edges normals rooms:kind=KIND"),
+        (lambda data: None, "", "--tasks depth edges normals rooms:kind=KIND"),
         (lambda data: None, "--tasks a:classes=3,source=room", "no folder room .*Did you mean rooms"),
         (lambda data: (data / "images").rename(data / "shots"), None, "folder named images"),
         (
@@ -196,11 +196,6 @@ def test_mistakes_in_a_folder(tmp_path, change, flags, message):
     change(data := write_dense(tmp_path / "data", 3))
     with pytest.raises(UserError, match=message):
         opened(data, f"--tasks {TASKS}" if flags is None else flags)
-
-
-def test_depths_in_millimetres_are_pointed_out(tmp_path, messages):
-    opened(write_dense(tmp_path / "data", 3), "--tasks depth")
-    assert "depth:scale=0.001" in messages.text
 
 
 def test_a_turned_photo_and_a_large_one_keep_their_labels(tmp_path):

@@ -1,20 +1,24 @@
 import copy
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import multitask_plain
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from safetensors.torch import save_file
 from support.processes import in_processes
+from torch import nn
 from torch.testing import assert_close
 
 from ssl_models import Preprocessing, UserError
 from ssl_models.config.shared import RunConfig
 from ssl_models.methods.multitask.loss import mean_counts
 from ssl_models.methods.multitask.model import MultiTask, MultiTaskNetwork
+from ssl_models.methods.multitask.network.pyramid import Pyramid
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.start import load_start
 from ssl_models.methods.multitask.tasks import parse_tasks
@@ -177,6 +181,41 @@ def test_any_timm_pyramid_trains_whole_and_takes_larger_images(name):
     assert all(x.grad is not None for x in network.parameters() if x.requires_grad)
     assert len(network.decoders["depth"].linears) == 4
     assert MultiTaskNetwork.forward(network.eval(), torch.randn(1, 3, 70, 130))["rooms"].shape == (1, 3, 70, 130)
+
+
+class PatchMeans(nn.Module):
+    """A ViT whose features are the mean pixels of its whole patches."""
+
+    num_features = in_chans = 3
+    feature_info = ({"reduction": 14},)
+    patch_embed = SimpleNamespace(patch_size=(14, 14))
+
+    def forward_intermediates(self, images, **_):
+        return [F.avg_pool2d(images, 14)]
+
+
+@pytest.mark.parametrize("built_for", [64, None], ids=["one size", "any size"])
+@pytest.mark.parametrize("size", [(64, 64), (96, 160)])
+def test_the_maps_of_a_patch_14_vit_lie_where_their_pixels_do(built_for, size):
+    backbone = PatchMeans()
+    pyramid = Pyramid(backbone, BackboneSpec(name="vit", image_size=built_for), (64, 64), whole_patches=True)
+    rows, columns = torch.meshgrid(*(torch.arange(side) + 0.5 for side in size), indexing="ij")
+    (cells,) = pyramid(backbone, torch.stack([rows, columns, rows])[None])
+    # The decoders stretch a map over the whole image, so each cell must show the middle of its share.
+    for axis, side in enumerate(size):
+        count = cells.shape[1 + axis]
+        seen = cells[0, :, 0, 0] if axis == 0 else cells[0, 0, :, 1]
+        assert_close(seen, (torch.arange(count) + 0.5) * side / count, atol=4.1, rtol=0)
+
+
+def test_a_real_patch_14_vit_sees_the_last_pixels_of_an_image():
+    name = "vit_small_patch14_dinov2"
+    backbone = timm.create_model(name, img_size=64, embed_dim=12, depth=4, num_classes=0).eval()
+    for whole_patches in (True, False):
+        pyramid = Pyramid(backbone, BackboneSpec(name=name, image_size=64), (64, 64), whole_patches)
+        images = torch.randn(1, 3, 64, 64, requires_grad=True)
+        pyramid(backbone, images)[-1].square().sum().backward()
+        assert images.grad[..., 60:, 60:].any() == whole_patches
 
 
 @pytest.mark.parametrize("spec", [PGT, TIT], ids=["pgt", "tit"])

@@ -1,15 +1,24 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from skimage.draw import circle_perimeter, line
+from sklearn.metrics import jaccard_score
 
+from ssl_models.data.broken import BrokenFiles
+from ssl_models.methods.multitask.data.views import View
 from ssl_models.methods.multitask.scores.edges import edge_counts, most_matches, ods_f, suppress
 from ssl_models.methods.multitask.scores.maps import voc_colours
-from ssl_models.methods.multitask.scores.metrics import overall, task_scores, task_sums
-from ssl_models.methods.multitask.tasks import parse_tasks
+from ssl_models.methods.multitask.scores.metrics import class_scores, overall, task_scores, task_sums
+from ssl_models.methods.multitask.scores.monitor import DenseMonitor
+from ssl_models.methods.multitask.scores.passes import Predicted, Sums
+from ssl_models.methods.multitask.tasks import BENCHMARKS, parse_tasks
 from ssl_models.methods.multitask.use.prediction_folder import file_names
+from ssl_models.training.monitor import paired_errors
 
 TASKS = parse_tasks(["rooms:classes=4", "sal", "edges", "normals", "depth"])
 POINTS = st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), max_size=7, unique=True)
@@ -84,14 +93,73 @@ def test_unequal_valid_areas_score_alike_in_any_batches(task, seed):
     assert task_scores(task, task_sums(task, output[2:], label[2:])) == {}
 
 
-def test_a_class_that_occurs_nowhere_counts_as_zero():
-    label = torch.tensor([0.0, 1, 2]).view(1, 1, 1, 3)
-    assert task_scores(TASKS[0], task_sums(TASKS[0], torch.eye(4, 3).view(1, 4, 1, 3), label)) == {"mIoU": 75}
+def test_a_class_that_occurs_nowhere_counts_only_on_the_papers_benchmarks():
+    label = torch.tensor([0.0, 1, 2, 2]).view(1, 1, 1, 4)
+    output = torch.eye(4)[label.long()[0]].permute(0, 3, 1, 2)
+    sums = task_sums(TASKS[0], output, label)
+    assert task_scores(TASKS[0], sums) == {"mIoU": 100, "constant_mIoU": pytest.approx(50 / 3)}
+    assert [found.entry.value for found in class_scores(TASKS[0], sums)] == [0, 1, 2]
+    assert task_scores(replace(TASKS[0], has_paper_scores=True), sums) == {"mIoU": 75}
 
 
-def test_an_image_with_nothing_salient_and_nothing_predicted_scores_100():
+@pytest.mark.parametrize("task", TASKS[:2], ids=lambda task: task.kind)
+@given(seed=st.integers(0, 1000))
+def test_masks_have_scikit_learns_miou_beside_that_of_the_commonest_class(task, seed):
+    output, label = random_case(task, seed)
+    is_known = ~label[:, 0].isnan()
+    truth, predicted = label[:, 0][is_known].long(), output.argmax(1)[is_known]
+    sums = task_sums(task, output, label)
+    scores = task_scores(task, sums)
+    assert scores["mIoU"] == pytest.approx(100 * jaccard_score(truth, predicted, average="macro"))
+    assert scores["mIoU"] == pytest.approx(np.mean([found.iou for found in class_scores(task, sums)]))
+    constant = torch.full_like(truth, truth.mode().values)
+    assert scores["constant_mIoU"] == pytest.approx(100 * jaccard_score(truth, constant, average="macro"))
+
+
+def test_on_a_benchmark_an_image_with_nothing_salient_and_nothing_predicted_scores_100():
+    task = BENCHMARKS["pascalcontext"].tasks["sal"]
     output = torch.tensor([9.0, -9]).view(1, 2, 1, 1)
-    assert task_scores(TASKS[1], task_sums(TASKS[1], output, torch.zeros(1, 1, 1, 1))) == {"maxF": 0, "mIoU": 100}
+    assert task_scores(task, task_sums(task, output, torch.zeros(1, 1, 1, 1))) == {"maxF": 0, "mIoU": 100}
+
+
+def monitor_of(task):
+    monitor = object.__new__(DenseMonitor)
+    monitor._tasks = [task]
+    return monitor
+
+
+def depth_scores(errors):
+    """Of one image for each error, as the monitor pools them."""
+    task = TASKS[4]
+    sums = Sums([task], torch.device("cpu"), groups=16)
+    for index, error in enumerate(errors):
+        view = View(torch.zeros(1, 3, 1, 1), {"depth": torch.ones(1, 1, 1, 1)})
+        sums.add(Predicted([index], [(1, 1)], view, {"depth": torch.full((1, 1, 1, 1), 1.0 + error)}))
+    scores = sums.finish(SimpleNamespace(broken=BrokenFiles(0)), len(errors))
+    return scores | {"overall": 1}, sums.records
+
+
+def test_a_small_gain_on_every_image_is_found_although_the_images_differ_widely():
+    errors = np.linspace(1, 9, 16)
+    (first, first_records), (last, last_records) = depth_scores(errors), depth_scores(errors - 0.3)
+    assert np.mean(last_records["depth_RMSE"]["values"]) == pytest.approx(last["depth_RMSE"])
+    assert monitor_of(TASKS[4]).judge(first, last).word == "stalled"
+    assert monitor_of(TASKS[4]).judge(first, last | paired_errors(first_records, last_records)).word == "learning"
+
+
+def test_four_images_are_too_few_for_pairs_and_still_show_a_large_change():
+    (first, records), (last, _) = depth_scores([5, 6, 5, 6]), depth_scores([1, 2, 1, 2])
+    assert (records, monitor_of(TASKS[4]).judge(first, last).word) == ({}, "learning")
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "word"), [(25, 40, "stalled"), (40, 25, "stalled"), (25, 60, "learning"), (60, 40, "worse")]
+)
+def test_reaching_a_constant_guess_is_no_learning(first, last, word):
+    rest = {"sal_constant_mIoU": 40, "sal_mIoU_error": 1, "overall": 1, "images": 9}
+    monitor = monitor_of(TASKS[1])
+    assert monitor.judge({"sal_mIoU": first, **rest}, {"sal_mIoU": last, **rest}).word == word
+    assert "a constant guess has 40" in monitor.show({"sal_mIoU": last, **rest})
 
 
 def test_the_overall_score_inverts_errors():

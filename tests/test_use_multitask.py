@@ -41,8 +41,8 @@ def test_a_run_alone_gives_its_own_last_scores(dense_run, tmp_path):
 
 @pytest.mark.distributed
 def test_no_batch_size_or_process_count_changes_a_score(dense_run, tmp_path):
-    data = write_dense(tmp_path / "data", 21)
-    write_dense(data, 3, size=(70, 30))
+    data = write_dense(tmp_path / "data", 21, first_seed=200)
+    write_dense(data, 3, first_seed=200, size=(70, 30))
     shutil.rmtree(data / "normals")
     one = evaluate(tmp_path, f"--weights {dense_run / 'best'} --data {data} --batch-size 1")
     two = evaluate(tmp_path, f"--weights {dense_run / 'best'} --eval-data {data} --batch-size 8", processes=2)
@@ -58,7 +58,10 @@ def test_delta_m_against_a_run_and_a_file(train_dense, dense_run, tmp_path):
     flags = f"--weights {dense_run} --no-odsf --single-task {tmp_path / 'depth'} {tmp_path / 'paper.JSON'}"
     scores = evaluate(tmp_path, flags)
     alone = evaluate(tmp_path, f"--weights {tmp_path / 'depth'} --data {scores['data']}")["depth_RMSE"]
-    assert scores["delta_m"] == pytest.approx(50 * (scores["rooms_mIoU"] / 50 - scores["depth_RMSE"] / alone))
+    gain = 50 * (scores["rooms_mIoU"] / 50 - scores["depth_RMSE"] / alone)
+    assert scores["partial_delta_m"] == pytest.approx(gain)  # Two of its four tasks have no baseline.
+    assert "delta_m" not in scores
+    assert "delta_m" in evaluate(tmp_path, f"--weights {tmp_path / 'depth'} --single-task {dense_run}")
     Forked("evaluate_multitask", [*flags.split(), dense_run]).wait().refused("both give rooms_mIoU")
 
 
@@ -125,10 +128,11 @@ def test_class_names_reach_scores_tensorboard_predictions_and_onnx(train_dense, 
     ).succeeded()
     assert "eval/rooms_IoU/lawn" in EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"]
     network = ssl_models.load(run)
+    data = write_dense(tmp_path / "unseen", 6, first_seed=100)
     with torch.no_grad():
         predicted = network(network.preprocess(data / "images/cat/000.jpg")[None])["rooms"][0].argmax(0)
     save(data / "rooms/cat/000.png", np.uint8((predicted.numpy() + 1) % 3))
-    scores = evaluate(tmp_path, f"--weights {run} --output-dir {out} --worst 2")
+    scores = evaluate(tmp_path, f"--weights {run} --eval-data {data} --output-dir {out} --worst 2")
     assert [row["name"] for row in scores["rooms_classes"].values()] == ["brick", "lawn", "sea"]
     assert Image.open(out / "rooms/cat/000.png").getpalette()[3:6] == [0, 200, 0]
     photo = np.asarray(Image.open(data / "images/cat/000.jpg").resize((320, 391)), float)

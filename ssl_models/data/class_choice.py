@@ -3,31 +3,44 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from ssl_models.console import with_progress
-from ssl_models.data.class_tables import BUILT_IN, IMPLIED_BY_PATH, UNNUMBERED, ClassTable, NoTable, read_class_table
+from ssl_models.data.class_rows import UNNUMBERED, NoTable
+from ssl_models.data.class_tables import (
+    BUILT_IN,
+    CAMVID_VOID,
+    IMPLIED_BY_PATH,
+    ClassTable,
+    FoundTables,
+    is_camvid_frame,
+    read_class_table,
+)
+from ssl_models.data.class_values import black_and_white, count_values, pixels_by_value, spread, stored_classes
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.folders import read_file
 from ssl_models.data.images import Images
 from ssl_models.data.labels import WrongLabel, read_classes, read_label
-from ssl_models.data.workers import in_threads
-from ssl_models.distributed import on_main
 from ssl_models.errors import UserError
-from ssl_models.legend import MOST_CLASSES, Entry, Legend, packed
+from ssl_models.legend import MOST_CLASSES, WHITE, Entry, Legend, packed
 
 log = logging.getLogger(__name__)
 
 NO_TABLE, FROM_LABELS = "none", "labels"
 _VOID = re.compile(r"void|un-?labell?ed|unannotated|ignored?( ?(region|label|index))?")
-_LOOKED_AT, _MOST_COUNTED, _MOST_PIXELS_COUNTED = 32, 2000, 1 << 29
+_OF_ADE20K = re.compile(r"objectinfo\d+\.\w+$", re.IGNORECASE)
+_LOOKED_AT = 32
+_MOST_BYTES_LOOKED_AT = 1 << 27
 _NAMES_SHOWN = 12
 _NOT_LISTED = Entry(0, "unlabelled")
+
+_Sample = Sequence[tuple[bytes, str]]
+"""The content and name of a few masks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,49 +49,108 @@ class Declared:
 
     how: str
     """How a table is named, such as "--class-table "."""
+    how_for_zero: str
+    """How to say that an unlisted 0 is a background, and how to say that it is unlabelled."""
     table: str | None = None
     count: int | None = None
     first: int | None = None
     ignore: float | None = None
     ignore_is_given: bool = False
-    needs_table: bool = False
-    """Whether a table that does not fit the masks is an error, and not merely left aside."""
 
 
-def choose_table(masks: Images, tables: Mapping[str, ClassTable], declared: Declared) -> tuple[str, Legend] | None:
-    """The name and the legend of the table that is declared, or that lies among the data and fits the masks."""
+def choose_table(masks: Images, tables: FoundTables, declared: Declared) -> tuple[str, Legend] | None:
+    """Return the name and the legend of the table that is declared, or that lies among the data and fits the masks.
+
+    Where there are tables and not just one of them fits, it refuses. All processes call it.
+    """
     if declared.table in (NO_TABLE, FROM_LABELS):
         return None
     if declared.table is not None:
         tables = dict([_named(declared.table, tables)])
-    elif not tables:
-        tables = implied_tables(masks)
+    is_implied = not tables
+    if is_implied:
+        tables = _implied_tables(masks, declared)
     sample = _sample(masks) if tables else []
+    two_tones = cache(partial(two_tone_legend, masks, declared))
     fitting: dict[Legend, str] = {}
     problems = []
     for name, table in sorted(tables.items()):
+        if isinstance(table, NoTable):
+            problems.append(f"The table of classes {name} cannot be read: {table}.")
+            continue
         try:
-            fitting.setdefault(_fitted(table, sample, declared), name)
+            fitting.setdefault(_with_two_tones(table, two_tones, declared) or _fitted(table, sample, declared), name)
         except NoTable as error:
             problems.append(f"The table of classes {name} does not fit: {error}.")
-    if len(fitting) > 1 and (declared.needs_table or any(x.by_colour for x in fitting)):
+    if len(fitting) > 1:
         raise UserError(
             f"Several tables of classes fit the masks. Choose with {declared.how}{' or '.join(fitting.values())}."
         )
-    if len(fitting) == 1:
-        return next((name, legend) for legend, name in fitting.items())
-    if problems and not fitting:
-        if declared.needs_table or declared.table or any(_is_coloured(*file) for file in sample):
-            raise UserError(f"{problems[0]} {declared.how}FILE names another table, and {declared.how}none takes none.")
-        log.info(f"{problems[0]} It is not used.")
+    if fitting:
+        ((legend, name),) = fitting.items()
+        _refuse_unlisted_zero(name, legend, sample, declared)
+        for problem in problems:
+            log.info(f"{problem} {name} is used.")
+        return name, legend
+    # A table that is only implied gives way to a number of classes, as for all 34 of Cityscapes.
+    if problems and (not is_implied or declared.count is None):
+        raise UserError(f"{problems[0]} {declared.how}FILE names another table, and {declared.how}none takes none.")
     return None
 
 
-def implied_tables(masks: Images) -> dict[str, ClassTable]:
+def _implied_tables(masks: Images, declared: Declared) -> FoundTables:
+    if not declared.ignore_is_given and declared.count in (None, CAMVID_VOID) and is_camvid(masks):
+        return {"camvid": BUILT_IN["camvid"]()}
     return {name: BUILT_IN[name]() for name, path in IMPLIED_BY_PATH.items() if path.search(masks.name(0))}
 
 
-def _named(name: str, tables: Mapping[str, ClassTable]) -> tuple[str, ClassTable]:
+def is_camvid(masks: Images) -> bool:
+    """Whether they have CamVid's names, and its 11 as their highest value."""
+    if not is_camvid_frame(masks.name(0)):
+        return False
+    return max(_values_in(_sample(masks)), default=None) == CAMVID_VOID
+
+
+def _values_in(sample: _Sample) -> list[float]:
+    """Empty for masks in colour."""
+    with suppress(WrongLabel):
+        return list(pixels_by_value(stored_classes(*file) for file in sample))
+    return []
+
+
+def two_tone_legend(masks: Images, declared: Declared) -> Legend | None:
+    """Return the two classes of black and white masks, unless white is declared unlabelled. All processes call it."""
+    if declared.count not in (None, 2) or declared.first or (declared.ignore_is_given and declared.ignore == WHITE):
+        return None
+    seen = _values_in(_sample(masks))
+    if seen != [0] and WHITE not in seen:
+        return None
+    return black_and_white(count_values(masks))
+
+
+def _with_two_tones(table: ClassTable, two_tones: Callable[[], Legend | None], declared: Declared) -> Legend | None:
+    """The second of two classes is white where the masks are black and white, though its table counts it as 1."""
+    values = [entry.value for entry in table]
+    if values not in ([UNNUMBERED, UNNUMBERED], [0, 1], [0, WHITE]) or declared.ignore == 0:
+        return None
+    is_black_and_white = [entry.colour for entry in table] == [(0, 0, 0), (WHITE, WHITE, WHITE)]
+    if table[0].colour is not None and not is_black_and_white:
+        return None
+    with suppress(UserError):  # The masks are in colour.
+        legend = two_tones()
+        if legend is not None and (legend.has_soft_edges or not is_black_and_white):
+            return replace(legend, classes=(table[0]._replace(value=0), table[1]._replace(value=WHITE)))
+    return None
+
+
+def _refuse_unlisted_zero(name: str, legend: Legend, sample: _Sample, declared: Declared) -> None:
+    """Some data sets leave their background out of the table, and others their unlabelled pixels, as ADE20K does."""
+    is_settled = declared.first is not None or declared.ignore == 0 or _OF_ADE20K.search(name)
+    if _NOT_LISTED in legend.ignored and not is_settled and not legend.by_colour and 0 in _values_in(sample):
+        raise UserError(f"The masks hold 0, which the table of classes {name} does not list. {declared.how_for_zero}")
+
+
+def _named(name: str, tables: FoundTables) -> tuple[str, ClassTable | NoTable]:
     if found := [path for path in sorted(tables) if f"/{path}".casefold().endswith(f"/{name}".casefold())]:
         return (name if name in tables else found[0]), tables[name if name in tables else found[0]]
     if name.lower() in BUILT_IN:
@@ -94,17 +166,16 @@ def _named(name: str, tables: Mapping[str, ClassTable]) -> tuple[str, ClassTable
         raise UserError(f"{file} is no table of classes: {error}.") from None
 
 
-def _spread(count: int, most: int) -> list[int]:
-    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int)).tolist()
-
-
-def _sample(masks: Images) -> list[tuple[bytes, str]]:
-    """The content and name of a few that can be read."""
+def _sample(masks: Images) -> _Sample:
+    """Return a few that can be read."""
     files = []
-    for index in _spread(len(masks), _LOOKED_AT):
+    for index in spread(len(masks), _LOOKED_AT):
         with suppress(BrokenImage, WrongLabel):
-            read_label(content := masks.read(index), masks.name(index))
+            content = masks.read(index)
+            read_label(content, masks.name(index))
             files.append((content, masks.name(index)))
+        if sum(len(content) for content, _ in files) > _MOST_BYTES_LOOKED_AT:
+            break
     return files
 
 
@@ -116,7 +187,7 @@ def _numbered(table: ClassTable, first: int) -> list[Entry]:
     return [entry._replace(value=at) if entry.value == UNNUMBERED else entry for at, entry in enumerate(table, first)]
 
 
-def _fitted(table: ClassTable, sample: Sequence[tuple[bytes, str]], declared: Declared) -> Legend:
+def _fitted(table: ClassTable, sample: _Sample, declared: Declared) -> Legend:
     try:
         return _fitted_from(_numbered(table, declared.first or 0), sample, declared)
     except NoTable:
@@ -125,7 +196,7 @@ def _fitted(table: ClassTable, sample: Sequence[tuple[bytes, str]], declared: De
         return _fitted_from(_numbered(table, 0), sample, declared)  # The rows before the first class are ignored ones.
 
 
-def _fitted_from(entries: list[Entry], sample: Sequence[tuple[bytes, str]], declared: Declared) -> Legend:
+def _fitted_from(entries: list[Entry], sample: _Sample, declared: Declared) -> Legend:
     if min(entry.value for entry in entries) == 1:  # As in ADE20K.
         entries.insert(0, Entry(0, "background") if declared.first == 0 else _NOT_LISTED)
     given = [entry for entry in entries if not declared.ignore_is_given or entry.value != declared.ignore]
@@ -157,7 +228,7 @@ def ignored_by(legend: Legend, declared: Declared) -> float | None:
     return None if declared.ignore in legend.values.tolist() else declared.ignore
 
 
-def _shows_colours(legend: Legend, sample: Sequence[tuple[bytes, str]]) -> bool:
+def _shows_colours(legend: Legend, sample: _Sample) -> bool:
     """Grey and palette masks do if the table lists all their colours."""
     if not (listed := [x.colour for x in (*legend.classes, *legend.ignored) if x.colour]):
         return False
@@ -171,72 +242,36 @@ def _shows_colours(legend: Legend, sample: Sequence[tuple[bytes, str]]) -> bool:
     return len(seen) > 1 and seen <= set(packed(np.array(listed)).tolist())
 
 
-def refuse_other_numbers(legend: Legend, tables: Mapping[str, ClassTable], location: object) -> None:
+def refuse_other_numbers(legend: Legend, tables: FoundTables, location: object) -> None:
     """For further data that is read by `legend`, and has `tables` of its own."""
-
     first = min(entry.value for entry in (*legend.classes, *legend.ignored) if entry != _NOT_LISTED)
+    has_two_tones = legend.values.tolist() == [0, WHITE]
+
+    def code(entry: Entry) -> object:
+        if legend.by_colour:
+            return entry.colour
+        return min(entry.value, 1) if has_two_tones else entry.value
 
     def conflict(table: ClassTable) -> str | None:
-        stored = {x.name: x.colour if legend.by_colour else x.value for x in _numbered(table, first)}
-        own = ((x.name, x.colour if legend.by_colour else x.value) for x in legend.classes)
-        found = (f"{name} as {stored[name]}, and not as {x}" for name, x in own if stored.get(name) not in (x, None))
-        return next(found, None)
+        stored = {entry.name: code(entry) for entry in _numbered(table, first)}
+        for entry in legend.classes:
+            if stored.get(entry.name) not in (code(entry), None):
+                return f"{entry.name} as {stored[entry.name]}, and not as {code(entry)}"
+        return None
 
-    if (conflicts := list(map(conflict, tables.values()))) and all(conflicts):
+    conflicts = [conflict(table) for table in tables.values() if not isinstance(table, NoTable)]
+    if conflicts and all(conflicts):
         raise UserError(f"{location} stores {conflicts[0]} as the training data does. Give both the same classes.")
 
 
-def count_values(masks: Images, read: Callable[[bytes, str], np.ndarray]) -> dict[float, int]:
-    """The pixels of each finite value, in all masks or in an even sample of many. All processes call it."""
-
-    def of_one(index: int) -> dict[float, int]:
-        try:
-            values = read(masks.read(index), masks.name(index))
-        except BrokenImage:
-            return {}  # A run reports it, when it meets it.
-        except WrongLabel as error:
-            raise UserError(f"The label {masks.name(index)} {error}.") from None
-        found, counts = np.unique(values[np.isfinite(values)], return_counts=True)
-        return dict(zip(found.tolist(), counts.tolist(), strict=True))
-
-    def of_all() -> list[tuple[float, int]]:
-        largest = max(sum(of_one(index).values()) for index in _spread(len(masks), 3))
-        chosen = _spread(len(masks), min(_MOST_COUNTED, max(_LOOKED_AT, _MOST_PIXELS_COUNTED // max(largest, 1))))
-        total: Counter[float] = Counter()
-        for counts in with_progress(in_threads(of_one, chosen, 4), len(chosen), "Labels counted"):
-            total.update(counts)
-            if len(total) > 2 * MOST_CLASSES:
-                break
-        return sorted(total.items())
-
-    return dict(on_main(of_all))
-
-
-def legend_of_values(masks: Images, declared: Declared) -> Legend:
-    """Every number from the first to the largest; or only those in use, where they are spread out to be visible."""
-    found = list(count_values(masks, lambda content, name: read_label(content, name).classes()))
-    values = [value for value in found if value != declared.ignore]
-    if not declared.ignore_is_given and (len(values) < 2 or (values[-1] > 20 * len(values) and 255 in found)):
-        values = found
-    if not 2 <= len(values) <= MOST_CLASSES or values[0] < 0 or values[-1] > 60_000 or any(x % 1 for x in values):
-        span = f", from {values[0]:g} to {values[-1]:g}" if values else ""
-        raise UserError(
-            f"The labels such as {masks.name(0)} hold {len(values):,} different value(s){span}. Classes are 2 to "
-            f"{MOST_CLASSES:,} whole numbers from 0 up. Check the task's kind, source and ignore value."
-        )
-    first = int(values[0]) if declared.first is None else declared.first
-    if values[-1] - first >= min(4 * len(values), MOST_CLASSES):
-        return Legend(tuple(Entry(int(value), str(int(value))) for value in values))
-    numbers = (value for value in range(first, int(values[-1]) + 1) if value != declared.ignore or value in values)
-    return Legend(tuple(Entry(value, str(value)) for value in numbers))
-
-
 def tell_classes(subject: str, origin: str, legend: Legend) -> None:
-    names, ignored = legend.names, list(dict.fromkeys(entry.name for entry in legend.ignored))
-    values = ", ".join(str(entry.value) for entry in legend.ignored[: 2 * _NAMES_SHOWN])
-    log.info(
-        f"{subject} {len(names):,} classes, from {origin}{', read by their colours' * legend.by_colour}: "
-        f"{', '.join(names[:_NAMES_SHOWN])}{', ...' * (len(names) > _NAMES_SHOWN)}."
-        + (f" Ignored: {', '.join(ignored)} ({values})." if ignored else "")
-        + " If 0 is a background to learn, add it to the table." * (_NOT_LISTED in legend.ignored)
-    )
+    names = ", ".join(legend.names[:_NAMES_SHOWN]) + (", ..." if len(legend.names) > _NAMES_SHOWN else "")
+    how = ", read by their colours" if legend.by_colour else ""
+    sentences = [f"{subject} {len(legend.names):,} classes, from {origin}{how}: {names}."]
+    if legend.has_soft_edges:
+        sentences.append("A grey pixel at an edge counts as the nearer of black and white.")
+    if legend.ignored:
+        ignored = ", ".join(dict.fromkeys(entry.name for entry in legend.ignored))
+        values = ", ".join(str(entry.value) for entry in legend.ignored[: 2 * _NAMES_SHOWN])
+        sentences.append(f"Ignored: {ignored} ({values}).")
+    log.info(" ".join(sentences))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ssl_models.config.data import DataConfig
 from ssl_models.data.addresses import open_paths
-from ssl_models.data.class_tables import ClassTable, tables_in
+from ssl_models.data.class_tables import FoundTables, tables_in
 from ssl_models.data.folders import Listing, suffix
 from ssl_models.data.images import MISSING, Images, JoinedStore, Rows, Store, plain_images
 from ssl_models.data.index import WHOLE, Index, texts
@@ -38,14 +38,14 @@ class LabelSource:
         self,
         index: Index,
         kind: str,
-        class_tables: Callable[[str], Mapping[str, ClassTable]],
+        class_tables: Callable[[str], FoundTables],
         why_absent: Callable[[str], str | None] = lambda _: None,
         table_files: Sequence[str] = (),
         origins: Mapping[str, str] = {},
     ) -> None:
         self.location = index.location
         self.kind = kind
-        """What holds one kind of labels: "folder", "column" or "COCO file"."""
+        """What holds one kind of labels: "folder", "column", "COCO file" or "YOLO folder"."""
         self.sources = list(index.label_files)
         """Its folders or columns of labels, in lower case."""
         self.class_tables = class_tables
@@ -80,11 +80,16 @@ def masks_of(found: LabelSource, split: str, source: str, task: str) -> Images:
 
 
 def open_labelled(location: str, flag: str, config: DataConfig, for_masks: bool = False) -> LabelSource:
-    """`for_masks` says that the labels wanted are those with one of MASK_NAMES."""
+    """`for_masks` says that the labels wanted are those with one of MASK_NAMES.
+
+    A YAML file as `location` is the description of a YOLO data set, which lies in its folder.
+    """
     if "(?P<label>" in (config.name_pattern or ""):
         raise UserError("--name-pattern finds a label, but dense tasks take theirs from files. Leave that group out.")
     exclusion = Exclusion(config.exclude)
-    found = locate(location, streaming=False, flag=flag, exclusion=exclusion)
+    file = Path(absolute(location))
+    description = file.name if suffix(file.name) in ("yaml", "yml") and file.is_file() else None
+    found = locate(str(file.parent) if description else location, streaming=False, flag=flag, exclusion=exclusion)
     reader: LabelReader
     table_files: list[str] = []
     if isinstance(found, TableSplits):
@@ -96,7 +101,7 @@ def open_labelled(location: str, flag: str, config: DataConfig, for_masks: bool 
                 _refuse_unmatched(exclusion, flag)
                 return _of_index_file(found, table, root, config)
             found = Listing(open_paths(root, table.paths, _no_table), table.paths, found, _splits_by_path(table))
-        reader = read_listing(found, config.image_column, for_masks)
+        reader = read_listing(found, config.image_column, for_masks, description)
         table_files = _table_files(found, reader)
     index = _index_of(reader)
     if exclusion and isinstance(found, TableSplits):
@@ -164,10 +169,12 @@ def _joined(parts: Sequence[tuple[Store, Rows]]) -> tuple[Store, Rows]:
 
 
 def _of_index_file(file: Path, table: PathTable, root: Path, config: DataConfig) -> LabelSource:
+    def resolved(location: str) -> str:
+        return absolute(str(root / location) if (root / location).exists() else location)
+
     @cache
     def reopened(location: str) -> LabelSource:
-        place = str(root / location) if (root / location).exists() else location
-        return open_labelled(absolute(place), f"A data set in {file}", DataConfig(image_column=config.image_column))
+        return open_labelled(resolved(location), f"A data set in {file}", DataConfig(image_column=config.image_column))
 
     def open_table(location: str, split: str) -> tuple[Store, int]:
         tables = locate(location, streaming=False, flag=f"A table in {file}")
@@ -194,14 +201,14 @@ def _of_index_file(file: Path, table: PathTable, root: Path, config: DataConfig)
     tables = Listing(open_paths(root, table_paths, _no_table), table_paths, file)
 
     @cache
-    def class_tables(source: str) -> Mapping[str, ClassTable]:
+    def class_tables(source: str) -> FoundTables:
         origin = _origin(columns[source])
         return tables_in(tables) if origin is None else reopened(origin[0]).class_tables(origin[1])
 
     shaped = replace(index, labels=None, label_files={name: partial(label_files, name) for name in columns})
     table_files = [tables.store.name(row) for row in range(len(table_paths))]
     references = {name: origin for name, cells in columns.items() if (origin := _origin(cells))}
-    origins = {name: f"{reopened(place).location}{LABELS_OF}{source}" for name, (place, source) in references.items()}
+    origins = {name: f"{resolved(place)}{LABELS_OF}{source}" for name, (place, source) in references.items()}
     shaped = with_name_pattern(shaped, config.name_pattern)
     return LabelSource(shaped, "column", class_tables, table_files=table_files, origins=origins)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 from PIL import Image
 
-from ssl_models.data.class_tables import ClassTable
+from ssl_models.data.class_tables import FoundTables
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.index import WHOLE, texts
@@ -67,7 +67,7 @@ class LabelColumns:
     def why_absent(self, source: str) -> None:
         return None
 
-    def class_tables(self, source: str) -> dict[str, ClassTable]:
+    def class_tables(self, source: str) -> FoundTables:
         return {}
 
     def stored_images(self, stored: str) -> Images:

@@ -24,7 +24,10 @@ MASK_NAMES = ("mask", "segmentation", "annotation", "label", "segmentation_mask"
 _MASK_WORD = re.compile(
     r"(mask|ann|seg|gt|truth|groundtruth|trimap|target)s?|(label|annot|segment|semseg|gtfine|gtcoarse).*|semantic|coco"
 )
-_SECOND_CHOICES = re.compile(r"instance|object|panoptic|colou?r|rgb|overlay|vis(?![a-z])|visuali|trainids|stuff")
+_SECOND_CHOICES = re.compile(
+    r"instance|object|panoptic|colou?r|rgb|overlay|vis(?![a-z])|visuali|trainids|stuff|class(npy|png)$"
+)
+_OTHER_LABELS = {"depth", "depths", "normal", "normals", "edge", "edges", "boundaries", "saliency"}
 _SPLIT = r"(?:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:\d{4})?"
 _FUSED = re.compile(rf"(?P<first>{_SPLIT})[_. -]*(?P<after>.+)|(?P<before>.+?)[_. -]+(?P<last>{_SPLIT})")
 _WORD_START = re.compile(r"(?<![_. -])[_. -]+(?=[^\W\d_])|(?<=\d)(?=[^\W\d_])")
@@ -43,6 +46,11 @@ def is_mask_name(name: str) -> bool:
 def suggests_masks(name: str) -> bool:
     """Such as gtfine, segmentationclass or train_labels."""
     return any(map(_MASK_WORD.fullmatch, words(name)))
+
+
+def names_labels(name: str) -> bool:
+    """Whether a folder's name suggests masks or other dense labels."""
+    return suggests_masks(unfused(name)[-1]) or not _OTHER_LABELS.isdisjoint(words(name))
 
 
 def likely_masks(sources: Collection[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which label belongs to which image: in folders, beside the images, in COCO's JSON, or in a table's columns."""
+"""Which label belongs to which image: in folders, beside the images, as COCO's or YOLO's outlines, or in a table."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ssl_models.data.class_tables import ClassTable, tables_in
+from ssl_models.data.class_tables import FoundTables, tables_in
 from ssl_models.data.coco import NAMED_AS_COCO, CocoLabels, coco_files
 from ssl_models.data.csv_files import decode_text
 from ssl_models.data.decode import DICOM_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES, BrokenImage
@@ -24,12 +24,15 @@ from ssl_models.data.label_names import (
     comparable,
     is_mask_name,
     match_labels,
+    names_labels,
     pair_as_named,
     suggests_masks,
     tell_apart,
     unfused,
 )
+from ssl_models.data.labels import UnusableLabels
 from ssl_models.data.splits import is_split_layout, is_split_name
+from ssl_models.data.yolo import find_yolo
 from ssl_models.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -53,10 +56,11 @@ _OTHER_LABELS = {
 _MOST_KINDS = 8
 _FORMS = "PNG, TIFF or .npy"
 _OF_COCO = re.compile(r"(^|/)(panoptic_\w+|\w+_pixelmaps)/", re.IGNORECASE)
+_NIFTI = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 _IMAGE_ENDINGS = ("", *IMAGE_FOLDERS, "sat", "jpg", "jpeg")
 
 
-class SeveralReadings(UserError):
+class SeveralReadings(UnusableLabels):
     """The files are images with dense labels, but a flag must say which are which."""
 
 
@@ -64,7 +68,7 @@ class LabelReader(Protocol):
     """Reads one kind of layout. `dense_index` makes an index of what it gives."""
 
     kind: str
-    """What holds one kind of labels: "folder", "column" or "COCO file"."""
+    """What holds one kind of labels: "folder", "column", "COCO file" or "YOLO folder"."""
     location: object
     has_groups: bool
 
@@ -89,22 +93,49 @@ class LabelReader(Protocol):
     def labels(self, split: str, source: str, task: str) -> tuple[Store, Rows]:
         """For each image of the split, its label's row in the store, or MISSING. `task` may end a label's name."""
 
-    def class_tables(self, source: str) -> Mapping[str, ClassTable]:
+    def class_tables(self, source: str) -> FoundTables:
         """Those that come with the data, by their names."""
 
 
-def read_listing(listing: Listing, image_column: str | None, for_masks: bool) -> LabelReader:
-    paths, wanted = listing.paths, IMAGE_FOLDERS if image_column is None else (image_column.casefold(),)
+def read_listing(
+    listing: Listing, image_column: str | None, for_masks: bool, description: str | None = None
+) -> LabelReader:
+    """`description` is the path of a YOLO data set's YAML file, if the user named one."""
+    paths = listing.paths
+    wanted = IMAGE_FOLDERS if image_column is None else (image_column.casefold(),)
     is_coco = any(map(NAMED_AS_COCO.search, paths))
     usable = [at for at, x in enumerate(paths) if _is_usable(x, wanted) and not (is_coco and _OF_COCO.search(x))]
+    _refuse_volumes(listing, len(usable))
     if not usable:
         image_rows(paths, listing.location, read=listing.store.read)  # It says why, if there are no images either.
         raise UserError(f"{listing.location} holds no labels. Put the scans into images/, and their masks into masks/.")
+    # Masks and COCO's JSON come first, since YOLO's text files are often made from them.
+    if description is not None or not (image_column or is_coco or _has_files_of_labels(listing, usable)):
+        polygons = find_yolo(listing, description)
+        if polygons is not None:
+            return polygons
+        if description is not None:
+            raise UserError(f"{description} describes no images with YOLO's text files. Give a folder as --data.")
     folders = LabelFolders(listing, sorted(usable, key=paths.__getitem__), image_column, for_masks)
     if not folders.sources and (files := coco_files(listing)):
         return CocoLabels(listing, files, usable)
     folders.refuse_without_labels(for_masks)
     return folders
+
+
+def _has_files_of_labels(listing: Listing, usable: Sequence[int]) -> bool:
+    """Whether a folder outside those of the images is named for labels, and holds image files or arrays."""
+    folders = {parts[:-1] for parts in below_shared_folder([listing.paths[row] for row in usable])}
+    return any(names_labels(name) for folder in folders if "images" not in folder for name in folder[-2:])
+
+
+def _refuse_volumes(listing: Listing, usable: int) -> None:
+    volumes = list(filter(_NIFTI.search, listing.paths))
+    if 2 * len(volumes) > usable:
+        raise UnusableLabels(
+            f"{listing.location} holds {len(volumes):,} NIfTI volume(s), such as {volumes[0]}, which cannot be read. "
+            f"Save their slices as {_FORMS}, or leave them out with --exclude."
+        )
 
 
 class LabelFolders:
@@ -310,11 +341,11 @@ class LabelFolders:
             self._matches[source, task] = np.append(rows, MISSING)[places]
         return self._store, self._matches[source, task][self.splits[split]]
 
-    def class_tables(self, source: str) -> Mapping[str, ClassTable]:
+    def class_tables(self, source: str) -> FoundTables:
         return self._tables
 
     @cached_property
-    def _tables(self) -> dict[str, ClassTable]:
+    def _tables(self) -> FoundTables:
         return tables_in(self._listing)
 
     def rows_of(self, source: str) -> list[int]:

@@ -7,12 +7,11 @@ from ssl_models.console import quietly
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.folders import Listing, suffix
 from ssl_models.data.images import MISSING
-from ssl_models.data.label_names import below_shared_folder, suggests_masks, tell_apart, unfused, words
+from ssl_models.data.label_names import below_shared_folder, names_labels, tell_apart
 from ssl_models.data.label_sources import LabelFolders
 from ssl_models.data.rasters import read_raster
 from ssl_models.errors import UserError
 
-_OTHER_LABELS = {"depth", "depths", "normal", "normals", "edge", "edges", "boundaries", "saliency"}
 _JPEG = ("jpg", "jpeg")
 _STRETCHES, _STRETCH = 16, 256
 _LOOKED_AT = 8
@@ -36,14 +35,10 @@ def label_rows(listing: Listing, rows: Sequence[int]) -> set[int]:
     return labels
 
 
-def _names_labels(name: str) -> bool:
-    return suggests_masks(unfused(name)[-1]) or not _OTHER_LABELS.isdisjoint(words(name))
-
-
 def _may_hold_labels(paths: Sequence[str]) -> bool:
     """A quick look, which rules out most folders of photos."""
     folders = {path.rpartition("/")[0] for path in paths}
-    if any(map(_names_labels, {name for folder in folders for name in folder.casefold().split("/")})):
+    if any(map(names_labels, {name for folder in folders for name in folder.casefold().split("/")})):
         return True
     for start in range(0, len(paths), max(_STRETCH, len(paths) // _STRETCHES)):
         stretch = paths[start : start + _STRETCH]
@@ -55,7 +50,7 @@ def _may_hold_labels(paths: Sequence[str]) -> bool:
 def _are_labels(listing: Listing, source: str, rows: Sequence[int], has_image_folder: bool) -> bool:
     """A class may be called mask or edge too, and a PNG beside a JPEG may be the same photo."""
     sample = rows[:: len(rows) // _LOOKED_AT + 1]
-    if _names_labels(source) and has_image_folder:
+    if names_labels(source) and has_image_folder:
         return True
     if any(suffix(listing.paths[row]) in _JPEG for row in sample):
         return False

@@ -112,8 +112,9 @@ class MasksConfig:
     """A file with the classes' names, and their numbers or colours; or cityscapes, voc, camvid or none. Unset: the one
     among the data."""
 
-    ignore_value: int = 255
-    """Pixels of this value have no class. For masks of 0 and 255, give -1."""
+    ignore_value: int | None = None
+    """Pixels of this value have no class; with -1, no value from 0 up is ignored. Unset: 255, unless the masks or
+    their table show that it is a class."""
 
 
 @dataclass(frozen=True, kw_only=True)

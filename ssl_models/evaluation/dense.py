@@ -46,7 +46,7 @@ def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     if len(values) < 2:
         raise UserError(
             f"Apart from --ignore-value {ignored}, the masks show fewer than 2 classes at the size of the feature map. "
-            "For masks of 0 and 255, add --ignore-value -1; for small objects, raise --image-size."
+            "For small objects, raise --image-size."
         )
     learning_rates = config.classes.probe_rates
     probe = fit_probe(
@@ -79,6 +79,7 @@ def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     names = {str(entry.value): entry.name for entry in train.legend.classes} if train.legend else {}
     return {
         "dense_miou": scores["miou"],
+        "constant_miou": scores["constant_miou"],
         "dense_pixel_accuracy": scores["pixel_accuracy"],
         "probe_rate": learning_rates[best],
         "images": len(indices),

@@ -1,7 +1,7 @@
 """The images and masks of the dense probe."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -9,7 +9,14 @@ import numpy as np
 
 from ssl_models.config.fields import refuse_unused
 from ssl_models.data.class_choice import Declared, choose_table, ignored_by, refuse_other_numbers, tell_classes
-from ssl_models.data.class_tables import ClassTable, tables_in
+from ssl_models.data.class_tables import FoundTables, tables_in
+from ssl_models.data.class_values import (
+    black_and_white,
+    count_values,
+    is_white_a_class,
+    refuse_mixed_values,
+    stored_classes,
+)
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.dense_index import open_labelled
 from ssl_models.data.division import without_copies
@@ -18,18 +25,19 @@ from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
 from ssl_models.data.index import Index, texts
 from ssl_models.data.label_names import MASK_NAMES, below_shared_folder, is_mask_name, likely_masks, match_labels
 from ssl_models.data.label_sources import LABEL_SUFFIXES
-from ssl_models.data.labels import WrongLabel, check_palettes, check_shape, read_classes, read_label
+from ssl_models.data.labels import WrongLabel, check_palettes, check_shape, read_classes
 from ssl_models.data.layout import splits_of
 from ssl_models.data.locating import locate
 from ssl_models.data.sources import Source, every_image, open_source, refuse_table_settings
 from ssl_models.data.splits import evaluation_split, scored_split, training_split
 from ssl_models.errors import UserError
-from ssl_models.evaluation.config import EvaluationConfig
-from ssl_models.legend import Legend
+from ssl_models.evaluation.config import EvaluationConfig, MasksConfig
+from ssl_models.legend import WHITE, Legend
 
 log = logging.getLogger(__name__)
 
 MASK_VALUES = 1 << 16
+_NO_VALUE = -1
 
 
 @dataclass(frozen=True)
@@ -37,21 +45,19 @@ class MaskedImages:
     images: Images
     masks: Images
     """In the same order."""
-    tables: Mapping[str, ClassTable]
+    tables: FoundTables
     """Those that come with the masks."""
     legend: Legend | None = None
-    ignore: int = -1
+    ignore: int = _NO_VALUE
     """The value of pixels without a class."""
 
     @classmethod
-    def of(
-        cls, images: Images, store: Store, rows: Rows, location: str, tables: Mapping[str, ClassTable]
-    ) -> "MaskedImages":
+    def of(cls, images: Images, store: Store, rows: Rows, location: str, tables: FoundTables) -> "MaskedImages":
         """Those of `images` whose row in the masks' store is not MISSING."""
         if not len(kept := np.flatnonzero(rows != MISSING)):
             raise UserError(f"No image has a mask in {location}. The mask of a.jpg is a.png, a_mask.png or a.npy.")
         if len(kept) < len(images):
-            log.warning(
+            log.info(
                 f"{len(images) - len(kept):,} of {len(images):,} images have no mask in {location}, and are left out."
             )
         return cls(images.take(kept), plain_images(store, rows[kept]), tables)
@@ -71,15 +77,15 @@ class MaskedImages:
                 )
                 check_shape(found.shape, image_size, self.images.name(index))
                 return np.append(self.legend.values, self.ignore)[np.nan_to_num(found, nan=-1).astype(np.intp)]
-            values = read_label(self.masks.read(index), name).classes()
+            values = stored_classes(self.masks.read(index), name)
             check_shape(values.shape, image_size, self.images.name(index))
-            if not (values.min() >= 0 and float(values.max()) < MASK_VALUES and (values == values.round()).all()):
+            if ((values < 0) | (values >= MASK_VALUES) | (np.floor(values) < values)).any():
                 raise WrongLabel(f"must hold whole numbers from 0 to {MASK_VALUES - 1:,}")
         except BrokenImage as error:
             raise UserError(f"The mask {name} cannot be read: {error}. Fix or remove it.") from None
         except WrongLabel as error:
             raise UserError(f"The mask {name} {error}.") from None
-        return values.astype(np.int64)
+        return np.nan_to_num(values, nan=self.ignore).astype(np.int64)
 
 
 _Splits = tuple[Collection[str], Callable[[str], MaskedImages]]
@@ -104,19 +110,37 @@ def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
         )
     train, held = open_train(training_split(splits, data.split, location)), open_held(held_split)
     log.info(f"Data: {len(train.images):,} images with masks to learn from; {len(held.images):,} to score on.")
-    ignore = config.masks.ignore_value
-    declared = Declared(
-        how="--class-table ", table=config.masks.class_table, ignore=ignore, ignore_is_given=ignore != 255
-    )
-    legend = None
-    if found := choose_table(train.masks, train.tables, declared):
-        legend, ignore = found[1], -1 if ignored_by(found[1], declared) is None else ignore
-        tell_classes("The masks have", found[0], legend)
+    legend, ignore = _classes_of(train, config.masks)
+    if legend is not None:
         refuse_other_numbers(legend, held.tables, held_location)
     if legend is None or not legend.by_colour:
         check_palettes(train.masks, held.masks)
     train, held = (replace(x, legend=legend, ignore=ignore) for x in (train, held))
     return train, held.without_copies_of(train.images)
+
+
+def _classes_of(train: MaskedImages, config: MasksConfig) -> tuple[Legend | None, int]:
+    """Return the masks' legend, unless their numbers are the classes as they are, and the value of unknown pixels."""
+    is_given = config.ignore_value is not None
+    ignore = WHITE if config.ignore_value is None else config.ignore_value
+    declared = Declared(
+        how="--class-table ",
+        how_for_zero="Add a row for it if it is a background to learn, or give --ignore-value 0.",
+        table=config.class_table,
+        ignore=ignore,
+        ignore_is_given=is_given,
+    )
+    found = choose_table(train.masks, train.tables, declared)
+    if found is None:
+        counts = count_values(train.masks)
+        two_tones = None if config.ignore_value in (0, WHITE) else black_and_white(counts)
+        if two_tones is None:
+            refuse_mixed_values(counts, train.masks.name(0), "To score them as they are, list them in a --class-table.")
+            return None, _NO_VALUE if not is_given and is_white_a_class(counts) else ignore
+        found = "their values", two_tones
+    origin, legend = found
+    tell_classes("The masks have", origin, legend)
+    return legend, _NO_VALUE if ignored_by(legend, declared) is None else ignore
 
 
 def _beside(config: EvaluationConfig, location: str, flag: str) -> _Splits:

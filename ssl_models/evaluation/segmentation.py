@@ -1,5 +1,6 @@
 """Scores of predicted class maps, pooled over all pixels."""
 
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -23,13 +24,36 @@ def count_overlap(predicted: Tensor, truth: Tensor, classes: int) -> Tensor:
     return torch.stack([x.bincount(minlength=classes) for x in (truth[predicted == truth], predicted, truth)])
 
 
-def overlap_scores(counts: Tensor) -> dict[str, Any]:
-    """In percent. A class that is in neither the labels nor the predictions has no part in the mean."""
-    right, predicted, true = counts.double()
+def overlap_of_confusion(confusion: Tensor) -> Tensor:
+    """Return `count_overlap` from a (true, predicted) matrix of pixels."""
+    return torch.stack([confusion.diagonal(), confusion.sum(0), confusion.sum(1)])
+
+
+def class_ious(counts: Tensor) -> dict[int, float]:
+    """From `count_overlap`, in percent. A class that is in neither the labels nor the predictions has none."""
+    right, predicted, true = counts.cpu().double()
     present = (predicted + true).nonzero()[:, 0]
-    iou = 100 * (right / (predicted + true - right))[present]
+    ious = 100 * (right / (predicted + true - right))[present]
+    return dict(zip(present.tolist(), ious.tolist(), strict=True))
+
+
+def mean_iou(counts: Tensor) -> float:
+    """The mean of the `class_ious`."""
+    return fmean(class_ious(counts).values())
+
+
+def constant_mean_iou(counts: Tensor) -> float:
+    """The `mean_iou` of the best guess that ignores the images: the commonest class everywhere."""
+    true = counts[2].cpu().double()
+    return 100 * float(true.max() / true.sum() / true.count_nonzero())
+
+
+def overlap_scores(counts: Tensor) -> dict[str, Any]:
+    """From `count_overlap`, in percent."""
+    right, _, true = counts.double()
     return {
-        "miou": float(iou.mean()),
+        "miou": mean_iou(counts),
+        "constant_miou": constant_mean_iou(counts),
         "pixel_accuracy": 100 * float(right.sum() / true.sum()),
-        "class_iou": dict(zip(map(str, present.tolist()), iou.tolist(), strict=True)),
+        "class_iou": {str(value): iou for value, iou in class_ious(counts).items()},
     }

@@ -9,6 +9,9 @@ _MISSING = {
     "layer_decay": 1.0,
     "task_weighting": "fixed",
     "task_statistics": None,
+    "swap_sides": False,
+    "whole_patches": False,
+    "paper_scores": True,
 }
 
 

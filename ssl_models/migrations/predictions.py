@@ -10,7 +10,9 @@ def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
         return record
     images = {}
     for task in record["tasks"]:
-        for file in (folder / task).rglob("*.*"):
-            name = file.relative_to(folder / task).with_suffix("").as_posix()
+        has_inner_folder = record["tasks"][task].get("kind") == "edges"
+        place = folder / task / "img" if has_inner_folder else folder / task
+        for file in place.rglob("*.*"):
+            name = file.relative_to(place).with_suffix("").as_posix()
             images[name] = [f"an image named {name}", "unknown"]
     return {**record, "images": images}

@@ -62,4 +62,5 @@ def upgrade_evaluation_file(entries: dict[str, yaml.Node], version: int) -> dict
 
 def _retired_from_probes(is_linear: bool) -> list[str]:
     """Format 1 stored these, although they had no effect."""
-    return ["compare_with", "backbone_learning_rate"] if is_linear else ["compare_with"]
+    of_both = ["compare_with", "ignore_value"]
+    return [*of_both, "backbone_learning_rate"] if is_linear else of_both

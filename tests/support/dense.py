@@ -6,6 +6,8 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
+from ssl_models.config.data import DataConfig
+from ssl_models.methods.multitask.data.sources import choose_tasks, open_dense_source
 from support.files import picture
 
 TASKS = "rooms:classes=3 depth:scale=0.001 normals edges"
@@ -123,3 +125,36 @@ def write_pascal(root, count=6):
         anno = {"imname": name, "objects": _structs(("class", "class_ind", "mask", "parts"), objects)}
         savemat(folder / "human_parts" / f"{name}.mat", {"anno": anno})
     return folder
+
+
+def put(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+    return file
+
+
+def write_masks(folder, masks, suffix=".png"):
+    """masks/N, each with its own image in images/."""
+    for number, mask in enumerate(masks):
+        save(folder / "images" / f"{number}.png", picture(number, *mask.shape[1::-1]))
+        save(folder / "masks" / f"{number}{suffix}", mask)
+    return folder
+
+
+def open_splits(location, tasks="segmentation", **settings):
+    """Each split's images with their labels, by its name, as training and check_data open them."""
+    source = open_dense_source(str(location), "--data", None, DataConfig(**settings))
+    return {
+        name: opener() for name, opener in source.splits(choose_tasks(tasks.split(), source, str(location))).items()
+    }
+
+
+def open_whole(location, tasks="segmentation", **settings):
+    """For data without splits."""
+    (images,) = open_splits(location, tasks, **settings).values()
+    return images
+
+
+def classes_in(images, index):
+    """(H, W): the first task's classes in one image, with NaN where they are unknown."""
+    return images.sample(index, 4096).labels[..., 0]

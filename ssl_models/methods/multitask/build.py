@@ -1,14 +1,14 @@
 """From the settings of train_multitask to its data, network and schedule."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ssl_models.config.fields import flag, refuse_unused
+from ssl_models.config.fields import filled, flag, refuse_unused
 from ssl_models.console import quietly
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import cached_if_wanted
@@ -19,16 +19,19 @@ from ssl_models.methods.multitask.config import (
     ONLY_WITH,
     ArchitectureConfig,
     DenseOptimizerConfig,
+    DenseViewsConfig,
     EncoderConfig,
     MultiTaskConfig,
 )
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
 from ssl_models.methods.multitask.data.classes import find_class_weights
 from ssl_models.methods.multitask.data.reader import Cropping
+from ssl_models.methods.multitask.data.sides import Sides, find_sides
 from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, divide_dense, open_dense_source
 from ssl_models.methods.multitask.data.survey import check_labels, survey
 from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTask
+from ssl_models.methods.multitask.resuming import as_the_run_began
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec, usual_decoder_heads
 from ssl_models.methods.multitask.start import find_start, load_start
 from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
@@ -47,6 +50,7 @@ from ssl_models.weights.files import Description
 log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 8
+_FLIP_PROBABILITY = 0.5
 
 
 def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig]:
@@ -57,12 +61,20 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     source = open_dense_source(location, "--data", place.dataset, place)
     tasks = choose_tasks(place.tasks, source, location)
     _check_weighting(config.optimizer.task_weighting, tasks)
-    division = divide_dense(place, source, tasks, stored_identity(config))
+    earlier = stored_identity(config)
+    if earlier is not None:
+        tasks = as_the_run_began(tasks, choose_folder(config), config.output, earlier)
+    views, partners = _settle_mirrors(views, tasks)
+    division = divide_dense(place, source, tasks, earlier)
     train, evaluation = cached_if_wanted(place, division.train, division.evaluation)
     with quietly():  # The mapping that the run takes depends on the weights, and comes later.
         values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).values
-    train, evaluation = train.read_as(values), evaluation and evaluation.read_as(values)
-    dataset, usual = source.name if isinstance(source, BenchmarkFolder) else None, survey(train)
+    dataset = source.name if isinstance(source, BenchmarkFolder) else None
+    usual, depth_units = survey(train.read_as(values))
+    if dataset is None:
+        tasks = tuple(_with_unit(task, depth_units) for task in tasks)
+    train = train.read_as(values).with_tasks(tasks)
+    evaluation = evaluation and evaluation.read_as(values).with_tasks(tasks)
     if not views.turn_probability or all(task.kind != "normals" for task in tasks):
         refuse_unused(views, "normals_y", "--turn-probability and a task of normals")
     elif views.normals_y is None:
@@ -73,7 +85,8 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     cropping = Cropping(
         size=(sides[0], sides[-1]),
         zoom_range=views.zoom_range,
-        flip_probability=views.flip_probability,
+        flip_probability=views.flip_probability or 0,
+        partners=partners,
         largest_class_share=views.largest_class_share,
         vertical_flip_probability=views.vertical_flip_probability,
         turn_probability=views.turn_probability,
@@ -81,7 +94,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     )
     batch_size = config.run.batch_size or max(2, usual_batch_size(len(train), _BATCH_SIZE))
     epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
-    filled: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
+    of_the_data: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
     canvas_size = place.canvas_for(max(sides))
     data = DenseData(
         train=train,
@@ -94,12 +107,31 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     )
     return data, replace(
         config,
-        data=replace(place, canvas_size=canvas_size, **filled),
+        data=replace(place, canvas_size=canvas_size, **of_the_data),
         views=replace(views, image_size=cropping.size),
         run=replace(config.run, batch_size=batch_size),
         output=replace(config.output, eval_every_steps=epochs * (len(train) // batch_size) if epochs else interval),
         monitor=replace(config.monitor, eval_every_epochs=None),
     )
+
+
+def _with_unit(task: Task, depth_units: Mapping[str, float]) -> Task:
+    return task if "unit" in task.given else replace(task, unit=depth_units.get(task.name, task.unit))
+
+
+def _settle_mirrors(
+    views: DenseViewsConfig, tasks: Sequence[Task]
+) -> tuple[DenseViewsConfig, Mapping[str, Sequence[int]]]:
+    """Return the views with their chance of a flip, and what each class becomes in a mirror."""
+    partners, unpaired = find_sides(tasks) if views.swap_sides else Sides({}, [])
+    if not unpaired:
+        return filled(views, flip_probability=_FLIP_PROBABILITY), partners
+    problem = f"The name {unpaired[0]} may mean a side, and has no certain partner to be swapped with in a mirror"
+    for name in ("flip_probability", "vertical_flip_probability"):
+        if getattr(views, name):
+            raise UserError(f"{problem}. Give {flag(name)} 0, or --no-swap-sides if its labels hold in a mirror.")
+    log.info(f"{problem}, so no view is mirrored.")
+    return replace(views, flip_probability=0.0), partners
 
 
 def _check_weighting(weighting: str, tasks: Sequence[Task]) -> None:
@@ -185,6 +217,7 @@ def network_spec(
         drop_path=0.3 * (backbone in SWINS and not config.optimizer.freezes_backbone)
         if drop_path is None
         else drop_path,
+        whole_patches=config.encoder.whole_patches,
         **parts,
     )
     return spec, parts

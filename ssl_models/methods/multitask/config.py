@@ -1,7 +1,7 @@
 """The settings of train_multitask."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,9 +41,10 @@ class DenseDataConfig(DataConfig):
     each task. Unset: the built-in demo."""
 
     tasks: tuple[str, ...] = ()
-    """Each as NAME or NAME:OPTION=VALUE,... such as `rooms:classes=13,ignore=255 depth:scale=0.001 normals`. The
+    """Each as NAME or NAME:OPTION=VALUE,... such as `rooms:classes=13,ignore=255 depth:weight=2 normals`. The
     options: kind (classes, parts, saliency, edges, normals, depth), source, weight, priority, classes, first, ignore,
-    table, class_weights, dice, scale, max_depth, positive_weight, tolerance, rescale. Unset: all of a benchmark's."""
+    table, class_weights, dice, scale, unit, max_depth, positive_weight, tolerance, rescale. Unset: all of a
+    benchmark's."""
 
     dataset: Literal["nyud", "pascalcontext"] | None = None
     """The benchmark in --data. Unset: known by its folders."""
@@ -73,8 +74,12 @@ class DenseViewsConfig:
     largest_class_share: float = 0.75
     """Draw a crop again, up to ten times, while one class of the first classes task covers this share. 1 never does."""
 
-    flip_probability: float = 0.5
-    """Of a mirror image, which negates the normals' x."""
+    flip_probability: float | None = None
+    """Of a mirror image, which negates the normals' x. Unset: 0.5, or 0 where a class such as left_arm has no partner
+    to be swapped with."""
+
+    swap_sides: bool = True
+    """In a mirror image, swap the classes whose names differ only in their side, such as left_arm and right_arm."""
 
     vertical_flip_probability: float = 0.0
     """Of a mirror image top to bottom, which negates the normals' y."""
@@ -117,6 +122,9 @@ class EncoderConfig(BackboneConfig):
     drop_path: float | None = None
     """The chance that a sample skips a branch of the last block, and less for earlier ones. Unset: 0.3 for a Swin,
     else 0."""
+
+    whole_patches: tyro.conf.Suppress[bool] = True
+    """Part of a stored run's network, which a resume keeps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -275,8 +283,11 @@ class DenseMonitorConfig:
     eval_batch_size: int = field(default=4, metadata=FREE)
     """Images that one device scores at once."""
 
+    paper_scores: tyro.conf.Suppress[bool] = False
+    """Whether a stored run scores all masks by the papers' rules, which a resume keeps."""
+
     def __post_init__(self) -> None:
-        require_range(self, *(setting.name for setting in fields(self)), low=1)
+        require_range(self, "eval_every_epochs", "eval_samples", "eval_batch_size", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.data.levels import in_0_to_255
@@ -29,7 +30,7 @@ _CITATIONS = {
 }
 _SWIN_SIZE = 224
 _LONGEST_SCENE = 2**16
-"""The canvas of a network that was trained on tiles, and so knows images at their full resolution."""
+"""The canvas of a network that was trained on tiles, and so takes scenes of any size."""
 
 
 class _NetworkDescription(Description):
@@ -64,18 +65,31 @@ def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, prepr
     )
 
 
+def tile_scale(spec: NetworkSpec, description: Description) -> float:
+    """Return the factor by which training shrank its tiles, if --canvas-size was below --tile-size, and else 1."""
+    return min(spec.canvas_size / (description.tile_size or spec.canvas_size), 1)
+
+
 @dataclass(frozen=True)
 class PreprocessWhole:
     """A Pillow image, an array or a file -> (C, H, W): upright, normalised, and shrunk to `canvas_size`."""
 
     preprocessing: Preprocessing
     canvas_size: int
+    tile_scale: float | None = None
+    """For a network that was trained on tiles. A scene is then shrunk only as they were."""
 
     def __call__(self, image: ImageLike) -> Tensor:
-        batch = pack_images([image], self.canvas_size, [0], self.preprocessing)
+        longest = self.canvas_size if self.tile_scale is None else _LONGEST_SCENE
+        batch = pack_images([image], longest, [0], self.preprocessing)
         height, width = batch.sizes[0].tolist()
         pixels = batch.flat()[: height * width].view(1, height, width, -1).permute(0, 3, 1, 2)
-        return Standardize(self.preprocessing)(in_0_to_255(pixels, torch.get_default_dtype()))[0].contiguous()
+        inputs = Standardize(self.preprocessing)(in_0_to_255(pixels, torch.get_default_dtype()))
+        scale = max(self.tile_scale or 1, self.canvas_size / max(height, width))
+        if scale < 1:
+            size = max(1, round(height * scale)), max(1, round(width * scale))
+            inputs = F.interpolate(inputs, size, mode="bilinear", antialias=True)
+        return inputs[0].contiguous()
 
 
 def build_network(file: Path, tensors: Mapping[str, Tensor], description: Description) -> Any:
@@ -86,8 +100,8 @@ def build_network(file: Path, tensors: Mapping[str, Tensor], description: Descri
         network.load_state_dict(_of_the_network(tensors))
     except (RuntimeError, TypeError, KeyError, ValueError) as error:
         raise UserError(f"{file} does not hold the {description.method} network that it describes: {error}") from None
-    canvas_size = _LONGEST_SCENE if description.tile_size else spec.canvas_size
-    network.preprocess = PreprocessWhole(description.preprocessing, canvas_size)
+    scale = tile_scale(spec, description) if description.tile_size else None
+    network.preprocess = PreprocessWhole(description.preprocessing, spec.canvas_size, scale)
     return network.eval()
 
 

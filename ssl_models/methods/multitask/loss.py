@@ -71,7 +71,7 @@ def pixel_losses(task: Task, output: Tensor, values: Tensor) -> Tensor:
     """(B, 1, H, W), in at least float32."""
     output = at_least_float32(output)
     if task.kind == "depth":
-        return (output - values).abs()
+        return (output - values).abs() / task.unit
     if task.kind == "normals":
         return (F.normalize(output) - values).abs().sum(1, keepdim=True)
     if task.kind == "edges":

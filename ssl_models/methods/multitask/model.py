@@ -20,6 +20,7 @@ from ssl_models.methods.multitask.network.swin import SwinEncoder
 from ssl_models.methods.multitask.spec import NetworkSpec, round_up
 from ssl_models.methods.multitask.weighting import WEIGHTINGS
 from ssl_models.nn.backbones import BackboneSpec, create_backbone
+from ssl_models.nn.precision import at_least_float32
 from ssl_models.nn.swins import SWINS
 
 
@@ -35,7 +36,7 @@ class MultiTaskNetwork(nn.Module):
             widths = self.backbone.widths
         else:
             self.backbone = create_backbone(backbone, spec.drop_path)
-            self._pyramid = Pyramid(self.backbone, backbone, spec.image_size)
+            self._pyramid = Pyramid(self.backbone, backbone, spec.image_size, spec.whole_patches)
             widths = self._pyramid.widths
         owners, head = ["all"] if spec.conditional else self.tasks, BaseHead if spec.head == "base" else TransposeHead
         self.decoders = nn.ModuleDict({owner: _decoder(widths, spec) for owner in owners})
@@ -69,7 +70,14 @@ class MultiTaskNetwork(nn.Module):
             decoded = self.decoders["all"](maps, size, tasks, turns).unflatten(0, (len(tasks), -1)).unbind()
         else:
             decoded = [self.decoders[task](maps, size, [task], None) for task in tasks]
-        return {task: self.heads[task](x) for task, x in zip(tasks, decoded, strict=True)}
+        return {
+            task: self._in_unit_of_labels(task, self.heads[task](x)) for task, x in zip(tasks, decoded, strict=True)
+        }
+
+    def _in_unit_of_labels(self, task: str, output: Tensor) -> Tensor:
+        """Half precision cannot hold depths in small units."""
+        unit = self.spec.tasks[self.tasks.index(task)].unit
+        return output if unit == 1 else at_least_float32(output) * unit
 
 
 class MultiTask(MultiTaskNetwork):

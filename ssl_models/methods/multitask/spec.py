@@ -39,6 +39,8 @@ class NetworkSpec:
     head: str = "transpose"
     task_statistics: bool = False
     """Whether the one decoder's BatchNorm keeps running statistics for each task."""
+    whole_patches: bool = False
+    """Whether images are resized to a whole number of a ViT's patches, and its maps then cut off exactly."""
 
     @property
     def has_plain_encoder(self) -> bool:

@@ -108,11 +108,29 @@ def _load_task_parts(network: MultiTaskNetwork, weights: StartingWeights) -> Non
         name: tensor for name, tensor in offered.items() if name in wanted and tensor.shape == wanted[name].shape
     }
     refuse_nonfinite(matched, weights.location)
-    network.load_state_dict(matched, strict=False)
+    network.load_state_dict(matched | _in_new_units(matched, network, weights), strict=False)
     log.info(
         f"{len(matched)} of the {len(offered)} tensors that serve its tasks matched too. Any for other tasks or parts "
         "are left out."
     )
+
+
+def _in_new_units(
+    tensors: Mapping[str, Tensor], network: MultiTaskNetwork, weights: StartingWeights
+) -> dict[str, Tensor]:
+    """Return the last layers of the depth heads, scaled so that they predict what they did.
+
+    That is for units that are a step apart. A larger change means that the labels are now in another unit.
+    """
+    assert weights.description is not None
+    units = {task.name: task.unit for task in NetworkSpec.from_json(weights.description.network).tasks}
+    scaled: dict[str, Tensor] = {}
+    for task in network.spec.tasks:
+        factor = units.get(task.name, task.unit) / task.unit
+        if 0.09 < factor < 11:
+            layer = f"heads.{task.name}.last_conv."
+            scaled |= {name: tensor * factor for name, tensor in tensors.items() if name.startswith(layer)}
+    return scaled
 
 
 def _refuse_other_conditioning(network: MultiTaskNetwork, weights: StartingWeights) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -33,13 +33,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 """What each kind takes besides `source` and `weight`, with the defaults."""
 _OF_CLASSES = {"table": None, "class_weights": 0.0, "dice": 0.0}
-_EXTRAS: dict[str, dict[str, Any]] = {"classes": _OF_CLASSES, "parts": _OF_CLASSES, "saliency": {"dice": 0.0}}
+_EXTRAS: dict[str, dict[str, Any]] = {
+    "classes": _OF_CLASSES,
+    "parts": _OF_CLASSES,
+    "saliency": {"dice": 0.0},
+    "depth": {"unit": 1.0},
+}
 """Options that, like `priority`, are written down only where they are set."""
-ADJUSTABLE = {"weight", "priority", "class_weights", "dice", "positive_weight", "tolerance", "max_depth"}
+ADJUSTABLE = {"weight", "priority", "class_weights", "dice", "positive_weight", "tolerance", "max_depth", "unit"}
 """The options of a benchmark's task that its files do not decide."""
 _SPELLINGS = {"loss_weight": "weight", "ignore_value": "ignore", "ignore_index": "ignore", "num_classes": "classes"}
 _SPELLINGS |= {"folder": "source", "column": "source", "type": "kind"}
-_EXAMPLE = "--tasks segmentation:classes=13 depth:scale=0.001 normals"
+_EXAMPLE = "--tasks segmentation:classes=13 depth:weight=2 normals"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +63,8 @@ class Task:
     """The stored value of an unlabelled pixel."""
     scale: float | None = None
     """Stored values are multiplied by it."""
+    unit: float = 1.0
+    """The depth that the network's head, and the loss, count as 1. Outputs and scores are in the labels' own unit."""
     max_depth: float | None = None
     """Only smaller depths are scored."""
     positive_weight: float = 0.0
@@ -78,6 +85,8 @@ class Task:
     """Without one, the classes are numbers from `first` on."""
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The options that the user wrote."""
+    has_paper_scores: bool = field(default=False, compare=False, repr=False)
+    """Whether its masks are scored by the papers' rules. That goes with the data, so the weights do not store it."""
 
     @cached_property
     def full_legend(self) -> Legend:
@@ -100,8 +109,9 @@ class Task:
         return {name: getattr(self, name) for name in ("kind", "source", "weight", *_OPTIONS[self.kind], *extras)}
 
     def to_json(self) -> dict[str, Any]:
-        unset = {"priority": 1.0, "legend": None, **_OF_CLASSES}
-        return {name: x for name, x in asdict(self).items() if name != "given" and x != unset.get(name, ...)}
+        unset = {"priority": 1.0, "unit": 1.0, "legend": None, **_OF_CLASSES}
+        stored = {name: value for name, value in asdict(self).items() if name not in ("given", "has_paper_scores")}
+        return {name: value for name, value in stored.items() if name not in unset or value != unset[name]}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Task":
@@ -178,7 +188,7 @@ def _build(name: str, given: dict[str, str], inherited: Mapping[str, Any]) -> Ta
             raise UserError(f"Task {name}: {option} is {value!r}; it must be {error}.") from None
     if "classes" in options and "ignore" not in given and not inherited and options["first"] + options["classes"] > 255:
         options["ignore"] = None
-    return Task(name=name, given=frozenset(given), **options)
+    return Task(name=name, given=frozenset(given), has_paper_scores=bool(inherited), **options)
 
 
 def _value(option: str, text: str) -> Any:
@@ -219,7 +229,8 @@ class Benchmark:
 
 
 def _benchmark(folder: str, image_size: tuple[int, int], *texts: str) -> Benchmark:
-    return Benchmark(folder, image_size, {task.name: task for task in parse_tasks(texts)})
+    tasks = {task.name: replace(task, has_paper_scores=True) for task in parse_tasks(texts)}
+    return Benchmark(folder, image_size, tasks)
 
 
 BENCHMARKS = {

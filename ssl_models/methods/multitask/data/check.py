@@ -3,8 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -12,21 +10,16 @@ import numpy as np
 
 from ssl_models.config.data import DataConfig
 from ssl_models.data.check import Checks, Finding, Report, inspect_image, ranking
-from ssl_models.data.class_choice import implied_tables
-from ssl_models.data.class_tables import ClassTable
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.dense_index import TABLE_SEPARATOR
 from ssl_models.data.folders import suffix
-from ssl_models.data.images import MISSING, Images
+from ssl_models.data.images import MISSING
 from ssl_models.data.index_files import LabelCells
 from ssl_models.data.label_names import likely_masks, suggests_masks
-from ssl_models.data.label_sources import SeveralReadings
-from ssl_models.data.labels import check_palettes
+from ssl_models.data.labels import UnusableLabels, check_palettes
 from ssl_models.data.path_lists import CLASS_TABLE_COLUMN
 from ssl_models.errors import UserError
-from ssl_models.legend import MOST_CLASSES
 from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
-from ssl_models.methods.multitask.data.classes import with_classes
 from ssl_models.methods.multitask.data.dense_images import DenseImages
 from ssl_models.methods.multitask.data.sources import DenseSource, UsersOwn, choose_tasks, open_dense_source
 from ssl_models.methods.multitask.data.survey import constant_labels, extremes, stored_value, stretching
@@ -55,7 +48,7 @@ def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) ->
         return open_dense_source(location, "--data", dataset, data)
 
     def open_splits() -> Mapping[str, Callable[[], DenseImages]]:
-        return open_for_check(source(), texts, location)
+        return source().splits(choose_tasks(texts or _implied_tasks(source(), location), source(), location))
 
     def label_cells(images: DenseImages) -> LabelCells:
         return index_cells(images, source())
@@ -93,45 +86,36 @@ def has_dense_labels(data: DataConfig) -> bool:
     location = str(data.data)
     try:
         source = open_dense_source(location, "--data", None, data)
-    except SeveralReadings:
+        if not isinstance(source, UsersOwn):
+            return True
+        # A table's column of that name holds classes.
+        names = set(source.sources) - ({"label", "labels"} if source.found.kind == "column" else set())
+        if not any(kind_of(name) or suggests_masks(name) for name in names):
+            return False
+        tasks = parse_tasks(_implied_tasks(source, location))
+        if not tasks:
+            return False
+        splits = source.splits(tasks)
+        files = [labels.files for labels in splits[min(splits)]().maps.values() if len(labels.files)]
+    except UnusableLabels:
         return True
-    except UserError:
+    except UserError:  # A class folder named mask has no image for its files.
         return False
-    with suppress(UserError):
-        # A table's column of that name holds classes. A class folder named mask has no image for its files.
-        names = set(source.sources) - ({"label", "labels"} if _is_table(source) else set())
-        if any(kind_of(name) or suggests_masks(name) for name in names):
-            splits = open_for_check(source, (), location)
-            images = splits[min(splits)]()
-            files = [x.files for x in images.maps.values() if len(x.files)]
-            return any(map(kind_of, names)) or suffix(files[0].name(0)) not in ("jpg", "jpeg")
-    return False
+    return any(map(kind_of, names)) or suffix(files[0].name(0)) not in ("jpg", "jpeg")
 
 
-def _is_table(source: DenseSource) -> bool:
-    return isinstance(source, UsersOwn) and source.found.kind == "column"
-
-
-def open_for_check(source: DenseSource, texts: Sequence[str], location: str) -> Mapping[str, Callable[[], DenseImages]]:
-    """Without `texts`, the tasks are those that the labels' folders or columns imply by their names."""
-    if texts or isinstance(source, BenchmarkFolder):
-        return source.splits(choose_tasks(texts, source, location))
-    kinds = {name: kind for name in source.sources if (kind := kind_of(name))}
-    texts = list(kinds)
-    if "classes" not in kinds.values() and len(masks := likely_masks(set(source.sources) - {*kinds})) == 1:
-        kinds[masks[0]] = "classes"
-        texts.append(f"segmentation:source={masks[0]}")
-    if unknown := [name for name in source.sources if name not in kinds]:
+def _implied_tasks(source: DenseSource, location: str) -> list[str]:
+    """Return the tasks that the labels' folders or columns imply by their names. A benchmark needs none."""
+    if isinstance(source, BenchmarkFolder):
+        return []
+    texts = {name: name for name in source.sources if kind_of(name)}
+    masks = likely_masks(set(source.sources) - texts.keys())
+    if "classes" not in map(kind_of, texts) and len(masks) == 1:
+        texts[masks[0]] = f"segmentation:source={masks[0]}"
+    unknown = [name for name in source.sources if name not in texts]
+    if unknown:
         log.info(f"{', '.join(unknown)} in {location} are not checked. If they are labels, declare them with --tasks.")
-    log.info("Without --tasks, the labels' kinds follow from their names, and without a table any class number passes.")
-    tasks = parse_tasks(texts)
-    found = source.masks(tasks) if isinstance(source, UsersOwn) else ()
-    with_tables = {task: _by_table(task, masks, tables) for task, masks, tables in found}
-    return source.splits([with_tables.get(x) or replace(x, classes=MOST_CLASSES * x.has_classes) for x in tasks])
-
-
-def _by_table(task: Task, masks: Images, tables: Mapping[str, ClassTable]) -> Task | None:
-    return with_classes(task, masks, tables) if tables or implied_tables(masks) else None
+    return list(texts.values())
 
 
 def inspect_sample(images: DenseImages, index: int) -> Finding:
@@ -146,11 +130,16 @@ def inspect_sample(images: DenseImages, index: int) -> Finding:
         except UserError as error:
             seen[task.name] = _Seen(set(), {}, str(error))
         else:
-            counts = np.bincount(label[~np.isnan(label)].astype(np.intp)).tolist() if task.has_classes else []
+            counts = _class_counts(label) if task.has_classes else {}
             name, size = images.maps[task].files.name(images.maps[task].places[index]), finding.size[::-1]
             stretched = None if label.shape[:2] == size else stretching(name, label.shape, size)
-            seen[task.name] = _Seen(extremes(label), {at: x for at, x in enumerate(counts) if x}, None, stretched)
+            seen[task.name] = _Seen(extremes(label), counts, None, stretched)
     return finding._replace(more=seen)
+
+
+def _class_counts(label: np.ndarray) -> dict[int, int]:
+    classes, pixels = np.unique(label[~np.isnan(label)], return_counts=True)
+    return dict(zip(classes.astype(int).tolist(), pixels.tolist(), strict=True))
 
 
 def summarize_labels(images: DenseImages, findings: Sequence[Finding], others: Sequence[DenseImages]) -> Report:

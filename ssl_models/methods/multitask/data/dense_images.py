@@ -3,16 +3,17 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ssl_models.data.decode import BrokenImage
+from ssl_models.data.drawn_masks import as_stored
 from ssl_models.data.fingerprints import fingerprint, migrated_fingerprint
 from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
-from ssl_models.data.labels import WrongLabel, check_shape, read_classes, read_label
+from ssl_models.data.labels import Label, WrongLabel, check_shape, nearest_places, read_classes, read_label
 from ssl_models.data.levels import Decoded
 from ssl_models.data.tiles import TileStore, scene_shapes, tiled
 from ssl_models.errors import UserError
@@ -65,6 +66,10 @@ class DenseImages(Images):
     def tasks(self) -> tuple[Task, ...]:
         return tuple(self.maps)
 
+    def with_tasks(self, tasks: Sequence[Task]) -> Self:
+        """The same labels, for tasks that stand for its own in their order."""
+        return replace(self, maps=dict(zip(tasks, self.maps.values(), strict=True)))
+
     def take(self, indices: Rows) -> Self:
         return replace(super().take(indices), maps={task: x.take(indices) for task, x in self.maps.items()})
 
@@ -96,7 +101,7 @@ class DenseImages(Images):
         """Cover the images, their label files, and which class each stored number or colour stands for."""
         digest = hashlib.sha256(fingerprint(self).encode())
         for task, labels in self.maps.items():
-            digest.update(labels.places.tobytes() + fingerprint(labels.files).encode())
+            digest.update(labels.places.tobytes() + fingerprint(as_stored(labels.files)).encode())
             if task.legend is not None:
                 keys, classes = task.legend.lookup
                 digest.update(json.dumps([keys.tolist(), classes.tolist(), task.legend.names]).encode())
@@ -115,7 +120,8 @@ class DenseImages(Images):
             if files.places[index] != MISSING:
                 label = self.label(task, index, (height, width))
                 if label.shape[:2] != labels.shape[:2]:
-                    label = label[_nearest(len(label), image.height)][:, _nearest(label.shape[1], image.width)]
+                    rows = nearest_places(label.shape[0], image.height)
+                    label = label[rows][:, nearest_places(label.shape[1], image.width)]
                 labels[..., first : first + task.label_channels] = label
             first += task.label_channels
         return Sample(image, labels)
@@ -135,10 +141,6 @@ class DenseImages(Images):
         return label
 
 
-def _nearest(length: int, shrunk: int) -> Rows:
-    return (2 * np.arange(shrunk) + 1) * length // (2 * shrunk)
-
-
 def decode_label(task: Task, content: bytes, name: str) -> np.ndarray:
     """A file that cannot be read raises `BrokenImage`, and one that does not suit the task `WrongLabel`."""
     if task.kind == "normals":
@@ -146,17 +148,18 @@ def decode_label(task: Task, content: bytes, name: str) -> np.ndarray:
     if task.legend is not None:
         return read_classes(task.legend, content, name, task.ignore)[..., None]
     if task.has_classes:
-        return _classes(task, read_label(content, name).classes())[..., None]
+        return _classes(task, read_label(content, name))[..., None]
     label = read_label(content, name, "levels")
-    return (_depth(task, label.grey()) if task.kind == "depth" else _shares(task, label.coverage()))[..., None]
+    return (_depth(task, label) if task.kind == "depth" else _shares(task, label))[..., None]
 
 
-def _unknown(task: Task, values: np.ndarray) -> np.ndarray:
-    return ~np.isfinite(values) | (False if task.ignore is None else values == task.ignore)
+def _unknown(task: Task, label: Label, values: np.ndarray) -> np.ndarray:
+    return label.has_no_data(values) | (False if task.ignore is None else values == task.ignore)
 
 
-def _classes(task: Task, values: np.ndarray) -> np.ndarray:
-    classes = np.where(_unknown(task, values), np.float32("nan"), values.astype(np.float32) - task.first)
+def _classes(task: Task, label: Label) -> np.ndarray:
+    values = label.classes()
+    classes = np.where(_unknown(task, label, values), np.float32("nan"), values.astype(np.float32) - task.first)
     if (wrong := (classes < 0) | (classes >= task.classes) | (np.floor(classes) < classes)).any():
         ignored = "nothing" if task.ignore is None else task.ignore
         raise WrongLabel(
@@ -166,14 +169,18 @@ def _classes(task: Task, values: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _depth(task: Task, values: np.ndarray) -> np.ndarray:
-    unknown = _unknown(task, values) | (values <= 0)
+def _depth(task: Task, label: Label) -> np.ndarray:
+    values = label.grey()
+    unknown = _unknown(task, label, values) | (values <= 0)
+    if label.nodata is not None:
+        unknown |= values == label.nodata
     return np.where(unknown, np.float32("nan"), values.astype(np.float32) * np.float32(task.scale or 1))
 
 
-def _shares(task: Task, values: np.ndarray) -> np.ndarray:
+def _shares(task: Task, label: Label) -> np.ndarray:
     """Edges and saliency, from 0 to 1. Without a scale, a file's own values show whether 1 or white means "on"."""
-    unknown = _unknown(task, values)
+    values = label.coverage()
+    unknown = _unknown(task, label, values)
     known, scale = np.where(unknown, 0, values), task.scale
     if scale is None and task.kind == "saliency" and _numbers_objects(known):
         known, scale = known > 0, 1

@@ -1,7 +1,7 @@
 """The work of a loader's workers for dense tasks: decode, choose the crop, pack."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -61,6 +61,22 @@ class Cropping:
     turn_probability: float = 0
     is_y_up: bool = False
     """Of the normals."""
+    partners: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each task with a left and a right class, the class that each of its classes is in a mirror image."""
+
+    def with_sides_swapped(self, labels: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
+        """Return (H, W, L) labels with the classes that a mirror image of them has."""
+        if not self.partners:
+            return labels
+        labels = labels.copy()
+        channel = 0
+        for task in tasks:
+            if task.name in self.partners:
+                classes = labels[..., channel]
+                is_known = ~np.isnan(classes)
+                classes[is_known] = np.take(self.partners[task.name], classes[is_known].astype(np.intp))
+            channel += task.label_channels
+        return labels
 
     def reorient(self, sample: Sample, tasks: Sequence[Task], numbers: Sequence[float]) -> Sample:
         """The whole sample, flipped top to bottom and turned as three draws from 0..1 say."""
@@ -76,6 +92,8 @@ class Cropping:
             labels[..., x + 1] *= -1 if is_upended else 1
             if turns:
                 labels[..., x : x + 2] = labels[..., [x + 1, x]] * (-sign, sign)
+        if is_upended:  # That is a mirror image too, turned by a half.
+            labels = self.with_sides_swapped(labels, tasks)
         image = Levels(pixels) if isinstance(sample.image, Levels) else Image.fromarray(pixels)
         return sample._replace(image=image, labels=labels)
 
@@ -140,7 +158,10 @@ class DenseReader(BatchReader):
         numbers = ((hash_keys(key, np.arange(SLOTS + 3)) >> 10) / 2**53).tolist()
         decoded = self._cropping.reorient(decoded, self._dense.tasks, numbers[SLOTS:])
         classes = None if self._steering is None else decoded.labels[..., self._steering]
-        self.add_crop(decoded, self._cropping.draw((decoded.image.height, decoded.image.width), classes, numbers))
+        crop = self._cropping.draw((decoded.image.height, decoded.image.width), classes, numbers)
+        if crop.flipped:
+            decoded = decoded._replace(labels=self._cropping.with_sides_swapped(decoded.labels, self._dense.tasks))
+        self.add_crop(decoded, crop)
 
     def add_crop(self, sample: Sample, crop: Crop) -> None:
         (top, bottom), (left, right) = crop.rows.needed(), crop.columns.needed()

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from ssl_models.config.data import DataConfig
-from ssl_models.data.class_choice import FROM_LABELS, refuse_other_numbers
-from ssl_models.data.class_tables import BUILT_IN, ClassTable
+from ssl_models.data.class_choice import FROM_LABELS, NO_TABLE, refuse_other_numbers
+from ssl_models.data.class_tables import BUILT_IN, FoundTables
 from ssl_models.data.dense_index import LabelSource, masks_of, open_labelled
 from ssl_models.data.division import Division, divide
+from ssl_models.data.folders import suffix
 from ssl_models.data.holdout import FOR_DENSE_TASKS, choose_groups
 from ssl_models.data.images import Images, JoinedStore, plain_images
 from ssl_models.data.index import WHOLE
@@ -35,7 +36,7 @@ from ssl_models.methods.multitask.tasks import BENCHMARKS, MASK_KINDS, Task, kin
 
 log = logging.getLogger(__name__)
 
-_TO_DECLARE = {"depth": ":scale=METRES_FOR_1", None: ":kind=KIND"}
+_NO_FILES = (FROM_LABELS, NO_TABLE)
 
 
 class DenseSource(Protocol):
@@ -87,19 +88,34 @@ class UsersOwn:
                 )
         return {task: own[0] for task, own in candidates.items()}
 
-    def masks(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Images, Mapping[str, ClassTable]]]:
+    def masks(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Images, FoundTables]]:
         """For each task of classes: its label files, and the tables that may be its own."""
         sources = {task: source for task, source in self.chosen_sources(tasks).items() if task.has_classes}
+        names = [WHOLE] if WHOLE in self.found.splits else sorted(self.found.splits)
         for task, source in sources.items():
-            tables = self.found.class_tables(source)
-            own = {name: table for name, table in tables.items() if source in name.casefold()}
-            is_certain = len(sources) == 1 or task.table is not None or self.found.kind == "COCO file"
-            if tables or not task.classes or task.table or self.found.kind != "column":
-                names = [WHOLE] if WHOLE in self.found.splits else sorted(self.found.splits)
-                splits = [masks_of(self.found, split, source, task.name) for split in names]
-                if count := sum(map(len, splits)):
-                    masks = plain_images(JoinedStore(splits), np.arange(count))
-                    yield task, masks, tables if task.table else own or (tables if is_certain else {})
+            splits = [masks_of(self.found, split, source, task.name) for split in names]
+            count = sum(map(len, splits))
+            if count:
+                yield task, plain_images(JoinedStore(splits), np.arange(count)), self._tables_of(task, sources)
+
+    def _tables_of(self, task: Task, sources: Mapping[Task, str]) -> FoundTables:
+        """Among several tasks of classes, a table belongs to the one whose source is in its path, or that names it."""
+        tables = self.found.class_tables(sources[task])
+        others = {other: source for other, source in sources.items() if other != task}
+        are_files = any(map(suffix, tables))  # The classes of COCO's or YOLO's labels are part of them.
+        if task.table is not None or not are_files:
+            return tables
+        named_for_it = {name: table for name, table in tables.items() if sources[task] in name.casefold()}
+        if named_for_it or not others:
+            return named_for_it or tables
+        claims = [*others.values(), *(other.table for other in others if other.table not in (None, *_NO_FILES))]
+        for name in tables:
+            if not any(str(claim).casefold() in name.casefold() for claim in claims):
+                raise UserError(
+                    f"Several tasks have classes, and nothing says whose table {name} is. "
+                    f"Give {task.name}:table={name} or {task.name}:table=none."
+                )
+        return {}
 
     def splits(self, tasks: Sequence[Task]) -> dict[str, Callable[[], DenseImages]]:
         sources, found = self.chosen_sources(tasks), self.found
@@ -160,7 +176,7 @@ def choose_tasks(texts: Sequence[str], source: DenseSource, location: str) -> tu
         return parse_tasks(texts or known, known)
     if not texts:
         names = ["segmentation" if kind_of(x) is None and suggests_masks(x) else x for x in source.sources[:12]]
-        found = " ".join(name + _TO_DECLARE.get(kind_of(name), "") for name in dict.fromkeys(names))
+        found = " ".join(name if kind_of(name) else f"{name}:kind=KIND" for name in dict.fromkeys(names))
         raise UserError(
             f"Say what the labels of {location} are, in the recipe or as in: --tasks {found or 'depth'}\n"
             "docs/multitask_data.md lists the kinds and their options."

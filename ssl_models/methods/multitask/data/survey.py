@@ -1,11 +1,13 @@
 """A look at a few labels of each task before a run, which shows a wrong declaration at once."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +24,8 @@ from ssl_models.methods.multitask.tasks import Task
 log = logging.getLogger(__name__)
 
 _LOOKED_AT, _LONGEST, _LARGEST_CROP = 16, 1024, 512
-_LARGE_DEPTH = 300
+_LEAST_USUAL_DEPTH = 0.5
+"""In a task's `unit`, the median depth is from this to ten times as much."""
 _MOST_COMPARED, _MOST_BYTES_COMPARED = 2000, 1 << 28
 
 
@@ -63,7 +66,8 @@ def _compare_sizes(images: DenseImages, task: Task) -> None:
                     if len(stretched) > _LOOKED_AT:
                         break
     if stretched:
-        log.warning(f"{stretched[0]} {'So are other labels of ' + task.name + '.' if stretched[1:] else ''}".strip())
+        others = f" So are other labels of {task.name}." if len(stretched) > 1 else ""
+        log.info(stretched[0] + others)
 
 
 def _size_in_header(content: bytes) -> tuple[int, int] | None:
@@ -75,7 +79,7 @@ def _size_in_header(content: bytes) -> tuple[int, int] | None:
 def stretching(name: str, label: tuple[int, ...], image: tuple[int, ...]) -> str:
     """Each size is a height and a width."""
     sizes = f"{label[1]}x{label[0]} pixels, and its image {image[1]}x{image[0]}"
-    return f"The label {name} is {sizes}, so it is stretched to fit."
+    return f"The label {name} is {sizes}, so it is scaled to fit."
 
 
 def extremes(labels: np.ndarray) -> set[float]:
@@ -101,9 +105,17 @@ def constant_labels(task: Task, values: Iterable[float]) -> str:
     )
 
 
-def survey(images: DenseImages) -> tuple[int, int]:
-    """Says what each task's labels hold. Returns an image size that suits the images."""
+class Survey(NamedTuple):
+    image_size: tuple[int, int]
+    """A height and a width that suit the images."""
+    depth_units: dict[str, float]
+    """For each task of depths, the power of ten in which they are near 1."""
+
+
+def survey(images: DenseImages) -> Survey:
+    """Say what each task's labels hold, and return what follows from them."""
     sizes = []
+    depth_units = {}
     for task, files in images.maps.items():
         labelled = np.flatnonzero(files.places != MISSING)
         if not len(labelled):
@@ -112,8 +124,10 @@ def survey(images: DenseImages) -> tuple[int, int]:
         sizes += [(sample.image.height, sample.image.width) for sample in samples]
         values = np.concatenate([sample.labels[..., 0].ravel() for sample in samples])
         _describe(task, len(labelled), len(samples), values)
+        if task.kind == "depth" and not np.isnan(values).all():
+            depth_units[task.name] = 10.0 ** math.floor(math.log10(np.nanmedian(values) / _LEAST_USUAL_DEPTH))
     height, width = (min(round_up(int(side)), _LARGEST_CROP) for side in np.median(sizes, 0))
-    return height, width
+    return Survey((height, width), depth_units)
 
 
 def _some(images: DenseImages, indices: np.ndarray) -> list[Sample]:
@@ -139,8 +153,3 @@ def _describe(task: Task, labelled: int, files: int, values: np.ndarray) -> None
         f"Task {task.name} ({task.kind}, weight {task.weight:g}): {labelled:,} labels. "
         f"In {files} of them, {len(known) / len(values):.0%} of the pixels are known{span}."
     )
-    if task.kind == "depth" and len(known) and np.median(known) > _LARGE_DEPTH:
-        log.warning(
-            f"The depths of {task.name} are about {np.median(known):.0f}, which a network learns slowly. "
-            f"Bring them near 1 with the task's scale, as in {task.name}:scale=0.001."
-        )

@@ -35,12 +35,19 @@ def as_levels(task: Task, values: Tensor) -> np.ndarray:
     return levels.clamp(0, 255).to(torch.uint8).permute(1, 2, 0).squeeze(2).numpy()
 
 
+def file_path(task: Task, name: str) -> str:
+    """Return where the prediction for an image of that name lies, below the predictions' folder."""
+    if task.kind == "depth":
+        return f"{task.name}/{name}.npy"
+    return f"{task.name}/img/{name}.png" if task.kind == "edges" else f"{task.name}/{name}.png"
+
+
 def as_file(task: Task, values: Tensor, name: str) -> tuple[str, bytes]:
     """The path below the predictions' folder, and the content."""
     file = io.BytesIO()
     if task.kind == "depth":
         np.save(file, values[0].numpy())
-        return f"{task.name}/{name}.npy", file.getvalue()
+        return file_path(task, name), file.getvalue()
     if task.has_classes:
         numbers = task.full_legend.values
         fits = numbers.max() < 256
@@ -52,7 +59,7 @@ def as_file(task: Task, values: Tensor, name: str) -> tuple[str, bytes]:
     else:
         image = Image.fromarray(as_levels(task, values))
     image.save(file, "PNG")
-    return f"{task.name}/{'img/' * (task.kind == 'edges')}{name}.png", file.getvalue()
+    return file_path(task, name), file.getvalue()
 
 
 def as_colours(task: Task, values: Tensor, like: Tensor | None = None) -> Tensor:
@@ -63,7 +70,7 @@ def as_colours(task: Task, values: Tensor, like: Tensor | None = None) -> Tensor
     elif task.kind == "depth":
         span = (values if like is None or like.isnan().all() else like).nan_to_num(torch.nan, torch.nan, torch.nan)
         near, far = np.nanquantile(span.numpy(), [0.02, 0.98]) if not span.isnan().all() else (0, 1)
-        stops = np.linspace(near, max(far, near + 1e-6), len(_NEAR_TO_FAR))
+        stops = np.linspace(near, max(far, np.nextafter(float(near), np.inf)), len(_NEAR_TO_FAR))
         colours = torch.from_numpy(
             np.stack([np.interp(known[0].numpy(), stops, x) for x in np.transpose(_NEAR_TO_FAR)])
         )

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssl_models.evaluation.segmentation import class_ious, constant_mean_iou, mean_iou, overlap_of_confusion
+from ssl_models.legend import Entry
 from ssl_models.methods.multitask.loss import known_pixels, pixel_losses
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.methods.multitask.tasks import MASK_KINDS, Task
 from ssl_models.nn.precision import at_least_float32
 
 MAIN = {"classes": "mIoU", "parts": "mIoU", "saliency": "mIoU", "edges": "odsF", "normals": "mErr", "depth": "RMSE"}
@@ -16,6 +19,9 @@ MAIN = {"classes": "mIoU", "parts": "mIoU", "saliency": "mIoU", "edges": "odsF",
 LOWER_IS_BETTER = ("mErr", "RMSE", "loss")
 _THRESHOLDS = 19
 _BETA_SQUARED = 0.3
+_OF_SALIENCY = (Entry(0, "background"), Entry(1, "foreground"))
+CONSTANT = "constant_mIoU"
+"""The score of a guess that ignores the image, which stands beside each mIoU."""
 
 
 def task_sums(task: Task, output: Tensor, label: Tensor) -> Tensor:
@@ -55,7 +61,7 @@ def _histogram(bins: Tensor, counted: Tensor, size: int) -> Tensor:
 
 
 def _saliency_sums(chances: Tensor, values: Tensor, known: Tensor, exact: torch.dtype) -> Tensor:
-    """(5, thresholds): hits, predicted and true pixels, the sum of the images' IoUs, and the number of images."""
+    """(6, thresholds): hits, predicted, true and labelled pixels, the sum of the images' IoUs, and their number."""
     thresholds = torch.arange(1, _THRESHOLDS + 1, device=chances.device, dtype=chances.dtype) / (_THRESHOLDS + 1)
     bins = torch.bucketize(chances.contiguous(), thresholds, right=True) + (_THRESHOLDS + 1) * values.long()
     counts = _histogram(bins.flatten(1), known.flatten(1), 2 * (_THRESHOLDS + 1)).view(len(bins), 2, -1)
@@ -63,7 +69,8 @@ def _saliency_sums(chances: Tensor, values: Tensor, known: Tensor, exact: torch.
     hits, predicted, true = reaching[:, 1, 1:], reaching[:, :, 1:].sum(1), reaching[:, 1, :1].expand(-1, _THRESHOLDS)
     union, labelled = predicted + true - hits, known.flatten(1).any(1, keepdim=True).to(exact).expand_as(hits)
     iou = torch.where(union > 0, hits / union, 1)
-    return torch.stack([hits, predicted, true, iou * labelled, labelled]).sum(1)
+    pixels = reaching[:, :, :1].sum(1).expand_as(hits)
+    return torch.stack([hits, predicted, true, pixels, iou * labelled, labelled]).sum(1)
 
 
 def task_scores(task: Task, sums: Tensor) -> dict[str, float]:
@@ -71,20 +78,52 @@ def task_scores(task: Task, sums: Tensor) -> dict[str, float]:
     sums = sums.cpu().double()
     if not (sums.sum() if task.has_classes else sums[-1].sum()):
         return {}
-    if task.has_classes:
-        return {"mIoU": float(class_ious(sums).mean())}
-    if task.kind == "saliency":
-        hits, predicted, true, iou, images = sums
-        best = ((1 + _BETA_SQUARED) * hits / (_BETA_SQUARED * true + predicted)).nan_to_num(0).max()
-        return {"maxF": 100 * float(best), "mIoU": 100 * float((iou / images).max())}
+    if task.kind in MASK_KINDS:
+        return _mask_scores(task, sums)
     mean = float(sums[0] / sums[1])
     return {"RMSE": math.sqrt(mean)} if task.kind == "depth" else {"mErr" if task.kind == "normals" else "loss": mean}
 
 
-def class_ious(confusion: Tensor) -> Tensor:
-    """In percent. A class that is neither labelled nor predicted scores 0, as in the papers."""
-    confusion = confusion.cpu().double()
-    return 100 * confusion.diagonal() / (confusion.sum(0) + confusion.sum(1) - confusion.diagonal()).clamp(min=1)
+def _mask_scores(task: Task, sums: Tensor) -> dict[str, float]:
+    scores = {}
+    if task.kind == "saliency":
+        hits, predicted, true, _, iou, images = sums
+        best = ((1 + _BETA_SQUARED) * hits / (_BETA_SQUARED * true + predicted)).nan_to_num(0).max()
+        scores["maxF"] = 100 * float(best)
+        if task.has_paper_scores:
+            return scores | {"mIoU": 100 * float((iou / images).max())}
+    counts = _overlap(task, sums)
+    if task.has_paper_scores:  # A class that is neither labelled nor predicted scores 0.
+        return {"mIoU": sum(class_ious(counts).values()) / task.classes}
+    return scores | {"mIoU": mean_iou(counts), CONSTANT: constant_mean_iou(counts)}
+
+
+def _overlap(task: Task, sums: Tensor) -> Tensor:
+    """Return a mask's `count_overlap`. Saliency has two classes, with a chance of one half between them."""
+    if task.has_classes:
+        return overlap_of_confusion(sums)
+    hits, predicted, true, pixels = sums[:4, _THRESHOLDS // 2]
+    of_background = torch.stack([pixels - predicted - true + hits, pixels - predicted, pixels - true])
+    return torch.stack([of_background, torch.stack([hits, predicted, true])], 1)
+
+
+class ClassScore(NamedTuple):
+    entry: Entry
+    iou: float
+    pixels: int
+    """How many the labels have."""
+
+
+def class_scores(task: Task, sums: Tensor) -> list[ClassScore]:
+    """Return those of the classes whose mean is the task's mIoU. Other scores have none."""
+    if task.kind not in MASK_KINDS or (task.kind == "saliency" and task.has_paper_scores) or not sums.any():
+        return []
+    counts = _overlap(task, sums.cpu())
+    entries = task.full_legend.classes if task.has_classes else _OF_SALIENCY
+    ious = class_ious(counts)
+    if task.has_paper_scores:
+        ious = dict.fromkeys(range(task.classes), 0.0) | ious
+    return [ClassScore(entries[at], iou, int(counts[2, at])) for at, iou in ious.items()]
 
 
 def main_names(tasks: Iterable[Task], scores: Mapping[str, float]) -> list[str]:
@@ -99,7 +138,7 @@ def direction(name: str) -> int:
 
 def overall(scores: Mapping[str, float]) -> float:
     """The geometric mean, with errors inverted. It ranks networks much as delta-m does, and needs no baseline."""
-    logs = [direction(name) * math.log(max(value, 1e-6)) for name, value in scores.items()]
+    logs = [direction(name) * math.log(max(value, 1e-30)) for name, value in scores.items()]
     return math.exp(sum(logs) / len(logs))
 
 

@@ -1,6 +1,7 @@
 """The evaluations made during training, and what they say."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,12 +15,15 @@ from ssl_models.methods.multitask.config import DenseMonitorConfig
 from ssl_models.methods.multitask.data.sources import DenseData
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.examples import example_sheets
-from ssl_models.methods.multitask.scores.metrics import class_ious, direction, main_names, overall
+from ssl_models.methods.multitask.scores.metrics import CONSTANT, class_scores, direction, main_names, overall
 from ssl_models.methods.multitask.scores.passes import Sums, predictions
 from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Scores, Verdict, changes, verdict_on
+from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Records, Scores, Verdict, changes, verdict_on
 
-_SHOWN, _GROUPS = 4, 16
+_SHOWN = 4
+_GROUPS = 16
+_MARGIN = 1.02
+"""An mIoU is better than a constant guess once it is this many times as high."""
 
 
 class DenseMonitor(Monitor):
@@ -44,7 +48,12 @@ class DenseMonitor(Monitor):
             batch_size=config.eval_batch_size,
             canvas_size=data.canvas_size,
         )
-        self._tasks, self._loading, self._preprocessing = network.spec.tasks, loading, preprocessing
+        self._tasks = network.spec.tasks
+        if config.paper_scores:
+            self._tasks = tuple(replace(task, has_paper_scores=True) for task in self._tasks)
+        self._loading = loading
+        self._preprocessing = preprocessing
+        self._records: Records = {}
 
     def score(self) -> Scores:
         if not len(self._images):
@@ -53,17 +62,17 @@ class DenseMonitor(Monitor):
         for predicted in self._predict(images=self._images):
             sums.add(predicted)
         scores = sums.finish(self._loading, len(self._images))
+        names = main_names(self._tasks, scores)
+        self._records = {name: sums.records[name] for name in names if name in sums.records}
         by_class = {
-            f"{task.name}_IoU/{name}": iou
+            f"{task.name}_IoU/{found.entry.name}": found.iou
             for task in self._tasks
-            if task.has_classes and f"{task.name}_mIoU" in scores
-            for name, iou in zip(task.full_legend.names, class_ious(sums.by_task[task]).tolist(), strict=True)
+            for found in class_scores(task, sums.by_task[task])
         }
-        return {
-            **scores,
-            **by_class,
-            "overall": overall({name: scores[name] for name in main_names(self._tasks, scores)}),
-        }
+        return {**scores, **by_class, "overall": overall({name: scores[name] for name in names})}
+
+    def records(self) -> Records:
+        return self._records
 
     def pictures(self) -> dict[str, Tensor]:
         """For each task, rows of input, truth and prediction."""
@@ -74,18 +83,42 @@ class DenseMonitor(Monitor):
         return {f"input, truth, prediction/{task.name}": pil_to_tensor(x) / 255 for task, x in sheets.items()}
 
     def show(self, scores: Scores) -> str:
-        shown = [f"{_spoken(name)} {scores[name]:.4g}" for name in main_names(self._tasks, scores)]
+        shown = []
+        for name in main_names(self._tasks, scores):
+            constant = _of_constant_guess(name, scores)
+            beside = "" if constant is None else f" (a constant guess has {constant:.4g})"
+            shown.append(f"{_spoken(name)} {scores[name]:.4g}{beside}")
         return ", ".join([*shown, f"on {scores['images']:,.0f} images"])
 
     def judge(self, first: Scores, last: Scores) -> Verdict:
         if not math.isfinite(last["overall"]):
             return Verdict("collapsed", "Verdict: collapsed. The predictions are not finite. Lower --learning-rate.")
         names = main_names(self._tasks, last)
-        found = changes(first, last, {name: _spoken(name) for name in names}, [x for x in names if direction(x) < 0])
-        verdict = verdict_on(found, "Train for longer, or raise a lagging task's weight.")
-        if verdict.word == "learning" and (stuck := [_spoken(name) for name in names if name not in found]):
-            return Verdict("learning", f"{verdict.sentence} Still within the sampling error: {', '.join(stuck)}.")
-        return verdict
+        unlearned = [name for name in names if _is_like_a_constant_guess(name, first, last)]
+        titles = {name: _spoken(name) for name in names if name not in unlearned}
+        found = changes(first, last, titles, [name for name in names if direction(name) < 0])
+        remedy = "Train for longer, or raise a lagging task's weight."
+        guesses = f"No better than a constant guess: {', '.join(map(_spoken, unlearned))}."
+        if not titles:
+            return Verdict("stalled", f"Verdict: stalled. {guesses} {remedy}")
+        verdict = verdict_on(found, remedy)
+        sentences = [verdict.sentence]
+        stuck = [title for name, title in titles.items() if name not in found]
+        if verdict.word == "learning" and stuck:
+            sentences.append(f"Changed by less than twice the standard error of the change: {', '.join(stuck)}.")
+        if unlearned:
+            sentences.append(guesses)
+        return Verdict(verdict.word, " ".join(sentences))
+
+
+def _of_constant_guess(name: str, scores: Scores) -> float | None:
+    return scores.get(name.removesuffix("mIoU") + CONSTANT) if name.endswith("mIoU") else None
+
+
+def _is_like_a_constant_guess(name: str, first: Scores, last: Scores) -> bool:
+    """Below that score, a rise is no sign of learning and a fall loses nothing."""
+    constant = _of_constant_guess(name, last)
+    return constant is not None and max(first.get(name, 0), last[name]) <= _MARGIN * constant
 
 
 def _spoken(name: str) -> str:

@@ -19,9 +19,13 @@ from ssl_models.methods.multitask.data.dense_images import DenseImages
 from ssl_models.methods.multitask.data.reader import DenseReader
 from ssl_models.methods.multitask.data.views import DenseViews, View
 from ssl_models.methods.multitask.model import MultiTaskNetwork
-from ssl_models.methods.multitask.scores.metrics import task_scores, task_sums
+from ssl_models.methods.multitask.scores.metrics import CONSTANT, task_scores, task_sums
 from ssl_models.methods.multitask.tasks import Task
 from ssl_models.preprocessing import Preprocessing
+from ssl_models.training.monitor import Record
+
+_FEWEST_PAIRS = 8
+"""The paired test finds no change at all among four pairs, and only a very even one among a few more."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Sums:
         self._by_group = {task: torch.stack([task_sums(task, *_unlabelled(task, device))] * groups) for task in tasks}
         self.by_task: dict[Task, Tensor] = {}
         """Once it has finished."""
+        self.records: dict[str, Record] = {}
+        """Once it has finished: each score as a mean over the groups, where there are enough of them."""
 
     def add(self, predicted: Predicted) -> None:
         self._images += len(predicted.indices)
@@ -94,6 +100,7 @@ class Sums:
         if not (scores := named_scores(self.by_task)):
             raise UserError("The images to evaluate on have no labelled pixel. Check the tasks' ignore values.")
         errors = {name: x for task, sums in by_group.items() for name, x in _standard_errors(task, sums).items()}
+        self.records = {name: x for task, sums in by_group.items() for name, x in _records(task, sums).items()}
         return {**scores, **errors, "images": images}
 
 
@@ -102,13 +109,35 @@ def _unlabelled(task: Task, device: torch.device) -> tuple[Tensor, Tensor]:
     return output, torch.full((1, task.label_channels, 1, 1), torch.nan, device=device)
 
 
-def _standard_errors(task: Task, by_group: Tensor) -> dict[str, float]:
-    """By the jackknife, which leaves out one group after another."""
+def _pseudo_values(task: Task, by_group: Tensor) -> dict[str, Record]:
+    """The jackknife's, which leaves out one group after another. They make a pooled score a mean over the groups."""
     total = by_group.sum(0)
-    others = [named_scores({task: total - sums}) for sums in by_group if sums.any()]
-    if len(others) < 2 or not all(others):
+    groups = [group for group, sums in enumerate(by_group) if sums.any()]
+    without_one = [named_scores({task: total - by_group[group]}) for group in groups]
+    if len(groups) < 2 or not all(without_one):
         return {}
-    return {f"{name}_error": math.sqrt((len(others) - 1) * np.var([x[name] for x in others])) for name in others[0]}
+    found: dict[str, Record] = {}
+    for name, score in named_scores({task: total}).items():
+        if not name.endswith(CONSTANT):
+            others = np.array([scores[name] for scores in without_one])
+            values = score + (len(groups) - 1) * (others.mean() - others)
+            found[name] = {"samples": groups, "values": values.tolist()}
+    return found
+
+
+def _standard_errors(task: Task, by_group: Tensor) -> dict[str, float]:
+    return {
+        f"{name}_error": float(np.std(record["values"], ddof=1)) / math.sqrt(len(record["values"]))
+        for name, record in _pseudo_values(task, by_group).items()
+    }
+
+
+def _records(task: Task, by_group: Tensor) -> dict[str, Record]:
+    return {
+        name: record
+        for name, record in _pseudo_values(task, by_group).items()
+        if len(record["values"]) >= _FEWEST_PAIRS and np.isfinite(record["values"]).all()
+    }
 
 
 def named_scores(by_task: Mapping[Task, Tensor]) -> dict[str, float]:

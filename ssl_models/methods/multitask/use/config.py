@@ -13,8 +13,8 @@ class DenseEvaluationConfig:
     """A run of train_multitask or an imported checkpoint: its folder, its best/, a checkpoint or a safetensors file."""
 
     data: str | None = None
-    """Labelled images, as train_multitask takes them. Their validation or test split is scored, else all of them.
-    Unset, or the run's own --data: the images that the run was evaluated on."""
+    """Labelled images, as train_multitask takes them. Their validation or test split is scored, else all of them,
+    but never an image that the run was trained on. Unset, or the run's own --data: those that it was evaluated on."""
 
     eval_data: str | None = None
     """Images to score in place of those of --data."""
@@ -114,7 +114,7 @@ class PredictionConfig:
     Unset: as in training."""
 
     tile_size: int | None = None
-    """Predict at full resolution, from overlapping tiles of this side; 0 does not. Unset: as in training."""
+    """Predict a whole scene from overlapping tiles of this side; 0 does not. Unset: as in training."""
 
     pictures: bool = True
     """Also draw each image beside its predictions, and with each mask laid over it."""

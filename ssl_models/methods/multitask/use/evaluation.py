@@ -1,11 +1,10 @@
-"""The work of evaluate_multitask: the images to score, every score, and delta-m beside single-task networks."""
+"""The work of evaluate_multitask: every score, and delta-m beside single-task networks."""
 
 import json
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,149 +13,47 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 
-from ssl_models.config.fields import build
-from ssl_models.config.yaml_files import read_settings
 from ssl_models.data.broken import BrokenFiles
-from ssl_models.data.division import Division
 from ssl_models.data.loader import Loading
-from ssl_models.data.locating import absolute
-from ssl_models.data.sources import in_tiles
-from ssl_models.data.splits import scored_split
 from ssl_models.data.workers import in_parallel
 from ssl_models.distributed import gather_json
 from ssl_models.errors import UserError
-from ssl_models.methods.multitask.config import DenseDataConfig, MultiTaskConfig
-from ssl_models.methods.multitask.data.benchmarks import BOUNDARIES, BenchmarkFolder
-from ssl_models.methods.multitask.data.dense_images import DenseImages
-from ssl_models.methods.multitask.data.sources import divide_dense, open_dense_source, with_labels
 from ssl_models.methods.multitask.loading import open_network
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.edges import THRESHOLDS, edge_counts, ods_f
 from ssl_models.methods.multitask.scores.examples import WorstImages, worst_sheet
 from ssl_models.methods.multitask.scores.maps import as_levels, as_map
-from ssl_models.methods.multitask.scores.metrics import MAIN, class_ious, delta_m
+from ssl_models.methods.multitask.scores.metrics import MAIN, class_scores, delta_m
 from ssl_models.methods.multitask.scores.passes import Predicted, Sums, predictions
-from ssl_models.methods.multitask.tasks import ADJUSTABLE, BENCHMARKS, Task
+from ssl_models.methods.multitask.tasks import Task
 from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
 from ssl_models.methods.multitask.use.prediction_folder import WORST, PredictionFolder
-from ssl_models.training.best_weights import BEST_FOLDER
-from ssl_models.training.earlier_run import stored_identity
+from ssl_models.methods.multitask.use.scored_images import TRUTH, OpenedNetwork, ScoredImages
 from ssl_models.training.hardware import cores_per_process, count_workers
 from ssl_models.weights.files import Description
 
 log = logging.getLogger(__name__)
 
-TRUTH = "/truth"
-"""Added to an edge task's name for a benchmark's boundaries. No task's own name can hold it."""
 _WORST = 8
 EdgeJob = tuple[str, np.ndarray, np.ndarray, float, bool]
 """A task's name, and the arguments of `edge_counts`."""
 
 
-@dataclass(frozen=True)
-class ScoredImages:
-    place: DenseDataConfig
-    run: Mapping[str, Any] | None = None
-    """The identity of the run whose own evaluation images these are."""
-
-    @classmethod
-    def choose(cls, config: DenseEvaluationConfig, weights: Path, tasks: Sequence[Task]) -> "ScoredImages":
-        given = {name: getattr(config, name) for name in ("eval_split", "dataset", "image_column", "name_pattern")}
-        given = {name: value for name, value in given.items() if value is not None}
-        given |= {"exclude": config.exclude} if config.exclude else {}
-        given |= {"max_broken_share": config.max_broken_share, "num_workers": config.num_workers}
-        saved = _config_of_run(weights)
-        if config.eval_data is None and saved is not None:
-            run = build(MultiTaskConfig, read_settings(saved, MultiTaskConfig) | {"output_dir": str(saved.parent)})
-            if config.data is None or absolute(config.data) == run.data.data:
-                return cls(replace(run.data, cache_in_memory=False, **given), _identity_of(run))
-        if (location := config.eval_data or config.data) is None:
-            raise UserError(f"{config.weights} is no run's folder, so it names no images. Give them as --data.")
-        for name, benchmark in BENCHMARKS.items():
-            if Path(absolute(location), benchmark.folder).is_dir() and {*tasks} <= {*benchmark.tasks.values()}:
-                given.setdefault("dataset", name)
-        return cls(DenseDataConfig(data=location, **given))
-
-    def open(self, tasks: Sequence[Task], boundaries: bool, tile_size: int | None) -> tuple[list[Task], DenseImages]:
-        """Those of `tasks` that have labels here, and the images. With `boundaries`, a benchmark's are read too."""
-        place, location = self.place, str(self.place.data)
-        source = open_dense_source(location, "--data", place.dataset, place)
-        scored = with_labels(tasks, source)
-        if missing := ", ".join(task.source for task in tasks if task not in scored):
-            if not scored:
-                raise UserError(f"{location} has labels for none of: {missing}. It has: {', '.join(source.sources)}.")
-            log.warning(f"{location} has no labels named {missing}, so those are not scored.")
-        read = scored
-        if isinstance(source, BenchmarkFolder):
-            scored = [_as_in_benchmark(task, source.name) for task in scored]
-            edges = [task for task in scored if task.kind == "edges" and boundaries]
-            read = scored + [replace(task, name=task.name + TRUTH, source=BOUNDARIES, scale=None) for task in edges]
-        if self.run is not None:
-            division = divide_dense(replace(place, tile_size=tile_size), source, read, self.run)
-            _refuse_another_division(division)
-            if division.evaluation is None:
-                raise UserError(
-                    "The run was trained on all its images, so there is nothing to score on. Give --eval-data."
-                )
-            return scored, division.evaluation
-        splits = in_tiles(source.splits(read), tile_size, DenseImages.tiled)
-        images = splits[split := scored_split(splits, place.eval_split, location)]()
-        log.info(f"Scoring {len(images):,} images from {location}{f' ({split})' if split else ''}.")
-        return scored, images
-
-
-def _identity_of(run: MultiTaskConfig) -> Mapping[str, Any]:
-    identity = stored_identity(run)
-    if identity is None:
-        raise UserError(f"{run.output.output_dir} no longer says which images it held out. Give --eval-data.")
-    return identity
-
-
-def _refuse_another_division(division: Division[DenseImages]) -> None:
-    """A hold-out that is chosen anew may take images that the run was trained on."""
-    if division.record["held_out"] and not division.is_recalled:
-        raise UserError(
-            "The run's data has changed since it was trained, so the images that it held out are no longer known. "
-            "Give other images as --eval-data."
-        )
-
-
-def _config_of_run(weights: Path) -> Path | None:
-    """Weights lie in a run's folder, in its best/, or in its checkpoints/step-N/."""
-    folder = weights.absolute().parent
-    run = (
-        folder.parent
-        if folder.name == BEST_FOLDER
-        else folder.parent.parent
-        if folder.parent.name == "checkpoints"
-        else folder
-    )
-    return run / "config.yaml" if (run / "config.yaml").is_file() else None
-
-
-def _as_in_benchmark(task: Task, benchmark: str) -> Task:
-    """A benchmark's files are read in its own way, whatever the network was trained on."""
-    known = BENCHMARKS[benchmark].tasks.get(task.source.casefold())
-    if known is None or (known.kind, known.outputs) != (task.kind, task.outputs):
-        raise UserError(
-            f"This network's {task.name}, with {task.outputs} output(s), is not the task that {benchmark} has."
-        )
-    is_its_own = replace(task, **{name: getattr(known, name) for name in ADJUSTABLE}) == known
-    return task if is_its_own else replace(known, name=task.name)
-
-
 def evaluate(config: DenseEvaluationConfig, accelerator: Accelerator) -> tuple[dict[str, Any], dict[str, Any]]:
     """What was scored, and the scores. All processes call it."""
-    network, description, file = open_network(config.weights)
+    opened = OpenedNetwork(*open_network(config.weights))
+    network, description, _ = opened
     if config.adjusts_edges and not any(task.kind == "edges" for task in network.spec.tasks):
         raise UserError("This network predicts no edges. Leave out --edge-tolerance and --no-edge-suppression.")
-    data = ScoredImages.choose(config, file, network.spec.tasks)
     files = {name: read_scores(name) for name in config.single_task if name.lower().endswith(".json")}
-    runs = {name: open_network(name, "--single-task")[:2] for name in config.single_task if name not in files}
+    runs = {
+        name: OpenedNetwork(*open_network(name, "--single-task")) for name in config.single_task if name not in files
+    }
+    data = ScoredImages.choose(config, [opened, *runs.values()])
     with ExitStack() as resources:
         scores = _score(config, accelerator, data, network, description, resources)
     if config.single_task:
-        alone = {name: _score(config, accelerator, data, *opened) for name, opened in runs.items()}
+        alone = {name: _score(config, accelerator, data, run.network, run.description) for name, run in runs.items()}
         scores |= compare(network.spec.tasks, scores, files | alone)
     return {"protocol": "multitask", "weights": config.weights, "data": data.place.eval_data or data.place.data}, scores
 
@@ -222,8 +119,8 @@ def _score(
         if folder is not None and accelerator.is_main_process:
             folder.keep_worst(task, worst_sheet(task, chosen, images, predict, description.preprocessing))
             log.info(f"{folder.folder / WORST / task.name}.jpg shows the {len(chosen)} worst image(s) of {task.name}.")
-    with_classes = (task for task in tasks if task.has_classes and f"{task.name}_mIoU" in scores)
-    return scores | {f"{task.name}_classes": _by_class(task, sums.by_task[task]) for task in with_classes}
+    by_class = {f"{task.name}_classes": _by_class(task, sums.by_task[task]) for task in tasks}
+    return scores | {name: rows for name, rows in by_class.items() if rows}
 
 
 def _map(task: Task, found: Predicted, member: int) -> torch.Tensor:
@@ -234,11 +131,11 @@ def _count_edges(job: EdgeJob) -> tuple[str, np.ndarray]:
     return job[0], edge_counts(*job[1:])
 
 
-def _by_class(task: Task, confusion: torch.Tensor) -> dict[str, dict[str, Any]]:
-    rows = zip(task.full_legend.classes, class_ious(confusion).tolist(), confusion.sum(1).tolist(), strict=True)
+def _by_class(task: Task, sums: torch.Tensor) -> dict[str, dict[str, Any]]:
+    has_names = task.legend is not None or task.kind == "saliency"
     return {
-        str(entry.value): ({"name": entry.name} if task.legend else {}) | {"IoU": iou, "pixels": pixels}
-        for entry, iou, pixels in rows
+        str(entry.value): ({"name": entry.name} if has_names else {}) | {"IoU": iou, "pixels": pixels}
+        for entry, iou, pixels in class_scores(task, sums)
     }
 
 
@@ -259,7 +156,7 @@ def compare(tasks: Sequence[Task], scores: Mapping[str, Any], alone: Mapping[str
         if len(found) > 1:
             raise UserError(f"--single-task {found[0][0]} and {found[1][0]} both give {name}. Keep one.")
         if not found or name not in scores:
-            log.warning(f"delta-m leaves out {name}, as {'this run' if found else '--single-task'} has no such score.")
+            log.info(f"delta-m leaves out {name}, as {'this run' if found else '--single-task'} has no such score.")
         elif (
             isinstance(found[0][1], bool) or not isinstance(found[0][1], int | float) or not 0 < found[0][1] < math.inf
         ):
@@ -271,4 +168,5 @@ def compare(tasks: Sequence[Task], scores: Mapping[str, Any], alone: Mapping[str
     table = {
         name: {"this": scores[name], "alone": x, "delta_m": delta_m(scores, {name: x})} for name, x in baselines.items()
     }
-    return {"single_task": table, "delta_m": delta_m(scores, baselines)}
+    title = "delta_m" if len(baselines) == len(tasks) else "partial_delta_m"
+    return {"single_task": table, title: delta_m(scores, baselines)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor
@@ -33,16 +34,16 @@ from ssl_models.distributed import process_count, process_index
 from ssl_models.errors import UserError
 from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.data.demo import DemoShapes
-from ssl_models.methods.multitask.loading import open_network
+from ssl_models.methods.multitask.loading import open_network, tile_scale
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.maps import as_map
 from ssl_models.methods.multitask.tasks import MASK_KINDS, Task, parse_tasks
 from ssl_models.methods.multitask.use.config import PredictionConfig
 from ssl_models.methods.multitask.use.prediction_folder import OVERLAYS, PICTURE_SIDE, PICTURES, PredictionFolder
 from ssl_models.methods.multitask.use.stitching import stitch
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.hardware import cores_per_process
 from ssl_models.training.run_folder import default_folder
+from ssl_models.weights.files import Description
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,12 @@ class _Predictor:
     """From a decoded image, or a scene and its tiles, to each task's map at the file's own size."""
 
     def __init__(
-        self, network: MultiTaskNetwork, tasks: Sequence[Task], preprocessing: Preprocessing, accelerator: Accelerator
+        self, network: MultiTaskNetwork, tasks: Sequence[Task], description: Description, accelerator: Accelerator
     ) -> None:
         self._network, self._tasks, self._accelerator = network.to(accelerator.device), tasks, accelerator
-        self._standardize, self._values = Standardize(preprocessing).to(accelerator.device), preprocessing.values
+        self._standardize = Standardize(description.preprocessing).to(accelerator.device)
+        self._values = description.preprocessing.values
+        self._tile_scale = tile_scale(network.spec, description)
 
     def _run(self, image: Decoded) -> tuple[Image.Image, dict[str, Tensor]]:
         """A picture of the image, and the raw outputs."""
@@ -82,10 +85,16 @@ class _Predictor:
         overview = Image.new("RGB", [math.ceil(x * scale) for x in scene.shape[::-1]])
 
         def of_tile(top: int, left: int) -> dict[str, Tensor]:
-            picture, outputs = self._run(decode_as(scene.window(top, left, tile), self._values, tile)[0])
-            small = math.ceil(picture.width * scale), math.ceil(picture.height * scale)
+            longest = round(tile * self._tile_scale)
+            image, (width, height) = decode_as(scene.window(top, left, tile), self._values, longest, exact=True)
+            picture, outputs = self._run(image)
+            small = math.ceil(width * scale), math.ceil(height * scale)
             overview.paste(picture.resize(small), (round(left * scale), round(top * scale)))
-            return outputs
+            if picture.size == (width, height):
+                return outputs
+            return {
+                name: F.interpolate(x[None].float(), (height, width), mode="bilinear")[0] for name, x in outputs.items()
+            }
 
         return overview, stitch(scene.shape, tile, self._tasks, of_tile)
 
@@ -105,7 +114,7 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
         refuse_unused(config, "canvas_size", "--tile-size 0")
     broken = BrokenFiles(config.max_broken_share, "It is left out.")
     threads = min(cores_per_process(), 8) if config.num_workers is None else config.num_workers
-    predictor = _Predictor(network, tasks, description.preprocessing, accelerator)
+    predictor = _Predictor(network, tasks, description, accelerator)
     found = _predictions(predictor, images, config.canvas_size or network.spec.canvas_size, tile, threads, broken)
 
     def write(found: _Predicted) -> None:

@@ -23,7 +23,7 @@ from ssl_models.distributed import on_main
 from ssl_models.errors import UserError, check_format_version
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.scores.drawing import as_jpeg, legend, overlay, resized, stacked
-from ssl_models.methods.multitask.scores.maps import as_colours, as_file
+from ssl_models.methods.multitask.scores.maps import as_colours, as_file, file_path
 from ssl_models.methods.multitask.tasks import MASK_KINDS, Task
 from ssl_models.migrations.predictions import upgrade_record
 from ssl_models.outputs import claim_folder
@@ -63,17 +63,22 @@ class PredictionFolder:
         sources = earlier["images"]
         checksums = with_progress(in_threads(images.checksum, range(len(images)), 8), len(images), "Images checked")
         for index, (name, checksum) in enumerate(zip(self._names, checksums, strict=True)):
-            source = [images.name(index), checksum]
-            if all(was != now for was, now in zip(sources.get(name, source), source, strict=True)):
+            known_as, known_checksum = sources.get(name, (None, checksum))
+            if known_checksum == checksum or not self._holds(name, network.spec.tasks):
+                sources[name] = [images.name(index), checksum]
+            elif checksum:  # An image that cannot be read replaces nothing.
+                which = "as it was before it changed" if known_as == images.name(index) else f"not {images.name(index)}"
                 raise UserError(
-                    f"{self.folder} already holds the predictions for {sources[name][0]}, which those for {source[0]} "
-                    "would replace. Give another --output-dir."
+                    f"{self.folder} already holds the predictions named {name}, for {known_as}, {which}. "
+                    "Give another --output-dir, or remove them."
                 )
-            sources[name] = source
         tasks = {task.name: task.options() for task in network.spec.tasks}
         record = {"format_version": FORMAT_VERSION, "network": identity, "tasks": tasks, "images": sources}
         record["classes"] = {task.name: task.full_legend.describe() for task in network.spec.tasks if task.has_classes}
         write_atomically(file, json.dumps(record, indent=2).encode())
+
+    def _holds(self, name: str, tasks: Sequence[Task]) -> bool:
+        return any((self.folder / file_path(task, name)).exists() for task in tasks)
 
     def _read_record(self, file: Path) -> dict[str, Any]:
         try:
