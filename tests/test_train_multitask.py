@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from support.dense import save, write_nyud
 from support.files import checkpoint_steps, metrics, stored_state
+from support.methods import unseen_beside
 from support.processes import Forked, run_python
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_multitask_settings import THEIRS
@@ -158,7 +159,8 @@ def test_a_huge_rate_leaves_only_finite_files(train_dense, tmp_path):
 def test_a_wrong_label_that_one_process_meets_stops_all_with_its_name(train_dense, tmp_path, flags, label, words):
     data = shutil.copytree(train_dense.data, tmp_path / "data")
     save(data / "rooms" / "dog" / "001.png", label)
-    result = train_dense(tmp_path / "run", f"{flags} --data {data} --eval-samples 1", processes=2)
+    flags += f" --data {data} --eval-data {unseen_beside(train_dense.data)} --eval-samples 1"
+    result = train_dense(tmp_path / "run", flags, processes=2)
     result.refused("rooms/dog/001.png", *words)
     assert ("Evaluation at step 0" in result.output) == ("not the shape" not in words)  # Sizes are compared first.
 

@@ -1,6 +1,5 @@
 """A label's file as an array: a mask, or any other map with a value for each pixel."""
 
-import io
 import math
 import warnings
 from contextlib import suppress
@@ -8,12 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
-from tifffile import TiffFile
 
 from ssl_models.data.decode import BrokenImage, open_image
 from ssl_models.data.images import Images
 from ssl_models.data.rasters import GDAL_NODATA, NPY, is_photo, is_tiff, read_npy, read_raster
 from ssl_models.data.repairs import repaired
+from ssl_models.data.tiff_pages import open_tiff
 from ssl_models.errors import UserError
 from ssl_models.legend import WHITE, Legend, packed
 
@@ -202,7 +201,7 @@ def _is_shown_inverted(content: bytes) -> bool:
         return False
     with (
         suppress(Exception),
-        TiffFile(io.BytesIO(content)) as tiff,
+        open_tiff(content) as tiff,
     ):  # Pillow may have read a file that tifffile cannot.
         page = tiff.pages.first
         fills_its_type = page.bitspersample in (1, 8, 16, 32) and page.dtype.kind in "bu"
