@@ -15,7 +15,10 @@ def upgrade_description(metadata: Mapping[str, str]) -> dict[str, Any]:
         return {**description, "kind": metadata["kind"], "preprocessing": preprocessing}
     # The releases that stored no kind also read every file as an 8-bit photo, so that is what these weights know.
     preprocessing["as_photos"] = True
-    return {**description, "kind": _kind_of(description.get("network", {})), "preprocessing": preprocessing}
+    kind = _kind_of(description.get("network", {}))
+    # Prediction has no flag by which a user could say that dark files were among them, so it reads as training did.
+    preprocessing["as_a_viewer"] = kind == "multitask"
+    return {**description, "kind": kind, "preprocessing": preprocessing}
 
 
 def crop_of_export(record: Mapping[str, Any]) -> str | None:
