@@ -58,7 +58,9 @@ def test_tiff_masks_of_any_type(data, stored, options, wanted):
     for number in range(2):
         save(data / f"images/{number}.png", picture(number, 24, 16))
         write_tiff(data / f"masks/{number}.tif", stored, **options)
-    np.testing.assert_equal(classes_in(open_whole(data), 0), stripes(wanted, float))
+    images = open_whole(data)
+    np.testing.assert_equal(classes_in(images, 0), stripes(wanted, float))
+    np.testing.assert_equal(classes_in(images.tiled(16), 1), stripes(wanted, float)[:, 8:])
     np.testing.assert_equal(probed(data), stripes(wanted, float))
 
 

@@ -118,7 +118,7 @@ def read_label(content: bytes, name: str, palette: Literal["classes", "levels", 
         reason = f"is damaged, or neither an image nor a .npy array ({type(error).__name__})" if content else "is empty"
         raise BrokenImage(f"its label {name} {reason}") from None
     values = label.values
-    if palette != "colours" and _is_shown_inverted(content):
+    if palette != "colours" and is_shown_inverted(content):
         values = np.invert(values)
     if values.ndim not in (2, 3) or values.dtype.kind not in "biuf":
         raise WrongLabel(f"is an array of {values.dtype} with the shape {values.shape}, and no map of numbers")
@@ -192,17 +192,14 @@ def _image(content: bytes, palette: str) -> Label:
     return Label(raster.values, nodata=raster.nodata)
 
 
-def _is_shown_inverted(content: bytes) -> bool:
-    """Whether a TIFF has white for 0, so that the decoders invert it. A label means the numbers that it stores.
+def is_shown_inverted(file: bytes | str) -> bool:
+    """Whether the content or path is that of a TIFF with white for 0, which the decoders invert.
 
-    tifffile writes every array of booleans so, and ImageJ every mask with an inverting lookup table.
+    A label means the numbers that it stores. tifffile writes every array of booleans as such a file.
     """
-    if not is_tiff(content):
+    if isinstance(file, bytes) and not is_tiff(file):
         return False
-    with (
-        suppress(Exception),
-        open_tiff(content) as tiff,
-    ):  # Pillow may have read a file that tifffile cannot.
+    with suppress(Exception), open_tiff(file) as tiff:  # Pillow may have read a file that tifffile cannot.
         page = tiff.pages.first
         fills_its_type = page.bitspersample in (1, 8, 16, 32) and page.dtype.kind in "bu"
         return fills_its_type and page.photometric == _WHITE_IS_ZERO

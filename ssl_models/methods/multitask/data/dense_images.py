@@ -13,6 +13,7 @@ from ssl_models.data.decode import BrokenImage
 from ssl_models.data.drawn_masks import as_stored
 from ssl_models.data.fingerprints import fingerprint, migrated_fingerprint
 from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
+from ssl_models.data.label_tiles import LabelTiles
 from ssl_models.data.labels import Label, WrongLabel, check_shape, nearest_places, read_classes, read_label
 from ssl_models.data.levels import Decoded
 from ssl_models.data.tiles import TileStore, scene_shapes, tiled
@@ -92,9 +93,9 @@ class DenseImages(Images):
                     "With --tile-size, a label must have the size of its image."
                 )
             has_label = (labels.places != MISSING).repeat(store.counts)
-            maps[task] = LabelFiles.at(
-                TileStore(files, size, wanted), np.where(has_label, has_label.cumsum() - 1, MISSING)
-            )
+            is_in_colour = task.legend is not None and task.legend.by_colour
+            label_tiles = (TileStore if is_in_colour else LabelTiles)(files, size, wanted)
+            maps[task] = LabelFiles.at(label_tiles, np.where(has_label, has_label.cumsum() - 1, MISSING))
         return DenseImages(store, tiles.rows, tiles.labels, [], maps)
 
     def fingerprint(self, stored: str | None = None) -> str:
