@@ -74,6 +74,7 @@ CHANGES = {
     "adasum": None,  # It needs several processes: test_video_scripts.py.
     "hold_out_eval": None,  # It needs --eval-pairs: test_tca_scores.py.
     "dataset": None,  # test_multitask_data.py
+    "swap_sides": None,  # It needs classes with sides: test_multitask_sides.py.
     "pretrained": None,  # It needs a download: test_train_multitask.py.
     "weights": None,  # test_weights.py
     "backbone": None,  # Each method's row names another than the default.
