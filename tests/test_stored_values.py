@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from PIL import Image
 from support.files import picture
-from support.rasters import DICOM, grey, opened, tiff, with_noise
+from support.rasters import DICOM, grey, opened, tiff, with_noise, write_tiff
 
 from ssl_models.data.decode import BrokenImage
 from ssl_models.data.levels import array_of, decode_as
@@ -119,6 +119,14 @@ def test_a_preview_is_no_second_image_and_another_picture_is():
     assert np.array_equal(shown(with_second_page(COLOURS[::4, ::4])), COLOURS)
     with pytest.raises(BrokenImage, match=r"2 images.*--as-photos"):
         shown(with_second_page(COLOURS[::-1]))
+
+
+def test_inks_that_cannot_be_converted_do_not_pass_for_red_green_and_blue(tmp_path):
+    file = write_tiff(tmp_path / "a.tif", np.dstack([COLOURS, grey(1)]), photometric="separated", compression="png")
+    with pytest.raises(BrokenImage, match="not RGB"):
+        shown(file.read_bytes())
+    with pytest.raises(BrokenImage, match="not RGB"):
+        opened(tmp_path, tile_size=16).read(0)
 
 
 def test_a_dicom_film_in_colour_is_refused_unless_its_first_frame_is_asked_for():

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from ssl_models.data.decode import BrokenImage, decode, fitted_size, prepare
-from ssl_models.data.rasters import NPY, Raster, form, is_dicom, is_photo, is_tiff, read_raster
+from ssl_models.data.rasters import NPY, Raster, form, is_dicom, is_photo, is_tiff, read_raster, require_plain_colours
 from ssl_models.data.shares import as_picture, for_one_file, linear_shares, misfit
 from ssl_models.preprocessing import AS_A_VIEWER, ValueMap
 
@@ -74,6 +74,8 @@ def decode_as(
                 raster = read_raster(content)
             if raster is None:
                 raise error from None
+            if values is None:
+                require_plain_colours(raster)
     else:
         raster = read_raster(content, first_colour_frame=values == AS_A_VIEWER)
     return from_raster(raster, values, longest), (raster.values.shape[1], raster.values.shape[0])

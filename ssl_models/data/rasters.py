@@ -137,6 +137,13 @@ def read_raster(content: bytes, first_colour_frame: bool = False) -> Raster:
         return _dicom(content, first_colour_frame) if is_dicom(content) else _picture(content)
 
 
+def require_plain_colours(photo: Raster) -> Raster:
+    """For a photo that Pillow could not decode. Only Pillow converts CMYK and Lab, which must not pass for RGB."""
+    if not photo.is_picture:
+        raise BrokenImage("its colours are not RGB, and cannot be converted in this compression; save it as RGB")
+    return photo
+
+
 @contextmanager
 def reading() -> Iterator[None]:
     try:

@@ -29,6 +29,7 @@ from ssl_models.data.rasters import (
     read_npy,
     read_raster,
     reading,
+    require_plain_colours,
     tiff_nodata,
     tiff_raster,
 )
@@ -116,6 +117,7 @@ class Scene:
                 return ImageOps.exif_transpose(open_image(content))
             with suppress(BrokenImage):  # That repairs what it can. Pillow does not know every TIFF.
                 return decode(content, MAX_PIXELS)[0]
+            return require_plain_colours(read_raster(content))
         return read_raster(content)
 
     def _of_decoded(self, rows: slice, columns: slice) -> bytes:
