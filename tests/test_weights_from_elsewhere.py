@@ -80,7 +80,7 @@ def test_our_exports_are_weights_again(tmp_path, name, kind):
     export_run(tmp_path / "run", backbone.state_dict(), description)
     write_export(open_trained(str(tmp_path / "run"), None, None), kind, tmp_path / "out", False, None)
     network = opened(tmp_path / "out")
-    assert network.description.preprocessing == description.preprocessing
+    assert network.description.preprocessing == description.preprocessing.with_crop("whole")
     for found in (network.backbone, ssl_models.load(tmp_path / "out")):
         assert_close(found.state_dict(), backbone.state_dict(), rtol=0, atol=0)
 
