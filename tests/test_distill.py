@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from support.files import assert_same_run, metrics, picture
+from support.files import assert_same_run, metrics, picture, stored_state
 from support.methods import Trainer, method_named
 from support.processes import Forked
 from support.transformers_models import save_transformers
@@ -114,7 +114,7 @@ def test_a_read_error_that_passes_leaves_no_zeros_as_a_target(distill, tmp_path,
     flags = "--cache-teacher --max-steps 8 --queue-size 64"
     distill(tmp_path / "sound", flags).succeeded()
     distill(tmp_path / "flaky", flags, teacher_fails_to_read=failures).succeeded()
-    sound, flaky = (load_file(tmp_path / name / "model.safetensors") for name in ("sound", "flaky"))
+    sound, flaky = (stored_state(tmp_path / name) for name in ("sound", "flaky"))
     assert flaky["queue"].any(1).all()
     assert_close(flaky["queue"], sound["queue"])
 
