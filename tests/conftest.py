@@ -29,6 +29,9 @@ def method_of(item):
 
 
 def applies(item):
+    excluded = item.get_closest_marker("not_for")
+    if excluded and method_of(item).name in excluded.args:
+        return False
     if item.get_closest_marker("pretraining"):
         return method_of(item).pretrains
     return not item.get_closest_marker("on_images") or method_of(item).takes_images

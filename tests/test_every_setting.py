@@ -150,13 +150,22 @@ SMALL = {
 }
 
 
+def can_show_a_change(method, name):
+    if name == "colour":
+        return method.pretrains  # In a dense run it changes only the pictures and the stored mapping.
+    needs, _ = CHANGES.get(name, ("", None))
+    needs_a_convnet = "test_resnet" in needs or name == "freeze_batch_norm"
+    return not (needs_a_convnet and method.script == "pretrain_dinov2")
+
+
 def cases():
     """Of the settings that can change the result. Those that all scripts share are tried in the first."""
     seen = set()
     for method in (x for x in METHODS if x.name not in ("multi_decoder", "tit", "nextvlad")):
         for name, (field, hint) in settings_of(ROOT / "scripts" / f"{method.script}.py").items():
             is_shared = field in seen and name in {x.name for x, _ in leaves(RunConfig)}
-            if not (field.metadata.get("free") or is_shared or CHANGES.get(name, "") is None):
+            is_left_out = field.metadata.get("free") or is_shared or CHANGES.get(name, "") is None
+            if not is_left_out and can_show_a_change(method, name):
                 yield pytest.param(method, name, hint, id=f"{method.script}-{name}")
             seen.add(field)
 
@@ -195,12 +204,8 @@ def test_a_setting_changes_what_a_run_learns_or_logs(request, outcome, method, n
     needs, value = CHANGES.get(name, ("", None))
     if needs in SMALL:
         method, needs = replace(method, tiny=SMALL[needs] + f" --tasks {TASKS}" * method.takes_images), ""
-    elif name == "colour" and not method.pretrains:
-        pytest.skip("here it changes the pictures and the stored mapping")
     elif method.variant == "pgt" and "test_resnet" in needs:
         method = next(x for x in METHODS if x.variant == "multi_decoder")
-    elif method.script == "pretrain_dinov2" and ("test_resnet" in needs or name == "freeze_batch_norm"):
-        pytest.skip("DINOv2 takes only ViTs")
     if "TRAINED" in needs:
         needs = needs.replace("TRAINED", outcome(method, data, "")[1]["output_dir"])
     usual, settings = outcome(method, data, needs)

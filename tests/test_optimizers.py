@@ -162,9 +162,8 @@ def test_layer_decay_in_a_multitask_swin_spares_its_adapters():
 
 
 @pytest.mark.pretraining
+@pytest.mark.not_for("pretrain_dinov2", because="a ViT has no BatchNorm")
 def test_frozen_statistics_stay_while_the_backbone_learns(train, twins_run, tmp_path):
-    if train.method.script == "pretrain_dinov2":
-        pytest.skip("a ViT has no BatchNorm")
     train(tmp_path, f"--weights {twins_run} --freeze-batch-norm --max-steps 3").succeeded()
     before, after = (load_file(run / "backbone/model.safetensors") for run in (twins_run, tmp_path))
     moved = {name.rpartition(".")[2] for name in before if not before[name].equal(after[name])}

@@ -48,9 +48,8 @@ def test_the_model_card_says_how_the_weights_were_made(train, unbroken):
 
 
 @pytest.mark.on_images
+@pytest.mark.not_for("pgt", "tit", because="an encoder with prompts or adapters leaves no backbone/ to share")
 def test_what_gets_shared_names_no_folder(train, unbroken, tmp_path):
-    if train.method.name in ("pgt", "tit"):
-        pytest.skip("an encoder with prompts or adapters leaves no backbone/ to share")
     train(tmp_path, f"--weights {unbroken} --eval-data {train.data} --max-steps 1").succeeded()
     assert not any(str(unbroken.parent).encode() in file.read_bytes() for file in (tmp_path / "backbone").iterdir())
 
