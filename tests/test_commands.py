@@ -11,6 +11,7 @@ import timm
 import torch
 from support.dense import labels_of, save, write_nyud
 from support.files import picture, write_images
+from support.methods import unseen_beside
 from support.processes import ROOT, Forked
 from support.rasters import grey, with_noise, write_tiff
 from support.scripts import parse
@@ -61,9 +62,11 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     """What the manual supposes that its reader has."""
     home = tmp_path_factory.mktemp("home")
     people = write_images(home / "people", 12, classes=("ann", "bo", "cy"))
-    links = {"photos": images, "rooms": dense, "labelled/train": images, "labelled/val": images, "strangers": people}
-    links |= {f"dataset/{x}_knn": people for x in ("train", "test")}
-    links |= {f"datasets/{x}": images for x in ("photos", "imagenet/train", "imagenet/val")}
+    people_again = write_images(home / "people_again", 12, classes=("ann", "bo", "cy"), first_seed=500)
+    links = {"photos": images, "rooms": dense, "strangers": people}
+    links |= {"dataset/train_knn": people, "dataset/test_knn": people_again}
+    links |= dict.fromkeys(("labelled/train", "datasets/photos", "datasets/imagenet/train"), images)
+    links |= {x: unseen_beside(images) for x in ("labelled/val", "datasets/imagenet/val")}
     links |= {f"made/barlow-twins-{x}": twins_run for x in ("photos", "people", "dataset")}
     for name, target in (links | {"made/clove-photos": resnet_run, "features": store}).items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
