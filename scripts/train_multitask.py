@@ -30,7 +30,7 @@ def main(config: MultiTaskConfig) -> TrainingResult:
     data, config = open_dense_data(config)
     model, description, config = build_multitask(config, data)
     tasks, preprocessing = model.spec.tasks, description.preprocessing
-    data = data.read_as(preprocessing.values)
+    data = data.read_as(preprocessing.reading)
     views = prepare_views(
         DenseViews(tasks, preprocessing, data.cropping.size, config.views.colour_probability), accelerator
     )

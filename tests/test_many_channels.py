@@ -166,6 +166,20 @@ def test_dense_tasks_train_on_tiles_and_predict_whole_scenes(tmp_path):
     assert "bright" in run("evaluate_multitask", f"--weights {tmp_path}/run").succeeded().output
 
 
+@pytest.mark.slow
+def test_dense_tasks_keep_reading_as_photos(tmp_path):
+    """Without that flag, a stack of slices and channels cannot be read."""
+    for seed in range(8):
+        stack = np.stack([grey(seed)] * 4).reshape(2, 2, 36, 40)
+        write_tiff(tmp_path / f"data/images/{seed}.tif", stack, imagej=True, metadata={"axes": "ZCYX"})
+        write_tiff(tmp_path / f"data/bright/{seed}.tif", (grey(seed) > 128).astype(np.uint8))
+    flags = f"--data {tmp_path}/data --tasks bright:classes=2 --backbone resnet10_narrow --decoder-width 16 --as-photos"
+    run("train_multitask", f"{flags} --output-dir {tmp_path}/run --max-steps 1 --num-workers 0").succeeded()
+    run("predict_multitask", f"--weights {tmp_path}/run --data {tmp_path}/data --output-dir {tmp_path}/out").succeeded()
+    assert len(list(tmp_path.glob("out/bright/*.png"))) == 8
+    assert "bright" in run("evaluate_multitask", f"--weights {tmp_path}/run").succeeded().output
+
+
 @pytest.mark.parametrize("shape", [(70, 100), (20, 33), (32, 32)])
 def test_stitching_puts_each_tile_in_its_place(shape):
     (task,), whole = parse_tasks(["depth"]), torch.rand(1, *shape)

@@ -81,7 +81,11 @@ def test_a_finished_job_of_ae64c93_knows_its_folder_and_keeps_its_results(record
     before = results()
     recorded_jobs.run_job(recorded, name)
     assert before
-    torch.testing.assert_close(results(), before, rtol=1e-4, atol=1e-4)
+    after = results()
+    for tensors in after.values():
+        if isinstance(tensors, dict):
+            tensors.pop("checksums", None)  # A shard of embeddings gains these.
+    torch.testing.assert_close(after, before, rtol=1e-4, atol=1e-4)
 
 
 def test_the_network_of_a_folder_of_f9f0c3a_is_still_known(stored):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ssl_models.config.fields import filled, flag, refuse_unused
 from ssl_models.console import quietly
+from ssl_models.data.given_values import with_given_reading
 from ssl_models.data.randomness import Purpose, permutation
 from ssl_models.data.training_data import cached_if_wanted
 from ssl_models.data.value_survey import fit_to_data
@@ -68,7 +69,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig
     division = divide_dense(place, source, tasks, earlier)
     train, evaluation = cached_if_wanted(place, division.train, division.evaluation)
     with quietly():  # The mapping that the run takes depends on the weights, and comes later.
-        values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).values
+        values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).reading
     dataset = source.name if isinstance(source, BenchmarkFolder) else None
     usual, depth_units = survey(train.read_as(values))
     if dataset is None:
@@ -154,7 +155,7 @@ def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask
     weights = find_start(encoder, encoder.backbone or usual, choose_folder(config), config.output)
     name = encoder.backbone or (weights.backbone.name if weights and weights.backbone else usual)
     backbone = _choose_backbone(replace(encoder, backbone=name), weights, config.network, size)
-    preprocessing = start.choose_preprocessing(weights, min(size))
+    preprocessing = with_given_reading(start.choose_preprocessing(weights, min(size)), config.data.pixels)
     if weights is None or weights.tensors:  # Otherwise it continues from a checkpoint, which has its preprocessing.
         preprocessing = fit_to_data(preprocessing, data.train, config.data.pixels)
     backbone = replace(backbone, channels=preprocessing.channels)

@@ -68,7 +68,7 @@ def _score(
 ) -> dict[str, Any]:
     """With `saving`, which holds the folder's lock, the predictions go to any --output-dir."""
     tasks, images = data.open(network.spec.tasks, config.odsf, description.settings.get("tile_size"))
-    images = images.read_as(description.preprocessing.values)
+    images = images.read_as(description.preprocessing.reading)
     loading = Loading(
         workers=count_workers(data.place.num_workers, accelerator),
         device=accelerator.device,

@@ -62,7 +62,7 @@ class _Predictor:
     ) -> None:
         self._network, self._tasks, self._accelerator = network.to(accelerator.device), tasks, accelerator
         self._standardize = Standardize(description.preprocessing).to(accelerator.device)
-        self._values = description.preprocessing.values
+        self._values = description.preprocessing.reading
         self._tile_scale = tile_scale(network.spec, description)
 
     def _run(self, image: Decoded) -> tuple[Image.Image, dict[str, Tensor]]:
@@ -108,7 +108,7 @@ def predict(config: PredictionConfig, accelerator: Accelerator) -> None:
         )
     tasks = [task for task in network.spec.tasks if task.name in (config.tasks or network.tasks)]
     place = Path(config.output_dir or default_folder("predictions", config.data)).expanduser().absolute()
-    images = _open_images(config, network.spec.tasks).read_as(description.preprocessing.values)
+    images = _open_images(config, network.spec.tasks).read_as(description.preprocessing.reading)
     tile = description.settings.get("tile_size") if config.tile_size is None else config.tile_size
     if tile:
         refuse_unused(config, "canvas_size", "--tile-size 0")

@@ -175,7 +175,7 @@ def _training_images(run: MultiTaskConfig, opened: OpenedNetwork) -> DenseImages
     source = open_dense_source(str(place.data), "--data", place.dataset, place)
     with suppress(UserError):
         identity = _identity_of(run)
-        train = divide_dense(place, source, tasks, identity).train.read_as(opened.description.preprocessing.values)
+        train = divide_dense(place, source, tasks, identity).train.read_as(opened.description.preprocessing.reading)
         stored = identity["data"]["data"]
         if on_main(lambda: train.fingerprint(stored)) == stored:
             return train
