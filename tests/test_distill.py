@@ -84,7 +84,7 @@ def test_a_cached_teacher_runs_once_is_scored_truly_and_is_named_but_not_stored(
     own = shutil.copytree(teacher, tmp_path / "dino")
     flags, run = f"--teacher {own} --cache-teacher --max-steps 4", tmp_path / "run"
     distill(tmp_path / "whole", flags).succeeded()
-    assert distill(run, flags, signal=[2, signal.SIGTERM]).output.count("The teacher embeds") == 1
+    assert distill(run, flags, signal=[2, signal.SIGTERM]).output.count("training images, once") == 1
     tensors = load_file(own / "model.safetensors")
     save_file({name: x + 1 for name, x in tensors.items()}, own / "model.safetensors")
     distill(run, flags).refused("teacher_digest")
@@ -111,7 +111,7 @@ def test_a_cached_teacher_runs_once_is_scored_truly_and_is_named_but_not_stored(
 @pytest.mark.slow
 @pytest.mark.parametrize("failures", [1, 2], ids=["one pass", "both passes"])
 def test_a_read_error_that_passes_leaves_no_zeros_as_a_target(distill, tmp_path, failures):
-    flags = "--cache-teacher --max-steps 8 --queue-size 64"
+    flags = "--cache-teacher --max-steps 8 --queue-size 64 --holdout-share 0"
     distill(tmp_path / "sound", flags).succeeded()
     distill(tmp_path / "flaky", flags, teacher_fails_to_read=failures).succeeded()
     sound, flaky = (stored_state(tmp_path / name) for name in ("sound", "flaky"))
@@ -122,9 +122,10 @@ def test_a_read_error_that_passes_leaves_no_zeros_as_a_target(distill, tmp_path,
 @pytest.mark.slow
 def test_the_zeros_of_a_stored_cache_are_replaced_at_a_resume(distill, tmp_path):
     file = tmp_path / "teacher_features/training.safetensors"
-    assert distill(tmp_path, "--cache-teacher", teacher_fails_to_read=2, signal=[1, signal.SIGTERM]).status == 143
+    flags = "--cache-teacher --holdout-share 0"  # So the passes that fail are those over the training images.
+    assert distill(tmp_path, flags, teacher_fails_to_read=2, signal=[1, signal.SIGTERM]).status == 143
     assert not load_file(file)["features"].any(1).all()
-    distill(tmp_path, "--cache-teacher").succeeded()
+    distill(tmp_path, flags).succeeded()
     assert load_file(file)["features"].any(1).all()
 
 

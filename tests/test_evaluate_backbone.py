@@ -246,8 +246,12 @@ def test_the_defaults_start_from_the_frozen_probe_whatever_the_scale_of_the_feat
 
 @pytest.mark.slow
 def test_fine_tuning_that_ends_below_the_frozen_probe_gives_that(evaluate, labelled, twins_run, tmp_path):
-    flags = f"--protocol finetune --data {labelled} --eval-data {labelled}/train --epochs 2 --output-dir {tmp_path}/run"
-    evaluate(f"{flags} --optimizer adamw --backbone-learning-rate 4").ended_as("worse", "it began with")
+    for index in range(84):  # The 21 validation images are too few for a verdict.
+        file = tmp_path / "unseen" / "abcdefg"[index % 7] / f"{index}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.blend(picture(index % 7), picture(300 + index), 0.4).save(file)
+    flags = f"--protocol finetune --data {labelled} --eval-data {tmp_path}/unseen --output-dir {tmp_path}/run"
+    evaluate(f"{flags} --epochs 2 --optimizer adamw --backbone-learning-rate 4").ended_as("worse", "it began with")
     found = json.loads((tmp_path / "s.json").read_text())
     assert found["finetune_top1"] == found["finetune_first_top1"] > found["finetune_last_top1"]
     assert_close(ssl_models.load(tmp_path / "run").state_dict(), ssl_models.load(twins_run).state_dict())
