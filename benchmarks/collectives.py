@@ -22,7 +22,7 @@ from sides import METHODS, apart, choose_settings, run_ours
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
 
-from ssl_models.config.command_line import parse_flags
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from sides import MethodName, apart, choose_settings, train
 
-from ssl_models.config.command_line import parse_flags
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
 
 

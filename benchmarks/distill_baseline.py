@@ -12,11 +12,11 @@ from plain import Files, autocast, load, pick_device
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
+from ssl_models.backbones.features import features
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.teacher import open_teacher
-from ssl_models.nn.features import features
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.backbone_start import BackboneStart
+from ssl_models.pretraining.backbone_start import BackboneStart
 
 
 def batches(files: Sequence[str], config: DistillConfig) -> Iterator[Any]:

@@ -23,10 +23,10 @@ from sides import METHODS, apart, choose_settings, hardware, train
 from torch import nn
 from torch.utils.benchmark import Timer
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.storage import cache_folder, write_atomically
 from ssl_models.nn.fusion import fold_stems
-from ssl_models.storage import cache_folder, write_atomically
 from ssl_models.training.command import run_command
 
 FORMAT_VERSION = 1

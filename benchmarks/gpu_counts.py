@@ -18,9 +18,9 @@ from typing import Any
 import made_features
 from made_photos import photo_files
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.errors import UserError
-from ssl_models.storage import write_atomically
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.storage import write_atomically
 from ssl_models.training.command import run_command
 
 _ROOT = Path(__file__).parents[1]

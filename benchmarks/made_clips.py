@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from PIL import Image, ImageEnhance, ImageOps
 
-from ssl_models.config.command_line import parse_flags
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
 
 _VEHICLES, _SHOTS, _CLIPS, _SIDE = (0, 1, 8, 9), 4, 4, 96

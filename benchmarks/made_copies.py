@@ -9,7 +9,7 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ssl_models.methods.tca.copies.measures import Box
+from ssl_models.video.search.measures import Box
 
 RATE = 12
 EDITS = ("crop", "mirror", "bars", "text", "speed", "compression", "black", "title", "compilation", "several")

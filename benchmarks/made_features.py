@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ssl_models.config.fields import build
+from ssl_models.core.settings.fields import build
 from ssl_models.methods.tca.config import TcaConfig
 
 

@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from ssl_models.data.folders import image_rows, walk
+from ssl_models.data.sources.folders import image_rows, walk
 
 
 def write_photos(folder: Path, count: int = 32) -> Path:

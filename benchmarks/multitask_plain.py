@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.dense.tasks import Task
 
 IGNORED = 255
 

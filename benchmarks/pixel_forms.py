@@ -12,11 +12,11 @@ import numpy as np
 import tifffile
 
 import ssl_models
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.data import DataConfig
-from ssl_models.data.levels import array_of
-from ssl_models.data.sources import open_splits
-from ssl_models.data.training_data import fixed_subset
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.data.loading.training_data import fixed_subset
+from ssl_models.data.pixels.levels import array_of
+from ssl_models.data.sources.opening import open_splits
 from ssl_models.training.command import run_command
 
 _RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from ssl_models.config.shared import TrainingConfig
+from ssl_models.core.settings.training import TrainingConfig
 
 
 class Files(Dataset[Any]):

@@ -25,12 +25,12 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import save_file
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.methods.tca.copies.calibration import calibrate
-from ssl_models.methods.tca.copies.queries import Query
-from ssl_models.methods.tca.copies.search import open_collection, search
-from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, StoreRecord
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
+from ssl_models.video.features.store import ShardWriter, Stored, StoredVideo, StoreRecord
+from ssl_models.video.search.calibration import calibrate
+from ssl_models.video.search.hits import open_collection, search
+from ssl_models.video.search.queries import Query
 
 _WIDTH, _QUERIES, _ONE_IN = 1024, 10, 20
 _LONG_VIDEOS = 5
@@ -65,7 +65,7 @@ def write_store(folder: Path, count: int, frames: int) -> None:
     for number in range(count):
         first, second = torch.randint(pool.shape[1], (2, frames))
         rows = edited(rows, 0.7) if number % _ONE_IN == 1 else _WIDTH**0.5 * pool[0, first] * pool[1, second]
-        writer.add(Stored(Entry(f"{number:06}.mp4", ""), rows, times))
+        writer.add(Stored(StoredVideo(f"{number:06}.mp4", ""), rows, times))
     writer.flush()
     StoreRecord(weights="", backbone_digest="", image_size=0, pooling="imac", components=None, identity="made").write(
         folder

@@ -19,11 +19,12 @@ from made_nyud import write_nyud
 from made_photos import photo_files, write_bands
 from meter import time_steps, worker_cpu_seconds
 
-from ssl_models.config.fields import build
-from ssl_models.data.sampler import StepSampler
-from ssl_models.data.training_data import TrainingData, open_training_data
-from ssl_models.data.value_survey import fit_to_data
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.fields import build
+from ssl_models.data.loading.sampler import StepSampler
+from ssl_models.data.loading.training_data import TrainingData, open_training_data
+from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.dinov2.config import Dinov2Config
@@ -31,7 +32,6 @@ from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.tca.config import TcaConfig
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.hardware import cores_per_process, set_threads_and_allocator
 
 MethodName = Literal["clove", "barlow_twins", "dinov2", "distill", "pgt", "tit", "tca"]

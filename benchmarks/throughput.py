@@ -20,10 +20,10 @@ from typing import Any, Literal
 
 from sides import METHODS, MethodName, apart, choose_settings, hardware, load, train
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.errors import UserError
-from ssl_models.storage import write_atomically
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.fields import refuse_unused, require_range
+from ssl_models.core.storage import write_atomically
 from ssl_models.training.command import run_command
 
 _PRETRAINING = ("clove", "barlow_twins", "dinov2", "distill")

@@ -21,19 +21,19 @@ import torch
 from made_copies import EDITS, TURNED, copies_of, pan, read_clip, write_clip
 from PIL import ImageOps
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.console import with_progress
+from ssl_models.core.console import with_progress
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.evaluation.report import print_table
-from ssl_models.methods.tca.copies.calibration import calibrate
-from ssl_models.methods.tca.copies.collection import Collection
-from ssl_models.methods.tca.copies.measures import Box, localisation_ap, micro_ap, segment_scores
-from ssl_models.methods.tca.copies.queries import Query, read_file
-from ssl_models.methods.tca.copies.search import Hit, open_collection, search
-from ssl_models.methods.tca.extraction.extractor import Extractor
-from ssl_models.methods.tca.extraction.whitening import fit_to_videos
-from ssl_models.methods.tca.features.store import ShardWriter, Stored, open_store
-from ssl_models.methods.tca.features.videos import VideosInMemory
 from ssl_models.training.command import run_command
+from ssl_models.video.extraction.extractor import Extractor
+from ssl_models.video.extraction.whitening import fit_to_videos
+from ssl_models.video.features.store import ShardWriter, Stored, open_store
+from ssl_models.video.features.videos import VideosInMemory
+from ssl_models.video.search.calibration import calibrate
+from ssl_models.video.search.collection import Collection
+from ssl_models.video.search.hits import Hit, open_collection, search
+from ssl_models.video.search.measures import Box, localisation_ap, micro_ap, segment_scores
+from ssl_models.video.search.queries import Query, read_file
 
 _FOLDS, _STORED, _SHORTEST = 3, 20, 3
 

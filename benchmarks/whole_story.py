@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import require_range
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.fields import require_range
 from ssl_models.training.command import run_command
 
 TITLES = {

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.data import DataConfig, is_demo
-from ssl_models.config.fields import refuse_unused
-from ssl_models.config.pixels import PixelsConfig
-from ssl_models.console import is_main_process, quietly
-from ssl_models.errors import UserError
-from ssl_models.outputs import check_report
+from ssl_models.core.console import is_main_process, quietly
+from ssl_models.core.errors import UserError
+from ssl_models.core.outputs import check_report
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.data import DataConfig, is_demo
+from ssl_models.core.settings.fields import refuse_unused
+from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.training.command import run_command
 
 
@@ -75,11 +75,11 @@ class CheckConfig:
 
 
 def main(config: CheckConfig) -> None:
-    from ssl_models.data.check import image_checks, run_checks
-    from ssl_models.data.contact_sheet import check_sheet
-    from ssl_models.methods.multitask.data.check import dense_checks
-    from ssl_models.methods.tca.extraction.check import video_checks
+    from ssl_models.data.checking.check import image_checks, run_checks
+    from ssl_models.data.checking.contact_sheet import check_sheet
+    from ssl_models.dense.data.check import dense_checks
     from ssl_models.training.hardware import cores_per_process
+    from ssl_models.video.extraction.check import video_checks
 
     check_report(config.json)
     check_sheet(config.contact_sheet)
@@ -108,10 +108,10 @@ def main(config: CheckConfig) -> None:
 
 
 def find_kind(config: CheckConfig, data: DataConfig) -> str:
-    from ssl_models.data.folders import suffix, walk
-    from ssl_models.data.shaping import Exclusion
-    from ssl_models.methods.multitask.data.check import has_dense_labels
-    from ssl_models.methods.tca.extraction.check import are_mostly_videos
+    from ssl_models.data.sources.folders import suffix, walk
+    from ssl_models.data.sources.shaping import Exclusion
+    from ssl_models.dense.data.check import has_dense_labels
+    from ssl_models.video.extraction.check import are_mostly_videos
 
     if config.tasks or config.dataset:
         return "dense"

@@ -8,14 +8,14 @@ The same command again resumes a job that was stopped, and embeds the files that
 import sys
 from pathlib import Path
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.shared import RunConfig
-from ssl_models.evaluation.embedding_config import EmbeddingConfig
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.training import RunConfig
+from ssl_models.evaluation.embedding.config import EmbeddingConfig
 from ssl_models.training.command import run_command
 
 
 def main(config: EmbeddingConfig) -> Path:
-    from ssl_models.evaluation.embedding_job import embed_images
+    from ssl_models.evaluation.embedding.job import embed_images
     from ssl_models.training.hardware import make_accelerator
 
     return embed_images(config, make_accelerator(RunConfig(), exact=True))

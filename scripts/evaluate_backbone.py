@@ -8,21 +8,21 @@ The image size and the preprocessing come from the weights. Several --weights ar
 import sys
 from typing import Any
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.outputs import check_report
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.evaluation.config import RECIPES, TRAINED, EvaluationConfig
-from ssl_models.outputs import check_report
 from ssl_models.training.command import run_command
 
 
 def main(config: EvaluationConfig) -> dict[str, Any]:
-    from ssl_models.distributed import on_main
-    from ssl_models.evaluation.classes import score_knn, score_quick_probe
-    from ssl_models.evaluation.comparison import compare
-    from ssl_models.evaluation.dense import score_dense
+    from ssl_models.core.distributed import on_main
+    from ssl_models.dense.probe.job import score_dense
     from ssl_models.evaluation.embedder import Embedder, open_network
-    from ssl_models.evaluation.identities import score_identities
+    from ssl_models.evaluation.protocols.classes import score_knn, score_quick_probe
+    from ssl_models.evaluation.protocols.comparison import compare
+    from ssl_models.evaluation.protocols.identities import score_identities
+    from ssl_models.evaluation.protocols.supervised import score_by_training
     from ssl_models.evaluation.report import report
-    from ssl_models.evaluation.supervised import score_by_training
     from ssl_models.training.hardware import make_accelerator
 
     check_report(config.json)

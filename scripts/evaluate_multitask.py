@@ -7,17 +7,17 @@ accelerate launch scripts/evaluate_multitask.py --weights RUN --data LABELLED --
 
 import sys
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.shared import RunConfig
-from ssl_models.methods.multitask.use.config import DenseEvaluationConfig
-from ssl_models.outputs import check_report
+from ssl_models.core.outputs import check_report
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.training import RunConfig
+from ssl_models.dense.config import DenseEvaluationConfig
 from ssl_models.training.command import run_command
 
 
 def main(config: DenseEvaluationConfig) -> None:
-    from ssl_models.distributed import on_main
+    from ssl_models.core.distributed import on_main
+    from ssl_models.dense.evaluation.job import evaluate
     from ssl_models.evaluation.report import report
-    from ssl_models.methods.multitask.use.evaluation import evaluate
     from ssl_models.training.hardware import make_accelerator
 
     check_report(config.json)

@@ -7,12 +7,12 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import require_range
-from ssl_models.config.shared import RunConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.outputs import check_report
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.fields import require_range
+from ssl_models.core.settings.training import RunConfig
 from ssl_models.methods.tca.spec import Similarity
-from ssl_models.outputs import check_report
 from ssl_models.training.command import run_command
 
 
@@ -51,17 +51,17 @@ class RetrievalConfig:
 
 
 def main(config: RetrievalConfig) -> None:
-    from ssl_models.data.broken import ALWAYS_TOLERATED, BrokenFiles
-    from ssl_models.distributed import on_main
+    from ssl_models.core.distributed import on_main
+    from ssl_models.data.loading.broken import ALWAYS_TOLERATED, BrokenFiles
     from ssl_models.evaluation.report import report
-    from ssl_models.methods.tca.features.sources import open_videos
     from ssl_models.methods.tca.matching import open_encoder
-    from ssl_models.methods.tca.pairs.sources import choose_pairs
-    from ssl_models.methods.tca.retrieval.embedding import Embedder
-    from ssl_models.methods.tca.retrieval.protocols import open_protocol
-    from ssl_models.methods.tca.retrieval.scoring import score
-    from ssl_models.methods.tca.retrieval.seen import read_seen, without_seen
     from ssl_models.training.hardware import make_accelerator
+    from ssl_models.video.features.sources import open_videos
+    from ssl_models.video.relations.sources import choose_pairs
+    from ssl_models.video.retrieval.embedding import VideoEmbedder
+    from ssl_models.video.retrieval.protocols import open_protocol
+    from ssl_models.video.retrieval.scoring import score
+    from ssl_models.video.retrieval.seen import read_seen, without_seen
 
     check_report(config.json)
     accelerator = make_accelerator(RunConfig(), exact=True)
@@ -82,13 +82,13 @@ def main(config: RetrievalConfig) -> None:
             "are left without those. Give other videos as --data, extracted with --like."
         )
     broken = BrokenFiles(config.max_broken_share, "It is left out.", "videos")
-    embedder = Embedder(encoder, accelerator.device, config.max_frames, accelerator.autocast)
+    embedder = VideoEmbedder(encoder, accelerator.device, config.max_frames, accelerator.autocast)
     scores = score(protocol, embedder, config.similarity, broken, micro=True)
     if "queries" not in scores:
         raise UserError("The encoder's outputs are not finite, so there are no scores.")
     if trained_on:
         # A command without --weights scores all videos, and so would be no fair comparison.
-        plain = score(protocol, Embedder(None, accelerator.device, config.max_frames), config.similarity, broken)
+        plain = score(protocol, VideoEmbedder(None, accelerator.device, config.max_frames), config.similarity, broken)
         scores |= {f"plain_{name}": value for name, value in plain.items() if name.endswith("mAP")}
         scores["training_videos_left_out"] = trained_on
     subject = {"protocol": protocol.name, "weights": config.weights, "pairs": pairs, "similarity": config.similarity}

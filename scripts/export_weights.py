@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.console import is_main_process
-from ssl_models.errors import UserError
-from ssl_models.preprocessing import Crop
+from ssl_models.core.console import is_main_process
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Crop
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.fields import refuse_unused, require_range
 from ssl_models.training.command import run_command
 
 
@@ -71,9 +71,9 @@ class ExportConfig:
 
 
 def main(config: ExportConfig) -> None:
-    from ssl_models.exports.export import open_trained
-    from ssl_models.exports.writing import write_export
-    from ssl_models.methods.multitask.use.exporting import export_network
+    from ssl_models.methods.multitask.exporting import export_network
+    from ssl_models.weights.exports.export import open_trained
+    from ssl_models.weights.exports.writing import write_export
 
     folder = Path(config.output_dir).expanduser().absolute()
     if config.whole_network:

@@ -7,15 +7,15 @@ The same command again finishes an extraction that was stopped, and adds the vid
 
 import sys
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.shared import RunConfig
-from ssl_models.methods.tca.extraction.config import ExtractionConfig
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.training import RunConfig
 from ssl_models.training.command import run_command
+from ssl_models.video.extraction.config import ExtractionConfig
 
 
 def main(config: ExtractionConfig) -> None:
-    from ssl_models.methods.tca.extraction.job import extract
     from ssl_models.training.hardware import make_accelerator
+    from ssl_models.video.extraction.job import extract
 
     extract(config, make_accelerator(RunConfig(), exact=True))
 

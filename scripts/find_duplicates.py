@@ -11,11 +11,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import require_range
-from ssl_models.console import is_main_process
-from ssl_models.errors import UserError
-from ssl_models.outputs import check_reports, kinds_in, write_report
+from ssl_models.core.console import is_main_process
+from ssl_models.core.errors import UserError
+from ssl_models.core.outputs import check_reports, kinds_in, write_report
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.fields import require_range
 from ssl_models.training.command import run_command
 
 log = logging.getLogger("ssl_models")
@@ -43,13 +43,13 @@ class DuplicatesConfig:
 
 
 def main(config: DuplicatesConfig) -> None:
-    from ssl_models.evaluation.duplicates import find_image_duplicates, open_embeddings, show_image_groups
-    from ssl_models.evaluation.groups import MOST_GROUPS_SHOWN
+    from ssl_models.evaluation.duplicates.grouping import find_image_duplicates, open_embeddings, show_image_groups
+    from ssl_models.evaluation.duplicates.groups import MOST_GROUPS_SHOWN
     from ssl_models.evaluation.page import element, page_names, write_page
     from ssl_models.evaluation.report import print_table
-    from ssl_models.methods.tca.copies.report import show_video_groups
-    from ssl_models.methods.tca.copies.search import open_collection, search_device
-    from ssl_models.methods.tca.duplicates.grouping import find_video_duplicates
+    from ssl_models.video.duplicates.grouping import find_video_duplicates
+    from ssl_models.video.search.hits import open_collection, search_device
+    from ssl_models.video.search.report import show_video_groups
 
     check_reports(config.json, config.html)
     folder = Path(config.data).expanduser()

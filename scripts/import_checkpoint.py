@@ -13,10 +13,10 @@ from typing import Annotated
 
 import tyro
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.console import is_main_process
-from ssl_models.outputs import check_folder, claim_folder
+from ssl_models.core.console import is_main_process
+from ssl_models.core.outputs import check_folder, claim_folder
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.fields import refuse_unused, require_range
 from ssl_models.training.command import run_command
 
 log = logging.getLogger("ssl_models.import_checkpoint")
@@ -40,9 +40,9 @@ class ImportConfig:
 
 
 def main(config: ImportConfig) -> None:
+    from ssl_models.backbones.building import check_stride
     from ssl_models.methods.readers import readers
-    from ssl_models.nn.backbones import check_stride
-    from ssl_models.weights.export import export_run, where_and_how
+    from ssl_models.weights.delivery import export_run, where_and_how
     from ssl_models.weights.importing import recognise
     from ssl_models.weights.pickles import read_pickled
 

@@ -5,14 +5,14 @@ accelerate launch scripts/predict_multitask.py --weights RUN --data FOLDER --out
 
 import sys
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.config.shared import RunConfig
-from ssl_models.methods.multitask.use.config import PredictionConfig
+from ssl_models.core.settings.command_line import parse_flags
+from ssl_models.core.settings.training import RunConfig
+from ssl_models.dense.config import PredictionConfig
 from ssl_models.training.command import run_command
 
 
 def main(config: PredictionConfig) -> None:
-    from ssl_models.methods.multitask.use.prediction import predict
+    from ssl_models.dense.prediction.job import predict
     from ssl_models.training.hardware import make_accelerator
 
     predict(config, make_accelerator(RunConfig(), exact=True))

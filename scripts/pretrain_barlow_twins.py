@@ -9,7 +9,7 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.barlow_twins.config import RECIPES, BarlowTwinsConfig
 from ssl_models.training.command import TrainingResult, run_command
 

@@ -7,13 +7,13 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.clove.config import RECIPES, CloveConfig
 from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: CloveConfig) -> TrainingResult:
-    from ssl_models.data.views import multi_crop
+    from ssl_models.data.views.random_views import multi_crop
     from ssl_models.methods.clove.build import build_clove
     from ssl_models.methods.clove.monitor import CloveMonitor
     from ssl_models.training.compiling import prepare_views

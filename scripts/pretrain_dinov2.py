@@ -7,15 +7,15 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.dinov2.config import RECIPES, Dinov2Config
 from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: Dinov2Config) -> TrainingResult:
-    from ssl_models.data.views import RandomViews, two_views
-    from ssl_models.evaluation.monitor import FeatureMonitor
+    from ssl_models.data.views.random_views import RandomViews, two_views
     from ssl_models.methods.dinov2.build import MaskedViews, build_dinov2, dinov2_optimizer, dinov2_schedule
+    from ssl_models.pretraining.monitor import FeatureMonitor
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.run import Run
 

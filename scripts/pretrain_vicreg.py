@@ -7,15 +7,15 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.vicreg.config import RECIPES, VicregConfig
 from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: VicregConfig) -> TrainingResult:
-    from ssl_models.data.views import RandomViews, two_views
-    from ssl_models.evaluation.monitor import FeatureMonitor
+    from ssl_models.data.views.random_views import RandomViews, two_views
     from ssl_models.methods.vicreg.build import build_vicreg
+    from ssl_models.pretraining.monitor import FeatureMonitor
     from ssl_models.training.compiling import prepare_views
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer

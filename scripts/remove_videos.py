@@ -11,9 +11,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.console import is_main_process
-from ssl_models.errors import UserError
+from ssl_models.core.console import is_main_process
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
 
 
@@ -37,7 +37,7 @@ class RemovalConfig:
 
 
 def main(config: RemovalConfig) -> None:
-    from ssl_models.methods.tca.features.removal import remove_videos
+    from ssl_models.video.features.removal import remove_videos
 
     remove_videos(Path(config.data).expanduser().absolute(), config.videos, config.missing, config.missing_folders)
 

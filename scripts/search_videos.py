@@ -7,14 +7,14 @@ The first search indexes the store's videos and calibrates the threshold, and ke
 
 import sys
 
-from ssl_models.config.command_line import parse_flags
-from ssl_models.console import is_main_process
-from ssl_models.methods.tca.copies.config import SearchConfig
+from ssl_models.core.console import is_main_process
+from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
+from ssl_models.video.search.config import SearchConfig
 
 
 def main(config: SearchConfig) -> None:
-    from ssl_models.methods.tca.copies.job import search_all
+    from ssl_models.video.search.job import search_all
 
     search_all(config)
 

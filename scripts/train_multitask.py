@@ -9,18 +9,18 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
 from ssl_models.training.command import TrainingResult, run_command
 
 
 def main(config: MultiTaskConfig) -> TrainingResult:
+    from ssl_models.dense.data.views import DenseViews
+    from ssl_models.dense.evaluation.training_images import record_training_images
+    from ssl_models.dense.scores.monitor import DenseMonitor
     from ssl_models.methods.multitask.build import build_multitask, learning_rates, open_dense_data, task_turns
-    from ssl_models.methods.multitask.data.views import DenseViews
-    from ssl_models.methods.multitask.scores.monitor import DenseMonitor
     from ssl_models.methods.multitask.start import is_shared_encoder
     from ssl_models.methods.multitask.step import train_step
-    from ssl_models.methods.multitask.training_images import record_training_images
     from ssl_models.training.compiling import prepare_views
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer

@@ -9,7 +9,7 @@ Without --data it runs a built-in demo. The same command again resumes a run tha
 
 import sys
 
-from ssl_models.config.command_line import parse_config
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.tca.config import RECIPES, TcaConfig
 from ssl_models.training.command import TrainingResult, run_command
 
@@ -17,17 +17,17 @@ from ssl_models.training.command import TrainingResult, run_command
 def main(config: TcaConfig) -> TrainingResult:
     import torch
 
-    from ssl_models.distributed import on_main
+    from ssl_models.core.distributed import on_main
     from ssl_models.methods.tca.build import build_tca
+    from ssl_models.methods.tca.monitor import NoScores, RetrievalMonitor
     from ssl_models.methods.tca.pairs.batches import unpack
     from ssl_models.methods.tca.pairs.training_data import open_pair_data
-    from ssl_models.methods.tca.retrieval.monitor import NoScores, RetrievalMonitor
-    from ssl_models.methods.tca.retrieval.seen import write_seen
     from ssl_models.training.compiling import compiled_if_wanted
     from ssl_models.training.hardware import make_accelerator
     from ssl_models.training.optimizers import build_optimizer
     from ssl_models.training.run import Run
     from ssl_models.training.schedules import epoch_cosine
+    from ssl_models.video.retrieval.seen import write_seen
 
     accelerator = make_accelerator(config.run)
     data, config = open_pair_data(config)

@@ -8,14 +8,14 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ssl_models.errors import UserError
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from os import PathLike
 
-    from ssl_models.data.own_loop import pack_images
-    from ssl_models.data.views import RandomViews, ViewSpec
+    from ssl_models.data.views.own_loop import pack_images
+    from ssl_models.data.views.random_views import RandomViews, ViewSpec
     from ssl_models.library import embed, evaluate, train
     from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
     from ssl_models.methods.barlow_twins.loss import barlow_twins_loss
@@ -99,7 +99,7 @@ def load(path: str | PathLike[str]) -> Any:
     Raises:
         UserError: The path holds no weights that this release can read.
     """
-    from ssl_models.data.own_loop import Preprocess
+    from ssl_models.data.views.own_loop import Preprocess
     from ssl_models.weights.loading import build_backbone
     from ssl_models.weights.start import read_described
 

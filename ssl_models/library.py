@@ -14,10 +14,10 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from ssl_models.config.command_line import config_from_keywords
-from ssl_models.distributed import gather_rows, on_main, process_index
-from ssl_models.errors import UserError, did_you_mean
-from ssl_models.signals import Stopped
+from ssl_models.core.distributed import gather_rows, on_main, process_index
+from ssl_models.core.errors import UserError, did_you_mean
+from ssl_models.core.settings.command_line import config_from_keywords
+from ssl_models.core.signals import Stopped
 from ssl_models.training.command import TrainingResult, run_job
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list
 
     They are also stored if `output_dir` is given. The settings and errors are as for `train`.
     """
-    from ssl_models.evaluation.embeddings import read_embeddings
+    from ssl_models.evaluation.embedding.folder import read_embeddings
 
     with tempfile.TemporaryDirectory() as scratch:
         if settings.get("output_dir") is None:

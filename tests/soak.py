@@ -23,7 +23,7 @@ from support.release import STORED
 from support.videos import scenes, write_video
 from torch.testing import assert_close
 
-from ssl_models.methods.tca.features.store import open_store
+from ssl_models.video.features.store import open_store
 
 WEIGHTS = f"--weights {STORED}/clove/backbone"
 

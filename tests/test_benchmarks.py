@@ -15,7 +15,7 @@ import torch
 from support.processes import ENVIRONMENT, ROOT
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
 
 
 @pytest.mark.parametrize(

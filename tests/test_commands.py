@@ -106,7 +106,7 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     ],
 )
 def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
-    """The launcher's part is left out; test_processes.py covers its configs."""
+    """The launcher's part is left out; training/test_processes.py covers its configs."""
     for entry in home.iterdir():
         (tmp_path / entry.name).symlink_to(entry)
     (tmp_path / "runs").mkdir()

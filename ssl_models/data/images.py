@@ -15,11 +15,11 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from ssl_models.data.decode import BrokenImage
-from ssl_models.data.levels import Decoded, decode_as
-from ssl_models.errors import UserError
-from ssl_models.in_hand import take_in_hand
-from ssl_models.preprocessing import ValueMap
+from ssl_models.core.current_file import set_current_file
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import ValueMap
+from ssl_models.data.formats.photos import BrokenImage
+from ssl_models.data.pixels.levels import Decoded, decode_as
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class Images:
         return len(self.rows)
 
     def read(self, index: int) -> bytes:
-        take_in_hand(self.name(index))
+        set_current_file(self.name(index))
         return self.store.read(int(self.rows[index]))
 
     def name(self, index: int) -> str:

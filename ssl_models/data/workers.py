@@ -9,10 +9,10 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from ssl_models.data.loader import PROCESSES, end_with_parent
-from ssl_models.errors import UserError
-from ssl_models.in_hand import worker_died
-from ssl_models.signals import STOP_SIGNALS
+from ssl_models.core.current_file import worker_died
+from ssl_models.core.errors import UserError
+from ssl_models.core.signals import STOP_SIGNALS
+from ssl_models.data.loading.loader import PROCESSES, end_with_parent
 
 A = TypeVar("A")
 R = TypeVar("R")

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import tyro
 
-from ssl_models.config.data import DataConfig
-from ssl_models.config.fields import FREE, UNUSED, flag, flatten, leaves, require_range
-from ssl_models.config.shared import OutputConfig, RunConfig, TrainingConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.migrations.settings import upgrade_evaluation_file
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.fields import FREE, UNUSED, flag, flatten, leaves, require_range
+from ssl_models.core.settings.training import OutputConfig, RunConfig, TrainingConfig
 from ssl_models.evaluation.network_config import NetworkConfig
-from ssl_models.migrations.settings import upgrade_evaluation_file
 
 RECIPES = Path(__file__).with_name("recipes")
 SAME_AS_DATA = "as-data"

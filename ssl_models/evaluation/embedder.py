@@ -10,27 +10,27 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ssl_models.config.data import DataConfig
-from ssl_models.config.pixels import PixelsConfig
-from ssl_models.console import quietly
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.broken import BrokenFiles
-from ssl_models.data.fixed_mapping import fit_to_flags
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.features import features, prepare_for_pooled_training
+from ssl_models.core.console import quietly
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.data.images import Images, Rows
-from ssl_models.data.loader import Loading
-from ssl_models.data.value_survey import fit_to_data
-from ssl_models.data.views import CentreView
-from ssl_models.errors import UserError
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.loading.loader import Loading
+from ssl_models.data.pixels.fixed_mapping import fit_to_flags
+from ssl_models.data.pixels.value_survey import fit_to_data
+from ssl_models.data.views.random_views import CentreView
 from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.evaluation.passes import Measure, Passes
-from ssl_models.nn.backbones import create_backbone
-from ssl_models.nn.features import features, prepare_for_pooled_training
 from ssl_models.nn.projector import create_projector, projector_widths
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.training import hardware
 from ssl_models.training.compiling import compiled_if_wanted
 from ssl_models.weights import start
-from ssl_models.weights.files import Description, digest, with_prefix
+from ssl_models.weights.files import ModelMetadata, digest, with_prefix
 from ssl_models.weights.start import load_matching
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Network:
     """Of the backbone's pooled features."""
     projector: nn.Module
     """The identity, unless the projector's features were asked for."""
-    description: Description
+    description: ModelMetadata
     config: NetworkConfig
     """With its unset settings filled in."""
     bare_weights: start.StartingWeights | None = None
@@ -106,7 +106,7 @@ def open_network(config: NetworkConfig, preprocessing: Preprocessing | None = No
         backbone=backbone,
         width=width,
         projector=_projector(weights, width) if config.features == "projector" else nn.Identity(),
-        description=Description(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
+        description=ModelMetadata(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
         config=replace(resolved, image_size=preprocessing.image_size, crop=preprocessing.crop),
         bare_weights=replace(weights, tensors={}) if weights and weights.preprocessing is None else None,
     )

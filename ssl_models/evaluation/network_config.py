@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ssl_models.config.fields import FREE, require_range
-from ssl_models.config.shared import BackboneConfig
-from ssl_models.preprocessing import Crop, PreprocessingName
+from ssl_models.core.preprocessing import Crop, PreprocessingName
+from ssl_models.core.settings.fields import FREE, require_range
+from ssl_models.core.settings.training import BackboneConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from ssl_models.console import printable
-from ssl_models.outputs import PAGE_START, check_report
-from ssl_models.storage import write_atomically
+from ssl_models.core.console import printable
+from ssl_models.core.outputs import PAGE_START, check_report
+from ssl_models.core.storage import write_atomically
 
 _HEAD = """<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssl_models.console import with_progress
-from ssl_models.data.batches import ImageBatch
+from ssl_models.core.console import with_progress
+from ssl_models.core.distributed import gather_rows, process_count, process_index
+from ssl_models.core.errors import UserError
+from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Images, Rows
-from ssl_models.data.loader import Loading, load_batches
-from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.readers import BatchReader, ChecksumReader
-from ssl_models.distributed import gather_rows, process_count, process_index
-from ssl_models.errors import UserError
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.loader import Loading, load_batches
+from ssl_models.data.loading.readers import BatchReader, ChecksumReader
 
 Measure = Callable[[ImageBatch], Tensor]
 """Gives one row for each sample of a batch."""

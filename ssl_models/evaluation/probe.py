@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.console import with_progress
-from ssl_models.errors import UserError
+from ssl_models.core.console import with_progress
+from ssl_models.core.errors import UserError
 
 _BATCH = 1024
 _MOMENTUM = 0.9

@@ -8,8 +8,8 @@ from rich import box
 from rich.table import Table
 from torch import Tensor
 
-from ssl_models.console import console, printable
-from ssl_models.outputs import write_report
+from ssl_models.core.console import console, printable
+from ssl_models.core.outputs import write_report
 from ssl_models.training.monitor import Record
 
 FORMAT_VERSION = 1

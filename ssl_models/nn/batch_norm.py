@@ -14,8 +14,8 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ssl_models.distributed import all_stack, all_sum
-from ssl_models.errors import UserError
+from ssl_models.core.distributed import all_stack, all_sum
+from ssl_models.core.errors import UserError
 from ssl_models.nn import pooling
 from ssl_models.nn.precision import at_least_float32
 

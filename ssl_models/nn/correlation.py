@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ssl_models.distributed import all_stack, all_sum
+from ssl_models.core.distributed import all_stack, all_sum
 
 
 def over_processes(values: Tensor, processes: int) -> Tensor:

@@ -13,22 +13,22 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ssl_models.errors import UserError
-from ssl_models.storage import write_atomically
+from ssl_models.core.errors import UserError
+from ssl_models.core.storage import write_atomically
 from ssl_models.training.monitor import Best, Scores
-from ssl_models.weights.export import export_run
-from ssl_models.weights.files import FILE_NAME, Description, on_cpu, read_metadata, read_weights, serialize
+from ssl_models.weights.delivery import export_run
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, on_cpu, read_metadata, read_weights, serialize
 
 BEST_FOLDER = "best"
 FALLBACK_FILE = "best-scored.safetensors"
 
 
-def read_description(folder: Path) -> Description | None:
+def read_description(folder: Path) -> ModelMetadata | None:
     file = folder / FILE_NAME
-    return Description.from_metadata(read_metadata(file), file) if file.is_file() else None
+    return ModelMetadata.from_metadata(read_metadata(file), file) if file.is_file() else None
 
 
-def read_best(run_folder: Path) -> Description | None:
+def read_best(run_folder: Path) -> ModelMetadata | None:
     return read_description(run_folder / BEST_FOLDER)
 
 
@@ -37,13 +37,13 @@ class BestWeights:
 
     def __init__(self, run_folder: Path) -> None:
         self._run_folder = run_folder
-        self._leader: Description | None = None
+        self._leader: ModelMetadata | None = None
         self._waiting: dict[str, Tensor] | None = None
 
     def restore(self) -> None:
         self._leader = read_best(self._run_folder)
 
-    def offer(self, model: nn.Module, description: Description, by: Best, score: float) -> None:
+    def offer(self, model: nn.Module, description: ModelMetadata, by: Best, score: float) -> None:
         record = getattr(self._leader, by.name, None)
         if by.sign * score > (-math.inf if record is None else by.sign * record):
             filled: dict[str, Any] = {by.name: score}
@@ -66,7 +66,7 @@ class Scored:
 class Fallback:
     """The best weights that a run has scored, which it delivers in place of last ones that are worse or collapsed."""
 
-    def __init__(self, checkpoints_folder: Path, description: Description) -> None:
+    def __init__(self, checkpoints_folder: Path, description: ModelMetadata) -> None:
         self._file = checkpoints_folder / FALLBACK_FILE
         self._description = description
         self._is_written = True

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
-from ssl_models.console import showing_messages
-from ssl_models.signals import stop_request
+from ssl_models.core.console import showing_messages
+from ssl_models.core.signals import stop_request
 from ssl_models.training.compile_cache import compile_cache
 from ssl_models.training.hardware import return_freed_memory
 from ssl_models.training.launcher import chosen_in_python

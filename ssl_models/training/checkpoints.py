@@ -14,15 +14,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ssl_models.distributed import on_main, process_index
-from ssl_models.errors import UserError, check_format_version
-from ssl_models.migrations.runs import upgrade_state
-from ssl_models.storage import rename_durably, write_atomically, write_durably, writing_to
+from ssl_models.core.distributed import on_main, process_index
+from ssl_models.core.errors import UserError, check_format_version
+from ssl_models.core.migrations.runs import upgrade_state
+from ssl_models.core.storage import rename_durably, write_atomically, write_durably, writing_to
 from ssl_models.training.best_weights import BestWeights, Fallback, Scored
 from ssl_models.training.monitor import Best, Records, Scores
 from ssl_models.training.updater import Updater
-from ssl_models.weights.export import export_run
-from ssl_models.weights.files import FILE_NAME, Description, on_cpu, read_weights, serialize
+from ssl_models.weights.delivery import export_run
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, on_cpu, read_weights, serialize
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def read_first_records(checkpoint: Path) -> Records:
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
-def _other_reading(earlier: Description, now: Description) -> str | None:
+def _other_reading(earlier: ModelMetadata, now: ModelMetadata) -> str | None:
     """Say what differs although the settings are the same, as when the files of --weights have changed."""
     if earlier.backbone.arguments != now.backbone.arguments:
         return "model_args"
@@ -143,7 +143,7 @@ def _other_reading(earlier: Description, now: Description) -> str | None:
 class RunStorage:
     """`identity` is what `check_same_run` compares."""
 
-    def __init__(self, folder: Path, updater: Updater, description: Description, identity: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, updater: Updater, description: ModelMetadata, identity: Mapping[str, Any]) -> None:
         self._folder, self._updater, self._identity = folder, updater, identity
         self._description = replace(description, settings=identity["settings"])
         self._checkpoints, self._best = Checkpoints(folder), BestWeights(folder)

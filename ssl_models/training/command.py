@@ -16,13 +16,13 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ssl_models.config.fields import flag, flatten
-from ssl_models.config.shared import TrainingConfig
-from ssl_models.console import is_main_process, printable, showing_messages
-from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
-from ssl_models.in_hand import worker_died
-from ssl_models.outputs import OUTPUT_SETTINGS, refuse_url
-from ssl_models.signals import Stopped, stop_request
+from ssl_models.core.console import is_main_process, printable, showing_messages
+from ssl_models.core.current_file import worker_died
+from ssl_models.core.errors import DoesNotFit, UserError, is_out_of_memory
+from ssl_models.core.outputs import OUTPUT_SETTINGS, refuse_url
+from ssl_models.core.settings.fields import flag, flatten
+from ssl_models.core.settings.training import TrainingConfig
+from ssl_models.core.signals import Stopped, stop_request
 from ssl_models.training.launcher import how_launched, with_launcher_settings
 
 log = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ def _exit_if_failed(result: object) -> None:
     """`result` is what `main` returned: a `TrainingResult`, scores that may hold a "verdict", or anything else."""
     verdict = result.get("verdict") if isinstance(result, Mapping) else getattr(result, "verdict", None)
     if verdict in FAILED_VERDICTS:
-        from ssl_models.distributed import largest_on_host
+        from ssl_models.core.distributed import largest_on_host
 
         largest_on_host(0)  # The launcher ends all processes once one has left, so none leaves before all are done.
         message = f"The run ended with the verdict {verdict}. The lines above say which weights its folder holds."

@@ -18,8 +18,8 @@ from typing import IO
 
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from ssl_models.distributed import gather_json
-from ssl_models.storage import cache_folder
+from ssl_models.core.distributed import gather_json
+from ssl_models.core.storage import cache_folder
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _RESERVATION_FILE = "reserved-for"

@@ -16,8 +16,8 @@ from torch import nn
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from ssl_models import distributed
-from ssl_models.errors import UserError
+from ssl_models.core import distributed
+from ssl_models.core.errors import UserError
 from ssl_models.nn.blocks import compile_apart, repeated_blocks
 from ssl_models.training.installation import require_compiler
 

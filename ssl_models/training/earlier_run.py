@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ssl_models.config.fields import build, flatten, leaves
-from ssl_models.config.shared import TrainingConfig
-from ssl_models.errors import check_format_version
-from ssl_models.migrations.runs import upgrade_state, upgrade_summary
+from ssl_models.core.errors import check_format_version
+from ssl_models.core.migrations.runs import upgrade_state, upgrade_summary
+from ssl_models.core.settings.fields import build, flatten, leaves
+from ssl_models.core.settings.training import TrainingConfig
 from ssl_models.training.checkpoints import FORMAT_VERSION, STATE_FILE, SUMMARY_FILE, Checkpoints
 from ssl_models.training.run_folder import choose_folder
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from accelerate import DDPCommunicationHookType
 from torch import Tensor, nn
 
-from ssl_models.config.shared import RunConfig
-from ssl_models.distributed import all_stack, all_sum, process_count, process_index
+from ssl_models.core.distributed import all_stack, all_sum, process_count, process_index
+from ssl_models.core.settings.training import RunConfig
 from ssl_models.weights.files import with_prefix
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}

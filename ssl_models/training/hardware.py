@@ -14,10 +14,10 @@ import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 
-from ssl_models.config.shared import RunConfig
+from ssl_models.core.distributed import TIMEOUT, local_process_count
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.training import RunConfig
 from ssl_models.data.workers import usable_cores
-from ssl_models.distributed import TIMEOUT, local_process_count
-from ssl_models.errors import UserError
 from ssl_models.training.compile_cache import compile_cache
 from ssl_models.training.compiling import is_compiled
 from ssl_models.training.gradient_exchange import accelerate_hook

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
 
 log = logging.getLogger(__name__)
 

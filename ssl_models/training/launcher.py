@@ -16,9 +16,9 @@ from typing import TypeVar
 import psutil
 import yaml
 
-from ssl_models.config.fields import flag
-from ssl_models.config.shared import TrainingConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import flag
+from ssl_models.core.settings.training import TrainingConfig
 
 C = TypeVar("C", bound=TrainingConfig)
 

@@ -99,7 +99,7 @@ class Best(NamedTuple):
     """The score by which a run chooses the weights in best/."""
 
     name: Literal["val_loss", "overall"]
-    """In the scores, and in the stored `Description`."""
+    """In the scores, and in the stored `ModelMetadata`."""
     sign: int
     """1 where higher is better, and -1 where lower is."""
     title: str

@@ -9,8 +9,8 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from ssl_models.config.optimizer import ADAPTIVE, USUAL_MOMENTUM, OptimizerConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.optimizer import ADAPTIVE, USUAL_MOMENTUM, OptimizerConfig
 
 
 class Lars(torch.optim.Optimizer):
@@ -101,7 +101,7 @@ def build_optimizer(
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             own = name.removeprefix("backbone.") if name.startswith("backbone.") and in_backbone(name) else ""
-            is_spared = grouping.spares_biases and (parameter.ndim <= 1 or own in tokens)
+            is_spared = grouping.no_decay_on_biases and (parameter.ndim <= 1 or own in tokens)
             wanted = ["backbone_bias_learning_rate"] * bool(own and is_spared) + ["bias_learning_rate"] * is_spared
             wanted += ["backbone_learning_rate"] * bool(own)
             learning_rate = next((x for x in wanted if x in grouping.learning_rates), "learning_rate")

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from ssl_models.config.shared import OutputConfig, RunConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.training import OutputConfig, RunConfig
 
 DEFAULT_EPOCHS = 100
 DEFAULT_BATCH_SIZE = 64

@@ -10,8 +10,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from ssl_models.data.batches import READ_AHEAD
-from ssl_models.storage import writing_to
+from ssl_models.core.storage import writing_to
+from ssl_models.data.loading.batches import READ_AHEAD
 from ssl_models.training.installation import can_compile_for
 from ssl_models.training.plan import Plan
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
 
 
 def refuse_frozen_random_weights(settings: Mapping[str, Any]) -> None:

@@ -17,10 +17,10 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from ssl_models.console import NOT_BESIDE_A_BAR, Bar
-from ssl_models.errors import UserError
-from ssl_models.outputs import path_in_utf8
-from ssl_models.storage import write_atomically, writing_to
+from ssl_models.core.console import NOT_BESIDE_A_BAR, Bar
+from ssl_models.core.errors import UserError
+from ssl_models.core.outputs import path_in_utf8
+from ssl_models.core.storage import write_atomically, writing_to
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)

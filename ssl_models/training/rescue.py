@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
-from ssl_models.signals import on_stop_signal, stop_request
+from ssl_models.core.signals import on_stop_signal, stop_request
 from ssl_models.training.checkpoints import Snapshot
 
 log = logging.getLogger(__name__)

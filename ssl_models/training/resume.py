@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ssl_models.config.fields import flag
-from ssl_models.config.shared import LENGTHS, OutputConfig, TrainingConfig
-from ssl_models.data.locating import absolute
-from ssl_models.data.training_data import RunData, TrainingData
-from ssl_models.distributed import on_main, process_count
-from ssl_models.errors import UserError, check_format_version
-from ssl_models.migrations.runs import upgrade_summary, why_data_may_differ
+from ssl_models.core.distributed import on_main, process_count
+from ssl_models.core.errors import UserError, check_format_version
+from ssl_models.core.migrations.runs import upgrade_summary, why_data_may_differ
+from ssl_models.core.settings.fields import flag
+from ssl_models.core.settings.training import LENGTHS, OutputConfig, TrainingConfig
+from ssl_models.data.loading.training_data import RunData, TrainingData
+from ssl_models.data.sources.locating import absolute
 from ssl_models.training.checkpoints import FORMAT_VERSION, SUMMARY_FILE, Checkpoints, DamagedCheckpoint, read_state
 from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.gradient_exchange import powersgd_rank

@@ -14,20 +14,20 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ssl_models.config.data import is_demo
-from ssl_models.config.fields import flatten
-from ssl_models.config.shared import TrainingConfig
-from ssl_models.console import log_to
-from ssl_models.data.batches import Batch
-from ssl_models.data.broken import BrokenFiles
-from ssl_models.data.loader import Loading
-from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.sampler import StepSampler
-from ssl_models.data.training_data import RunData
-from ssl_models.distributed import all_failed_alike, largest_on_host, on_main, process_index
-from ssl_models.errors import DoesNotFit, UserError, is_out_of_memory
-from ssl_models.outputs import claim_folder
-from ssl_models.signals import Stopped, stop_request
+from ssl_models.core.console import log_to
+from ssl_models.core.distributed import all_failed_alike, largest_on_host, on_main, process_index
+from ssl_models.core.errors import DoesNotFit, UserError, is_out_of_memory
+from ssl_models.core.outputs import claim_folder
+from ssl_models.core.randomness import Purpose, hash_keys
+from ssl_models.core.settings.data import is_demo
+from ssl_models.core.settings.fields import flatten
+from ssl_models.core.settings.training import TrainingConfig
+from ssl_models.core.signals import Stopped, stop_request
+from ssl_models.data.loading.batches import Batch
+from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.loading.loader import Loading
+from ssl_models.data.loading.sampler import StepSampler
+from ssl_models.data.loading.training_data import RunData
 from ssl_models.training import hardware
 from ssl_models.training.best_weights import BEST_FOLDER, read_best, read_description
 from ssl_models.training.checkpoints import Checkpoints, RunStorage, Snapshot, read_first_records
@@ -45,8 +45,8 @@ from ssl_models.training.resume import RunStart, open_run
 from ssl_models.training.run_folder import choose_folder, record_setup
 from ssl_models.training.scoreboard import Scoreboard
 from ssl_models.training.updater import Updater
-from ssl_models.weights.export import where_and_how
-from ssl_models.weights.files import Description
+from ssl_models.weights.delivery import where_and_how
+from ssl_models.weights.files import ModelMetadata
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Run:
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         data: RunData,
-        description: Description,
+        description: ModelMetadata,
     ) -> None:
         self.accelerator, self.folder = accelerator, choose_folder(config)
         self.workers = hardware.count_workers(config.data.num_workers, accelerator)

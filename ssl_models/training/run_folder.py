@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ssl_models import __version__
-from ssl_models.config.data import is_demo
-from ssl_models.config.shared import TrainingConfig
-from ssl_models.config.yaml_files import dump_settings
-from ssl_models.storage import write_atomically
+from ssl_models.core.settings.data import is_demo
+from ssl_models.core.settings.training import TrainingConfig
+from ssl_models.core.settings.yaml_files import dump_settings
+from ssl_models.core.storage import write_atomically
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_NAME = 200

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ssl_models.config.optimizer import CosineOptimizerConfig, OptimizerConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.optimizer import CosineOptimizerConfig, OptimizerConfig
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)

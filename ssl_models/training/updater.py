@@ -12,10 +12,10 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ssl_models.config.shared import RunConfig
-from ssl_models.data.randomness import hash_keys
-from ssl_models.distributed import all_sum
-from ssl_models.errors import UserError
+from ssl_models.core.distributed import all_sum
+from ssl_models.core.errors import UserError
+from ssl_models.core.randomness import hash_keys
+from ssl_models.core.settings.training import RunConfig
 from ssl_models.nn.batch_norm import share_batch_norm
 from ssl_models.nn.blocks import find_blocks, recompute_in_backward
 from ssl_models.nn.fusion import fold_stems, fuse_norms

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from ssl_models.weights.files import Description
+from ssl_models.weights.files import ModelMetadata
 
 _TITLES = {
     "knn_top1": "k-NN accuracy, %",
@@ -23,7 +23,7 @@ backbone = timm.create_model("local-dir:.", pretrained=True).eval()
 ```"""
 
 
-def loading_snippet(path: Path | str, description: Description) -> str:
+def loading_snippet(path: Path | str, description: ModelMetadata) -> str:
     size = description.preprocessing.image_size
     return (
         "import ssl_models, torch\n"
@@ -32,7 +32,7 @@ def loading_snippet(path: Path | str, description: Description) -> str:
     )
 
 
-def backbone_card(description: Description) -> str:
+def backbone_card(description: ModelMetadata) -> str:
     spec = description.backbone
     use = (
         'From inside this folder, or with its Hub id in place of ".":\n\n'
@@ -56,7 +56,7 @@ def tile_advice(tile_size: int) -> str:
     )
 
 
-def model_card(description: Description, library: str, use: str) -> str:
+def model_card(description: ModelMetadata, library: str, use: str) -> str:
     trained = f", trained with {description.method}" if description.method else ""
     steps = f", after {description.step:,} steps" if description.step else ""
     stored = description.to_json()
@@ -75,7 +75,7 @@ def model_card(description: Description, library: str, use: str) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _preprocessing(description: Description) -> str:
+def _preprocessing(description: ModelMetadata) -> str:
     own, stride = description.preprocessing, description.backbone.output_stride
     side = "each side of an image" if own.crop_mode == "squash" else "each image's shorter side"
     mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (own.mean, own.std))
@@ -107,7 +107,7 @@ def _preprocessing(description: Description) -> str:
     return text
 
 
-def _scores(description: Description) -> str:
+def _scores(description: ModelMetadata) -> str:
     first, last = (description.scores.get(when, {}) for when in ("first", "last"))
     rows = [
         f"| {title} | {f'{first[name]:,.4g}' if name in first else ''} | {last[name]:,.4g} |"

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ssl_models.errors import UserError, check_format_version
-from ssl_models.nn.backbones import create_backbone
-from ssl_models.outputs import kinds_in
+from ssl_models.backbones.building import create_backbone
+from ssl_models.core.errors import UserError, check_format_version
+from ssl_models.core.outputs import kinds_in
 from ssl_models.weights import from_transformers
-from ssl_models.weights.files import FILE_NAME, Description, read_weights, stored_parts
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_weights, stored_parts
 from ssl_models.weights.folders import find_weights, is_transformers_config, read_config, read_found_weights
 from ssl_models.weights.names import (
     DETECTRON2_NAMES,
@@ -35,7 +35,7 @@ _RULES: dict[str, Rules] = {
 }
 
 
-def read_stored(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description | None]:
+def read_stored(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata | None]:
     """With timm's names. There is no description for weights that are neither ours nor transformers'."""
     path = Path(location).expanduser()
     folder = path if path.is_dir() else path.parent
@@ -49,12 +49,12 @@ def read_stored(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor],
     return file, tensors, description
 
 
-def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], Description] | None:
+def _read_export(folder: Path, asked: Path) -> tuple[Path, dict[str, Tensor], ModelMetadata] | None:
     """None where the file describes itself."""
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())
         check_format_version(record["format_version"], FORMAT_VERSION, folder / RECORD_FILE)
-        description = Description(method="", prefix="", origins=record.get("origins", []), **stored_parts(record))
+        description = ModelMetadata(method="", prefix="", origins=record.get("origins", []), **stored_parts(record))
         file = folder / _FILES.get(record["format"], FILE_NAME)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / RECORD_FILE} is damaged ({error!r}). Export the weights again.") from None

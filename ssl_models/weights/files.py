@@ -14,13 +14,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ssl_models.errors import UserError, check_format_version
-from ssl_models.migrations.digests import earlier_digest
-from ssl_models.migrations.weights import upgrade_description
-from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.nn.swins import SWINS, fresh_last_norm
-from ssl_models.outputs import path_in_utf8
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.swins import SWINS, fresh_last_norm
+from ssl_models.core.errors import UserError, check_format_version
+from ssl_models.core.migrations.digests import earlier_digest
+from ssl_models.core.migrations.weights import upgrade_description
+from ssl_models.core.outputs import path_in_utf8
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.weights.hub import is_hub_id
 from ssl_models.weights.paths import without_folders
 
@@ -40,7 +40,7 @@ def absolute_or_hub_id(location: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
+class ModelMetadata:
     kind: Kind = "backbone"
     """What users load: an image backbone, a multi-task network, or a video encoder."""
     method: str
@@ -79,7 +79,7 @@ class Description:
         """Where a run's `network` is, and how to load it. A method that has one says so in a subclass."""
         return None
 
-    def for_backbone_alone(self) -> "Description":
+    def for_backbone_alone(self) -> "ModelMetadata":
         return replace(self, kind="backbone", prefix="", network={}, overall=None)
 
     def to_json(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Description:
         return {"format": "pt", "format_version": str(FORMAT_VERSION), "ssl_models": json.dumps(self.to_json())}
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "Description | None":
+    def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "ModelMetadata | None":
         """None for a file from elsewhere."""
         if "ssl_models" not in metadata:
             return None
@@ -119,7 +119,7 @@ def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def serialize(tensors: Mapping[str, Tensor], description: Description | None = None) -> bytes:
+def serialize(tensors: Mapping[str, Tensor], description: ModelMetadata | None = None) -> bytes:
     """Raises `FloatingPointError`, with the tensor's name, rather than store a value that is not finite."""
     copies = on_cpu(tensors)
     for name, tensor in copies.items():
@@ -128,7 +128,7 @@ def serialize(tensors: Mapping[str, Tensor], description: Description | None = N
     return safetensors.torch.save(copies, description.to_metadata() if description else None)
 
 
-def digest(tensors: Mapping[str, Tensor], description: Description, stored: str | None = None) -> str:
+def digest(tensors: Mapping[str, Tensor], description: ModelMetadata, stored: str | None = None) -> str:
     """Return a short text that differs for networks that give other features.
 
     `stored` is the digest that a folder already holds. It is returned if it stands for this same network.
@@ -148,9 +148,9 @@ def _contents(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
     return (tensor.cpu().numpy().tobytes() for tensor in tensors.values())
 
 
-def read_weights(file: Path) -> tuple[dict[str, Tensor], Description | None]:
+def read_weights(file: Path) -> tuple[dict[str, Tensor], ModelMetadata | None]:
     with _opened(file) as stored:
-        description = Description.from_metadata(stored.metadata() or {}, file)
+        description = ModelMetadata.from_metadata(stored.metadata() or {}, file)
         return {name: stored.get_tensor(name) for name in stored.keys()}, description  # noqa: SIM118
 
 
@@ -171,7 +171,7 @@ def _opened(file: Path) -> Iterator[Any]:
         ) from None
 
 
-def backbone_tensors(tensors: Mapping[str, Tensor], description: Description, source: object) -> dict[str, Tensor]:
+def backbone_tensors(tensors: Mapping[str, Tensor], description: ModelMetadata, source: object) -> dict[str, Tensor]:
     """Named as in timm's model."""
     if description.kind == "video":
         raise UserError(f"{source} holds a video encoder, and no image backbone. ssl_models.load opens it.")

@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
 from ssl_models.weights import hub
-from ssl_models.weights.files import FILE_NAME, Description, read_metadata, read_weights
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_metadata, read_weights
 from ssl_models.weights.pickles import read_pickled_tensors
 
 CONFIG_FILE = "config.json"
@@ -49,7 +49,7 @@ def _download(location: str) -> Path:
     if file.name.endswith(_INDEX_ENDING):
         for shard in _shard_names(file):
             hub.fetch_beside(location, file, shard)
-    if file.name == FILE_NAME and Description.from_metadata(read_metadata(file), file):
+    if file.name == FILE_NAME and ModelMetadata.from_metadata(read_metadata(file), file):
         return file
     hub.fetch_beside(location, file, CONFIG_FILE)
     if is_transformers_config(read_config(file)) and not hub.fetch_beside(location, file, IMAGE_PROCESSOR_FILE):
@@ -57,7 +57,7 @@ def _download(location: str) -> Path:
     return file
 
 
-def read_found_weights(file: Path) -> tuple[dict[str, Tensor], Description | None]:
+def read_found_weights(file: Path) -> tuple[dict[str, Tensor], ModelMetadata | None]:
     """Read what `find_weights` returned. Only our own files have a description."""
     if file.name == _PICKLE_FILE:
         return read_pickled_tensors(file), None

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssl_models.errors import UserError
-from ssl_models.nn.backbones import BackboneSpec, create_backbone
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
 
 _NOT_OF_THE_FORM = re.compile(
     r"num_classes|in_chans|img_size|output_stride|features_only|out_indices|\w*drop\w*_rate"  # We choose these.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssl_models.errors import UserError
-from ssl_models.nn.backbones import NORM_EPS, RESNET_BLOCKS, BackboneSpec, fit_size
-from ssl_models.nn.swins import SHORT_NAMES, SWINS, merged_at_start
-from ssl_models.weights.files import Description
+from ssl_models.backbones.building import NORM_EPS, RESNET_BLOCKS, BackboneSpec, fit_size
+from ssl_models.backbones.swins import SHORT_NAMES, SWINS, merged_at_start
+from ssl_models.core.errors import UserError
+from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.image_processors import read_preprocessing
 from ssl_models.weights.names import Rules, renamed, with_class_position_in_token
 
@@ -159,7 +159,7 @@ def spec_of(config: Config) -> BackboneSpec:
     return BackboneSpec(name=name, arguments=json.dumps(arguments, sort_keys=True) if arguments else "")
 
 
-def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Description]:
+def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], ModelMetadata]:
     """A ViT's position embeddings keep their size."""
     if (kind := str(config["model_type"])) not in _TYPES:
         raise UserError(f"{file} holds transformers' {kind}, and only these can be read: {', '.join(_TYPES)}.")
@@ -181,7 +181,7 @@ def convert(config: Config, file: Path, theirs: Mapping[str, Tensor]) -> tuple[d
     except (KeyError, TypeError, ValueError, ZeroDivisionError, RuntimeError) as error:
         raise UserError(f"{file.parent} is no whole {kind} of transformers ({error!r}). Download it again.") from None
     preprocessing = read_preprocessing(file.parent, config)
-    return tensors, Description(
+    return tensors, ModelMetadata(
         method="",
         backbone=fit_size(spec, preprocessing.image_size),
         prefix="",

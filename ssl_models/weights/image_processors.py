@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from PIL.Image import Resampling
 from timm.data import constants
 
-from ssl_models.errors import UserError
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.weights.folders import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, read_json
 
 Settings = Mapping[str, Any]

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ssl_models.errors import UserError
-from ssl_models.nn.backbones import BackboneSpec, create_backbone
-from ssl_models.weights.files import Description, unwrapped
+from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.core.errors import UserError
+from ssl_models.weights.files import ModelMetadata, unwrapped
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Mismatch(Exception):
 @dataclass(frozen=True)
 class Imported:
     model: nn.Module
-    description: Description
+    description: ModelMetadata
     dilated_forms: Mapping[str, str] = field(default_factory=dict)
     """For a backbone, its program's own form at stride 16."""
 

@@ -10,24 +10,24 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
-from ssl_models.errors import UserError
-from ssl_models.nn.backbones import create_backbone
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.backbones.building import create_backbone
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.weights.exported import read_stored
-from ssl_models.weights.files import Description, backbone_tensors
+from ssl_models.weights.files import ModelMetadata, backbone_tensors
 
 ANTIALIAS_POSITIONS = "antialias_positions"
 """The setting by which imported weights say how their program resizes position embeddings."""
 
 
-def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
+def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
     file, tensors, description = read_stored(path)
     if description is None:
         raise UserError(f"{file} does not say which network it holds, as the weights of ssl_models do.")
     return file, tensors, description
 
 
-def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: Description) -> Any:
+def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> Any:
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
         backbone = create_backbone(description.backbone)
     try:
@@ -41,7 +41,7 @@ def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: Descr
 
 
 def with_fitted_positions(
-    tensors: Mapping[str, Tensor], vit: Any, description: Description | None
+    tensors: Mapping[str, Tensor], vit: Any, description: ModelMetadata | None
 ) -> dict[str, Tensor]:
     """A ViT's position embeddings, resized for another image size in the way of the library that they came from."""
     positions, own = tensors.get("pos_embed"), getattr(vit, "pos_embed", None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
 
 _DERIVED = re.compile(r"(num_batches_tracked|relative_position_index|relative_coords_table|attn_mask)$")
 _CLASSIFIER = re.compile(r"(fc|head|head_dist|classifier|last_linear|aux_head|AuxLogits)\.(?!norm|pre_logits)")

@@ -12,9 +12,7 @@ import torch
 from timm.models import adapt_input_conv, get_arch_pretrained_cfgs
 from torch import Tensor, nn
 
-from ssl_models.config.shared import BackboneConfig
-from ssl_models.errors import UserError, did_you_mean
-from ssl_models.nn.backbones import (
+from ssl_models.backbones.building import (
     DENSE_CELLS,
     VGGFACE2,
     BackboneSpec,
@@ -28,11 +26,13 @@ from ssl_models.nn.backbones import (
     name_of,
     reverse_colour_order,
 )
-from ssl_models.nn.swins import merged_at_start, with_fitted_windows
-from ssl_models.outputs import kinds_in
-from ssl_models.preprocessing import Preprocessing, PreprocessingName
+from ssl_models.backbones.swins import merged_at_start, with_fitted_windows
+from ssl_models.core.errors import UserError, did_you_mean
+from ssl_models.core.outputs import kinds_in
+from ssl_models.core.preprocessing import Preprocessing, PreprocessingName
+from ssl_models.core.settings.training import BackboneConfig
 from ssl_models.weights.exported import read_stored
-from ssl_models.weights.files import Description, absolute_or_hub_id, backbone_tensors, unwrapped, with_prefix
+from ssl_models.weights.files import ModelMetadata, absolute_or_hub_id, backbone_tensors, unwrapped, with_prefix
 from ssl_models.weights.folders import find_weights, is_timm_config, read_config, read_licence
 from ssl_models.weights.from_timm import timm_preprocessing, timm_spec
 from ssl_models.weights.loading import with_fitted_positions
@@ -53,14 +53,14 @@ class StartingWeights:
     location: str
     """Absolute, or a timm name or Hub id."""
     tensors: dict[str, Tensor]
-    description: Description | None = None
+    description: ModelMetadata | None = None
     backbone: BackboneSpec | None = None
     """None where the weights do not say."""
     preprocessing: Preprocessing | None = None
     licence: str | None = None
 
     def origins(self, role: str) -> list[dict[str, str]]:
-        """For the `Description` of what is made from them: these weights, and those that they derive from."""
+        """For the `ModelMetadata` of what is made from them: these weights, and those that they derive from."""
         known = self.description
         library = "timm" if known is None else "transformers" if "model_type" in known.settings else "ssl_models"
         name = Path(self.location).name if Path(self.location).is_absolute() else self.location
@@ -83,7 +83,7 @@ def read_starting_weights(location: str) -> StartingWeights:
 
 
 def _identified(
-    location: str, file: Path, tensors: dict[str, Tensor], description: Description | None
+    location: str, file: Path, tensors: dict[str, Tensor], description: ModelMetadata | None
 ) -> StartingWeights:
     """Return the weights with the network and preprocessing that they, or a timm config beside them, tell of."""
     weights = StartingWeights(location=location, tensors=tensors, description=description)
@@ -104,7 +104,7 @@ def _identified(
     return replace(weights, backbone=spec, preprocessing=preprocessing)
 
 
-def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], Description]:
+def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
     """The same, of weights that say which network they hold."""
     is_timm_name = isinstance(location, str) and not Path(location).exists() and timm.is_model(location)
     file, tensors, description = (Path(location), {}, None) if is_timm_name else read_stored(location)
@@ -115,7 +115,7 @@ def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tenso
         return file, *_as_backbone(weights)
 
 
-def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], Description]:
+def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], ModelMetadata]:
     if weights.backbone is None or weights.preprocessing is None:
         raise UserError(
             f"{weights.location} does not say which network it holds, as the weights of ssl_models, timm and "
@@ -124,7 +124,9 @@ def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], Descripti
     spec = fit_size(weights.backbone, weights.preprocessing.image_size)
     backbone = create_backbone(spec)
     load_matching(backbone, weights, weights.preprocessing, whole=True)
-    return backbone.state_dict(), Description(method="", backbone=spec, prefix="", preprocessing=weights.preprocessing)
+    return backbone.state_dict(), ModelMetadata(
+        method="", backbone=spec, prefix="", preprocessing=weights.preprocessing
+    )
 
 
 def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:

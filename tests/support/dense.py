@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from ssl_models.config.data import DataConfig
-from ssl_models.methods.multitask.data.sources import choose_tasks, open_dense_source
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.dense.data.sources import choose_tasks, open_dense_source
 from support.files import picture
 
 TASKS = "rooms:classes=3 depth:scale=0.001 normals edges"

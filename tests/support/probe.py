@@ -47,12 +47,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ssl_models.data.decode import BrokenImage
-from ssl_models.data.readers import BatchReader
-from ssl_models.errors import UserError
-from ssl_models.in_hand import take_in_hand
+from ssl_models.core.current_file import set_current_file
+from ssl_models.core.errors import UserError
+from ssl_models.core.signals import STOP_SIGNALS
+from ssl_models.data.formats.photos import BrokenImage
+from ssl_models.data.loading.readers import BatchReader
 from ssl_models.nn.fusion import fold_stems
-from ssl_models.signals import STOP_SIGNALS
 from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
 from ssl_models.training.updater import Updater
@@ -103,7 +103,7 @@ class Probe:
         if "loss_scale" in self.plan:
             torch.amp.GradScaler = partial(torch.amp.GradScaler, init_scale=self.plan["loss_scale"])
         if self.plan.get("save_often"):
-            import_module("ssl_models.methods.tca.extraction.job").SECONDS_BETWEEN_SAVES = 0
+            import_module("ssl_models.video.extraction.job").SECONDS_BETWEEN_SAVES = 0
         if "deadly" in self.plan:
             self.kill_workers_at(self.plan["deadly"])
         if "teacher_fails_to_read" in self.plan:
@@ -119,13 +119,13 @@ class Probe:
 
     def kill_workers_at(self, ending):
         def take(name):
-            take_in_hand(name)
+            set_current_file(name)
             if os.getpid() != main and name.endswith(ending):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         main = os.getpid()
         for module in ("data.images", "methods.tca.extraction.decoding"):
-            import_module(f"ssl_models.{module}").take_in_hand = take
+            import_module(f"ssl_models.{module}").set_current_file = take
 
     def fail_the_teachers_reads(self, passes):
         def read_or_fail(reader, index):

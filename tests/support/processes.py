@@ -27,8 +27,8 @@ PRELOADED = [
     "ssl_models.training.run",
     "torch._inductor.compile_fx",
     "sklearn.datasets",
-    "ssl_models.evaluation.monitor",
-    "ssl_models.evaluation.supervised",
+    "ssl_models.pretraining.monitor",
+    "ssl_models.evaluation.protocols.supervised",
     "ssl_models.methods.multitask.build",
     "ssl_models.methods.tca.build",
 ]

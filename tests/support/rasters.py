@@ -7,8 +7,8 @@ import numpy as np
 import pydicom
 import tifffile
 
-from ssl_models.config.data import DataConfig
-from ssl_models.data.sources import open_source
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.data.sources.opening import open_source
 from support.files import picture
 
 DICOM = Path(pydicom.__file__).parent / "data" / "test_files"

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import ssl_models
-from ssl_models.config.fields import flatten, leaves
+from ssl_models.core.settings.fields import flatten, leaves
 from support.dense import TASKS
 from support.processes import ROOT, Forked
 from support.scripts import config_class, module_of, parse

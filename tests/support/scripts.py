@@ -5,8 +5,8 @@ import sys
 from functools import cache
 from typing import get_type_hints
 
-from ssl_models.config.command_line import parse_config, parse_flags
-from ssl_models.config.shared import TrainingConfig
+from ssl_models.core.settings.command_line import parse_config, parse_flags
+from ssl_models.core.settings.training import TrainingConfig
 from support.processes import ROOT
 
 SCRIPTS = sorted(ROOT.glob("scripts/[a-z]*.py"))

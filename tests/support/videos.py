@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ssl_models.methods.tca.features.store import Entry, ShardWriter, Stored, StoreRecord
+from ssl_models.video.features.store import ShardWriter, Stored, StoredVideo, StoreRecord
 from support.files import picture
 from support.processes import ROOT, Forked
 
@@ -33,7 +33,7 @@ def clips(count, first_seed=0):
 def write_store(folder, features, identity="made", **recorded):
     writer = ShardWriter(folder, 0)
     for number, (name, frames) in enumerate(features.items(), 1):
-        writer.add(Stored(Entry(name, ""), frames, torch.arange(len(frames))))
+        writer.add(Stored(StoredVideo(name, ""), frames, torch.arange(len(frames))))
         if number % 40 == 0:
             writer.flush()
     writer.flush()

@@ -2,10 +2,10 @@
 
 import torch
 
-from ssl_models.nn.backbones import create_backbone
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.export import export_run
-from ssl_models.weights.files import Description
+from ssl_models.backbones.building import create_backbone
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.weights.delivery import export_run
+from ssl_models.weights.files import ModelMetadata
 
 PIXELS = Preprocessing(image_size=64, mean=(0.3, 0.5, 0.6))
 
@@ -21,6 +21,6 @@ def used(spec):
 
 def export(folder, spec):
     backbone = used(spec)
-    description = Description(method="CLoVE", backbone=spec, prefix="backbone.", preprocessing=PIXELS)
+    description = ModelMetadata(method="CLoVE", backbone=spec, prefix="backbone.", preprocessing=PIXELS)
     export_run(folder, backbone.state_dict(prefix="backbone."), description)
     return backbone

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Literal, Self
 
 import tyro
 
-from ssl_models.config.fields import UNUSED, filled, flag, require_range
-from ssl_models.config.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
-from ssl_models.config.pretraining import (
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import PreprocessingName
+from ssl_models.core.settings.fields import UNUSED, filled, flag, require_range
+from ssl_models.core.settings.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
+from ssl_models.pretraining.config import (
     AugmentationConfig,
     MonitorConfig,
     PretrainingConfig,
 )
-from ssl_models.errors import UserError
-from ssl_models.preprocessing import PreprocessingName
 
 METHOD = "Barlow Twins"
 RECIPES = Path(__file__).parent / "recipes"
@@ -106,7 +106,7 @@ class TwinsOptimizerConfig(PretrainingOptimizerConfig):
         shared, biases = super().grouping(), self.resolved().bias_learning_rate
         names = ["bias_learning_rate", *["backbone_bias_learning_rate"] * bool(shared.heads_first)]
         learning_rates = shared.learning_rates | ({} if biases is None else dict.fromkeys(names, biases))
-        return shared._replace(learning_rates=learning_rates, spares_biases=True, lars_eps=0)
+        return shared._replace(learning_rates=learning_rates, no_decay_on_biases=True, lars_eps=0)
 
 
 @dataclass(frozen=True, kw_only=True)

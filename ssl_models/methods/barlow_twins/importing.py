@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from ssl_models.backbones.building import VGGFACE2, BackboneSpec, create_backbone, reverse_colour_order
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.barlow_twins.build import describe
 from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
-from ssl_models.nn.backbones import VGGFACE2, BackboneSpec, create_backbone, reverse_colour_order
 from ssl_models.nn.projector import projector_widths
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import Description, with_prefix
+from ssl_models.weights.files import ModelMetadata, with_prefix
 from ssl_models.weights.importing import Imported, Mismatch, Reader, find_resnet, load_exactly
 from ssl_models.weights.start import has_vggface2_classifier
 
@@ -45,7 +45,7 @@ def _read_bare(tensors: Mapping[str, Tensor]) -> Imported:
     """Nothing in such a file says how it was trained."""
     spec = find_resnet(tensors)
     load_exactly(backbone := create_backbone(spec), tensors)
-    description = Description(method="", backbone=spec, prefix="backbone.", preprocessing=Preprocessing.for_size(224))
+    description = ModelMetadata(method="", backbone=spec, prefix="backbone.", preprocessing=Preprocessing.for_size(224))
     return Imported(nn.ModuleDict({"backbone": backbone}), description)
 
 
@@ -53,7 +53,7 @@ def _read_vggface2(tensors: Mapping[str, Tensor]) -> Imported:
     spec = BackboneSpec(name=VGGFACE2)
     load_exactly(backbone := create_backbone(spec), tensors)
     reverse_colour_order(backbone)
-    description = Description(
+    description = ModelMetadata(
         method="VGGFace2's identity labels",
         citation="Cao, Shen, Xie, Parkhi and Zisserman, "
         "VGGFace2: A dataset for recognising faces across pose and age, 2018",

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.distributed import all_sum, process_count
+from ssl_models.core.distributed import all_sum, process_count
 from ssl_models.nn.correlation import mean_products
 from ssl_models.nn.precision import at_least_float32
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ssl_models.distributed import process_count
+from ssl_models.core.distributed import process_count
 from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.nn.precision import at_least_float32

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.identities import IdentityPairs
-from ssl_models.data.loader import Loading
-from ssl_models.data.randomness import Purpose, permutation
-from ssl_models.data.training_data import TrainingData
-from ssl_models.evaluation.monitor import FeatureMonitor, view_matches
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.randomness import Purpose, permutation
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.loader import Loading
+from ssl_models.data.loading.training_data import TrainingData
+from ssl_models.data.splits.identities import IdentityPairs
 from ssl_models.evaluation.passes import Passes
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.methods.barlow_twins.views import TwinViews
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.pretraining.monitor import FeatureMonitor, view_matches
 from ssl_models.training.monitor import LOWEST_VALIDATION_LOSS
 
 log = logging.getLogger(__name__)

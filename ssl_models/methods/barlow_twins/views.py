@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.geometry import centre_crops
-from ssl_models.data.views import Draws, RandomViews, ViewSpec, two_views
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.views.geometry import centre_crops
+from ssl_models.data.views.random_views import Draws, RandomViews, ViewSpec, two_views
 from ssl_models.methods.barlow_twins.config import TwinsConfig
-from ssl_models.preprocessing import Preprocessing
 
 
 class TwinViews(RandomViews):

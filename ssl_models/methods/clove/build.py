@@ -4,28 +4,28 @@ from dataclasses import replace
 
 from timm.layers import DropPath
 
-from ssl_models.config.pretraining import MultiCropConfig
-from ssl_models.data.training_data import TrainingData
-from ssl_models.data.views import RandomViews, two_views
+from ssl_models.backbones.building import BackboneSpec
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.data.loading.training_data import TrainingData
+from ssl_models.data.views.random_views import RandomViews, two_views
 from ssl_models.methods.clove.config import METHOD, CloveConfig
 from ssl_models.methods.clove.model import Clove
-from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.backbone_start import BackboneStart
-from ssl_models.weights.files import Description
+from ssl_models.pretraining.backbone_start import BackboneStart
+from ssl_models.pretraining.config import MultiCropConfig
+from ssl_models.weights.files import ModelMetadata
 
 _CITATION = (
     "Silva, Pedrini and Ramírez Rivera, Self-supervised Learning of Contextualized Local Visual Embeddings, 2023"
 )
 
 
-def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> Description:
-    return Description(
+def describe(spec: BackboneSpec, preprocessing: Preprocessing) -> ModelMetadata:
+    return ModelMetadata(
         method=METHOD, citation=_CITATION, backbone=spec, prefix="backbone.", preprocessing=preprocessing
     )
 
 
-def build_clove(config: CloveConfig) -> tuple[Clove, TrainingData, Description, CloveConfig]:
+def build_clove(config: CloveConfig) -> tuple[Clove, TrainingData, ModelMetadata, CloveConfig]:
     """The network with its first weights, its data and description, and `config` with the unset settings filled in."""
     views = replace(config.views, local_crop_size=config.views.local_size)
     start = BackboneStart(config, views.image_size, [views.image_size, *[views.local_size] * bool(views.local_crops)])

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ssl_models.config.fields import refuse_unused, require_range
-from ssl_models.config.optimizer import CosineOptimizerConfig
-from ssl_models.config.pretraining import MultiCropConfig, PretrainingConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import refuse_unused, require_range
+from ssl_models.core.settings.optimizer import CosineOptimizerConfig
+from ssl_models.pretraining.config import MultiCropConfig, PretrainingConfig
 
 METHOD = "CLoVE"
 RECIPES = Path(__file__).parent / "recipes"

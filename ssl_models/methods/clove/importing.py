@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from ssl_models.backbones.building import FULLY_DILATED, create_backbone
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.clove.build import describe
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.model import Clove
-from ssl_models.nn.backbones import FULLY_DILATED, create_backbone
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.weights.files import with_prefix
 from ssl_models.weights.importing import Imported, Reader, find_resnet, load_exactly
 

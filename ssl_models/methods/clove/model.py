@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl_models.backbones.features import features
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
-from ssl_models.nn.features import features
 from ssl_models.nn.frozen import move_towards
 from ssl_models.nn.precision import unit_length
 

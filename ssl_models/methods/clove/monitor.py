@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.loader import Loading
-from ssl_models.data.training_data import TrainingData
-from ssl_models.data.views import RandomViews, multi_crop
-from ssl_models.evaluation.monitor import FeatureMonitor
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.loader import Loading
+from ssl_models.data.loading.training_data import TrainingData
+from ssl_models.data.views.random_views import RandomViews, multi_crop
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.methods.clove.build import view_pair
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.clove.model import Clove
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.pretraining.monitor import FeatureMonitor
 
 
 class CloveMonitor(FeatureMonitor):

@@ -5,22 +5,22 @@ from dataclasses import replace
 import torch
 from accelerate import Accelerator
 
-from ssl_models.config.fields import filled
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.training_data import TrainingData
-from ssl_models.data.views import multi_crop
-from ssl_models.errors import UserError
+from ssl_models.backbones.features import patch_misfit, patch_of
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.fields import filled
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.training_data import TrainingData
+from ssl_models.data.views.random_views import multi_crop
 from ssl_models.methods.dinov2.config import Dinov2Config, Dinov2ViewsConfig
 from ssl_models.methods.dinov2.masks import draw_masks
 from ssl_models.methods.dinov2.model import Dinov2, Views
-from ssl_models.nn.features import patch_misfit, patch_of
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.training.backbone_start import BackboneStart
+from ssl_models.pretraining.backbone_start import BackboneStart
 from ssl_models.training.compiling import prepare_views
 from ssl_models.training.optimizers import build_optimizer, set_apart
 from ssl_models.training.plan import Plan
 from ssl_models.training.schedules import Cosine, Schedule, warmup_cosine
-from ssl_models.weights.files import TEACHER_PREFIX, Description
+from ssl_models.weights.files import TEACHER_PREFIX, ModelMetadata
 
 CITATION = "Oquab et al., DINOv2: Learning Robust Visual Features without Supervision, 2024"
 _USUAL_BACKBONE = "vit_small_patch14_dinov2"
@@ -28,7 +28,7 @@ _PATCH_EMBEDDING_SHARE = 0.2
 _PROTOTYPES_WAIT, _TEMPERATURE_RISES = 0.01, 0.3  # Shares of the run.
 
 
-def build_dinov2(config: Dinov2Config) -> tuple[Dinov2, TrainingData, Description, Dinov2Config]:
+def build_dinov2(config: Dinov2Config) -> tuple[Dinov2, TrainingData, ModelMetadata, Dinov2Config]:
     """The network with its first weights, its data and description, and `config` with the unset settings filled in."""
     start = BackboneStart(config, config.views.image_size, default_backbone=_USUAL_BACKBONE, whole_patches=True)
     if (patch := patch_of(start.backbone)) == 1:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ssl_models.backbones.building import BackboneSpec, create_backbone, fit_size
+from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.dinov2.build import CITATION
-from ssl_models.nn.backbones import BackboneSpec, create_backbone, fit_size
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.files import TEACHER_PREFIX, Description, with_prefix
+from ssl_models.weights.files import TEACHER_PREFIX, ModelMetadata, with_prefix
 from ssl_models.weights.from_transformers import spec_of
 from ssl_models.weights.importing import Imported, Mismatch, Reader, load_exactly
 from ssl_models.weights.loading import ANTIALIAS_POSITIONS
@@ -48,7 +48,7 @@ def _read(tensors: Tensors) -> Imported:
     mask_token = nn.ParameterList([converted.pop("mask_token").flatten().float()])
     vit = create_backbone(spec)
     load_exactly(vit, _neutral_values(vit, converted) | converted, allow_spare=False)
-    description = Description(
+    description = ModelMetadata(
         method="DINOv2",
         citation=CITATION,
         backbone=spec,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.distributed import all_stack
+from ssl_models.core.distributed import all_stack
 
 STUDENT_TEMPERATURE = 0.1
 _SINKHORN_ROUNDS = 3

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ssl_models.data.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
 from ssl_models.methods.dinov2.model import Masks
 
 _RECTANGLES, _LEAST_AREA, _MOST_ASPECT = 12, 4, 3.3

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ssl_models.distributed import all_sum, process_count, process_index
+from ssl_models.backbones.features import features
+from ssl_models.core.distributed import all_sum, process_count, process_index
 from ssl_models.methods.dinov2.config import Dinov2ModelConfig
 from ssl_models.methods.dinov2.loss import dino_loss, ibot_loss, koleo_loss, sinkhorn_offsets
-from ssl_models.nn.features import features
 from ssl_models.nn.frozen import freeze, move_towards
 from ssl_models.nn.precision import at_least_float32, unit_length
 from ssl_models.nn.projector import small_linear

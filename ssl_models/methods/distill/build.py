@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from ssl_models.config.fields import filled
-from ssl_models.data.training_data import TrainingData
-from ssl_models.errors import UserError
+from ssl_models.backbones.features import features
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import filled
+from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.model import Student
 from ssl_models.methods.distill.teacher import Teacher, for_input, open_teacher
-from ssl_models.nn.features import features
-from ssl_models.training.backbone_start import BackboneStart
-from ssl_models.weights.files import Description
+from ssl_models.pretraining.backbone_start import BackboneStart
+from ssl_models.weights.files import ModelMetadata
 
 _CITATION = "Beyer et al., Knowledge Distillation: A Good Teacher Is Patient and Consistent, 2022"
 
 
-def build_student(config: DistillConfig) -> tuple[Student, Teacher, TrainingData, Description, DistillConfig]:
+def build_student(config: DistillConfig) -> tuple[Student, Teacher, TrainingData, ModelMetadata, DistillConfig]:
     """Both networks, the data and description, and `config` with the unset settings filled in."""
     teacher = open_teacher(config)
     size, teachers_size = config.views.image_size, teacher.preprocessing.image_size

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl_models.backbones.features import features
 from ssl_models.methods.distill import loss
 from ssl_models.methods.distill.config import DistillLossConfig
-from ssl_models.nn.features import features
 from ssl_models.nn.precision import at_least_float32
 from ssl_models.nn.projector import small_linear
 

@@ -7,14 +7,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ssl_models.data.loader import Loading
-from ssl_models.data.training_data import TrainingData
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.data.loading.loader import Loading
+from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.evaluation.knn import Neighbours
-from ssl_models.evaluation.monitor import FeatureMonitor
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.model import Student
 from ssl_models.methods.distill.teacher import TeacherFeatures, is_known
-from ssl_models.preprocessing import Preprocessing
+from ssl_models.pretraining.monitor import FeatureMonitor
 from ssl_models.training.monitor import Scores
 
 _NEIGHBOURS = 10

@@ -7,15 +7,15 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.randomness import FIRST_OWN_DRAW, uniform
-from ssl_models.data.views import RandomViews, two_views
-from ssl_models.distributed import all_stack, process_count, process_index
+from ssl_models.backbones.features import features
+from ssl_models.core.distributed import all_stack, process_count, process_index
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.views.random_views import RandomViews, two_views
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.teacher import Teacher, TeacherFeatures
-from ssl_models.nn.features import features
 from ssl_models.nn.precision import at_least_float32
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.compiling import compiled_if_wanted, prepare_views
 
 Example = tuple[Tensor, Tensor, Tensor | None]

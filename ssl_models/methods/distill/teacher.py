@@ -13,25 +13,25 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ssl_models.config.shared import BackboneConfig
-from ssl_models.data.batches import ImageBatch
-from ssl_models.data.fingerprints import fingerprint
+from ssl_models.backbones.building import BackboneSpec, choose_channels, create_backbone, fit_size
+from ssl_models.backbones.features import patch_misfit, patch_of
+from ssl_models.core.distributed import on_main
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.training import BackboneConfig
+from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images, Rows
-from ssl_models.data.loader import Loading
-from ssl_models.data.training_data import TrainingData
-from ssl_models.data.views import CentreView
-from ssl_models.distributed import on_main
-from ssl_models.errors import UserError
+from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.loader import Loading
+from ssl_models.data.loading.training_data import TrainingData
+from ssl_models.data.splits.fingerprints import fingerprint
+from ssl_models.data.views.random_views import CentreView
 from ssl_models.evaluation.passes import Passes, evaluating
 from ssl_models.methods.distill import gradients
 from ssl_models.methods.distill.config import DistillConfig
-from ssl_models.nn.backbones import BackboneSpec, choose_channels, create_backbone, fit_size
-from ssl_models.nn.features import patch_misfit, patch_of
 from ssl_models.nn.frozen import freeze
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.storage import write_atomically
 from ssl_models.weights import start
-from ssl_models.weights.files import Description, digest, read_metadata, read_weights
+from ssl_models.weights.files import ModelMetadata, digest, read_metadata, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def open_teacher(config: DistillConfig) -> Teacher:
         raise UserError(f"The teacher cannot be used. {reason}") from None
     origins = weights.origins("teacher")
     log.info(f"Teacher: {spec.name} from {weights.location} at {size} pixels; licence: {origins[0]['licence']}.")
-    described = Description(method="", backbone=spec, prefix="", preprocessing=preprocessing)
+    described = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=preprocessing)
     return Teacher(
         network=network,
         preprocessing=preprocessing,

@@ -8,13 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssl_models.config.fields import filled, flag, refuse_unused
-from ssl_models.console import quietly
-from ssl_models.data.given_values import with_given_reading
-from ssl_models.data.randomness import Purpose, permutation
-from ssl_models.data.training_data import cached_if_wanted
-from ssl_models.data.value_survey import fit_to_data
-from ssl_models.errors import UserError
+from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.swins import SHORT_NAMES, SWINS
+from ssl_models.core.console import quietly
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.randomness import Purpose, permutation
+from ssl_models.core.settings.fields import filled, flag, refuse_unused
+from ssl_models.data.loading.training_data import cached_if_wanted
+from ssl_models.data.pixels.given_values import with_given_reading
+from ssl_models.data.pixels.value_survey import fit_to_data
+from ssl_models.dense.classes.of_tasks import find_class_weights
+from ssl_models.dense.classes.sides import Sides, find_sides
+from ssl_models.dense.data.benchmarks import BenchmarkFolder
+from ssl_models.dense.data.reader import Cropping
+from ssl_models.dense.data.sources import DenseData, choose_tasks, divide_dense, open_dense_source
+from ssl_models.dense.data.survey import check_labels, survey
+from ssl_models.dense.tasks import BENCHMARKS, Task
 from ssl_models.methods.multitask.config import (
     DEMO_SHAPES,
     ONLY_WITH,
@@ -24,29 +34,19 @@ from ssl_models.methods.multitask.config import (
     EncoderConfig,
     MultiTaskConfig,
 )
-from ssl_models.methods.multitask.data.benchmarks import BenchmarkFolder
-from ssl_models.methods.multitask.data.classes import find_class_weights
-from ssl_models.methods.multitask.data.reader import Cropping
-from ssl_models.methods.multitask.data.sides import Sides, find_sides
-from ssl_models.methods.multitask.data.sources import DenseData, choose_tasks, divide_dense, open_dense_source
-from ssl_models.methods.multitask.data.survey import check_labels, survey
 from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.resuming import as_the_run_began
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec, usual_decoder_heads
 from ssl_models.methods.multitask.start import find_start, load_start
-from ssl_models.methods.multitask.tasks import BENCHMARKS, Task
-from ssl_models.nn.backbones import BackboneSpec
 from ssl_models.nn.frozen import freeze
-from ssl_models.nn.swins import SHORT_NAMES, SWINS
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.training.earlier_run import stored_identity
 from ssl_models.training.plan import Plan, usual_batch_size
 from ssl_models.training.run_folder import choose_folder
 from ssl_models.training.schedules import Schedule, late_cosine, polynomial
 from ssl_models.weights import start
-from ssl_models.weights.files import Description
+from ssl_models.weights.files import ModelMetadata
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ def _check_weighting(weighting: str, tasks: Sequence[Task]) -> None:
         )
 
 
-def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask, Description, MultiTaskConfig]:
+def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask, ModelMetadata, MultiTaskConfig]:
     """The network with its first weights, its description, and `config` with the unset settings filled in."""
     architecture, size, encoder = config.network.architecture, data.cropping.size, config.encoder
     encoder = replace(encoder, backbone=SHORT_NAMES.get((encoder.backbone or "").lower(), encoder.backbone))

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import tyro
 
-from ssl_models.config.data import DataConfig
-from ssl_models.config.fields import FREE, UNUSED, flag, refuse_unused, require_range
-from ssl_models.config.optimizer import BackboneOptimizerConfig, Grouping
-from ssl_models.config.shared import BackboneConfig, RunConfig, TrainingConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.fields import FREE, UNUSED, flag, refuse_unused, require_range
+from ssl_models.core.settings.optimizer import BackboneOptimizerConfig, Grouping
+from ssl_models.core.settings.training import BackboneConfig, RunConfig, TrainingConfig
 from ssl_models.methods.multitask.sections import flatten_sections
 from ssl_models.methods.multitask.spec import STRIDE
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.swins import SWINS, merged_at_start
+from ssl_models.core.preprocessing import Preprocessing, canvas_for
+from ssl_models.dense.tasks import BENCHMARKS, Benchmark
 from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.network.swin import WINDOW
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec
-from ssl_models.methods.multitask.tasks import BENCHMARKS, Benchmark
-from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.nn.swins import SWINS, merged_at_start
-from ssl_models.preprocessing import Preprocessing, canvas_for
 from ssl_models.weights.files import with_prefix
 from ssl_models.weights.importing import Imported, Mismatch, Reader, load_exactly
 

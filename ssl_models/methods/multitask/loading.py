@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.data.levels import in_0_to_255
-from ssl_models.data.own_loop import ImageLike, pack_images
-from ssl_models.data.views import Standardize
-from ssl_models.errors import UserError
+from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.swins import SWINS
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.data.pixels.levels import in_0_to_255
+from ssl_models.data.views.own_loop import ImageLike, pack_images
+from ssl_models.data.views.random_views import Standardize
 from ssl_models.methods.multitask.config import METHODS
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.weighting import PREFIX
-from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.nn.swins import SWINS
-from ssl_models.preprocessing import Preprocessing
-from ssl_models.weights.export import BACKBONE_FOLDER
-from ssl_models.weights.files import FILE_NAME, Description
+from ssl_models.weights.delivery import BACKBONE_FOLDER
+from ssl_models.weights.files import FILE_NAME, ModelMetadata
 from ssl_models.weights.loading import read_own_weights
 
 _CITATIONS = {
@@ -33,7 +33,7 @@ _LONGEST_SCENE = 2**16
 """The canvas of a network that was trained on tiles, and so takes scenes of any size."""
 
 
-class _NetworkDescription(Description):
+class _NetworkDescription(ModelMetadata):
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return _of_the_network(tensors)
 
@@ -51,7 +51,9 @@ def _of_the_network(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: x for name, x in tensors.items() if not name.startswith(PREFIX)}
 
 
-def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, preprocessing: Preprocessing) -> Description:
+def describe(
+    architecture: str, backbone: BackboneSpec, spec: NetworkSpec, preprocessing: Preprocessing
+) -> ModelMetadata:
     """The preprocessing's size is the one that the exported encoder is built for."""
     size = _SWIN_SIZE if backbone.name in SWINS else min(spec.image_size)
     return _NetworkDescription(
@@ -65,7 +67,7 @@ def describe(architecture: str, backbone: BackboneSpec, spec: NetworkSpec, prepr
     )
 
 
-def tile_scale(spec: NetworkSpec, description: Description) -> float:
+def tile_scale(spec: NetworkSpec, description: ModelMetadata) -> float:
     """Return the factor by which training shrank its tiles, if --canvas-size was below --tile-size, and else 1."""
     return min(spec.canvas_size / (description.tile_size or spec.canvas_size), 1)
 
@@ -92,7 +94,7 @@ class PreprocessWhole:
         return inputs[0].contiguous()
 
 
-def build_network(file: Path, tensors: Mapping[str, Tensor], description: Description) -> Any:
+def build_network(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> Any:
     try:
         spec = NetworkSpec.from_json(description.network)
         with torch.random.fork_rng(devices=[]):
@@ -105,7 +107,7 @@ def build_network(file: Path, tensors: Mapping[str, Tensor], description: Descri
     return network.eval()
 
 
-def open_network(location: str, flag: str = "--weights") -> tuple[MultiTaskNetwork, Description, Path]:
+def open_multitask_network(location: str, flag: str = "--weights") -> tuple[MultiTaskNetwork, ModelMetadata, Path]:
     file, tensors, description = read_own_weights(location)
     if description.kind != "multitask":
         raise UserError(f"{flag} is {location}, an encoder that predicts nothing. Give a run of train_multitask.py.")

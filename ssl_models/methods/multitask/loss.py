@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.distributed import all_sum, process_count
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.core.distributed import all_sum, process_count
+from ssl_models.dense.tasks import Task
 from ssl_models.nn.precision import at_least_float32
 
 _FEWEST = 1e-9

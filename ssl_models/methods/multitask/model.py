@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssl_models.distributed import all_sum, process_count
-from ssl_models.errors import UserError
+from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.swins import SWINS
+from ssl_models.core.distributed import all_sum, process_count
+from ssl_models.core.errors import UserError
 from ssl_models.methods.multitask.loss import dice_loss, dice_sums, task_loss
 from ssl_models.methods.multitask.network.decoders import BaseHead, Fusion, GateDecoder, PromptDecoder, TransposeHead
 from ssl_models.methods.multitask.network.pyramid import Pyramid
 from ssl_models.methods.multitask.network.swin import SwinEncoder
 from ssl_models.methods.multitask.spec import NetworkSpec, round_up
 from ssl_models.methods.multitask.weighting import WEIGHTINGS
-from ssl_models.nn.backbones import BackboneSpec, create_backbone
 from ssl_models.nn.precision import at_least_float32
-from ssl_models.nn.swins import SWINS
 
 
 class MultiTaskNetwork(nn.Module):

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ssl_models.config.shared import OutputConfig
-from ssl_models.data.class_choice import NO_TABLE
-from ssl_models.errors import UserError
-from ssl_models.legend import Legend
+from ssl_models.core.errors import UserError
+from ssl_models.core.migrations.runs import why_data_may_differ
+from ssl_models.core.settings.training import OutputConfig
+from ssl_models.dense.classes.choice import NO_TABLE
+from ssl_models.dense.classes.legend import Legend
+from ssl_models.dense.tasks import Task
 from ssl_models.methods.multitask.spec import NetworkSpec
-from ssl_models.methods.multitask.tasks import Task
-from ssl_models.migrations.runs import why_data_may_differ
 from ssl_models.training.checkpoints import Checkpoints
-from ssl_models.weights.files import FILE_NAME, Description, read_metadata
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_metadata
 
 
 def as_the_run_began(
@@ -56,7 +56,7 @@ def _places_of_weights(folder: Path, output: OutputConfig) -> Iterator[Path]:
 def _stored_tasks(file: Path) -> dict[tuple[str, str], Task] | None:
     """Return them by their names and kinds, or None if the file cannot be read."""
     with suppress(UserError, KeyError, TypeError):
-        description = Description.from_metadata(read_metadata(file), file)
+        description = ModelMetadata.from_metadata(read_metadata(file), file)
         if description is not None:
             return {(task.name, task.kind): task for task in NetworkSpec.from_json(description.network).tasks}
     return None

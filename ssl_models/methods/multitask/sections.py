@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from ssl_models.config.yaml_files import convert, section_entries
-from ssl_models.errors import UserError, did_you_mean
-from ssl_models.methods.multitask.tasks import BENCHMARKS, task_text
+from ssl_models.core.errors import UserError, did_you_mean
+from ssl_models.core.settings.yaml_files import convert, section_entries
+from ssl_models.dense.tasks import BENCHMARKS, task_text
 
 log = logging.getLogger(__name__)
 

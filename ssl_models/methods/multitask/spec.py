@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.dense.tasks import Task
 
 STRIDE = 32
 """The sides of a network's input are multiples of it."""

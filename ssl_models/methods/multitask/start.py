@@ -8,18 +8,18 @@ from pathlib import Path
 import timm
 from torch import Tensor
 
-from ssl_models.config.fields import flag
-from ssl_models.config.shared import OutputConfig
-from ssl_models.errors import UserError
+from ssl_models.backbones.building import check_name
+from ssl_models.backbones.swins import NARROW, SWINS, with_fitted_windows
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.fields import flag
+from ssl_models.core.settings.training import OutputConfig
 from ssl_models.methods.multitask.config import EncoderConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.weighting import PREFIX
-from ssl_models.nn.backbones import check_name
-from ssl_models.nn.swins import NARROW, SWINS, with_fitted_windows
-from ssl_models.preprocessing import Preprocessing
 from ssl_models.training.checkpoints import Checkpoints, DamagedCheckpoint, read_state
-from ssl_models.weights.files import FILE_NAME, Description, absolute_or_hub_id, read_metadata, with_prefix
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, absolute_or_hub_id, read_metadata, with_prefix
 from ssl_models.weights.matching import refuse_misfit, refuse_nonfinite
 from ssl_models.weights.start import (
     StartingWeights,
@@ -43,7 +43,7 @@ def find_start(config: EncoderConfig, backbone: str, folder: Path, output: Outpu
             # The weights' own settings have only the last name of a path.
             began_with = read_state(checkpoint)["identity"]["settings"].get("weights")
             file = checkpoint / FILE_NAME
-            earlier = Description.from_metadata(read_metadata(file), file)
+            earlier = ModelMetadata.from_metadata(read_metadata(file), file)
             if earlier and began_with in (location, absolute_or_hub_id(location)):
                 return StartingWeights(
                     location=began_with, tensors={}, backbone=earlier.backbone, preprocessing=earlier.preprocessing

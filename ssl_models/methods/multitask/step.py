@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ssl_models.methods.multitask.data.views import View
+from ssl_models.dense.data.views import View
 from ssl_models.methods.multitask.loss import mean_counts
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.weighting import Famo, Uncertainty

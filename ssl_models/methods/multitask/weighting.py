@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ssl_models.methods.multitask.tasks import Task
+from ssl_models.dense.tasks import Task
 
 PREFIX = "weighting."
 """Of its tensors in a checkpoint."""

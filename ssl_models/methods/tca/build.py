@@ -3,26 +3,26 @@
 import logging
 from dataclasses import replace
 
-from ssl_models.config.fields import flag
-from ssl_models.config.optimizer import USUAL_MOMENTUM
-from ssl_models.errors import UserError
-from ssl_models.methods.tca.config import EncoderConfig, TcaConfig
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import flag
+from ssl_models.core.settings.optimizer import USUAL_MOMENTUM
+from ssl_models.methods.tca.config import TcaConfig, VideoEncoderConfig
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
-from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.loading import describe
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.matching import open_encoder
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.pairs.training_data import PairData
 from ssl_models.methods.tca.spec import USUAL, EncoderSpec
-from ssl_models.weights.files import Description, absolute_or_hub_id
+from ssl_models.video.features.videos import Videos
+from ssl_models.weights.files import ModelMetadata, absolute_or_hub_id
 
 log = logging.getLogger(__name__)
 
 _EPOCHS, _LARGEST_BANK, _LEARNING_RATE_AT_WIDTH_1 = 20, 65_536, 0.128
 
 
-def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaConfig]:
+def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, ModelMetadata, TcaConfig]:
     """The network with its first weights, its description, and `config` with the unset settings filled in."""
     encoder, contrast, run = _encoder(config.network, data.reader.videos), config.contrast, config.run
     spec, is_circle = encoder.spec, contrast.loss != "infonce"
@@ -43,7 +43,9 @@ def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaC
     learning_rate = config.optimizer.learning_rate or _LEARNING_RATE_AT_WIDTH_1 / spec.frame_width
     resolved = replace(
         config,
-        network=EncoderConfig(weights=config.network.weights and absolute_or_hub_id(config.network.weights), **sizes),
+        network=VideoEncoderConfig(
+            weights=config.network.weights and absolute_or_hub_id(config.network.weights), **sizes
+        ),
         contrast=contrast,
         optimizer=replace(config.optimizer, momentum=momentum, learning_rate=learning_rate),
         run=replace(run, epochs=run.epochs or (None if run.max_steps else _EPOCHS)),
@@ -51,7 +53,7 @@ def build_tca(config: TcaConfig, data: PairData) -> tuple[Tca, Description, TcaC
     return model, describe(spec), resolved
 
 
-def _encoder(config: EncoderConfig, videos: Videos) -> VideoEncoder:
+def _encoder(config: VideoEncoderConfig, videos: Videos) -> VideoEncoder:
     if config.weights is None:
         kind = config.encoder or "transformer"
         sizes = USUAL[kind] | config.sizes(kind)

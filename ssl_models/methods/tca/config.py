@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from ssl_models.config.data import SourceConfig
-from ssl_models.config.fields import FREE, refuse_unused, require_range
-from ssl_models.config.optimizer import Grouping, OptimizerConfig
-from ssl_models.config.shared import RunConfig, TrainingConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.data import SourceConfig
+from ssl_models.core.settings.fields import FREE, refuse_unused, require_range
+from ssl_models.core.settings.optimizer import Grouping, OptimizerConfig
+from ssl_models.core.settings.training import RunConfig, TrainingConfig
 from ssl_models.methods.tca.spec import USUAL, LossName
 
 DEMO_CLIPS = "builtin:clips"
@@ -71,7 +71,7 @@ class SamplingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
+class VideoEncoderConfig:
     """The encoder. An unset size is that of --weights, else the one named here."""
 
     encoder: Literal["transformer", "netvlad", "nextvlad", "lstm", "gru"] | None = None
@@ -128,7 +128,7 @@ class EncoderConfig:
         return given
 
 
-_SIZES = [setting.name for setting in fields(EncoderConfig) if setting.name not in ("encoder", "weights")]
+_SIZES = [setting.name for setting in fields(VideoEncoderConfig) if setting.name not in ("encoder", "weights")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +212,7 @@ class TcaConfig(TrainingConfig):
     data: PairDataConfig = field(default_factory=PairDataConfig)
     run: TcaRunConfig = field(default_factory=TcaRunConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
-    network: EncoderConfig = field(default_factory=EncoderConfig)
+    network: VideoEncoderConfig = field(default_factory=VideoEncoderConfig)
     contrast: ContrastConfig = field(default_factory=ContrastConfig)
     optimizer: TcaOptimizerConfig = field(default_factory=TcaOptimizerConfig)
     monitor: RetrievalMonitorConfig = field(default_factory=RetrievalMonitorConfig)

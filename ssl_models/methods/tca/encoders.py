@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssl_models.errors import UserError
-from ssl_models.methods.tca.packing import Packed, pack_padded
+from ssl_models.core.errors import UserError
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.precision import at_least_float32, unit_length
+from ssl_models.video.features.packing import Packed, pack_padded
 
 
 class VideoEncoder(nn.Module):

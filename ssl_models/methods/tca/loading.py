@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ssl_models.errors import UserError
+from ssl_models.backbones.building import BackboneSpec
+from ssl_models.core.errors import UserError
 from ssl_models.methods.tca.config import METHOD
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.spec import EncoderSpec
-from ssl_models.nn.backbones import BackboneSpec
-from ssl_models.weights.files import FILE_NAME, Description, with_prefix
+from ssl_models.weights.files import FILE_NAME, ModelMetadata, with_prefix
 
 _CITATION = "Shao, Wen, Zhao and Xue, Temporal Context Aggregation for Video Retrieval with Contrastive Learning, 2021"
 _ENCODER = "encoder."
 
 
-class _EncoderDescription(Description):
+class _EncoderDescription(ModelMetadata):
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Only a checkpoint also holds the key encoder and the bank."""
         return {name: x for name, x in tensors.items() if name.startswith(_ENCODER)}
@@ -31,7 +31,7 @@ class _EncoderDescription(Description):
         )
 
 
-def describe(spec: EncoderSpec) -> Description:
+def describe(spec: EncoderSpec) -> ModelMetadata:
     return _EncoderDescription(
         kind="video",
         method=METHOD,
@@ -42,7 +42,7 @@ def describe(spec: EncoderSpec) -> Description:
     )
 
 
-def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: Description) -> VideoEncoder:
+def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> VideoEncoder:
     try:
         with torch.random.fork_rng(devices=[]):
             encoder = create_encoder(EncoderSpec(**description.network))

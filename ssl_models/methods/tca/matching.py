@@ -1,10 +1,10 @@
 """Whether an encoder, or a second store, fits the features at hand."""
 
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
 from ssl_models.methods.tca.encoders import VideoEncoder
-from ssl_models.methods.tca.extraction.extractor import has_identity
-from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.loading import build_encoder
+from ssl_models.video.extraction.extractor import has_identity
+from ssl_models.video.features.videos import Videos
 from ssl_models.weights.loading import read_own_weights
 
 

@@ -5,12 +5,12 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from ssl_models.distributed import all_stack, process_count
+from ssl_models.core.distributed import all_stack, process_count
 from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
-from ssl_models.methods.tca.packing import Packed
 from ssl_models.nn.frozen import move_towards
 from ssl_models.nn.precision import unit_length
+from ssl_models.video.features.packing import Packed
 
 NOBODY = -1
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ssl_models.config.fields import require_range
-from ssl_models.config.optimizer import CosineOptimizerConfig
-from ssl_models.config.pretraining import AugmentationConfig, PretrainingConfig
-from ssl_models.errors import UserError
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import require_range
+from ssl_models.core.settings.optimizer import CosineOptimizerConfig
+from ssl_models.pretraining.config import AugmentationConfig, PretrainingConfig
 
 RECIPES = Path(__file__).with_name("recipes")
 

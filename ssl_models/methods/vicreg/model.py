@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ssl_models.distributed import process_count
+from ssl_models.core.distributed import process_count
 from ssl_models.methods.vicreg.config import VicregModelConfig
 from ssl_models.methods.vicreg.loss import vicreg_loss
 from ssl_models.nn.projector import create_projector

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssl_models.distributed import process_count
+from ssl_models.core.distributed import process_count
 from ssl_models.methods.multitask.network.attention import WindowAttention
 from ssl_models.methods.multitask.network.swin import Block, Prompts, Stage, reset_linear_layers, task_vectors
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from timm.models import FeatureHooks
 from torch import Tensor
 
-from ssl_models.errors import UserError
+from ssl_models.backbones.building import BackboneSpec, channels_of
+from ssl_models.backbones.features import freeze_unused
+from ssl_models.core.errors import UserError
 from ssl_models.methods.multitask.network.decoders import resized
-from ssl_models.nn.backbones import BackboneSpec, channels_of
-from ssl_models.nn.features import freeze_unused
 
 _LEVELS = 4
 _FINE_CELL = 8

@@ -10,10 +10,10 @@ from timm.layers import DropPath, Mlp
 from timm.models.swin_transformer import PatchMerging
 from torch import Tensor, nn
 
-from ssl_models.errors import UserError
+from ssl_models.backbones.swins import SwinForm
+from ssl_models.core.errors import UserError
 from ssl_models.methods.multitask.network.attention import WindowAttention
 from ssl_models.methods.multitask.spec import NetworkSpec
-from ssl_models.nn.swins import SwinForm
 
 WINDOW = 7
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ssl_models.data.batches import Batch
+from ssl_models.core.errors import UserError
+from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Rows
-from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.errors import UserError
-from ssl_models.methods.tca.features.videos import BrokenVideo, Videos
-from ssl_models.methods.tca.packing import Packed, pack
-from ssl_models.methods.tca.pairs.relations import Relations
+from ssl_models.data.loading.batches import Batch
+from ssl_models.video.features.packing import Packed, pack
+from ssl_models.video.features.videos import BrokenVideo, Videos
+from ssl_models.video.relations.related import Relations
 
 _ATTEMPTS = 200
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Rows
-from ssl_models.data.randomness import Purpose, hash_keys
-from ssl_models.data.splits import FEWEST_HELD_OUT
+from ssl_models.data.sources.split_names import FEWEST_HELD_OUT
 from ssl_models.methods.tca.config import USUAL_HOLDOUT_SHARE
-from ssl_models.methods.tca.pairs.relations import Relations
-from ssl_models.methods.tca.retrieval.protocols import Protocol
+from ssl_models.video.relations.related import Relations
+from ssl_models.video.retrieval.protocols import Protocol
 
 _SHARES = (USUAL_HOLDOUT_SHARE, 0.15, 0.2, 0.25, 0.3, 0.35)
 

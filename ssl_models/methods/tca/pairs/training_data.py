@@ -12,24 +12,24 @@ import psutil
 import torch
 from torch import Tensor
 
-from ssl_models.config.data import SourceConfig
+from ssl_models.core.distributed import local_process_count
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.data import SourceConfig
 from ssl_models.data.images import Rows
-from ssl_models.data.loader import load_batches
-from ssl_models.data.locating import short_name
-from ssl_models.data.sampler import StepSampler
-from ssl_models.distributed import local_process_count
-from ssl_models.errors import UserError
+from ssl_models.data.loading.loader import load_batches
+from ssl_models.data.loading.sampler import StepSampler
+from ssl_models.data.sources.locating import short_name
 from ssl_models.methods.tca.config import DEMO_CLIPS, PairDataConfig, TcaConfig
-from ssl_models.methods.tca.features.sources import open_videos
-from ssl_models.methods.tca.features.videos import Videos
 from ssl_models.methods.tca.matching import check_features
 from ssl_models.methods.tca.pairs.batches import PairDraws, PairReader, Windows
 from ssl_models.methods.tca.pairs.evaluation import Families
-from ssl_models.methods.tca.pairs.relations import Relations
-from ssl_models.methods.tca.pairs.sources import choose_pairs, open_relations
-from ssl_models.methods.tca.retrieval.protocols import Protocol, of_relations, open_protocol
-from ssl_models.methods.tca.retrieval.seen import read_seen, without_seen
 from ssl_models.training.plan import usual_batch_size
+from ssl_models.video.features.sources import open_videos
+from ssl_models.video.features.videos import Videos
+from ssl_models.video.relations.related import Relations
+from ssl_models.video.relations.sources import choose_pairs, open_relations
+from ssl_models.video.retrieval.protocols import Protocol, of_relations, open_protocol
+from ssl_models.video.retrieval.seen import read_seen, without_seen
 
 log = logging.getLogger(__name__)
 

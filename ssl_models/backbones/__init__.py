@@ -1,0 +1,1 @@
+"""Backbones by name, and one interface to their features."""

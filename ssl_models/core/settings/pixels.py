@@ -1,0 +1,60 @@
+"""The settings that say how stored values become a network's input."""
+
+from dataclasses import dataclass, field
+
+from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import FREE
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelsConfig:
+    """How stored values become the input. What is unset comes from the weights, or else is found from the data."""
+
+    bands: tuple[int, ...] = field(default=(), metadata={"one_by_one": True})
+    """The bands that become the network's channels, counted from 1. Unset: all."""
+
+    value_range: tuple[float, ...] = ()
+    """LOW HIGH: values beyond these are clipped. Give one pair for all channels, or one for each."""
+
+    mean: tuple[float, ...] = ()
+    """For all channels or for each: in stored units, or as shares of the range if all lie in 0..1."""
+
+    std: tuple[float, ...] = ()
+    """The standard deviation, given in the same way."""
+
+    nodata: float | None = None
+    """A value that marks a pixel without data, beside NaN and what a GeoTIFF or DICOM file declares."""
+
+    colour: bool | None = None
+    """The three channels are red, green and blue, so pictures show them so, and pretraining may change their hue.
+    Unset: as the files say."""
+
+    # These two are free because a resume compares the mapping that follows from them.
+    scale_each_file: bool | None = field(default=None, metadata=FREE)
+    """Stretch each file's own range to the input's, as MRI needs. Unset: as the weights do; else for embedding, and
+    elsewhere if the files are on different scales."""
+
+    as_photos: bool = field(default=False, metadata=FREE)
+    """Read every file as the 8-bit RGB picture that a viewer shows, whatever it stores."""
+
+    def __post_init__(self) -> None:
+        ends = self.value_range
+        if len(ends) % 2 or not all(-1e30 < low < high < 1e30 for low, high in zip(ends[::2], ends[1::2], strict=True)):
+            raise UserError(f"--value-range is {' '.join(map(str, ends))}. Give LOW HIGH, the lower one first.")
+        if not all(1 <= band <= 1024 for band in self.bands) or len(self.bands) > 1024:
+            raise UserError(f"--bands is {' '.join(map(str, self.bands))}. They count from 1, up to 1,024.")
+        if not all(abs(x) < 1e30 for x in self.mean) or not all(0 < x < 1e30 for x in self.std):
+            raise UserError("--mean must be finite, and --std finite and above 0.")
+        if self.nodata is not None and not abs(self.nodata) <= 1e30:
+            raise UserError("NaN, infinity and values beyond 1e30 always count as no data. Leave out --nodata.")
+        if self.as_photos and self.maps_values:
+            raise UserError(
+                "--as-photos leaves no use for --bands, --value-range, --nodata, --colour or --scale-each-file."
+            )
+        if self.scale_each_file and self.value_range:
+            raise UserError("--value-range gives all files one range. Leave out either it or --scale-each-file.")
+
+    @property
+    def maps_values(self) -> bool:
+        choices = (self.nodata, self.colour, self.scale_each_file)
+        return bool(self.bands or self.value_range) or any(choice is not None for choice in choices)

@@ -1,0 +1,1 @@
+"""The work of check_data.py for images."""

@@ -1,0 +1,61 @@
+"""Which pages of a TIFF file make up its image, and which way up that is."""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+import tifffile
+from PIL import ExifTags
+
+from ssl_models.data.formats.photos import BrokenImage
+
+_OWN_UUID = re.compile(r"<(?:\w+:)?OME\b[^>]*\bUUID=[\"']([^\"']*)")
+_UUID_OF_PLANES = re.compile(r"<(?:\w+:)?UUID\b[^>]*>\s*([^<\s]+)")
+_LARGEST_PREVIEW = 0.25
+"""As a share of the image's area. A slide also holds a thumbnail and a photo of its label, and need not mark them."""
+
+
+def open_tiff(source: bytes | str) -> tifffile.TiffFile:
+    """Open a file's bytes or path. Of an OME-TIFF set, the file gives the planes that it holds itself."""
+
+    def opened(**flags: Any) -> tifffile.TiffFile:
+        return tifffile.TiffFile(io.BytesIO(source) if isinstance(source, bytes) else source, **flags)
+
+    tiff = opened()
+    description = tiff.ome_metadata or ""
+    if set(_UUID_OF_PLANES.findall(description)) <= set(_OWN_UUID.findall(description)):
+        return tiff
+    tiff.close()
+    return opened(is_ome=False, is_mmstack=False, is_imagej=False)
+
+
+def further_images(tiff: Any) -> list[Any]:
+    """Return the series after the first that are neither previews nor masks."""
+    first, *others = tiff.series
+    least_area = _LARGEST_PREVIEW * _area(first.keyframe)
+    unmarked = [series for series in others if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
+    return [series for series in unmarked if _area(series.keyframe) > least_area]
+
+
+def _area(page: Any) -> int:
+    return page.imagelength * page.imagewidth
+
+
+def read_pages(tiff: Any) -> tuple[np.ndarray, str]:
+    """Return all pages as one array, and its axes as tifffile names them. Raises `BrokenImage` if they make none."""
+    first = tiff.series[0]
+    further = further_images(tiff)
+    if not further:
+        return first.asarray(maxworkers=1), first.axes
+    if first.axes != "YX" or any((series.shape, series.dtype) != (first.shape, first.dtype) for series in further):
+        raise BrokenImage(
+            f"it holds {1 + len(further):,} images; save each apart, or add --as-photos to take the first"
+        )
+    return np.stack([series.asarray(maxworkers=1) for series in (first, *further)]), "IYX"
+
+
+def orientation_of(page: Any) -> int:
+    """Return the EXIF orientation, from 1 to 8."""
+    found = page.tags.valueof(ExifTags.Base.Orientation)
+    return int(found) if found in range(1, 9) else 1

@@ -1,0 +1,1 @@
+"""From stored values to a network's input channels."""

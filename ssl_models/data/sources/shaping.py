@@ -1,0 +1,70 @@
+"""The two flags that shape an index: --exclude leaves files out, and --name-pattern reads their paths."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ssl_models.core.errors import UserError
+from ssl_models.data.index import Index, texts
+
+
+class Exclusion:
+    """The globs of --exclude. Each may match a file or a folder, at any depth and in any letter case."""
+
+    def __init__(self, globs: Sequence[str] = ()) -> None:
+        self._expressions = {glob: _expression(glob) for glob in globs}
+        self.unmatched = set(globs)
+        """Those that have left nothing out so far."""
+
+    def __bool__(self) -> bool:
+        return bool(self._expressions)
+
+    def leaves_out(self, path: str) -> bool:
+        matching = {glob for glob, expression in self._expressions.items() if expression.match(f"/{path}/")}
+        self.unmatched -= matching
+        return bool(matching)
+
+    def kept(self, paths: Sequence[str], location: object) -> list[int]:
+        """Return the places of the paths that no glob matches."""
+        kept = [at for at, path in enumerate(paths) if not self.leaves_out(path)]
+        if len(paths) and not kept:
+            raise UserError(f"--exclude {' '.join(self._expressions)} leaves nothing of {location}.")
+        return kept
+
+
+def refuse_unmatched(globs: Collection[str]) -> None:
+    if globs:
+        raise UserError(
+            f"--exclude {min(globs)} matches no file. A glob is compared with the paths below the source, as in "
+            "'*.png', 'drafts' or 'train/*_old.jpg'. Put it in quotes, so that the shell leaves it alone."
+        )
+
+
+def _expression(glob: str) -> re.Pattern[str]:
+    plain = glob.replace("\\", "/").removeprefix("./").strip("/")
+    return re.compile(fnmatch.translate(f"*/{plain}/*"), re.IGNORECASE)
+
+
+def with_name_pattern(index: Index, pattern: str | None) -> Index:
+    """Replace the labels, groups and splits by what the pattern's named groups find in each path."""
+    if pattern is None:
+        return index
+    expression = re.compile(pattern)
+    matches = []
+    for path in index.paths.tolist():
+        match = expression.search(path)
+        if match is None:
+            raise UserError(
+                f"--name-pattern {pattern} does not match {path} in {index.location}. Change the pattern, or leave "
+                "such files out with --exclude."
+            )
+        matches.append(match)
+    columns = {name: texts(match[name] or "" for match in matches) for name in expression.groupindex}
+    if "label" in columns:
+        index = replace(index, labels=columns["label"], declared_classes=())
+    if "split" in columns:
+        index = replace(index, splits=columns["split"])
+    if "group" in columns:
+        index = replace(index, groups=columns["group"], group_kind="groups of --name-pattern", groups_are_given=True)
+    return index

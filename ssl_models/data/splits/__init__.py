@@ -1,0 +1,1 @@
+"""From an index to the images to learn from and those to score on."""

@@ -1,0 +1,1 @@
+"""From a batch to its augmented views, on the device."""

@@ -1,0 +1,77 @@
+"""Images for someone's own code: one prepared for inference, or a batch for the views."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import get_args
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import AS_A_VIEWER, Crop, Preprocessing, ValueMap, canvas_for
+from ssl_models.data.formats.photos import BrokenImage, prepare
+from ssl_models.data.formats.rasters import from_array, from_pillow
+from ssl_models.data.loading.batches import BatchPacker, ImageBatch
+from ssl_models.data.pixels.levels import Decoded, decode_as, from_raster
+from ssl_models.data.sources.folders import read_file
+from ssl_models.data.views.random_views import CentreView
+
+ImageLike = Image.Image | np.ndarray | str | PathLike[str]
+
+
+def pack_images(
+    images: Sequence[ImageLike],
+    side: int = 512,
+    keys: Sequence[int] | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> ImageBatch:
+    """A batch for `RandomViews`. It serves as a DataLoader's `collate_fn`.
+
+    Args:
+        images: Pillow images, arrays or files, of any sizes.
+        side: Images with a longer side are shrunk. The views' cost grows with its square.
+        keys: One integer for each image, which decides its views. Unset: drawn from torch's generator.
+        preprocessing: For other data than 8-bit photos, a loaded backbone's `preprocess.preprocessing`.
+    """
+    if keys is not None and len(keys) != len(images):
+        raise UserError(f"keys has {len(keys)} values, for {len(images)} images. Give one for each.")
+    packer = BatchPacker(side, preprocessing.reading if preprocessing else None)
+    for image in images:
+        try:
+            packer.add(_decoded(image, packer.values, side))
+        except BrokenImage as error:
+            raise UserError(
+                f"Cannot read {'the array' if isinstance(image, np.ndarray) else image}: {error}."
+            ) from None
+    return packer.finish(torch.randint(2**62, (len(images),)).numpy() if keys is None else keys)
+
+
+def _decoded(image: ImageLike, values: ValueMap | None, side: int) -> Decoded:
+    if isinstance(image, Image.Image):
+        is_deep = image.mode.startswith(("I", "F"))
+        if values == AS_A_VIEWER or (values is None and not is_deep):
+            return prepare(image.copy(), side)
+        return from_raster(from_pillow(image), values, side)
+    if isinstance(image, np.ndarray):
+        return from_raster(from_array(image), values, side)
+    return decode_as(read_file(fspath(image)), values, side)[0]
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """A Pillow image, an array or a file -> (channels, S, S), as the weights say.
+
+    With a `crop`, it is exactly what scoring and embedding prepare with that --crop.
+    """
+
+    preprocessing: Preprocessing
+
+    def __call__(self, image: ImageLike, crop: Crop | None = None) -> Tensor:
+        if crop not in (None, *get_args(Crop)):
+            raise UserError(f"crop is {crop!r}; it must be 'whole' or 'centre'.")
+        preprocessing = self.preprocessing if crop is None else self.preprocessing.with_crop(crop)
+        batch = pack_images([image], canvas_for(preprocessing.image_size), [0], preprocessing)
+        return CentreView(preprocessing)(batch)[0].contiguous()

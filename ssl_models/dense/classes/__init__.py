@@ -1,0 +1,1 @@
+"""The classes of a dense task, with their names, numbers and colours."""

@@ -1,0 +1,1 @@
+"""The work of evaluate_multitask.py."""

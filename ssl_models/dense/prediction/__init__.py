@@ -1,0 +1,1 @@
+"""The work of predict_multitask.py."""

@@ -1,0 +1,1 @@
+"""The work of find_duplicates.py for images."""

@@ -1,0 +1,1 @@
+"""The work of embed_images.py, and the folder that it writes."""

@@ -1,0 +1,1 @@
+"""The protocols of evaluate_backbone.py."""

@@ -1,1 +1,0 @@
-"""The work of evaluate_multitask and predict_multitask."""

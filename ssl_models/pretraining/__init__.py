@@ -1,0 +1,1 @@
+"""What a script needs to pretrain a backbone on images."""

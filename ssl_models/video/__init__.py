@@ -1,0 +1,1 @@
+"""Videos as frame features: their extraction, their store, search and duplicates."""

@@ -1,0 +1,1 @@
+"""Which videos are related, as benchmarks and users state it."""

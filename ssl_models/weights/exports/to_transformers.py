@@ -1,0 +1,88 @@
+"""A folder for `AutoModel` and `AutoImageProcessor`: one of transformers' own networks, else its timm wrapper."""
+
+import json
+from typing import Any
+
+import safetensors.torch
+from PIL import Image
+from torch import Tensor
+
+from ssl_models.weights.card import model_card
+from ssl_models.weights.exports.export import Export, Trained
+from ssl_models.weights.exports.resnets import RESNETS, ResNet
+from ssl_models.weights.exports.to_timm import timm_files
+from ssl_models.weights.exports.vits import as_transformers_vit
+from ssl_models.weights.files import FILE_NAME
+from ssl_models.weights.names import TRANSFORMERS_NAMES, renamed
+
+_IMPORTS = "import torch\nfrom transformers import AutoImageProcessor, AutoModel"
+_NATIVE = """
+model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
+inputs = processor(rgb, do_resize=False, do_center_crop=False, return_tensors="pt")  # This one has the size already.
+with torch.no_grad():
+    features = model(**inputs).last_hidden_state
+"""
+_WRAPPED = """
+model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
+config = processor.data_config  # processor(image) also resizes.
+inputs = (torch.from_numpy(rgb) / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])
+with torch.no_grad():
+    features = model(inputs.permute(2, 0, 1)[None]).last_hidden_state
+"""
+
+
+def to_transformers(trained: Trained) -> Export:
+    if trained.description.backbone.is_users_own:
+        raise trained.refuse("transformers", "it is a network of your own, which that library cannot build")
+    size = trained.description.preprocessing.image_size
+    if (native := _as_resnet(trained) or as_transformers_vit(trained)) is None:
+        return Export(
+            files=timm_files(trained, "transformers"),
+            needs=("transformers", "timm"),
+            imports=_IMPORTS,
+            code=_WRAPPED,
+            size=size,
+            notes=["This backbone is none of transformers' own ResNets and ViTs, so it opens it through timm."],
+        )
+    config, tensors = native
+    files = {
+        FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"}),
+        "config.json": json.dumps(config, indent=2).encode(),
+        "preprocessor_config.json": json.dumps(_processor(trained), indent=2).encode(),
+        "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),
+    }
+    notes = ["It has no pooler, so use `last_hidden_state[:, 0]` and not `pooler_output`."] * (
+        config["model_type"] == "vit"
+    )
+    return Export(files=files, needs=("transformers",), imports=_IMPORTS, code=_NATIVE, size=size, notes=notes)
+
+
+def _as_resnet(trained: Trained) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+    spec, form = trained.description.backbone, RESNETS.get(trained.description.backbone.name)
+    if form is None or form != ResNet(form.depth, scale=form.scale):
+        return None
+    if spec.small_stem or spec.arguments or spec.output_stride not in (None, 32):
+        return None
+    config = {
+        "model_type": "resnet",
+        "architectures": ["ResNetModel"],
+        "layer_type": "bottleneck" if form.bottleneck else "basic",
+        "embedding_size": 64 * form.scale,
+        "depths": form.blocks,
+        "hidden_sizes": form.widths,
+        "downsample_in_bottleneck": False,
+    }
+    return config, renamed(trained.tensors, TRANSFORMERS_NAMES)
+
+
+def _processor(trained: Trained) -> dict[str, Any]:
+    preprocessing, (mean, std) = trained.description.preprocessing, trained.mean_and_std()
+    side = int(preprocessing.image_size / preprocessing.crop_share)
+    return {
+        "image_processor_type": "BitImageProcessor",  # The plain one that resizes and then crops the centre.
+        "size": {"height": side, "width": side} if preprocessing.crop_mode == "squash" else {"shortest_edge": side},
+        "resample": Image.Resampling[preprocessing.interpolation.upper()].value,
+        "crop_size": {"height": preprocessing.image_size, "width": preprocessing.image_size},
+        "image_mean": mean,
+        "image_std": std,
+    }
