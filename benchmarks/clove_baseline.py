@@ -15,9 +15,9 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import functional
 
+from ssl_models.core.settings.pretraining import MultiCropConfig
 from ssl_models.methods.clove.build import build_clove
 from ssl_models.methods.clove.config import CloveConfig
-from ssl_models.pretraining.config import MultiCropConfig
 
 
 class PillowViews:

@@ -12,11 +12,11 @@ import numpy as np
 import psutil
 import torch
 
+from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.images import Images
 from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.loading.training_data import open_training_data
-from ssl_models.pretraining.config import MonitorConfig, PretrainingDataConfig
 
 FILES, PATHS = 100_000, 1_000_000
 

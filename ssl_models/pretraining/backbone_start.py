@@ -13,12 +13,12 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import PreprocessingName, ValueMap
 from ssl_models.core.settings.fields import filled, flag, flatten
 from ssl_models.core.settings.optimizer import PretrainingOptimizerConfig
+from ssl_models.core.settings.pretraining import PretrainingConfig, ViewChangesConfig
 from ssl_models.data.loading.training_data import open_training_data
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.data.splits.identities import PairRule
 from ssl_models.nn.blocks import find_blocks
 from ssl_models.nn.frozen import freeze, freeze_before, freeze_statistics, has_batch_norm
-from ssl_models.pretraining.config import PretrainingConfig, ViewChangesConfig
 from ssl_models.training.earlier_run import stored_identity
 from ssl_models.weights import start
 from ssl_models.weights.files import ModelMetadata

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ssl_models.backbones.features import features
 from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.pretraining import MonitorConfig
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
@@ -24,7 +25,6 @@ from ssl_models.evaluation.passes import Passes, evaluating
 from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
 from ssl_models.nn.cells import locate_cells, same_place
-from ssl_models.pretraining.config import MonitorConfig
 from ssl_models.training.monitor import Monitor, Record, Records, Scores, Verdict, changes, verdict_on
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,5 @@
-"""The mechanics of a run, which no method needs to repeat."""
+"""What a training script is made of. The names in `__init__.pyi` are public, and are imported on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

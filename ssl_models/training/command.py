@@ -20,6 +20,7 @@ from ssl_models.core.console import is_main_process, printable, showing_messages
 from ssl_models.core.current_file import worker_died
 from ssl_models.core.errors import DoesNotFit, UserError, is_out_of_memory
 from ssl_models.core.outputs import OUTPUT_SETTINGS, refuse_url
+from ssl_models.core.settings.command_line import parse_config
 from ssl_models.core.settings.fields import flag, flatten
 from ssl_models.core.settings.training import TrainingConfig
 from ssl_models.core.signals import Stopped, stop_request
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 C = TypeVar("C")
 R = TypeVar("R")
+T = TypeVar("T", bound=TrainingConfig)
 
 _SMALLER = (
     "Add --activation-checkpointing, or lower --max-batch-per-device, which keeps the batch size and accumulates its "
@@ -52,6 +54,20 @@ class TrainingResult:
     weights_step: int | None = None
     """The step of the weights in `output_dir`. After "worse" or "collapsed" they are the best that the run scored, and
     0 means those that it began with."""
+
+
+def run_script(
+    main: Callable[[T], object], config_class: type[T], recipes: Path | None, description: str | None
+) -> None:
+    """Parse the command line into a `config_class`, and run a training script's `main` on it.
+
+    Args:
+        main: Trains, and returns what `Run.finish` does.
+        config_class: A subclass of `TrainingConfig`. Each of its settings is a flag.
+        recipes: The folder of the YAML files that `--config` can name.
+        description: The top of `--help`.
+    """
+    run_command(main, lambda: parse_config(config_class, sys.argv[1:], recipes, description or ""))
 
 
 def run_command(main: Callable[[C], object], parse: Callable[[], C], resumable: bool = True) -> None:

@@ -29,6 +29,17 @@ from ssl_models.training.gradient_exchange import (
 log = logging.getLogger(__name__)
 
 
+class _Dispatcher(nn.Module):
+    """Reaches any method of a model through `forward`, which alone DDP, autocast and the compiler wrap."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, method: str = "forward") -> Any:
+        return getattr(self.model, method)(*inputs)
+
+
 def prepare_for_training(
     accelerator: Accelerator, model: nn.Module, config: RunConfig, accumulation_steps: int
 ) -> nn.Module:
@@ -51,7 +62,7 @@ def prepare_for_training(
             raise UserError("--activation-checkpointing finds no trained blocks in this network. Leave it out.")
         for block in blocks:
             recompute_in_backward(block)
-    prepared = prepare_model(model, accelerator, accumulation_steps, config.activation_checkpointing)
+    prepared = prepare_model(_Dispatcher(model), accelerator, accumulation_steps, config.activation_checkpointing)
     if needs_ordered_average(config, accelerator.device.type == "cpu", processes):
         prepared.register_comm_hook(config.gradient_compression, ordered_average)
     return prepared
@@ -202,7 +213,7 @@ class Updater:
         replays = first.requires_grad
         features = torch.cat([first.detach(), *later]).requires_grad_(replays)
         with self._exchanging(not replays):
-            outputs = self.forward(features, stage="loss")
+            outputs = self.forward(features, method="loss")
             scaler = self.accelerator.scaler
             loss = outputs["loss"] if scaler is None else scaler.scale(outputs["loss"])
             if not replays:
@@ -213,7 +224,7 @@ class Updater:
 
     def _embed(self, micro_batches: Sequence[Callable[[], tuple[Any, ...]]], index: int) -> Tensor:
         torch.manual_seed(hash_keys(self._seed, index)[0])
-        return self.forward(*micro_batches[index](), stage="embed")["features"]
+        return self.forward(*micro_batches[index](), method="embed")
 
     def forward_again(self, micro_batches: Sequence[Callable[[], tuple[Any, ...]]]) -> dict[str, Tensor]:
         """The scalars for the inputs of the last `backward_whole`, with its random draws. No statistics change."""
@@ -229,7 +240,7 @@ class Updater:
                 features = torch.cat(
                     [self._embed(micro_batches, index).detach() for index in range(len(micro_batches))]
                 )
-                outputs = self.forward(features.requires_grad_(self._is_compiled), stage="loss")
+                outputs = self.forward(features.requires_grad_(self._is_compiled), method="loss")
         self._buffers.restore()
         return {name: value.detach() for name, value in outputs.items()}
 
@@ -246,7 +257,7 @@ class Updater:
             # DDP exchanges once every parameter has had a gradient in this pass, so the head's arrive only now.
             torch.autograd.backward([embed(len(shares) - 1), *head], [shares[-1], *head.values()])
 
-    def forward(self, *inputs: Any, **options: Any) -> dict[str, Tensor]:
+    def forward(self, *inputs: Any, **options: Any) -> Any:
         return self.prepared(*inputs, **options)
 
     def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:

@@ -124,7 +124,7 @@ class Probe:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         main = os.getpid()
-        for module in ("data.images", "methods.tca.extraction.decoding"):
+        for module in ("data.images", "video.extraction.decoding"):
             import_module(f"ssl_models.{module}").set_current_file = take
 
     def fail_the_teachers_reads(self, passes):

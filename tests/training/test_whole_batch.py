@@ -29,8 +29,8 @@ def test_with_dropout_and_batch_norm(count):
     features = []
     for index, part in enumerate(parts):
         torch.manual_seed(hash_keys(7, index)[0])
-        features.append(plain(part, stage="embed")["features"])
-    plain(torch.cat(features), stage="loss")["loss"].backward()
+        features.append(plain.embed(part))
+    plain.loss(torch.cat(features))["loss"].backward()
     assert_close(*([x.grad for x in network.parameters()] for network in (model, plain)), rtol=0, atol=1e-12)
     assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-12)
     assert (backbone[1].num_batches_tracked, model.projector[1].num_batches_tracked) == (2 * count, 2)
@@ -44,9 +44,9 @@ def test_inductor_replays_the_same_dropout():
         nn.Sequential(nn.Linear(5, 64), nn.Dropout(0.5)), 64, BarlowTwinsModelConfig(projector_widths=(9,))
     )
     updater = Updater(Accelerator(cpu=True), model, torch.optim.SGD(model.parameters()), RunConfig(), 3)
-    compiled, seen = torch.compile(model), []
+    compiled, seen = torch.compile(updater.prepared), []
     updater.prepared = lambda *inputs, **options: seen.append(compiled(*inputs, **options)) or seen[-1]
     updater.backward_whole([lambda: (torch.ones(8, 5),)] * 3)
-    second, third, first, _, *replayed = (outputs.get("features") for outputs in seen)
+    second, third, first, _, *replayed = seen
     assert_close(replayed, [second, third], rtol=0, atol=0)
     assert not torch.equal(first, second)

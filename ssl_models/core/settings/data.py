@@ -9,6 +9,7 @@ from ssl_models.core.settings.fields import FREE, require_range
 from ssl_models.core.settings.pixels import PixelsConfig
 
 DEMO_DATA = "builtin:digits"
+DEMO_SHAPES = "builtin:shapes"
 
 
 def is_demo(location: str | None) -> bool:

@@ -13,11 +13,11 @@ from torchvision.utils import make_grid
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing, canvas_for
 from ssl_models.core.randomness import Purpose, permutation
+from ssl_models.core.settings.pretraining import AugmentationConfig
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.views.random_views import CentreView, RandomViews, two_views
-from ssl_models.pretraining.config import AugmentationConfig
 
 SIDE = 128
 _ROWS, _MOST_CHANNELS = 8, 16

@@ -15,6 +15,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.core.settings.data import DEMO_DATA, DataConfig, SourceConfig
+from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.loading.device_jpeg import JpegReader
@@ -28,7 +29,6 @@ from ssl_models.data.splits.division import Division, divide
 from ssl_models.data.splits.fingerprints import fingerprint
 from ssl_models.data.splits.holdout import FOR_PRETRAINING, HoldOut, choose_groups, choose_identities
 from ssl_models.data.splits.identities import IdentityPairs, PairRule, has_company, require_identities
-from ssl_models.pretraining.config import MonitorConfig, PretrainingDataConfig
 
 if TYPE_CHECKING:
     from ssl_models.data.sources.streams import Stream

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.core.settings.pretraining import MultiCropConfig, ViewChangesConfig
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.pixels.levels import in_0_to_255
 from ssl_models.data.views import colour, geometry
-from ssl_models.pretraining.config import MultiCropConfig, ViewChangesConfig
 
 _DRAWS = (geometry.CROP_DRAWS, 5, 4, 4, 1)  # crop, five chances, jitter amounts, jitter order, blur sigma
 _FIRST_LATER_DRAW = FIRST_OWN_DRAW // 2

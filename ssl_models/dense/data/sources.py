@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.data import DEMO_SHAPES, DataConfig
 from ssl_models.data.images import Images, JoinedStore, plain_images
 from ssl_models.data.index import WHOLE
 from ssl_models.data.loading.loader import load_batches
@@ -32,7 +32,6 @@ from ssl_models.dense.data.dense_images import DenseImages, LabelFiles
 from ssl_models.dense.data.reader import Cropping, DenseReader
 from ssl_models.dense.labels.index import LabelSource, masks_of, open_labelled
 from ssl_models.dense.tasks import BENCHMARKS, MASK_KINDS, Task, kind_of, parse_tasks
-from ssl_models.methods.multitask.config import DEMO_SHAPES
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from torchvision.transforms.functional import to_pil_image
 from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.errors import UserError
-from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.data import DEMO_SHAPES, DataConfig
 from ssl_models.core.settings.fields import refuse_unused
 from ssl_models.data.formats.photos import ARRAY_SUFFIXES, SUFFIXES, BrokenImage
 from ssl_models.data.images import Images, plain_images
@@ -38,7 +38,6 @@ from ssl_models.dense.prediction.folder import OVERLAYS, PICTURE_SIDE, PICTURES,
 from ssl_models.dense.prediction.stitching import stitch
 from ssl_models.dense.scores.maps import as_map
 from ssl_models.dense.tasks import MASK_KINDS, Task, parse_tasks
-from ssl_models.methods.multitask.config import DEMO_SHAPES
 from ssl_models.methods.multitask.loading import open_multitask_network, tile_scale
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.training.hardware import cores_per_process

@@ -11,7 +11,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import PreprocessingName
 from ssl_models.core.settings.fields import UNUSED, filled, flag, require_range
 from ssl_models.core.settings.optimizer import ADAPTIVE, Grouping, PretrainingOptimizerConfig
-from ssl_models.pretraining.config import (
+from ssl_models.core.settings.pretraining import (
     AugmentationConfig,
     MonitorConfig,
     PretrainingConfig,

@@ -1,6 +1,6 @@
 """The Barlow Twins network."""
 
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -38,16 +38,13 @@ class BarlowTwins(nn.Module):
                 part.training = False
         return self
 
-    def forward(self, inputs: Tensor, stage: Literal["both", "embed", "loss"] = "both") -> dict[str, Tensor]:
-        """The loss and its terms; see `correlation_loss`. In eval mode it covers this process's batch alone.
+    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        return self.loss(self.embed(inputs))
 
-        Args:
-            inputs: (2 * B, 3, S, S): the first twins, then the second. Each half is one batch for BatchNorm.
-            stage: "embed" stops at the backbone's "features", (B, 2, width), and "loss" takes them as `inputs`.
-        """
-        features = inputs if stage == "loss" else torch.stack([self.backbone(half) for half in inputs.chunk(2)], dim=1)
-        if stage == "embed":
-            return {"features": features}
+    def embed(self, views: Tensor) -> Tensor:
+        return torch.stack([self.backbone(half) for half in views.chunk(2)], dim=1)
+
+    def loss(self, features: Tensor) -> dict[str, Tensor]:
         embeddings = [at_least_float32(self.projector(twins)) for twins in features.unbind(1)]
         first, second = map(self.bn if self.training else standardize, embeddings)
         return correlation_loss(first, second, self.config.off_diagonal_weight, process_count() if self.training else 1)

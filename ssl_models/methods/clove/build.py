@@ -6,12 +6,12 @@ from timm.layers import DropPath
 
 from ssl_models.backbones.building import BackboneSpec
 from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.pretraining import MultiCropConfig
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.data.views.random_views import RandomViews, two_views
 from ssl_models.methods.clove.config import METHOD, CloveConfig
 from ssl_models.methods.clove.model import Clove
 from ssl_models.pretraining.backbone_start import BackboneStart
-from ssl_models.pretraining.config import MultiCropConfig
 from ssl_models.weights.files import ModelMetadata
 
 _CITATION = (

@@ -7,7 +7,7 @@ from typing import Literal
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import refuse_unused, require_range
 from ssl_models.core.settings.optimizer import CosineOptimizerConfig
-from ssl_models.pretraining.config import MultiCropConfig, PretrainingConfig
+from ssl_models.core.settings.pretraining import MultiCropConfig, PretrainingConfig
 
 METHOD = "CLoVE"
 RECIPES = Path(__file__).parent / "recipes"

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from ssl_models.core.settings.fields import require_range
 from ssl_models.core.settings.optimizer import AdamwOptimizerConfig
+from ssl_models.core.settings.pretraining import MultiCropConfig, PretrainingConfig
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.pretraining.config import MultiCropConfig, PretrainingConfig
 
 RECIPES = Path(__file__).with_name("recipes")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -90,12 +90,10 @@ class Dinov2(nn.Module):
         trained = [pair for pair in zip(teacher, student, strict=True) if pair[1].requires_grad]
         move_towards([x for x, _ in trained], [x for _, x in trained], applied.to(teacher[0].dtype) * (1 - momentum))
 
-    def forward(self, inputs: Any, stage: Literal["both", "embed", "loss"] = "both") -> dict[str, Tensor]:
-        """`inputs` are `Views`. The stages are those of `backward_whole`, as KoLeo needs the whole batch."""
-        tokens = inputs if stage == "loss" else self._embed(inputs)
-        return {"features": tokens} if stage == "embed" else self._losses(tokens)
+    def forward(self, views: Views) -> dict[str, Tensor]:
+        return self.loss(self.embed(views))
 
-    def _embed(self, views: Views) -> Tensor:
+    def embed(self, views: Views) -> Tensor:
         """(B, rows, D + 1). For the teacher and then the student, the rows are its views and the scored patches.
 
         The last column says whether a row counts.
@@ -116,7 +114,7 @@ class Dinov2(nn.Module):
                 parts.append(torch.cat([scored, masks.counts[..., None].to(scored.dtype)], dim=2))
         return at_least_float32(torch.cat(parts, dim=1))
 
-    def _losses(self, tokens: Tensor) -> dict[str, Tensor]:
+    def loss(self, tokens: Tensor) -> dict[str, Tensor]:
         taught_rows = (tokens.shape[1] - self.views + 2) // 2
         taught, counts = tokens[:, :taught_rows, :-1].detach(), tokens[:, :taught_rows, -1].detach()
         own, processes = tokens[:, taught_rows:, :-1], process_count()

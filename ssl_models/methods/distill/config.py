@@ -10,8 +10,8 @@ import tyro
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import UNUSED, flag, refuse_unused, require_range
 from ssl_models.core.settings.optimizer import AdamwOptimizerConfig
+from ssl_models.core.settings.pretraining import PretrainingConfig, ViewChangesConfig
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.pretraining.config import PretrainingConfig, ViewChangesConfig
 
 RECIPES = Path(__file__).with_name("recipes")
 

@@ -14,6 +14,7 @@ from ssl_models.core.console import quietly
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.randomness import Purpose, permutation
+from ssl_models.core.settings.data import DEMO_SHAPES
 from ssl_models.core.settings.fields import filled, flag, refuse_unused
 from ssl_models.data.loading.training_data import cached_if_wanted
 from ssl_models.data.pixels.given_values import with_given_reading
@@ -26,7 +27,6 @@ from ssl_models.dense.data.sources import DenseData, choose_tasks, divide_dense,
 from ssl_models.dense.data.survey import check_labels, survey
 from ssl_models.dense.tasks import BENCHMARKS, Task
 from ssl_models.methods.multitask.config import (
-    DEMO_SHAPES,
     ONLY_WITH,
     ArchitectureConfig,
     DenseOptimizerConfig,

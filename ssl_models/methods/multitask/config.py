@@ -8,14 +8,13 @@ from typing import Any, Literal
 import tyro
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.data import DEMO_SHAPES, DataConfig
 from ssl_models.core.settings.fields import FREE, UNUSED, flag, refuse_unused, require_range
 from ssl_models.core.settings.optimizer import BackboneOptimizerConfig, Grouping
 from ssl_models.core.settings.training import BackboneConfig, RunConfig, TrainingConfig
 from ssl_models.methods.multitask.sections import flatten_sections
 from ssl_models.methods.multitask.spec import STRIDE
 
-DEMO_SHAPES = "builtin:shapes"
 METHODS = {"multi_decoder": "Multi-decoder", "pgt": "PGT", "tit": "TIT"}
 RECIPES = Path(__file__).with_name("recipes")
 _OF_THE_ARCHITECTURE = ("prompts", "adapter", "decoder")

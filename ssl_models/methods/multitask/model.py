@@ -102,15 +102,16 @@ class MultiTask(MultiTaskNetwork):
     def class_weights(self) -> dict[str, Tensor]:
         return {name: getattr(self, f"class_weights_{name}") for name in self._weighted}
 
-    def forward(self, *inputs: Any, stage: str | None = None) -> dict[str, Tensor]:
-        """`inputs` are those of `_sums`. The stages are those of `backward_whole`, for a Dice term or FAMO."""
-        sums = inputs[0] if stage == "loss" else self._sums(*inputs)
-        if stage == "embed":
-            return {"features": sums}
+    def forward(self, *inputs: Any) -> dict[str, Tensor]:
+        """Return the scalar "loss" and its terms. `inputs` are those of `embed`."""
+        return self.loss(self.embed(*inputs))
+
+    def loss(self, sums: Tensor) -> dict[str, Tensor]:
+        """Return the scalar "loss" and its terms, from the rows that `embed` gave for a step's micro-batches."""
         with torch.autocast(sums.device.type, enabled=False):
             return self._losses(all_sum(sums.mean(0)) / process_count() if self.needs_whole_batch else sums[0])
 
-    def _sums(self, images: Tensor, labels: Mapping[str, Tensor], counts: Tensor, turns: Tensor) -> Tensor:
+    def embed(self, images: Tensor, labels: Mapping[str, Tensor], counts: Tensor, turns: Tensor) -> Tensor:
         """One row: each task's loss, its labelled pixels, and any `dice_sums`. Their mean over a step is the step's.
 
         `counts` is (T, 2), each task's `count_pixels`, as the mean over all micro-batches of the step.

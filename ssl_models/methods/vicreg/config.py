@@ -6,7 +6,7 @@ from pathlib import Path
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import require_range
 from ssl_models.core.settings.optimizer import CosineOptimizerConfig
-from ssl_models.pretraining.config import AugmentationConfig, PretrainingConfig
+from ssl_models.core.settings.pretraining import AugmentationConfig, PretrainingConfig
 
 RECIPES = Path(__file__).with_name("recipes")
 

@@ -1,7 +1,5 @@
 """The VICReg network."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +17,12 @@ class Vicreg(nn.Module):
         self.config, self.backbone = config, backbone
         self.projector = create_projector([width, *config.projector_widths])
 
-    def forward(self, inputs: Tensor, stage: Literal["both", "embed", "loss"] = "both") -> dict[str, Tensor]:
-        """`inputs` is (2 * B, 3, S, S): the first views, then the second. The stages are those of `backward_whole`."""
-        features = inputs if stage == "loss" else torch.stack([self.backbone(half) for half in inputs.chunk(2)], dim=1)
-        if stage == "embed":
-            return {"features": features}
+    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        return self.loss(self.embed(inputs))
+
+    def embed(self, views: Tensor) -> Tensor:
+        return torch.stack([self.backbone(half) for half in views.chunk(2)], dim=1)
+
+    def loss(self, features: Tensor) -> dict[str, Tensor]:
         first, second = map(self.projector, features.unbind(1))
         return vicreg_loss(first, second, self.config, process_count())

@@ -21,10 +21,10 @@ from support.scripts import module_of, parse
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.loading.training_data import open_training_data
 from ssl_models.data.sources.opening import open_splits
 from ssl_models.methods.multitask.build import open_dense_data
-from ssl_models.pretraining.config import MonitorConfig, PretrainingDataConfig
 
 FILES = [encoded(picture(seed, 8, 8)) for seed in range(48)]
 CHECK = ROOT / "scripts/check_data.py"

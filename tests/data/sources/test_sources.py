@@ -10,9 +10,9 @@ import pytest
 from support.files import encoded, picture, write_images
 
 from ssl_models.core.errors import UserError
+from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.formats.photos import SUFFIXES, BrokenImage
 from ssl_models.data.loading.training_data import open_training_data
-from ssl_models.pretraining.config import MonitorConfig, PretrainingDataConfig
 
 
 def opened(location, **settings):

@@ -16,10 +16,10 @@ from torchvision.transforms import functional
 
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.randomness import hash_keys
+from ssl_models.core.settings.pretraining import MultiCropConfig
 from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.views import colour, geometry
 from ssl_models.data.views.random_views import CentreView, RandomViews, ViewSpec, multi_crop
-from ssl_models.pretraining.config import MultiCropConfig
 
 PIXELS = Preprocessing(image_size=32)
 CROP_ONLY = ViewSpec(size=24, area=(0.1, 1), jitter=0, greyscale=0)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.settings.pretraining import AugmentationConfig
 from ssl_models.data.images import Images, MemoryStore
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.loading.sampler import StepSampler
@@ -18,7 +19,6 @@ from ssl_models.data.splits.identities import IdentityPairs, has_company, sample
 from ssl_models.methods.barlow_twins.config import TwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.views import TwinViews
-from ssl_models.pretraining.config import AugmentationConfig
 
 LABELS = st.lists(st.integers(-1, 6), min_size=1, max_size=40).map(np.array)
 

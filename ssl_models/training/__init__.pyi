@@ -1,0 +1,12 @@
+from .command import TrainingResult as TrainingResult
+from .command import run_script as run_script
+from .compiling import compiled_if_wanted as compiled_if_wanted
+from .compiling import prepare_views as prepare_views
+from .hardware import make_accelerator as make_accelerator
+from .monitor import Monitor as Monitor
+from .optimizers import build_optimizer as build_optimizer
+from .run import Run as Run
+from .schedules import Cosine as Cosine
+from .schedules import cosine_from_zero as cosine_from_zero
+from .schedules import epoch_cosine as epoch_cosine
+from .schedules import warmup_cosine as warmup_cosine
