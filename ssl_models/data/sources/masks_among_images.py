@@ -9,13 +9,18 @@ from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.formats.rasters import read_raster
 from ssl_models.data.images import MISSING
 from ssl_models.data.sources.folders import Listing, suffix
-from ssl_models.data.sources.label_names import below_shared_folder, names_labels, tell_apart
-from ssl_models.dense.labels.pairing import LabelFolders
+from ssl_models.data.sources.label_names import (
+    SAMPLED_STRETCHES,
+    STRETCH_LENGTH,
+    below_shared_folder,
+    names_labels,
+    tell_apart,
+)
+from ssl_models.data.sources.paired_files import PairedFiles
 
-_JPEG = ("jpg", "jpeg")
-_STRETCHES, _STRETCH = 16, 256
-_LOOKED_AT = 8
-_FLAT_SHARE = 0.7
+_JPEG_SUFFIXES = ("jpg", "jpeg")
+_SAMPLED_FILES = 8
+_MIN_FLAT_SHARE = 0.7
 """In a mask, at least this share of the pixels equal their neighbour."""
 
 
@@ -24,41 +29,56 @@ def label_rows(listing: Listing, rows: Sequence[int]) -> set[int]:
     if not _may_hold_labels([listing.paths[row] for row in rows]):
         return set()
     labels: set[int] = set()
+    # A layout that a dense task would refuse is no fault in a job on images: its files just stay images.
     with quietly(), suppress(UserError):
-        found = LabelFolders(listing, sorted(rows, key=listing.paths.__getitem__), None, for_masks=False)
-        for source in found.sources:
+        files = PairedFiles(listing, sorted(rows, key=listing.paths.__getitem__), None, for_masks=False)
+        for source in files.sources:
             with suppress(UserError):
-                matches = (found.labels(split, source, source)[1].tolist() for split in found.splits)
-                paired_rows = [row for of_split in matches for row in of_split if row != MISSING]
-                if paired_rows and _are_labels(listing, source, paired_rows, found.has_image_folder):
-                    labels.update(found.rows_of(source))
+                if _holds_labels(listing, files, source):
+                    labels.update(files.rows_of(source))
     return labels
 
 
 def _may_hold_labels(paths: Sequence[str]) -> bool:
-    """A quick look, which rules out most folders of photos."""
+    """Take a quick look at the names, which rules out most folders of photos."""
     folders = {path.rpartition("/")[0] for path in paths}
-    if any(map(names_labels, {name for folder in folders for name in folder.casefold().split("/")})):
+    folder_names = {name for folder in folders for name in folder.casefold().split("/")}
+    if any(map(names_labels, folder_names)):
         return True
-    for start in range(0, len(paths), max(_STRETCH, len(paths) // _STRETCHES)):
-        stretch = paths[start : start + _STRETCH]
+    step = max(STRETCH_LENGTH, len(paths) // SAMPLED_STRETCHES)
+    for start in range(0, len(paths), step):
+        stretch = paths[start : start + STRETCH_LENGTH]
         if tell_apart(below_shared_folder(stretch), list(map(suffix, stretch))):
             return True
     return False
 
 
-def _are_labels(listing: Listing, source: str, rows: Sequence[int], has_image_folder: bool) -> bool:
-    """A class may be called mask or edge too, and a PNG beside a JPEG may be the same photo."""
-    sample = rows[:: len(rows) // _LOOKED_AT + 1]
-    if names_labels(source) and has_image_folder:
-        return True
-    if any(suffix(listing.paths[row]) in _JPEG for row in sample):
+def _holds_labels(listing: Listing, files: PairedFiles, source: str) -> bool:
+    """Return whether the files of a folder or ending are labels.
+
+    Names alone do not settle it: a class may be called mask or edge too, and a PNG beside a JPEG may be the same photo.
+    """
+    paired_rows = [
+        row for split in files.splits for row in files.label_rows(split, source, source).tolist() if row != MISSING
+    ]
+    if not paired_rows:
         return False
-    return 2 * sum(_is_flat(listing, row) for row in sample) > len(sample)
+    if names_labels(source) and files.has_image_folder:
+        return True
+    sample = paired_rows[:: len(paired_rows) // _SAMPLED_FILES + 1]
+    if any(suffix(listing.paths[row]) in _JPEG_SUFFIXES for row in sample):
+        return False
+    flat_rows = [row for row in sample if _is_flat(listing, row)]
+    return 2 * len(flat_rows) > len(sample)
 
 
 def _is_flat(listing: Listing, row: int) -> bool:
-    with suppress(BrokenImage):
-        values = read_raster(listing.store.read(row)).values
-        return values.shape[1] > 1 and (values[:, 1:] == values[:, :-1]).all(axis=2).mean() >= _FLAT_SHARE
-    return False
+    """Return whether most pixels of a file equal their left neighbour, as in a mask and unlike in a photo."""
+    try:
+        values = read_raster(listing.store.read(row)).values  # (H, W, bands)
+    except BrokenImage:
+        return False
+    if values.shape[1] <= 1:
+        return False
+    equals_neighbour = (values[:, 1:] == values[:, :-1]).all(axis=2)
+    return equals_neighbour.mean() >= _MIN_FLAT_SHARE
