@@ -27,6 +27,10 @@ _EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
     # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
     "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),
     "vit_narrow_patch8": ("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 2}),
+    "vit_narrow_patch8_dinov3": (
+        "vit_small_patch16_dinov3",
+        {"patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 2},
+    ),
     VGGFACE2: ("resnet50", {}),
     FULLY_DILATED: ("resnet50", {"output_stride": 16}),
     **{

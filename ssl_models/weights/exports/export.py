@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.building import check_stride
-from ssl_models.backbones.features import pools_a_map
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.weights.exports.preparing import preparing_code
@@ -28,7 +28,7 @@ class Trained:
 
     def expected(self, images: Tensor) -> list[Tensor]:
         """What an export's `results` must equal."""
-        return [self.backbone.forward_features(images) if pools_a_map(self.backbone) else self.backbone(images)]
+        return [self.backbone.forward_features(images) if adapt(self.backbone).pools_a_map else self.backbone(images)]
 
     def mean_and_std(self, scale: float = 1) -> tuple[list[float], list[float]]:
         preprocessing = self.description.preprocessing

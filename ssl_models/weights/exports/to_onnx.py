@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.building import VGGFACE2
-from ssl_models.backbones.features import pools_a_map
 from ssl_models.core.errors import UserError
 from ssl_models.weights.exports.export import Export, Trained
 
@@ -78,7 +78,7 @@ def onnx_bytes(
 def to_onnx(trained: Trained) -> Export:
     spec = trained.description.backbone
     size = trained.description.preprocessing.image_size
-    has_map = pools_a_map(trained.backbone)
+    has_map = adapt(trained.backbone).pools_a_map
     module = _BothOutputs(trained.backbone) if has_map else trained.backbone
     outputs = ["pooled", "features"] if has_map else ["pooled"]
     # The tracer takes a side of 1 for a constant, so its example is large enough to leave a wider map.

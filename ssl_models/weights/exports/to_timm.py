@@ -2,7 +2,7 @@
 
 import re
 
-from ssl_models.backbones.features import pools_a_map
+from ssl_models.backbones.adapters import adapt
 from ssl_models.weights.delivery import backbone_files
 from ssl_models.weights.exports.export import Export, Trained
 
@@ -40,7 +40,7 @@ def _users_own(trained: Trained) -> Export:
     """timm leaves `pretrained=True` to the registered function, which may ignore it, so the snippet loads the file."""
     name, arguments = trained.description.backbone.timm_arguments()
     mean, std = trained.mean_and_std()
-    forward = "model.forward_features" if pools_a_map(trained.backbone) else "model"
+    forward = "model.forward_features" if adapt(trained.backbone).pools_a_map else "model"
     arguments = {"num_classes": 0, **arguments}
     return Export(
         files=timm_files(trained, "timm"),
