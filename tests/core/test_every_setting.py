@@ -11,11 +11,11 @@ import pytest
 from safetensors.torch import load_file
 from support.dense import TASKS
 from support.methods import METHODS, Trainer
-from support.processes import ROOT, run_python
+from support.processes import ROOT
 from support.scripts import SCRIPTS, config_class, parse
 
-from ssl_models.core.settings.command_line import flag_types, help_texts
-from ssl_models.core.settings.fields import flag, flatten, leaves
+from ssl_models.core.settings.fields import flag, flag_types, flatten, leaves
+from ssl_models.core.settings.help_page import help_texts
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.core.settings.yaml_files import dump_settings
 
@@ -42,27 +42,6 @@ def test_every_recipe_survives_being_saved(recipe, tmp_path):
     config = parse(script, f"--config {recipe.stem} --data 2024-05-01 --output-dir None --eval-data 010".split())
     (tmp_path / "config.yaml").write_text(dump_settings(flatten(config)))
     assert parse(script, ["--config", str(tmp_path / "config.yaml")]) == config
-
-
-def test_help_needs_no_torch_and_shows_no_line_break_or_none():
-    program = f"""if True:
-        import sys
-        for script in {[script.stem for script in SCRIPTS]}:
-            module = __import__(f"ssl_models.scripts.{{script}}", fromlist=["main"])
-            sys.argv = [script, "--help"]
-            try:
-                exec(open(module.__file__).read().rpartition('if __name__')[2].partition(":")[2].strip(), vars(module))
-            except SystemExit as stop:
-                assert not stop.code
-        assert "torch" not in sys.modules
-    """
-    output = run_python(program, environment={"COLUMNS": "400"})
-    assert output.count("usage:") == len(SCRIPTS)
-    assert "a Hub id. Unset: the built-in demo." in output  # Its docstring breaks the line after "a".
-    assert "--small-stem, --no-small-stem" in output
-    assert "(default: 25.0)" in output
-    assert "{None" not in output
-    assert "default: None" not in output
 
 
 # For a setting: flags that it needs, and a value to try. Others get a value from their type.

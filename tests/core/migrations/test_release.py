@@ -38,7 +38,7 @@ def test_every_flag_choice_and_recipe_is_still_there(name, capsys, monkeypatch):
     now = release.settings(script)
     monkeypatch.setenv("COLUMNS", "400")
     with pytest.raises(SystemExit):
-        parse(script, ["--help"])
+        parse(script, ["--help-all"])
     shown = set(re.findall(r"[\w-]+", capsys.readouterr().out))
     for setting, was in released["settings"].items():
         if setting not in REMOVED.get(name, ()):
