@@ -1,30 +1,28 @@
-"""A set of encoded images with random access, whatever holds their bytes."""
+"""A set of encoded images with their labels and groups, whichever store holds their bytes."""
 
 import hashlib
 import logging
 import os
 import re
 import unicodedata
-from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from ssl_models.core.current_file import set_current_file
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.pixels.levels import Decoded, decode_as
+from ssl_models.data.stores import JoinedStore, MemoryStore, PackedBytes, Rows, Store, checksum  # noqa: F401 MOVED
 
 log = logging.getLogger(__name__)
 
-Rows = NDArray[np.int64]
 UNLABELLED = -1
+"""In place of a class, for an image that has no label."""
 MISSING = -1
 """In place of a row, for an image that has no file of labels."""
 ALONE = -1
@@ -32,51 +30,13 @@ ALONE = -1
 LABEL_NAMES = ("label", "identity", "labels", "cls", "class", "fine_label", "target")
 """What tables usually call their column of labels, the likeliest first."""
 NO_LABEL = ("-1", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None")
-"""Beside an empty cell and the word unlabelled: `datasets`' -1, and what pandas reads as missing."""
+"""Cells that stand for no label: the -1 of `datasets`, and what pandas reads as missing."""
+
+_NO_LABEL_IN_ANY_CASE = ("", "unlabeled", "unlabelled")
+_WHOLE_NUMBER_WITH_DECIMALS = re.compile(r"^(-?\d+)[.,]0+$")
 _WORDS = re.compile(r"[^\W\d]{2,}([ -][^\W\d]+)*")
-
-
-def class_name(label: object) -> str | None:
-    """The one rule for every source. None stands for no label, and 3.0 is the class 3."""
-    text = re.sub(r"^(-?\d+)[.,]0+$", r"\1", "" if label is None else unicodedata.normalize("NFC", str(label).strip()))
-    return None if text in NO_LABEL or text.lower() in ("", "unlabeled", "unlabelled") else text
-
-
-class PackedBytes:
-    """Reading a Python list changes reference counts, so each forked worker would end up with its own copy of it."""
-
-    def __init__(self, items: Iterable[bytes]) -> None:
-        self._content, self._ends = bytearray(), array("q", [0])
-        for item in items:
-            self._content += item
-            self._ends.append(len(self._content))
-
-    @classmethod
-    def of_paths(cls, paths: Sequence[str]) -> "PackedBytes":
-        """As from each path's bytes, but in one pass. No path holds a NUL."""
-        packed = cls(())
-        joined = os.fsencode("\0".join([*paths, ""]))
-        ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0)
-        packed._content += joined.replace(b"\0", b"")
-        packed._ends.frombytes((ends - np.arange(len(ends))).astype(np.int64).tobytes())
-        return packed
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> bytes:
-        return bytes(memoryview(self._content)[self._ends[index] : self._ends[index + 1]])
-
-
-class Store(Protocol):
-    """Files by row number. It must survive a fork, and hold no Python object for each row."""
-
-    def read(self, row: int) -> bytes:
-        """Raises `BrokenImage`."""
-
-    def name(self, row: int) -> str: ...
-
-    def byte_sizes(self, rows: Rows) -> Rows: ...
+"""Class names whose letter case does not matter. It does in single letters, and in codes with digits."""
+_MAX_SHARE_OF_MEMORY = 0.8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -87,170 +47,152 @@ class Groups:
     """For each image, an index into `names`, or ALONE."""
     names: Sequence[str]
     kind: str
-    """What they are, for messages."""
+    """What the groups are, such as "DICOM patients", for messages."""
     are_given: bool
-    """Whether a column or --name-pattern says so. Then they are not looked for anywhere else."""
-
-
-def _one_spelling(names: Iterable[str]) -> dict[str, str]:
-    """Map words that differ only in letter case to one of them. Single letters and codes with digits stay apart."""
-    first: dict[str, str] = {}
-    return {
-        name: first.setdefault(name.casefold(), name) if _WORDS.fullmatch(name) else name
-        for name in sorted(names, reverse=True)
-    }
+    """Whether they come from a column or from --name-pattern. Then they are not looked for anywhere else."""
 
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """Some rows of a store, with their labels."""
+    """Some rows of a store, with their labels. Methods take an `index` from 0 to `len(images) - 1`, never a row."""
 
     store: Store
     rows: Rows
+    """Where the store has each image."""
     labels: Rows
-    """Indices into `classes`, or UNLABELLED."""
+    """For each image, an index into `classes`, or UNLABELLED."""
     classes: Sequence[str]
     folders: Sequence[str] = field(default=(), kw_only=True)
-    """The names of the innermost folders that hold them all, below that of their split."""
+    """The names of the innermost folders that hold all the images, below the folder of their split."""
     values: ValueMap | None = field(default=None, kw_only=True)
-    """How they are decoded. None reads them as 8-bit photos."""
+    """The mapping by which the images are decoded. None reads them as 8-bit photos."""
     groups: Groups | None = field(default=None, kw_only=True)
 
     @classmethod
     def with_class_names(
         cls, store: Store, rows: Rows, names: Sequence[str | None], declared: Collection[str] = ()
     ) -> "Images":
-        """A `declared` name is a class, whatever it says."""
-        meant = {name: name if name in declared else class_name(name) for name in set(names)}
-        if words := sorted(name for name, own in meant.items() if name and own is None and name[0] != "-"):
-            log.info(f"Images that are labelled {' or '.join(words)} count as having no label.")
-        spelling = _one_spelling({name for name in meant.values() if name is not None and name not in declared})
-        meant = {name: spelling.get(meaning or "", meaning) for name, meaning in meant.items()}
-        classes = sorted({name for name in meant.values() if name is not None})
-        place: dict[str | None, int] = {None: UNLABELLED, **{name: i for i, name in enumerate(classes)}}
-        index = {name: place[own] for name, own in meant.items()}
-        return cls(store, rows, np.array([index[name] for name in names], np.int64), classes)
+        """Return images whose classes are numbered in sorted order.
+
+        Args:
+            store: Holds the images.
+            rows: Where it has each one.
+            names: Each image's label, as its source spells it.
+            declared: Labels that are classes whatever they say, such as "None".
+        """
+        class_of = _classes_by_label(set(names), declared)
+        classes = sorted({name for name in class_of.values() if name is not None})
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+        numbers[None] = UNLABELLED
+        number_of = {label: numbers[name] for label, name in class_of.items()}
+        labels = np.array([number_of[label] for label in names], np.int64)
+        return cls(store, rows, labels, classes)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, index: int) -> bytes:
+        """Return an image's encoded bytes, or raise `BrokenImage`."""
         set_current_file(self.name(index))
         return self.store.read(int(self.rows[index]))
 
     def name(self, index: int) -> str:
+        """Return the name by which messages and outputs refer to an image."""
         return self.store.name(int(self.rows[index]))
 
     def decode(self, index: int, longest: int, exact: bool = False) -> tuple[Decoded, tuple[int, int]]:
+        """Return an image with no side above `longest`, and its width and height before it was shrunk."""
         return decode_as(self.read(index), self.values, longest, exact)
 
     def read_as(self, values: ValueMap | None) -> Self:
+        """Return the same images, to be decoded by this mapping."""
         return replace(self, values=values)
 
     def checksum(self, index: int) -> str:
-        """Of a file's bytes; empty if it has none or cannot be read."""
-        with suppress(BrokenImage):
+        """Return the checksum of an image's bytes, or "" if it has none or cannot be read."""
+        try:
             return checksum(self.read(index))
-        return ""
+        except BrokenImage:
+            return ""
 
     def take(self, indices: Rows) -> Self:
-        groups = None if self.groups is None else replace(self.groups, codes=self.groups.codes[indices])
+        """Return the images at these indices. The classes keep their numbers."""
+        groups = self.groups
+        if groups is not None:
+            groups = replace(groups, codes=groups.codes[indices])
         return replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups)
 
     def only(self, indices: Rows) -> "Images":
-        """As `take`, and without the classes that no image has any more."""
-        taken = self.take(indices)
-        classes = [self.classes[label] for label in np.unique(taken.labels) if label != UNLABELLED]
-        return replace(taken, labels=taken.labels_in(classes), classes=classes)
+        """Return the images at these indices, without the classes that none of them has."""
+        subset = self.take(indices)
+        classes = [self.classes[label] for label in np.unique(subset.labels) if label != UNLABELLED]
+        return replace(subset, labels=subset.labels_in(classes), classes=classes)
 
     def labels_in(self, classes: Sequence[str]) -> Rows:
-        """The labels as indices into another set's classes. Those it lacks are UNLABELLED.
-
-        Images of only one class have it in their `folders`.
-        """
-        index = {name: i for i, name in enumerate(classes)}
-        if index.keys().isdisjoint(self.classes) and (sole := [index[x] for x in self.folders if x in index]):
-            return np.full(len(self), sole[0])
-        any_case = {name.casefold(): i for name, i in index.items() if _WORDS.fullmatch(name)}
-        places = [index.get(name, any_case.get(name.casefold(), UNLABELLED)) for name in self.classes]
-        return np.array([*places, UNLABELLED])[self.labels]
+        """Return the labels as indices into another set's `classes`, with UNLABELLED for a class that it lacks."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        if numbers.keys().isdisjoint(self.classes):
+            # Images of only one class have its name among their `folders`.
+            for folder in self.folders:
+                if folder in numbers:
+                    return np.full(len(self), numbers[folder])
+        in_any_case = {name.casefold(): number for name, number in numbers.items() if _WORDS.fullmatch(name)}
+        new_labels = [numbers.get(name, in_any_case.get(name.casefold(), UNLABELLED)) for name in self.classes]
+        # UNLABELLED is -1, and so picks the last entry.
+        return np.array([*new_labels, UNLABELLED])[self.labels]
 
     def names_digest(self) -> str:
+        """Return a hash of all the images' names, in their order."""
         digest = hashlib.sha256()
         for index in range(len(self)):
             digest.update(os.fsencode(self.name(index)) + b"\0")
         return digest.hexdigest()
 
     def in_memory(self, copies: int) -> Self:
-        """The same images, read once. `copies` processes on this machine do the same."""
-        needed, total = int(self.store.byte_sizes(self.rows).sum()) * copies, psutil.virtual_memory().total
-        if needed > total * 0.8:
+        """Return the same images, read into memory. `copies` is how many processes on this machine do the same."""
+        needed_bytes = int(self.store.byte_sizes(self.rows).sum()) * copies
+        total_bytes = psutil.virtual_memory().total
+        if needed_bytes > total_bytes * _MAX_SHARE_OF_MEMORY:
             raise UserError(
-                f"--cache-in-memory needs {needed / 2**30:.1f} GiB for {copies} process(es), and this machine has "
-                f"{total / 2**30:.1f} GiB. Leave it out."
+                f"--cache-in-memory needs {needed_bytes / 2**30:.1f} GiB for {copies} process(es), and this machine "
+                f"has {total_bytes / 2**30:.1f} GiB. Leave it out."
             )
-        store = MemoryStore(map(self.name, range(len(self))), self.read)
-        return replace(self, store=store, rows=np.arange(len(self)))
-
-
-def checksum(content: bytes) -> str:
-    return hashlib.sha1(content, usedforsecurity=False).hexdigest()[:16] if content else ""
+        names = map(self.name, range(len(self)))
+        return replace(self, store=MemoryStore(names, self.read), rows=np.arange(len(self)))
 
 
 def plain_images(store: Store, rows: Rows) -> Images:
+    """Return these rows of a store as images without labels."""
     return Images(store, rows, np.full(len(rows), UNLABELLED), [])
 
 
-class JoinedStore:
-    """Several sets of images, end to end. With an `order`, row n is the one at the place `order[n]` among them."""
-
-    def __init__(self, parts: Sequence[Images], order: Rows | None = None) -> None:
-        self._parts = parts
-        self._starts = np.cumsum([0, *map(len, parts)])
-        self._order = np.arange(self._starts[-1]) if order is None else order
-
-    def _locate(self, row: int) -> tuple[Images, int]:
-        place = int(self._order[row])
-        part = int(self._starts.searchsorted(place, side="right")) - 1
-        return self._parts[part], place - self._starts[part]
-
-    def read(self, row: int) -> bytes:
-        return Images.read(*self._locate(row))
-
-    def name(self, row: int) -> str:
-        return Images.name(*self._locate(row))
-
-    def byte_sizes(self, rows: Rows) -> Rows:
-        places, sizes = self._order[rows], np.zeros(len(rows), np.int64)
-        for part, start in zip(self._parts, self._starts, strict=False):
-            is_inside = (start <= places) & (places < start + len(part))
-            if is_inside.any():
-                sizes[is_inside] = part.store.byte_sizes(part.rows[places[is_inside] - start])
-        return sizes
+def class_name(label: object) -> str | None:
+    """Return the class that a label stands for, or None for no label. Every source follows this one rule."""
+    if label is None:
+        return None
+    text = unicodedata.normalize("NFC", str(label).strip())
+    text = _WHOLE_NUMBER_WITH_DECIMALS.sub(r"\1", text)  # 3.0 is the class 3.
+    if text in NO_LABEL or text.lower() in _NO_LABEL_IN_ANY_CASE:
+        return None
+    return text
 
 
-class MemoryStore:
-    """Holds what `read` gives for each of `names`."""
+def _classes_by_label(labels: Collection[str | None], declared: Collection[str]) -> dict[str | None, str | None]:
+    """Return the class of each distinct label, or None where it stands for no label."""
+    class_of = {label: label if label in declared else class_name(label) for label in labels}
+    # An empty cell and a -1 surprise nobody, but a word such as "None" may have been meant as a class.
+    ignored_words = sorted(label for label, name in class_of.items() if label and name is None and label[0] != "-")
+    if ignored_words:
+        log.info(f"Images that are labelled {' or '.join(ignored_words)} count as having no label.")
+    spellings = _common_spellings({name for name in class_of.values() if name is not None and name not in declared})
+    return {label: None if name is None else spellings.get(name, name) for label, name in class_of.items()}
 
-    def __init__(self, names: Iterable[str], read: Callable[[int], bytes]) -> None:
-        self._names = PackedBytes(name.encode(errors="surrogateescape") for name in names)
-        self._failures: dict[int, str] = {}
-        self._files = PackedBytes(self._attempt(read, row) for row in range(len(self._names)))
 
-    def _attempt(self, read: Callable[[int], bytes], row: int) -> bytes:
-        try:
-            return read(row)
-        except BrokenImage as error:
-            self._failures[row] = str(error)
-            return b""
-
-    def read(self, row: int) -> bytes:
-        if row in self._failures:
-            raise BrokenImage(self._failures[row])
-        return self._files[row]
-
-    def name(self, row: int) -> str:
-        return self._names[row].decode(errors="surrogateescape")
-
-    def byte_sizes(self, rows: Rows) -> Rows:
-        return np.array([len(self._files[row]) for row in rows], np.int64)
+def _common_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Map words that differ only in letter case to one of them. Single letters and codes with digits are left out."""
+    first_spellings: dict[str, str] = {}
+    spellings = {}
+    for name in sorted(names, reverse=True):
+        if _WORDS.fullmatch(name):
+            spellings[name] = first_spellings.setdefault(name.casefold(), name)
+    return spellings
