@@ -15,8 +15,9 @@ from support.files import picture
 from support.videos import Page
 
 from ssl_models.core.errors import UserError
-from ssl_models.evaluation.duplicates.grouping import comparable, find_image_duplicates, link_similar, open_embeddings
-from ssl_models.evaluation.duplicates.groups import members
+from ssl_models.evaluation.duplicates.grouping import find_image_duplicates, open_embeddings
+from ssl_models.evaluation.duplicates.groups import component_members
+from ssl_models.evaluation.duplicates.proposals import centre_and_reduce, link_similar
 from ssl_models.evaluation.page import page_names
 
 
@@ -127,7 +128,8 @@ def test_images_are_linked_across_blocks_even_where_most_are_copies_of_one():
     rows = F.normalize(torch.randn(2200, 600, generator=torch.Generator().manual_seed(0)) + 0.5)
     rows[2199] = rows[7] + 0.002 * torch.randn(600)
     rows[100:2100] = rows[100] + 0.005 * torch.randn(2000, 600)
-    assert [x.tolist() for x in members(link_similar(comparable(rows), 0.9))] == [[7, 2199], [*range(100, 2100)]]
+    components = component_members(link_similar(centre_and_reduce(rows), 0.9))
+    assert [x.tolist() for x in components] == [[7, 2199], [*range(100, 2100)]]
 
 
 def test_a_page_names_no_folder_of_the_machine():

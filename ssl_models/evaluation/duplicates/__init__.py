@@ -1,1 +1,1 @@
-"""The work of find_duplicates.py for images."""
+"""Finding copies among embedded images, and the groups that find_duplicates.py reports for images and videos."""

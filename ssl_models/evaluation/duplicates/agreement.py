@@ -10,54 +10,77 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+# These are standard deviations in pixels. A picture's detail is the difference between its two blurred versions.
 _FINE_BLUR = 1
 _COARSE_BLUR = 4
-"""Standard deviations in pixels. Detail is what lies between the two."""
+
+# An encoder errs by about a level even in a smooth sky. So a picture is taken to have at least this much detail, in
+# levels, as long as that is no more than this share of its contrast.
 _SMOOTH_DETAIL = 3
 _SMOOTH_SHARE = 0.1
-"""An encoder errs by about a level even in a smooth sky. That passes, as long as it is little beside the contrast."""
+
+_TYPICAL_ERROR_QUANTILE = 0.75
+_ROUNDING = 1
+"""Rounding alone costs up to so many levels."""
 _COLOUR_REDUCTION = 4
-"""Encoders keep colour at a lower resolution."""
+"""Encoders keep colour at a lower resolution, so it is compared at a size reduced by this factor."""
+_NEUTRAL_CHROMA = 128
 
 
 class Tolerance(NamedTuple):
+    """How far two pictures may differ and still agree."""
+
     overall: float
     """The error as a share of the detail, both as root mean squares."""
     local: float
-    """The largest error, as a multiple of the usual one where the picture has detail."""
+    """The largest error, as a multiple of the typical one where the picture has detail."""
     colour: float
     """The largest error of colour, in levels of 255."""
     least_detail: float = 0
-    """A picture with less, such as a black frame, is taken to have this much."""
+    """A picture with less detail, such as a black frame, is taken to have this much."""
 
 
-FOR_IMAGES = Tolerance(overall=0.4, local=5.5, colour=14)
+IMAGE_TOLERANCE = Tolerance(overall=0.4, local=5.5, colour=14)
 
 
 def pictures_agree(first: Image.Image, second: Image.Image, tolerance: Tolerance) -> bool:
-    """For two RGB pictures of one size."""
+    """Return whether two RGB pictures of one size agree, both in colour and in brightness."""
     first = first.convert("YCbCr")
     second = second.convert("YCbCr")
-    colours = [np.asarray(picture.reduce(_COLOUR_REDUCTION), np.float32)[..., 1:] for picture in (first, second)]
-    errors = np.abs(gaussian_filter(colours[0] - colours[1], (1, 1, 0)))
-    saturation = max(root_mean_square(colour - 128) for colour in colours)
-    if errors.max() > tolerance.colour or root_mean_square(errors) > saturation / 2 + 1:
+    if not _colours_agree(_chroma(first), _chroma(second), tolerance):
         return False
-    greys = [np.asarray(picture.getchannel("Y"), np.float32) for picture in (first, second)]
-    return bands_agree(greys[0], greys[1], tolerance)
+    return bands_agree(_luma(first), _luma(second), tolerance)
 
 
 def bands_agree(first: np.ndarray, second: np.ndarray, tolerance: Tolerance) -> bool:
-    """For two (H, W) arrays on a scale of 0 to 255."""
+    """Return whether two (H, W) arrays on a scale of 0 to 255 agree, both overall and at every place."""
     errors = np.abs(gaussian_filter(first - second, _FINE_BLUR))
     detail = np.abs(gaussian_filter(first, _FINE_BLUR) - gaussian_filter(first, _COARSE_BLUR))
-    usual_detail = root_mean_square(detail)
+    typical_detail = _root_mean_square(detail)
     smooth_detail = min(_SMOOTH_DETAIL, _SMOOTH_SHARE * float(first.std()))
-    if root_mean_square(errors) > tolerance.overall * max(usual_detail, smooth_detail, tolerance.least_detail):
+    if _root_mean_square(errors) > tolerance.overall * max(typical_detail, smooth_detail, tolerance.least_detail):
         return False
-    usual_error = np.quantile(errors[detail >= usual_detail / 2], 0.75)
-    return bool(errors.max() <= tolerance.local * (usual_error + 1))  # Rounding alone costs up to a level.
+    has_detail = detail >= typical_detail / 2
+    typical_error = np.quantile(errors[has_detail], _TYPICAL_ERROR_QUANTILE)
+    return bool(errors.max() <= tolerance.local * (typical_error + _ROUNDING))
 
 
-def root_mean_square(values: np.ndarray) -> float:
+def _colours_agree(first: np.ndarray, second: np.ndarray, tolerance: Tolerance) -> bool:
+    """Return whether two (h, w, 2) arrays of chroma agree at every place, and overall for how saturated they are."""
+    errors = np.abs(gaussian_filter(first - second, (_FINE_BLUR, _FINE_BLUR, 0)))
+    if errors.max() > tolerance.colour:
+        return False
+    saturation = max(_root_mean_square(chroma - _NEUTRAL_CHROMA) for chroma in (first, second))
+    return _root_mean_square(errors) <= saturation / 2 + _ROUNDING
+
+
+def _luma(ycbcr: Image.Image) -> np.ndarray:
+    return np.asarray(ycbcr.getchannel("Y"), np.float32)
+
+
+def _chroma(ycbcr: Image.Image) -> np.ndarray:
+    return np.asarray(ycbcr.reduce(_COLOUR_REDUCTION), np.float32)[..., 1:]
+
+
+def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values))))

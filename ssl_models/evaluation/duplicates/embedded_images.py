@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,71 +17,87 @@ from ssl_models.data.images import Images, plain_images
 from ssl_models.data.sources.folders import FileStore, read_file
 from ssl_models.data.sources.opening import every_image, open_source
 from ssl_models.data.sources.scenes import Scene
-from ssl_models.evaluation.embedding.folder import INDEX_FILE
+from ssl_models.evaluation.embedding.shards import INDEX_FILE
 
-_TILE = re.compile(r"(?P<scene>.*), tile (?P<top>\d+)_(?P<left>\d+)", re.DOTALL)
-_ROW = re.compile(r"( \([^()]*\))?, row \d+$")
+_TILE_NAME = re.compile(r"(?P<scene>.*), tile (?P<top>\d+)_(?P<left>\d+)", re.DOTALL)
+_SPLIT_AND_ROW = re.compile(r"( \([^()]*\))?, row \d+$")
+_SCENES_KEPT_OPEN = 2
 
 
 class EmbeddedImages:
+    """Reads the images of a `folder` of embeddings again, by their `names`."""
+
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
-        self._index = json.loads((folder / INDEX_FILE).read_bytes())
+        self._folder_index = json.loads((folder / INDEX_FILE).read_bytes())
         self._names = names
-        self._scene = lru_cache(2)(self._open_scene)
+        self._scene = lru_cache(_SCENES_KEPT_OPEN)(self._open_scene)
 
     def read(self, name: str) -> bytes:
-        """Raises `BrokenImage`."""
+        """Return the encoded bytes of an image. Raise `BrokenImage` if it is gone or cannot be read."""
         if os.path.isfile(name):
             return read_file(name)
-        tile = _TILE.fullmatch(name)
-        if tile is None:
-            images, index = self._find(name)
-            return images.read(index)
-        scene = self._scene(tile["scene"])
-        # The last tile along each side ends where the scene does.
-        size = int(np.subtract(scene.shape, self._last_tiles[tile["scene"]]).max())
-        if size < 1:
+        tile = _TILE_NAME.fullmatch(name)
+        if tile is not None:
+            return self._read_tile(tile["scene"], int(tile["top"]), int(tile["left"]))
+        images, index = self._find_in_source(name)
+        return images.read(index)
+
+    def _read_tile(self, scene_name: str, top: int, left: int) -> bytes:
+        scene = self._scene(scene_name)
+        # The last tile along each side ends where the scene does, which gives the size of the tiles.
+        tile_size = int(np.subtract(scene.shape, self._last_tile_corners[scene_name]).max())
+        if tile_size < 1:
             raise BrokenImage("it has changed")
-        return scene.window(int(tile["top"]), int(tile["left"]), size)
+        return scene.window(top, left, tile_size)
 
     def _open_scene(self, name: str) -> Scene:
         if os.path.isfile(name):
-            return Scene(plain_images(FileStore(Path(), [name]), np.arange(1)), 0)
-        return Scene(*self._find(name))
+            single_file = plain_images(FileStore(Path(), [name]), np.arange(1))
+            return Scene(single_file, 0)
+        images, index = self._find_in_source(name)
+        return Scene(images, index)
 
     @cached_property
-    def _last_tiles(self) -> dict[str, tuple[int, int]]:
-        """The top and left of each scene's last tile."""
-        last: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
-        for tile in filter(None, map(_TILE.fullmatch, self._names)):
-            last[tile["scene"]] = max(last[tile["scene"]], (int(tile["top"]), int(tile["left"])))
-        return last
+    def _last_tile_corners(self) -> dict[str, tuple[int, int]]:
+        """The top and left of the last tile, by the name of its scene."""
+        corners: dict[str, tuple[int, int]] = {}
+        for name in self._names:
+            tile = _TILE_NAME.fullmatch(name)
+            if tile is not None:
+                corner = (int(tile["top"]), int(tile["left"]))
+                corners[tile["scene"]] = max(corner, corners.get(tile["scene"], corner))
+        return corners
 
-    def _find(self, name: str) -> tuple[Images, int]:
-        images, places = self._source
-        if images is None or _key(name) not in places:
+    def _find_in_source(self, name: str) -> tuple[Images, int]:
+        """Return the embedded data, and the index in it of an image that is no file of its own."""
+        images, index_by_key = self._source
+        key = _lookup_key(name)
+        if images is None or key not in index_by_key:
             raise BrokenImage("it is no longer there")
-        return images, places[_key(name)]
+        return images, index_by_key[key]
 
     @cached_property
     def _source(self) -> tuple[Images | None, dict[str, int]]:
-        """The embedded data, opened again, and the place of each name in it."""
-        location = self._index["data"]
+        """The embedded data, opened again, and each image's index by its `_lookup_key`. None if it cannot be opened."""
+        location = self._folder_index["data"]
         config = DataConfig(
             data=location,
-            image_column=self._index.get("image_column"),
-            name_pattern=self._index.get("name_pattern"),
-            exclude=tuple(self._index.get("exclude", ())),
+            image_column=self._folder_index.get("image_column"),
+            name_pattern=self._folder_index.get("name_pattern"),
+            exclude=tuple(self._folder_index.get("exclude", ())),
         )
         try:
             with quietly():
                 images = every_image(open_source(location, config))
         except UserError:
             return None, {}
-        return images, {_key(images.name(index)): index for index in range(len(images))}
+        return images, {_lookup_key(images.name(index)): index for index in range(len(images))}
 
 
-def _key(name: str) -> str:
-    """A row's name begins with its table as the user wrote it, so only its split and number are compared."""
-    row = _ROW.search(name)
+def _lookup_key(name: str) -> str:
+    """Return the part of a name that stays the same when the data is opened again.
+
+    A row's name begins with its table as the user wrote it, so only its split and number are compared.
+    """
+    row = _SPLIT_AND_ROW.search(name)
     return name if row is None else row[0]

@@ -1,4 +1,4 @@
-"""Groups of copies, of images or of videos."""
+"""Groups of copies, of images or of videos, and the connected components in which they are looked for."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,45 +8,44 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from ssl_models.data.images import Rows
-from ssl_models.evaluation.page import Html, element
-
-MOST_GROUPS_SHOWN = 200
-MOST_ITEMS_SHOWN = 12
 
 
 class Group(NamedTuple):
+    """A file and its copies. The fields are the keys that --json writes."""
+
     items: list[str]
-    """The one to keep comes first. Each of the others has been compared with that one."""
+    """The file to keep comes first. Each of the others has been compared with that one."""
     keep: str
 
 
 class Duplicates(NamedTuple):
+    """The result of a search for copies."""
+
     groups: list[Group]
-    """The largest first."""
+    """The largest group comes first."""
     unread: list[str]
-    """Those that may have copies, and could not be compared because they are gone or cannot be read."""
+    """The files that may have copies, but could not be compared because they are gone or cannot be read."""
 
 
-def as_groups(lists: Iterable[list[str]]) -> list[Group]:
-    """Each list begins with the item to keep. Those without a copy are left out, and the largest comes first."""
-    groups = [Group(items, items[0]) for items in lists if len(items) > 1]
+def as_groups(name_lists: Iterable[list[str]]) -> list[Group]:
+    """Return a group for each list of two or more names, the largest first. A list begins with the file to keep."""
+    groups = [Group(items=names, keep=names[0]) for names in name_lists if len(names) > 1]
     return sorted(groups, key=lambda group: (-len(group.items), group.keep))
 
 
-def joined(labels: Rows, first: Rows, second: Rows) -> Rows:
-    """Each item's label, once those of each pair of `first` and `second` are one."""
-    graph = coo_array((np.ones(len(first), bool), (labels[first], labels[second])), shape=(len(labels),) * 2)
-    return connected_components(graph, directed=False)[1][labels].astype(np.int64)
+def merge_components(labels: Rows, first: Rows, second: Rows) -> Rows:
+    """Return each item's component after linking the items `first[i]` and `second[i]` for every i.
+
+    `labels` are the (N,) components so far, numbered below N.
+    """
+    links = (labels[first], labels[second])
+    graph = coo_array((np.ones(len(first), bool), links), shape=(len(labels), len(labels)))
+    _, merged_labels = connected_components(graph, directed=False)
+    return merged_labels[labels].astype(np.int64)
 
 
-def members(labels: Rows) -> list[Rows]:
-    """Of each label that several items have."""
+def component_members(labels: Rows) -> list[Rows]:
+    """Return the indices of the items in each component that has more than one."""
     order = np.argsort(labels, kind="stable")
-    return [items for items in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(items) > 1]
-
-
-def group_heading(number: int, group: Group) -> Html:
-    hidden = f" The first {MOST_ITEMS_SHOWN} are shown." if len(group.items) > MOST_ITEMS_SHOWN else ""
-    return Html(
-        element("h2", f"Group {number}: {len(group.items):,} files") + element("p", f"Keep {group.keep}.{hidden}")
-    )
+    component_starts = np.flatnonzero(np.diff(labels[order])) + 1
+    return [items for items in np.split(order, component_starts) if len(items) > 1]
