@@ -15,10 +15,12 @@ from ssl_models.training.command import run_command
 
 
 def main(config: EmbeddingConfig) -> Path:
+    """Embed the images, and return the folder that holds their embeddings."""
     from ssl_models.evaluation.embedding.job import embed_images
     from ssl_models.training.hardware import make_accelerator
 
-    return embed_images(config, make_accelerator(RunConfig(), exact=True))
+    accelerator = make_accelerator(RunConfig(), exact=True)
+    return embed_images(config, accelerator)
 
 
 if __name__ == "__main__":

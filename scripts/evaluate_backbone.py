@@ -10,38 +10,44 @@ from typing import Any
 
 from ssl_models.core.outputs import check_report
 from ssl_models.core.settings.command_line import parse_config
-from ssl_models.evaluation.config import RECIPES, TRAINED, EvaluationConfig
+from ssl_models.evaluation.config import RECIPES, TRAINING_PROTOCOLS, EvaluationConfig
 from ssl_models.training.command import run_command
 
 
 def main(config: EvaluationConfig) -> dict[str, Any]:
+    """Run the protocol, print its scores, and return what --json holds."""
     from ssl_models.core.distributed import on_main
     from ssl_models.dense.probe.job import score_dense
-    from ssl_models.evaluation.embedder import Embedder, open_network
-    from ssl_models.evaluation.protocols.classes import score_knn, score_quick_probe
+    from ssl_models.evaluation.backbone import open_network
+    from ssl_models.evaluation.embedder import Embedder
     from ssl_models.evaluation.protocols.comparison import compare
+    from ssl_models.evaluation.protocols.frozen_features import score_knn, score_quick_probe
     from ssl_models.evaluation.protocols.identities import score_identities
     from ssl_models.evaluation.protocols.supervised import score_by_training
     from ssl_models.evaluation.report import report
     from ssl_models.training.hardware import make_accelerator
 
     check_report(config.json)
-    on_features = {
+    frozen_protocols = {
         "knn": score_knn,
         "quick_probe": score_quick_probe,
         "identities": score_identities,
         "dense": score_dense,
     }
-    accelerator = make_accelerator(config.run, exact=config.protocol not in TRAINED)
+    is_training = config.protocol in TRAINING_PROTOCOLS
+    accelerator = make_accelerator(config.run, exact=not is_training)
     if config.more_weights:
-        return compare(config, accelerator, on_features[config.protocol])
+        return compare(config, accelerator, frozen_protocols[config.protocol])
+
     network = open_network(config.network)
-    if config.protocol in TRAINED:
+    if is_training:
         scores = score_by_training(config, accelerator, network)
     else:
         embedder = Embedder(accelerator, network, config.data, config.run.batch_size)
-        scores, network = on_features[config.protocol](config, embedder), embedder.network
-    return on_main(lambda: report({"protocol": config.protocol, **network.summary()}, scores, config.json))
+        scores = frozen_protocols[config.protocol](config, embedder)
+        network = embedder.network  # The protocol has fitted its preprocessing to the images.
+    subject = {"protocol": config.protocol, **network.summary()}
+    return on_main(lambda: report(subject, scores, config.json))
 
 
 if __name__ == "__main__":

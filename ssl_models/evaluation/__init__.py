@@ -1,1 +1,1 @@
-"""Scores of a backbone: during training, by evaluate_backbone's protocols, and its embeddings."""
+"""Scoring a backbone on labelled images, embedding images with it, and finding the copies among them."""

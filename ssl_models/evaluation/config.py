@@ -1,4 +1,4 @@
-"""The settings of evaluate_backbone and embed_images."""
+"""The settings of evaluate_backbone.py, and which protocols use each of them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,13 +16,14 @@ from ssl_models.evaluation.network_config import NetworkConfig
 
 RECIPES = Path(__file__).with_name("recipes")
 SAME_AS_DATA = "as-data"
-TRAINED = ("linear", "finetune")
+"""What --gallery holds when it is given without a value."""
+TRAINING_PROTOCOLS = ("linear", "finetune")
 """The protocols that are training runs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassesConfig:
-    """For knn, quick_probe, linear and finetune."""
+    """The protocols that classify images: knn, quick_probe, linear and finetune."""
 
     label_percent: float = 100
     """Learn from this share of each class, such as 10 or 1."""
@@ -79,7 +80,7 @@ class ClassesConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class IdentitiesConfig:
-    """For identities."""
+    """The protocol identities, which retrieves unseen people, animals or products."""
 
     gallery: str | None = field(default=None, metadata={"alone": SAME_AS_DATA})
     """Known images of the identities, which those of --eval-data are matched with; without a value, --data. Unset:
@@ -97,7 +98,7 @@ class IdentitiesConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MasksConfig:
-    """For dense."""
+    """The protocol dense, which learns to segment from masks."""
 
     masks: str | None = None
     """A folder with a mask for each image of --data, of the same name. Unset: the masks folder in --data."""
@@ -156,29 +157,54 @@ class ProtocolOutputConfig(OutputConfig):
     eval_every_steps: tyro.conf.Suppress[int | None] = field(default=0, metadata=FREE)
 
 
-_BY_CLASS = ("knn", "quick_probe", *TRAINED)
-_FITTED = ("quick_probe", "dense", *TRAINED)
-_PROTOCOLS_OF: dict[str, tuple[str, ...]] = {
-    **{setting.name: TRAINED for group in (RunConfig, OutputConfig) for setting, _ in leaves(group)},
-    **{setting.name: ("identities",) for setting, _ in leaves(IdentitiesConfig)},
-    **{setting.name: ("dense",) for setting, _ in leaves(MasksConfig)},
-    **dict.fromkeys(("seed", "batch_size", "deterministic"), (*_BY_CLASS, "identities", "dense")),
-    **dict.fromkeys(("label_percent", "subset", "holdout_share"), _BY_CLASS),
-    **dict.fromkeys(("epochs", "weight_decay"), _FITTED),
-    **dict.fromkeys(("optimizer", "base_learning_rate", "crop_area", "flip_probability", "cache_in_memory"), TRAINED),
-    **dict.fromkeys(("neighbours", "temperature"), ("knn",)),
-    **dict.fromkeys(("streaming", "eval_every_steps"), ()),
+_CLASSIFYING = ("knn", "quick_probe", *TRAINING_PROTOCOLS)
+_ON_POOLED_FEATURES = (*_CLASSIFYING, "identities")
+_WITH_A_CLASSIFIER = ("quick_probe", "dense", *TRAINING_PROTOCOLS)
+_ALL_PROTOCOLS = (*_ON_POOLED_FEATURES, "dense")
+
+
+def _setting_names(group: type) -> list[str]:
+    return [setting.name for setting, _ in leaves(group)]
+
+
+_PROTOCOLS_USING: dict[str, tuple[str, ...]] = {
+    # Whole groups come first, so that the single settings below replace their entries.
+    **dict.fromkeys(_setting_names(RunConfig), TRAINING_PROTOCOLS),
+    **dict.fromkeys(_setting_names(OutputConfig), TRAINING_PROTOCOLS),
+    **dict.fromkeys(_setting_names(IdentitiesConfig), ("identities",)),
+    **dict.fromkeys(_setting_names(MasksConfig), ("dense",)),
+    "seed": _ALL_PROTOCOLS,
+    "batch_size": _ALL_PROTOCOLS,
+    "deterministic": _ALL_PROTOCOLS,
+    "crop": _ON_POOLED_FEATURES,
+    "tile_size": _ON_POOLED_FEATURES,
+    "label_column": _ON_POOLED_FEATURES,
+    "label_percent": _CLASSIFYING,
+    "subset": _CLASSIFYING,
+    "holdout_share": _CLASSIFYING,
+    "epochs": _WITH_A_CLASSIFIER,
+    "weight_decay": _WITH_A_CLASSIFIER,
+    "optimizer": TRAINING_PROTOCOLS,
+    "base_learning_rate": TRAINING_PROTOCOLS,
+    "crop_area": TRAINING_PROTOCOLS,
+    "flip_probability": TRAINING_PROTOCOLS,
+    "cache_in_memory": TRAINING_PROTOCOLS,
+    "backbone_learning_rate": ("finetune",),
+    "freeze_batch_norm": ("finetune",),
+    "neighbours": ("knn",),
+    "temperature": ("knn",),
     "features": ("knn", "quick_probe", "identities"),
-    "crop": (*_BY_CLASS, "identities"),
-    "tile_size": (*_BY_CLASS, "identities"),
-    "label_column": (*_BY_CLASS, "identities"),
     "probe_rates": ("quick_probe", "dense"),
-    **dict.fromkeys(("backbone_learning_rate", "freeze_batch_norm"), ("finetune",)),
+    "streaming": (),
+    "eval_every_steps": (),
 }
+"""The protocols in which each setting has an effect. A setting that is not listed has one in all."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationConfig(TrainingConfig):
+    """The settings of evaluate_backbone.py."""
+
     protocol: Literal["knn", "quick_probe", "linear", "finetune", "identities", "dense"] = "knn"
     """Nearest neighbours; a linear probe on cached features; a linear probe with augmentation; fine-tuning; retrieval
     of unseen identities; or a linear probe on the feature map, from masks."""
@@ -202,26 +228,37 @@ class EvaluationConfig(TrainingConfig):
 
     @property
     def method(self) -> str:
+        """The protocol, as messages and stored weights name it."""
         return {"linear": "a linear probe", "finetune": "fine-tuning"}.get(self.protocol, self.protocol)
 
     @classmethod
     def upgrade_file(cls, entries: dict[str, Any], version: int) -> dict[str, Any]:
+        """Return the entries of a settings file of an earlier `version` in today's form."""
         return upgrade_evaluation_file(entries, version)
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
-        """A learning rate for SGD is hundreds of times too high for AdamW."""
+        """Return the settings of a recipe that no longer hold once another optimizer is chosen.
+
+        A learning rate for SGD is hundreds of times too high for AdamW.
+        """
         return {"optimizer": ["base_learning_rate", "backbone_learning_rate", "weight_decay"]}
 
     def check_together(self) -> None:
-        if self.more_weights and self.protocol in TRAINED:
+        """Refuse settings that contradict each other, and a command that names no images."""
+        if self.more_weights and self.protocol in TRAINING_PROTOCOLS:
             raise UserError(f"--protocol {self.protocol} trains one network. Give one of the --weights at a time.")
-        defaults = flatten(EvaluationConfig())
-        for name, value in flatten(self).items():
-            if value != defaults[name] and self.protocol not in (users := _PROTOCOLS_OF.get(name, (self.protocol,))):
-                remedy = f"Leave it out, or choose {' or '.join(users)}" if users else "Leave it out"
-                raise UserError(f"{flag(name)} has no effect with --protocol {self.protocol}. {remedy}.")
+        self._refuse_settings_without_effect()
         if self.identities.group_column is not None and self.identities.groups is None:
             raise UserError("--group-column names a column of --groups. Add that file.")
-        if self.data.data is None and (self.protocol != "identities" or self.data.eval_data is None):
+        can_do_without_data = self.protocol == "identities" and self.data.eval_data is not None
+        if self.data.data is None and not can_do_without_data:
             raise UserError("Give labelled images to learn from as --data, and others to score on as --eval-data.")
+
+    def _refuse_settings_without_effect(self) -> None:
+        defaults = flatten(EvaluationConfig())
+        for name, value in flatten(self).items():
+            protocols = _PROTOCOLS_USING.get(name, _ALL_PROTOCOLS)
+            if value != defaults[name] and self.protocol not in protocols:
+                remedy = f"Leave it out, or choose {' or '.join(protocols)}" if protocols else "Leave it out"
+                raise UserError(f"{flag(name)} has no effect with --protocol {self.protocol}. {remedy}.")

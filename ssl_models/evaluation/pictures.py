@@ -1,4 +1,4 @@
-"""Pictures of images and features."""
+"""Pictures of images and of feature maps, for people to look at."""
 
 import io
 
@@ -7,25 +7,35 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.utils import save_image
 
-_TILE = 128
+_TILE_SIDE = 128
+_COLOUR_RANGE_QUANTILES = (0.02, 0.98)
+"""The colours are stretched between these, so that a few outlying cells do not wash out the rest."""
 
 
 def tiles(images: Tensor) -> Tensor:
-    """(B, 3, H, W) at one size for display, on the host. Apple's GPU cannot average by a factor that is not whole."""
-    return F.interpolate(images.float().cpu(), _TILE, mode="area" if images.shape[-1] > _TILE else "nearest")
+    """Return (B, 3, H, W) images on the host, resized to the one size at which they are shown."""
+    mode = "area" if images.shape[-1] > _TILE_SIDE else "nearest"
+    # This is done on the host because Apple's GPU cannot average by a factor that is not whole.
+    return F.interpolate(images.float().cpu(), _TILE_SIDE, mode=mode)
 
 
 def feature_colours(maps: Tensor) -> Tensor:
-    """(B, h, w, D) -> (B, 3, h, w) in 0..1: the first three principal components, shared by all the maps."""
+    """Return (B, h, w, D) feature maps as (B, 3, h, w) colours in 0..1.
+
+    The channels are the first three principal components of the cells of all the maps together.
+    """
     cells = F.normalize(maps.flatten(0, 2).cpu().double())
     cells = cells - cells.mean(0)
-    components = cells @ torch.linalg.eigh(cells.T @ cells).eigenvectors.flip(1)[:, :3]
-    low, high = components.quantile(components.new_tensor([0.02, 0.98]), dim=0)
+    strongest_directions = torch.linalg.eigh(cells.T @ cells).eigenvectors.flip(1)[:, :3]
+    components = cells @ strongest_directions
+    low, high = components.quantile(components.new_tensor(_COLOUR_RANGE_QUANTILES), dim=0)
     colours = ((components - low) / (high - low).clamp(min=1e-12)).clamp(0, 1)
-    return F.pad(colours, (0, 3 - colours.shape[1])).unflatten(0, maps.shape[:3]).permute(0, 3, 1, 2)
+    colours = F.pad(colours, (0, 3 - colours.shape[1]))  # A map may have fewer than three features.
+    return colours.unflatten(0, maps.shape[:3]).permute(0, 3, 1, 2)
 
 
 def png_grid(images: Tensor, columns: int) -> bytes:
+    """Return a PNG file that shows (B, 3, H, W) images in 0..1 as a grid, with white lines between them."""
     file = io.BytesIO()
     save_image(images, file, format="png", nrow=columns, pad_value=1)
     return file.getvalue()

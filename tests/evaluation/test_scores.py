@@ -14,10 +14,10 @@ from torch.testing import assert_close
 
 from ssl_models.core.errors import UserError
 from ssl_models.dense.scores.segmentation import count_overlap, overlap_scores, predict_classes
+from ssl_models.evaluation import retrieval
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.evaluation.probe import fit_probe, label_ranks
-from ssl_models.evaluation.protocols import identities
-from ssl_models.evaluation.protocols.identities import Labelled, check_pair_count, score_retrieval
+from ssl_models.evaluation.retrieval import Labelled, check_pair_count, score_retrieval
 
 CPU = torch.device("cpu")
 
@@ -55,12 +55,12 @@ def test_ties_and_nans_count_against_a_label():
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_retrieval_scores(metric, tied, monkeypatch):
-    monkeypatch.setattr(identities, "_SCORES_AT_ONCE", 100)
+    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 100)
     labels = torch.arange(32) % 5
     features = torch.randn(32, 6, dtype=torch.float64, generator=torch.manual_seed(0)) + torch.eye(6)[labels] * 2
     if tied:
         features = torch.eye(6).double()[features.argmax(1)]
-    found = score_retrieval(Labelled(features, labels), Labelled(features, labels), metric, own=torch.arange(32))
+    found = score_retrieval(Labelled(features, labels), Labelled(features, labels), metric, self_rows=torch.arange(32))
 
     others = ~np.eye(32, dtype=bool)
     scores = -pairwise_distances(features, metric=metric)[others].reshape(32, 31)

@@ -1,4 +1,4 @@
-"""The settings of embed_images."""
+"""The settings of embed_images.py."""
 
 from dataclasses import dataclass, field
 
@@ -10,6 +10,8 @@ from ssl_models.evaluation.network_config import NetworkConfig
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingConfig:
+    """The images to embed, the network, and where the embeddings go."""
+
     data: str
     """The images, in any form that the training scripts take."""
 
@@ -58,6 +60,7 @@ class EmbeddingConfig:
 
     @property
     def source(self) -> DataConfig:
+        """The settings that say how to open and read the images."""
         return DataConfig(
             data=self.data,
             image_column=self.image_column,

@@ -1,14 +1,16 @@
-"""A folder of embeddings: shards of rows, each beside the names of its images, and an index."""
+"""A folder of embeddings: shards of rows, each beside a file with the names of its images, and an index.
+
+Shard n holds the readable images among the n-th `shard_size` of the data, each with the checksum of its bytes. The
+index is written last and removed before any shard changes, so a folder that has one is finished.
+"""
 
 import json
 import logging
-import os
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -20,200 +22,184 @@ from ssl_models.core.signals import on_stop_signal
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images, Rows
 from ssl_models.evaluation.embedder import Embedder
+from ssl_models.evaluation.embedding.same_job import another_job_error, check_same_job
 from ssl_models.evaluation.embedding.shards import (
     FORMAT_VERSION,
     INDEX_FILE,
-    Embedded,
+    EmbeddedRows,
     EmbeddingShard,
     UnsavedRows,
     read_identity,
-    read_small,
+    read_tensor,
+    shard_files,
 )
-from ssl_models.evaluation.embedding.stale_rows import StaleRows, fingerprints_of
+from ssl_models.evaluation.embedding.stale_rows import StaleRows
 from ssl_models.weights.files import read_weights
 
 log = logging.getLogger(__name__)
 
-_FILES = "embeddings-*.safetensors"
+
+class _ShardPlan(TypedDict):
+    """What a shard holds and needs. It is JSON, because the main process sends it to the others."""
+
+    stored_count: int
+    stale: list[int]
+    """The images that have a row, but have changed or cannot be read."""
+    missing: list[int]
+    """The images that have no row."""
+    doubtful_count: int
+    """How many rows may be those of other images with the same names."""
 
 
 class EmbeddingFolder:
-    """EmbeddingShard n holds the readable ones among `shard_size` images, each with the checksum of its bytes.
+    """The folder into which one job writes its embeddings.
 
-    `identity` holds the digests of the "network" and of the images' "names", and what a later job inherits. All
-    processes call `write`.
+    Args:
+        path: Where it is.
+        images: All images of the job.
+        shard_size: Images in one shard.
+        identity: The digests of the "network" and of the images' "names", and the choices that a later job inherits.
     """
 
-    def __init__(self, folder: Path, images: Images, shard_size: int, identity: Mapping[str, Any]) -> None:
-        self.folder = folder
+    def __init__(self, path: Path, images: Images, shard_size: int, identity: Mapping[str, Any]) -> None:
+        self.path = path
         self._images = images
-        self._identity = identity
-        self._shard_size = shard_size
         self._stale_rows = StaleRows(images)
-        parts = np.split(np.arange(len(images)), range(shard_size, len(images), shard_size))
+        shard_indices = np.split(np.arange(len(images)), range(shard_size, len(images), shard_size))
         self._shards = [
-            (EmbeddingShard(folder / f"embeddings-{number:05}.safetensors", identity, shard_size), part)
-            for number, part in enumerate(parts)
+            EmbeddingShard(path / f"embeddings-{number:05}.safetensors", indices, identity, shard_size)
+            for number, indices in enumerate(shard_indices)
         ]
 
-    def write(self, embedder: Embedder, about: Mapping[str, Any]) -> dict[str, Any]:
-        """Embed the images that have no row or have changed, and return the index."""
-        has_moved = on_main(partial(self._check_job, embedder.network.digest))
-        plans = [on_main(partial(self._plan, shard, part, has_moved)) for shard, part in self._shards]
-        stored = sum(plan["stored"] for plan in plans)
-        changed = sum(len(plan["stale"]) for plan in plans)
-        # Another data set may have the same names. Its embeddings must not replace these.
-        if has_moved and 2 * sum(plan["other"] for plan in plans) > stored:
-            raise self._of_another_job()
-        if stored:
-            log.info(
-                f"{self.folder} already holds {stored - changed:,} of the {len(self._images):,} embeddings, and "
-                f"{changed:,} of files that have changed since."
-            )
-        for (shard, part), plan in zip(self._shards, plans, strict=True):
+    def write(self, embedder: Embedder, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Embed the images that have no row or have changed, and return the index, which also holds `settings`.
+
+        All processes must call this.
+        """
+        plans = self._plan(embedder)
+        for shard, plan in zip(self._shards, plans, strict=True):
             stale = np.array(plan["stale"], np.int64)
-            wanted = np.union1d(stale, np.array(plan["missing"], np.int64))
-            embedded = self._embed(embedder, shard, wanted) if len(wanted) else wanted
-            on_main(partial(self._finish, shard, part, np.setdiff1d(stale, embedded)))
-        return on_main(lambda: self._write_index(about))
+            to_embed = np.union1d(stale, np.array(plan["missing"], np.int64))
+            embedded = self._embed(embedder, shard, to_embed) if len(to_embed) else to_embed
+            on_main(partial(self._finish_shard, shard, unreadable=np.setdiff1d(stale, embedded)))
+        return on_main(lambda: self._write_index(settings))
 
     def read(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The images' indices and their embeddings, a shard at a time."""
-        for shard, _ in self._shards:
+        """Yield the images' (N,) indices and their (N, D) embeddings, a shard at a time."""
+        for shard in self._shards:
             tensors = read_weights(shard.file)[0]
             if len(tensors["indices"]):
                 yield tensors["indices"], tensors["embeddings"]
 
-    def _of_another_job(self) -> UserError:
-        return UserError(
-            f"{self.folder} holds embeddings of other images, weights or settings. Give another --output-dir."
+    def _plan(self, embedder: Embedder) -> list[_ShardPlan]:
+        """Return what each shard needs, and refuse a folder that holds another job's embeddings."""
+        has_moved = on_main(
+            lambda: check_same_job(self.path, self._shards, self._images, self._stale_rows, embedder.network.digest)
         )
+        plans = [on_main(partial(self._plan_shard, shard, has_moved)) for shard in self._shards]
+        stored_count = sum(plan["stored_count"] for plan in plans)
+        stale_count = sum(len(plan["stale"]) for plan in plans)
+        doubtful_count = sum(plan["doubtful_count"] for plan in plans)
+        # Another data set may have the same names. Its embeddings must not replace these.
+        if has_moved and doubtful_count > stored_count / 2:
+            raise another_job_error(self.path)
+        if stored_count:
+            log.info(
+                f"{self.path} already holds {stored_count - stale_count:,} of the {len(self._images):,} embeddings, "
+                f"and {stale_count:,} of files that have changed since."
+            )
+        return plans
 
-    def _check_job(self, digest: Callable[[str], str]) -> bool:
-        """Refuse the files of another job, and return whether the images have moved. `digest` is the network's."""
-        is_this_network = cache(lambda stored: digest(stored) == stored)
-        identities = {file: read_identity(file) for file in sorted(self.folder.glob(_FILES))}
-        has_moved = False
-        for shard, part in self._shards:
-            for file in shard.files():
-                identity = identities.pop(file)
-                if identity["shard_size"] != self._shard_size or not is_this_network(identity["network"]):
-                    raise self._of_another_job()
-                if identity["names"] != self._identity["names"]:
-                    has_moved |= self._has_moved(shard, part, file)
-        if identities:
-            raise self._of_another_job()
-        if has_moved and not all(self._has_matching_fingerprints(shard) for shard, _ in self._shards):
-            raise self._of_another_job()
-        return has_moved
-
-    def _has_matching_fingerprints(self, shard: EmbeddingShard) -> bool:
-        """A shard with checksums has none, and is compared row by row later."""
-        fingerprints = fingerprints_of(shard)
-        return fingerprints is None or self._stale_rows.matches(shard.file, fingerprints)
-
-    def _has_moved(self, shard: EmbeddingShard, part: Rows, file: Path) -> bool:
-        """For a shard's `file` that was written when the images had other names. Refuses other images."""
-        if not np.isin(read_small(file, "indices").numpy(), part).all():
-            raise self._of_another_job()
-        if not shard.names_file.is_file():
-            return True
-        listed = json.loads(shard.names_file.read_bytes())
-        before = listed["names"] + listed["unreadable"]
-        now = self._names(part)
-        if _relative(before) != _relative(now):
-            raise self._of_another_job()
-        return sorted(before) != sorted(now)
-
-    def _plan(self, shard: EmbeddingShard, part: Rows, has_moved: bool) -> dict[str, Any]:
-        """Return how many rows a shard has "stored", which are "stale", and which are "missing".
-
-        "other" counts the rows that may be those of other images.
-        """
-        fingerprints = fingerprints_of(shard)
-        is_known_as_the_same = has_moved and fingerprints is not None
+    def _plan_shard(self, shard: EmbeddingShard, has_moved: bool) -> _ShardPlan:
+        """Compare a shard with its images. One that has fingerprints gets checksums in their place first."""
+        fingerprints = shard.fingerprints()
         if fingerprints:
-            self._stale_rows.add_checksums(shard, self._stale_rows.matches(shard.file, fingerprints))
+            is_trusted = self._stale_rows.matches_fingerprints(shard.file, fingerprints)
+            self._stale_rows.add_checksums(shard, is_trusted)
         stored, stale = self._stale_rows.find(shard)
+        # After a move, `check_same_job` has made sure that the fingerprints are those of these images.
+        has_the_same_images = has_moved and fingerprints is not None
         return {
-            "stored": len(stored),
+            "stored_count": len(stored),
             "stale": stale.tolist(),
-            "missing": np.setdiff1d(part, stored).tolist(),
-            "other": 0 if is_known_as_the_same else len(stale),
+            "missing": np.setdiff1d(shard.indices, stored).tolist(),
+            "doubtful_count": 0 if has_the_same_images else len(stale),
         }
 
-    def _embed(self, embedder: Embedder, shard: EmbeddingShard, wanted: Rows) -> Rows:
+    def _embed(self, embedder: Embedder, shard: EmbeddingShard, indices: Rows) -> Rows:
         """Add the rows of these images to a shard, and return those that could be read. No finished batch is lost."""
         unsaved = UnsavedRows(shard)
         embedded: list[int] = []
         # A batch may take longer than a launcher waits after a signal, and Python answers none during one operation.
-        with on_stop_signal(unsaved.save_on_signal) if process_index() == 0 else nullcontext():
+        saving_on_signal = on_stop_signal(unsaved.save_on_signal) if process_index() == 0 else nullcontext()
+        with saving_on_signal:
             try:
-                for batch in embedder.stream_with_checksums(self._images, wanted):
-                    on_main(partial(unsaved.add, Embedded(*batch)))
-                    embedded += batch[0].tolist()
+                for batch in embedder.stream_with_checksums(self._images, indices):
+                    rows = EmbeddedRows(*batch)
+                    on_main(partial(unsaved.add, rows))
+                    embedded += rows.indices.tolist()
                 on_main(unsaved.save)
             finally:
                 unsaved.save()
         return np.array(embedded, np.int64)
 
-    def _finish(self, shard: EmbeddingShard, part: Rows, unreadable: Rows) -> None:
+    def _finish_shard(self, shard: EmbeddingShard, unreadable: Rows) -> None:
         """Make one file of a shard and its pieces, without the rows of images that can no longer be read."""
         if len(unreadable) or shard.files() != [shard.file]:
             rows = shard.read()
-            shard.replace_with(rows.take(~torch.isin(rows.indices, torch.from_numpy(unreadable))))
-        self._write_names(shard, part)
+            is_readable = ~torch.isin(rows.indices, torch.from_numpy(unreadable))
+            shard.replace_with(rows.take(is_readable))
+        self._write_names(shard)
 
-    def _names(self, indices: Rows) -> list[str]:
-        return [self._images.name(index) for index in indices.tolist()]
-
-    def _write_names(self, shard: EmbeddingShard, part: Rows) -> dict[str, list[str]]:
-        """As the images are named now."""
-        indices = read_small(shard.file, "indices").numpy()
-        listed = {"names": self._names(indices), "unreadable": self._names(np.setdiff1d(part, indices))}
-        content = json.dumps(listed, indent=0).encode()
+    def _write_names(self, shard: EmbeddingShard) -> dict[str, list[str]]:
+        """Write and return the present "names" of a shard's rows, and those of its "unreadable" images."""
+        embedded = read_tensor(shard.file, "indices").numpy()
+        unreadable = np.setdiff1d(shard.indices, embedded)
+        listing = {
+            "names": [self._images.name(index) for index in embedded.tolist()],
+            "unreadable": [self._images.name(index) for index in unreadable.tolist()],
+        }
+        content = json.dumps(listing, indent=0).encode()
         if not shard.names_file.is_file() or shard.names_file.read_bytes() != content:
             write_atomically(shard.names_file, content)
-        return listed
+        return listing
 
-    def _write_index(self, about: Mapping[str, Any]) -> dict[str, Any]:
-        shards, unreadable = [], []
-        for shard, part in self._shards:
-            listed = self._write_names(shard, part)
-            unreadable += listed["unreadable"]
-            if listed["names"]:
-                files = {"embeddings": shard.file.name, "names": shard.names_file.name}
-                shards.append({**files, "images": len(listed["names"])})
-        if not shards:
+    def _write_index(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        shard_entries = []
+        unreadable = []
+        for shard in self._shards:
+            listing = self._write_names(shard)
+            unreadable += listing["unreadable"]
+            if listing["names"]:
+                entry = {"embeddings": shard.file.name, "names": shard.names_file.name, "images": len(listing["names"])}
+                shard_entries.append(entry)
+        if not shard_entries:
             raise UserError(f"None of the {len(self._images)} images can be read. check_data says why.")
-        images = len(self._images) - len(unreadable)
         index = {
             "format_version": FORMAT_VERSION,
-            **about,
-            "images": images,
-            "shards": shards,
+            **settings,
+            "images": len(self._images) - len(unreadable),
+            "shards": shard_entries,
             "unreadable": unreadable,
         }
-        write_atomically(self.folder / INDEX_FILE, json.dumps(index, indent=2).encode())
+        write_atomically(self.path / INDEX_FILE, json.dumps(index, indent=2).encode())
         return index
 
 
 def stored_job(folder: Path) -> dict[str, Any] | None:
-    """Return the identity of the job whose embeddings the folder holds, if it holds any."""
-    first = min(folder.glob(_FILES), default=None)
-    return None if first is None else read_identity(first)
-
-
-def _relative(names: Sequence[str]) -> list[str]:
-    """Sorted, and without the folder, archive or table that all share."""
-    place = re.match(r".*(/|:|, row )|", os.path.commonprefix(names))  # noqa: RUF071
-    return sorted(name[place.end() if place else 0 :] for name in names)
+    """Return the identity of the job whose embeddings the folder holds, or None if it holds none."""
+    files = shard_files(folder)
+    return read_identity(files[0]) if files else None
 
 
 def read_embeddings(folder: Path) -> tuple[list[str], Tensor]:
-    """The names and rows of a finished folder."""
+    """Return the names of a finished folder's images, and their (N, D) embeddings in the same order."""
     index = json.loads((folder / INDEX_FILE).read_bytes())
     check_format_version(index["format_version"], FORMAT_VERSION, folder / INDEX_FILE)
-    shards = index["shards"]
-    names = [name for shard in shards for name in json.loads((folder / shard["names"]).read_bytes())["names"]]
-    return names, torch.cat([read_weights(folder / shard["embeddings"])[0]["embeddings"] for shard in shards])
+    names = []
+    embeddings = []
+    for shard in index["shards"]:
+        names += json.loads((folder / shard["names"]).read_bytes())["names"]
+        tensors = read_weights(folder / shard["embeddings"])[0]
+        embeddings.append(tensors["embeddings"])
+    return names, torch.cat(embeddings)

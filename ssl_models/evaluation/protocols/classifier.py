@@ -1,5 +1,6 @@
-"""The network that the linear probe and fine-tuning train, and its monitor."""
+"""The network that the linear probe and fine-tuning train: its layers, its starting weights and its monitor."""
 
+import logging
 import math
 from collections.abc import Callable
 
@@ -7,17 +8,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssl_models.core.distributed import gather_rows
+from ssl_models.core.errors import UserError
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.evaluation.config import ClassesConfig
 from ssl_models.evaluation.passes import Passes
-from ssl_models.evaluation.probe import label_ranks
+from ssl_models.evaluation.probe import fit_probe, label_ranks
+from ssl_models.evaluation.protocols.classes import share_of_each_class
 from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.training.monitor import Monitor, Records, Scores, Verdict, changes, verdict_on
 
-_IF_WORSE = "Start again with lower learning rates, or with a larger --crop-area."
+log = logging.getLogger(__name__)
+
+View = Callable[[ImageBatch], Tensor]
+"""Turns a decoded batch into the network's (B, C, H, W) input."""
+
+_MOST_IMAGES_FOR_THE_START = 50_000
+_ADVICE_IF_STALLED = "More labels may help."
+_ADVICE_IF_WORSE = "Start again with lower learning rates, or with a larger --crop-area."
 
 
-class Standardize(nn.Module):
+class Classifier(nn.Module):
+    """A backbone and a linear layer.
+
+    Args:
+        backbone: Maps images to pooled features.
+        width: The length of those features.
+        classes: How many classes there are.
+        standardizes: Whether the features are centred and scaled before the linear layer, as `start_as_probe` needs.
+    """
+
+    def __init__(self, backbone: nn.Module, width: int, classes: int, standardizes: bool = False) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.standardize = StandardizeFeatures(width) if standardizes else nn.Identity()
+        self.classifier = nn.Linear(width, classes)
+        nn.init.normal_(self.classifier.weight, std=0.01)
+        nn.init.zeros_(self.classifier.bias)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Return the (B, classes) logits of (B, C, H, W) images."""
+        return self.classifier(self.standardize(self.backbone(images)))
+
+    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Return the mean cross-entropy with the (B,) `labels`, under the key "loss"."""
+        return {"loss": F.cross_entropy(self.logits(images).to(images.dtype), labels)}
+
+
+class StandardizeFeatures(nn.Module):
     """Gives features a fixed centre and scale, so that one learning rate of the classifier suits any backbone."""
 
     mean: Tensor
@@ -29,82 +68,103 @@ class Standardize(nn.Module):
         self.register_buffer("scale", torch.ones(()))
 
     def forward(self, features: Tensor) -> Tensor:
+        """Return the (B, D) features less the mean, divided by the scale."""
         return (features - self.mean) / self.scale
 
 
-class Classifier(nn.Module):
-    """A backbone and a linear layer, which may take standardised features."""
+@torch.no_grad()
+def start_as_probe(model: Classifier, train: Images, passes: Passes, view: View, seed: int) -> None:
+    """Set the model's linear layer to the quick probe of its backbone. All processes must call this."""
 
-    def __init__(self, backbone: nn.Module, width: int, classes: int, standardizes: bool = False) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.standardize = Standardize(width) if standardizes else nn.Identity()
-        self.classifier = nn.Linear(width, classes)
-        nn.init.normal_(self.classifier.weight, std=0.01)
-        nn.init.zeros_(self.classifier.bias)
+    def embed(batch: ImageBatch) -> Tensor:
+        images = view(batch)
+        with passes.loading.autocast():
+            return model.backbone(images)
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.classifier(self.standardize(self.backbone(images)))
+    log.info("The classifier starts as a linear probe on the frozen features.")
+    percent_used = min(100, 100 * _MOST_IMAGES_FOR_THE_START / len(train))
+    sample = share_of_each_class(train, percent_used, seed)
+    indices, features = passes.collect(sample, embed)
+    if not features.isfinite().all():
+        raise UserError("The features are not finite. Under fp16, use bf16 or float32; else --weights are damaged.")
 
-    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        return {"loss": F.cross_entropy(self.logits(images).to(images.dtype), labels)}
+    # The scale is measured first, because `fit_probe` overwrites the features.
+    scale = float(features.var(0, correction=0).mean().sqrt()) or 1.0
+    labels = torch.from_numpy(sample.labels)[indices]
+    probe = fit_probe(features, labels, len(train.classes), ClassesConfig.probe_rates, passes.loading.device, seed=seed)
+    starting_values = {
+        "standardize.mean": probe.mean,
+        "standardize.scale": torch.tensor(scale),
+        "classifier.weight": probe.weights[probe.best].T * scale,
+        "classifier.bias": probe.biases[probe.best],
+    }
+    state = model.state_dict()
+    for name, values in starting_values.items():
+        # Devices may round differently, so all take the main process's values.
+        main_values = gather_rows(values.cpu().flatten())[0]
+        state[name].copy_(main_values.view(values.shape))
 
 
 class AccuracyMonitor(Monitor):
-    """Scores `model` on `images` after each epoch. `prepare` makes its input from a batch."""
+    """Scores the top-1 and top-5 accuracy of `model` on `images` after each epoch."""
 
     scores_each_epoch = True
 
-    def __init__(
-        self, model: Classifier, images: Images, passes: Passes, prepare: Callable[[ImageBatch], Tensor]
-    ) -> None:
+    def __init__(self, model: Classifier, images: Images, passes: Passes, view: View) -> None:
         self._model = model
         self._images = images
         self._passes = passes
-        self._prepare = prepare
+        self._view = view
         self._latest: Scores = {}
         self._records: Records = {}
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores:
+        """Measure the accuracy, and return the values to log."""
         self._measure()
         return {f"val_{name}": self._latest[name] for name in ("images", "classes", "top1", "top5")}
 
     def score(self) -> Scores:
-        """A run scores only before its first step and at the end of an epoch, so this needs no pass of its own."""
+        """Return the latest scores.
+
+        A run asks only before its first step and at the end of an epoch, so only the first call needs a pass.
+        """
         if not self._latest:
             self._measure()
         return self._latest
 
     def records(self) -> Records:
+        """Return for each image whether it was classified correctly in the latest pass."""
         return self._records
 
     def merit(self, scores: Scores) -> float:
+        """Return the top-1 accuracy, by which weights are compared."""
         return scores["top1"]
 
     def show(self, scores: Scores) -> str:
+        """Return the scores as a phrase for the log."""
         return f"top-1 accuracy {scores['top1']:.1f}%, on {scores['images']:,.0f} images"
 
     def judge(self, first: Scores, last: Scores) -> Verdict:
+        """Return the verdict on how the top-1 accuracy has changed since the start."""
         if not last["finite_share"]:
             return Verdict("collapsed", "Verdict: collapsed. The logits are not finite. Lower the learning rates.")
-        found = changes(first, last, {"top1": "top-1 accuracy"})
-        return verdict_on(found, "More labels may help.", _IF_WORSE)
+        significant_changes = changes(first, last, {"top1": "top-1 accuracy"})
+        return verdict_on(significant_changes, _ADVICE_IF_STALLED, _ADVICE_IF_WORSE)
 
     def _measure(self) -> None:
-        indices, rows = self._passes.collect(self._images, self._ranks)
-        is_finite = rows.isfinite()
-        self._records = {"top1": percent_record(indices, rows <= 1)}
+        indices, ranks = self._passes.collect(self._images, self._label_ranks)
+        self._records = {"top1": percent_record(indices, ranks <= 1)}
         self._latest = {
-            "images": len(rows),
+            "images": len(ranks),
             "classes": len(self._images.classes),
-            "finite_share": float(is_finite.double().mean()),
-            **percent("top1", rows <= 1),
-            **percent("top5", rows <= 5),
+            "finite_share": float(ranks.isfinite().double().mean()),
+            **percent("top1", ranks <= 1),
+            **percent("top5", ranks <= 5),
         }
 
-    def _ranks(self, batch: ImageBatch) -> Tensor:
-        """The place of each image's own class among its logits, and infinity where those are not finite."""
-        images = self._prepare(batch)
+    def _label_ranks(self, batch: ImageBatch) -> Tensor:
+        """Return the (B,) rank of each image's class among its logits, or infinity where those are not finite."""
+        images = self._view(batch)
         with self._passes.loading.autocast():
             logits = self._model.logits(images)
         labels = torch.from_numpy(self._images.labels[batch.indices]).to(logits.device)

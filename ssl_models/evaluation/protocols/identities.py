@@ -1,216 +1,189 @@
-"""The protocol for identities that training never saw: how well embeddings find their other images.
+"""The protocol for identities that training never saw: how well an embedding finds the other images of its identity.
 
-Memory grows with the images and the matching pairs.
+With --gallery, each query is matched with the gallery's images. Without it, each is matched with all other queries.
 """
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import on_main, process_index
 from ssl_models.core.errors import UserError
+from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.sources.opening import open_source, open_splits, refuse_table_settings
 from ssl_models.data.sources.split_names import scored_split, training_split
 from ssl_models.data.splits.division import without_copies
 from ssl_models.data.splits.identities import has_company, require_identities
 from ssl_models.evaluation.config import SAME_AS_DATA, EvaluationConfig
-from ssl_models.evaluation.embedder import Embedder, fill
+from ssl_models.evaluation.embedder import Embedder, collect_rows
+from ssl_models.evaluation.protocols.classes import copy_count_entry
 from ssl_models.evaluation.protocols.identity_groups import read_groups
-from ssl_models.evaluation.report import percent
+from ssl_models.evaluation.retrieval import Labelled, Metric, check_pair_count, score_retrieval
 
 log = logging.getLogger(__name__)
 
-Metric = Literal["cosine", "euclidean"]
 
-MOST_MATCHING_PAIRS = 500_000_000
-_SCORES_AT_ONCE = 1 << 22
+class _IdentityImages(NamedTuple):
+    """The images of the protocol. The queries and the gallery number their identities alike."""
 
-
-@dataclass(frozen=True)
-class Labelled:
-    features: Tensor
-    labels: Tensor
-
-
-def check_pair_count(query_labels: Tensor, gallery_labels: Tensor) -> None:
-    sizes = gallery_labels.bincount(minlength=int(query_labels.max()) + 1)
-    if (pairs := int(sizes[query_labels].sum())) > MOST_MATCHING_PAIRS:
-        raise UserError(
-            f"These identities make {pairs:,} matching pairs, and the limit is {MOST_MATCHING_PAIRS:,}. "
-            "For a few large classes, use --protocol knn."
-        )
-
-
-def score_retrieval(
-    queries: Labelled, gallery: Labelled, metric: Metric, own: Tensor | None = None
-) -> dict[str, float]:
-    """Top-1 and mean average precision in percent, and the area under the ROC curve of all query-gallery pairs.
-
-    Each query must have a match. `own` is the gallery row that each query is itself, and so is left out.
-    """
-    # Allocated at once: small results between the large temporaries would fragment the heap.
-    counts = gallery.labels.bincount(minlength=int(queries.labels.max()) + 1)[queries.labels] - int(own is not None)
-    hits, precisions = torch.zeros_like(counts, dtype=torch.bool), queries.features.new_zeros(len(counts))
-    matching, filled = queries.features.new_zeros(int(counts.sum())), 0
-    for part, scores, same in _compare(queries, gallery, metric, own, "Queries ranked"):
-        rows, columns = same.nonzero(as_tuple=True)
-        matching[filled : filled + len(rows)] = found = scores[rows, columns]
-        hits[part] = same.gather(1, scores.argmax(1, keepdim=True))[:, 0]
-        precisions[part], filled = _average_precision(scores, rows, found), filled + len(rows)
-    in_order, twice_above = _sorted(matching), 0
-    for _, scores, same in _compare(queries, gallery, metric, own, "Pairs counted, by query"):
-        ranked = _sorted(scores.masked_fill_(same, -torch.inf).flatten())
-        twice_above += _twice_above(in_order, ranked[int(torch.searchsorted(ranked, -torch.inf, right=True)) :])
-    others = len(queries.labels) * (len(gallery.labels) - (own is not None)) - len(in_order)
-    return {
-        **percent("identity_top1", hits.cpu()),
-        "identity_map": 100 * float(precisions.cpu().double().mean()),
-        "identity_auc": twice_above / (2 * len(in_order) * others),
-        "queries": len(queries.labels),
-    }
-
-
-def _compare(
-    queries: Labelled, gallery: Labelled, metric: Metric, own: Tensor | None, activity: str
-) -> Iterator[tuple[Tensor, ...]]:
-    """A few queries at a time: their rows, scores that rise with likeness (-inf for itself), and the matches."""
-    centre = gallery.features.mean(0)  # Distances from squares lose fewer digits near the origin.
-    asked, held = (F.normalize(x.features) if metric == "cosine" else x.features - centre for x in (queries, gallery))
-    squares = held.square().sum(1)
-    parts = torch.arange(len(asked), device=held.device).split(max(1, _SCORES_AT_ONCE // len(held)))
-    for rows in with_progress(parts, len(asked), activity, len):
-        scores = asked[rows] @ held.T
-        if metric == "euclidean":
-            scores = 2 * scores - squares - asked[rows].square().sum(1, keepdim=True)
-        same = queries.labels[rows, None] == gallery.labels
-        if own is not None:
-            scores.scatter_(1, own[rows, None], -torch.inf)
-            same.scatter_(1, own[rows, None], False)
-        yield rows, scores, same
-
-
-def _sorted(values: Tensor) -> Tensor:
-    """Along the last axis. On a CPU, NumPy's sort is over ten times as fast as torch's."""
-    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
-
-
-def _twice_above(upper: Tensor, lower: Tensor) -> int:
-    """Twice the pairs of two sorted lists in which `upper` is larger, and once the ties. The shorter is looked up."""
-    if len(upper) > len(lower):
-        return 2 * len(upper) * len(lower) - _twice_above(lower, upper)
-    return sum(int(torch.searchsorted(lower, upper, right=right).sum()) for right in (False, True))
-
-
-def _average_precision(scores: Tensor, rows: Tensor, matching: Tensor) -> Tensor:
-    """From the `matching` scores and their rising `rows`. Ties are retrieved together, in any order."""
-    counts = rows.bincount(minlength=len(scores))
-    wanted = scores.new_full((len(scores), int(counts.max())), -torch.inf)
-    wanted[rows, torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]] = matching
-    wanted = _sorted(wanted)
-    found, retrieved = (x.shape[1] - torch.searchsorted(x, wanted) for x in (wanted, _sorted(scores)))
-    return (found.to(scores.dtype) / retrieved).where(wanted > -torch.inf, 0).sum(1) / counts
+    train: Images | None
+    """The images of --data, unless there are none or they serve as the gallery."""
+    queries: Images
+    gallery: Images | None
 
 
 def score_identities(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
+    """Return the retrieval scores of all queries and, with --groups, those of each group."""
     settings = config.identities
-    trained, probes, gallery = _open(config)
-    learned = trained if gallery is None else gallery
-    copies = 0
-    if learned is not None:
-        probes, copies = without_copies(learned, probes)
-    if copies and gallery is None:
-        require_identities(probes, "Without those copies, the set to score on")
-    known = probes if gallery is None else gallery
-    embedder.fit_to(trained or known)
-    check_pair_count(torch.from_numpy(probes.labels), torch.from_numpy(known.labels))
+    train, queries, gallery = _open_images(config)
+    queries, copies = _leave_out_copies(train, queries, gallery)
+    searched = queries if gallery is None else gallery
+    embedder.fit_to(train or searched)
+    check_pair_count(torch.from_numpy(queries.labels), torch.from_numpy(searched.labels))
+
     groups = None
     if settings.groups is not None:
-        groups = read_groups(Path(settings.groups).expanduser(), probes.classes, settings.group_column)
-    seen = {} if trained is None else {"identities_in_data": len(set(trained.classes) & set(probes.classes))}
-    if copies:
-        seen["shared_images"] = copies
-    if count := seen.get("identities_in_data"):
-        log.warning(
-            f"{count:,} of the identities have the same name in --data. If they are the same, they are not unseen."
-        )
+        groups = read_groups(Path(settings.groups).expanduser(), queries.classes, settings.group_column)
+    overlap = _check_unseen(train, queries) | copy_count_entry(copies)
 
-    def embed(images: Images) -> Labelled:
-        indices, features = fill(embedder.stream(images), len(images), keep=process_index() == 0)
-        return Labelled(features.to(embedder.device), torch.from_numpy(images.labels)[indices].to(embedder.device))
-
-    queries = embed(probes)
-    held = queries if gallery is None else embed(gallery)
+    query_features = _embed(embedder, queries)
+    gallery_features = None if gallery is None else _embed(embedder, gallery)
     metric = settings.metric or ("cosine" if gallery is None else "euclidean")
 
-    def score(rows: torch.Tensor) -> dict[str, float]:
-        asked = Labelled(queries.features[rows], queries.labels[rows])
-        return score_retrieval(asked, held, metric, own=rows if gallery is None else None)
-
     def score_all() -> dict[str, Any]:
-        # Known only now, since an unreadable file can leave another without a match.
-        sizes = held.labels.bincount(minlength=len(probes.classes))
-        rows = (sizes[queries.labels] > (gallery is None)).nonzero()[:, 0]
-        if not len(rows) or sizes.count_nonzero() < 2:
-            raise UserError("Too few images can be read to match any identity. check_data says why.")
+        rows = _rows_with_a_match(query_features, gallery_features, len(queries.classes))
         scores: dict[str, Any] = {
-            **score(rows),
-            "identities": len(queries.labels[rows].unique()),
+            **_score_rows(rows, query_features, gallery_features, metric),
+            "identities": len(query_features.labels[rows].unique()),
             "metric": metric,
-            **seen,
+            **overlap,
         }
         if groups is not None:
-            of_row = np.array(groups, object)[queries.labels[rows].cpu().numpy()]
-            scores["groups"] = {name: score(rows[of_row == name]) for name in sorted(set(of_row) - {None})}
+            scores["groups"] = {
+                name: _score_rows(group_rows, query_features, gallery_features, metric)
+                for name, group_rows in _split_by_group(rows, query_features.labels, groups).items()
+            }
         return scores
 
     return on_main(score_all)
 
 
-def _open(config: EvaluationConfig) -> tuple[Images | None, Images, Images | None]:
-    """The training images if they are given, the probes, and the gallery. The last two share their classes."""
-    data, place = config.data, config.identities.gallery
-    trained = None
+def _open_images(config: EvaluationConfig) -> _IdentityImages:
+    gallery_location = config.identities.gallery
+    train, queries = _open_train_and_queries(config.data, gallery_location)
+    if gallery_location is None:
+        queries = queries.only(np.flatnonzero(queries.labels != UNLABELLED))
+        require_identities(queries, "The set to score on")
+        log.info(f"Data: {len(queries):,} images of {len(queries.classes):,} identities.")
+        return _IdentityImages(train, queries, gallery=None)
+
+    if train is not None and gallery_location == SAME_AS_DATA:
+        gallery = train
+        train = None
+    else:
+        source = open_source(gallery_location, config.data, "--gallery")
+        gallery = source.splits[training_split(source.splits, None, gallery_location)]()
+    require_identities(gallery, "The gallery")
+    gallery = gallery.only(np.flatnonzero(has_company(gallery.labels)))
+    return _IdentityImages(train, _queries_in_gallery(queries, gallery), gallery)
+
+
+def _open_train_and_queries(data: DataConfig, gallery_location: str | None) -> tuple[Images | None, Images]:
+    """Return the training images, or None without --data, and the images to score on."""
     if data.data is not None:
-        _, trained, probes = open_splits(data)
-        if probes is None:
+        _, train, queries = open_splits(data)
+        if queries is None:
             raise UserError(
                 f"Give the identities to score as --eval-data; {data.data} has no validation or test split."
             )
-    else:
-        source = open_source(str(data.eval_data), data, "--eval-data")
-        refuse_table_settings(data, source)
-        probes = source.splits[scored_split(source.splits, data.eval_split, str(data.eval_data))]()
-        if data.split is not None or place == SAME_AS_DATA:
-            raise UserError(f"{'--split' if data.split else '--gallery without a value'} refers to --data. Add that.")
-    if place is None:
-        probes = probes.only(np.flatnonzero(probes.labels != UNLABELLED))
-        require_identities(probes, "The set to score on")
-        log.info(f"Data: {len(probes):,} images of {len(probes.classes):,} identities.")
-        return trained, probes, None
+        return train, queries
 
-    if trained is not None and place == SAME_AS_DATA:
-        gallery: Images = trained
-        trained = None
-    else:
-        source = open_source(place, data, "--gallery")
-        gallery = source.splits[training_split(source.splits, None, place)]()
-    require_identities(gallery, "The gallery")
-    gallery = gallery.only(np.flatnonzero(has_company(gallery.labels)))
-    labels = probes.labels_in(gallery.classes)
-    kept = Images(probes.store, probes.rows, labels, gallery.classes).take(np.flatnonzero(labels != UNLABELLED))
-    if not len(kept):
+    location = str(data.eval_data)
+    source = open_source(location, data, "--eval-data")
+    refuse_table_settings(data, source)
+    queries = source.splits[scored_split(source.splits, data.eval_split, location)]()
+    if data.split is not None or gallery_location == SAME_AS_DATA:
+        setting = "--split" if data.split else "--gallery without a value"
+        raise UserError(f"{setting} refers to --data. Add that.")
+    return None, queries
+
+
+def _queries_in_gallery(queries: Images, gallery: Images) -> Images:
+    """Return the queries whose identities the gallery has, numbered as the gallery numbers them."""
+    labels = queries.labels_in(gallery.classes)
+    relabelled = Images(queries.store, queries.rows, labels, gallery.classes)
+    matched = relabelled.take(np.flatnonzero(labels != UNLABELLED))
+    if not len(matched):
         raise UserError(f"No image to score on has an identity of the gallery, such as {gallery.classes[0]}.")
     log.info(
         f"Data: a gallery of {len(gallery):,} images, of {len(gallery.classes):,} identities with two or more; "
-        f"{len(kept):,} of the {len(probes):,} images to score on show one of them."
+        f"{len(matched):,} of the {len(queries):,} images to score on show one of them."
     )
-    return trained, kept, gallery
+    return matched
+
+
+def _leave_out_copies(train: Images | None, queries: Images, gallery: Images | None) -> tuple[Images, int]:
+    """Return the queries that are not also in the gallery, or without one in `train`, and how many were."""
+    if gallery is not None:
+        return without_copies(gallery, queries)
+    if train is None:
+        return queries, 0
+    queries, copies = without_copies(train, queries)
+    if copies:
+        require_identities(queries, "Without those copies, the set to score on")
+    return queries, copies
+
+
+def _check_unseen(train: Images | None, queries: Images) -> dict[str, int]:
+    """Warn of identities that the training images have too, and return a report's entry with their count."""
+    if train is None:
+        return {}
+    count = len(set(train.classes) & set(queries.classes))
+    if count:
+        log.warning(
+            f"{count:,} of the identities have the same name in --data. If they are the same, they are not unseen."
+        )
+    return {"identities_in_data": count}
+
+
+def _embed(embedder: Embedder, images: Images) -> Labelled:
+    """Return the features and labels of the readable images. They are empty on all but the main process."""
+    indices, features = collect_rows(embedder.stream(images), len(images), keep=process_index() == 0)
+    labels = torch.from_numpy(images.labels)[indices]
+    return Labelled(features.to(embedder.device), labels.to(embedder.device))
+
+
+def _rows_with_a_match(queries: Labelled, gallery: Labelled | None, identity_count: int) -> Tensor:
+    """Return the rows of the queries for which there is another image of the same identity to find.
+
+    That is known only after embedding, since an unreadable file can leave another without a match.
+    """
+    searched = queries if gallery is None else gallery
+    images_of_identity = searched.labels.bincount(minlength=identity_count)
+    # Without a gallery, one of an identity's images is the query itself.
+    fewest_images = 2 if gallery is None else 1
+    rows = (images_of_identity[queries.labels] >= fewest_images).nonzero()[:, 0]
+    if not len(rows) or images_of_identity.count_nonzero() < 2:
+        raise UserError("Too few images can be read to match any identity. check_data says why.")
+    return rows
+
+
+def _score_rows(rows: Tensor, queries: Labelled, gallery: Labelled | None, metric: Metric) -> dict[str, float]:
+    """Return the scores of these rows of `queries`, against the gallery or else against all other queries."""
+    chosen = Labelled(queries.features[rows], queries.labels[rows])
+    if gallery is None:
+        return score_retrieval(chosen, queries, metric, self_rows=rows)
+    return score_retrieval(chosen, gallery, metric)
+
+
+def _split_by_group(rows: Tensor, labels: Tensor, group_of_identity: Sequence[str | None]) -> dict[str, Tensor]:
+    """Return the `rows` of each group, sorted by its name. An identity without a group is in none."""
+    group_of_row = np.array(group_of_identity, object)[labels[rows].cpu().numpy()]
+    names = sorted(set(group_of_row) - {None})
+    return {name: rows[group_of_row == name] for name in names}
