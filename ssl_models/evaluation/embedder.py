@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ssl_models.backbones.features import features
+from ssl_models.backbones.adapters import adapt
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import Images, Rows
@@ -65,7 +65,7 @@ class Embedder:
         model.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
         def feature_map(images: Tensor) -> Tensor:
-            return features(network.backbone, images).map
+            return adapt(network.backbone).features(images).map
 
         self._pooled_features = compiled_if_wanted(model, self._accelerator)
         self._feature_map = compiled_if_wanted(feature_map, self._accelerator)
