@@ -24,74 +24,88 @@ WHOLE = ""
 
 
 def texts(values: Iterable[str]) -> Texts:
+    """Return strings as a column of an index."""
     return np.array(list(values), dtype=object)
 
 
 def numbered(values: Iterable[str]) -> tuple[Rows, list[str]]:
-    """Return each value's place among the distinct ones, and those in the order in which they first occur."""
+    """Return a code for each value, and the distinct values that the codes index, in the order of first occurrence."""
     values = list(values)
-    places = {value: place for place, value in enumerate(dict.fromkeys(values))}
-    return np.fromiter(map(places.__getitem__, values), np.int64, len(values)), list(places)
+    code_of = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    codes = np.fromiter(map(code_of.__getitem__, values), np.int64, len(values))
+    return codes, list(code_of)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Index:
-    """A column is None where the source does not give it. `layout.with_folders` fills those in from the paths."""
+    """The samples of a source: where each image is stored, and its path, label, split and group.
+
+    A column is None where the source does not give it. `sources.layout` fills those in from the paths.
+    """
 
     location: str
+    """The name of the source, for messages."""
     store: Store
     rows: Rows
     """Where the store has each sample's image."""
     paths: Texts
-    """As the source knows them, without its own place."""
+    """Each sample's path within the source."""
     labels: Texts | None = None
     splits: Texts | None = None
     groups: Texts | None = None
+    """Samples of one group, such as a patient's slices, stay on one side of a hold-out."""
     label_files: Mapping[str, LabelFiles] = field(default_factory=dict)
-    """For dense tasks, by the name of their folder or column."""
+    """The labels for dense tasks, by the name of their folder or column."""
     declared_classes: Collection[str] = ()
     """Labels that are classes whatever they say, such as "None"."""
     group_kind: str = "groups"
     """What the groups are, for messages."""
     groups_are_given: bool = True
-    """False where they were only taken from the folders."""
+    """False where the groups were only taken from the folders."""
     folders: Sequence[str] = ()
-    """See `Images.folders`."""
+    """The names of the innermost folders that hold all samples. See `Images.folders`."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: Rows) -> "Index":
-        def part(column: Texts | None) -> Texts | None:
+        """Return the index of these samples, in this order."""
+
+        def take_cells(column: Texts | None) -> Texts | None:
             return None if column is None else column[indices]
 
         return replace(
             self,
             rows=self.rows[indices],
             paths=self.paths[indices],
-            labels=part(self.labels),
-            splits=part(self.splits),
-            groups=part(self.groups),
+            labels=take_cells(self.labels),
+            splits=take_cells(self.splits),
+            groups=take_cells(self.groups),
             label_files={name: partial(_take_files, files, indices) for name, files in self.label_files.items()},
         )
 
     def sorted_by_path(self) -> "Index":
+        """Return the same samples in the order of their paths."""
         paths = self.paths.tolist()
-        return self.take(np.array(sorted(range(len(paths)), key=paths.__getitem__), np.int64))
+        order = sorted(range(len(paths)), key=paths.__getitem__)
+        return self.take(np.array(order, np.int64))
 
     def images(self) -> Images:
+        """Return the samples as `Images`, in which labels and groups are numbers."""
         labels = [""] * len(self) if self.labels is None else self.labels.tolist()
         images = Images.with_class_names(self.store, self.rows, labels, self.declared_classes)
         return replace(images, groups=self._numbered_groups(), folders=self.folders)
 
     def _numbered_groups(self) -> Groups | None:
+        """Number the groups. Names that differ only in letter case or in how accents are encoded are one group."""
         if self.groups is None:
             return None
-        codes, spellings = numbered(self.groups.tolist())
+        spelling_of_sample, spellings = numbered(self.groups.tolist())
         # To take two spellings for one group can only keep more images together.
-        merged, _ = numbered(unicodedata.normalize("NFC", name).casefold() for name in spellings)
-        names = [spellings[first] for first in np.unique(merged, return_index=True)[1].tolist()]
-        codes = merged[codes]
+        group_of_spelling, _ = numbered(unicodedata.normalize("NFC", name).casefold() for name in spellings)
+        _, first_spellings = np.unique(group_of_spelling, return_index=True)
+        names = [spellings[spelling] for spelling in first_spellings.tolist()]
+        codes = group_of_spelling[spelling_of_sample]
         if "" in names:
             codes[codes == names.index("")] = ALONE
         return Groups(codes=codes, names=names, kind=self.group_kind, are_given=self.groups_are_given)

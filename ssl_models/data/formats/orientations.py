@@ -1,4 +1,7 @@
-"""The eight EXIF orientations, for arrays of (H, W, bands)."""
+"""The eight EXIF orientations, numbered from 1 to 8, for arrays of (H, W, bands).
+
+A file stores its pixels in one way, and its orientation says how a viewer must turn them to show the image upright.
+"""
 
 import numpy as np
 
@@ -17,16 +20,21 @@ def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def upright_shape(shape: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """Return the two sides of a stored image, swapped if the orientation turns it by a quarter."""
     return shape[::-1] if orientation in _TRANSPOSED else shape
 
 
 def stored_window(rows: slice, columns: slice, shape: tuple[int, int], orientation: int) -> tuple[slice, slice]:
     """Return the stored rows and columns of a window of the upright image, whose height and width are `shape`."""
-    height, width = upright_shape(shape, orientation)
-    if orientation in _TRANSPOSED:
-        rows, columns = columns, rows
+    stored_height, stored_width = upright_shape(shape, orientation)  # Swapping the sides is its own inverse.
+    stored_rows = columns if orientation in _TRANSPOSED else rows
+    stored_columns = rows if orientation in _TRANSPOSED else columns
     if orientation in _ROWS_REVERSED:
-        rows = slice(height - rows.stop, height - rows.start)
+        stored_rows = _mirrored(stored_rows, stored_height)
     if orientation in _COLUMNS_REVERSED:
-        columns = slice(width - columns.stop, width - columns.start)
-    return rows, columns
+        stored_columns = _mirrored(stored_columns, stored_width)
+    return stored_rows, stored_columns
+
+
+def _mirrored(span: slice, length: int) -> slice:
+    return slice(length - span.stop, length - span.start)

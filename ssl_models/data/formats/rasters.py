@@ -1,4 +1,7 @@
-"""From a file's bytes to the values that it stores, in any type and any number of bands."""
+"""From a file's bytes to the values that it stores, in any type and any number of bands.
+
+Axes are named as tifffile names them: Y and X are the sides, S holds a pixel's samples, and Q is of unknown meaning.
+"""
 
 import io
 import logging
@@ -6,7 +9,6 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from tifffile import PHOTOMETRIC
 
 from ssl_models.core.current_file import get_current_file
 from ssl_models.core.errors import UserError
+from ssl_models.data.formats import dicom
 from ssl_models.data.formats.deep_pictures import deep_header, read_deep
 from ssl_models.data.formats.orientations import upright
 from ssl_models.data.formats.photos import BrokenImage, open_image, orientation_of_image
@@ -22,26 +25,37 @@ from ssl_models.data.formats.tiff_pages import further_images, open_tiff, orient
 
 MAX_BANDS = 1024
 MAX_DECODED_BYTES = 1 << 31
+GDAL_NODATA = 42113
+"""The TIFF tag that names the value of pixels without data."""
+UNNAMED_AXES = "QYX"
+"""Stands for an array that does not say which of its axes holds the bands."""
+
+SIGNATURE_BYTES = 132
+"""This much of a file's start tells its format."""
 NPY = b"\x93NUMPY"
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-GDAL_NODATA = 42113
 _JPEG = b"\xff\xd8\xff"
 _PNG = b"\x89PNG"
-_MODALITIES_WITH_UNITS = ("CT", "PT", "RTDOSE")
-_COLOURS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
+_FIRST_ELEMENTS_OF_OLD_DICOM = (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0")
+
+_BANDS_OF_COLOUR_SPACE = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
+_MAX_REASON_LENGTH = 300
 
 for _library in ("tifffile", "imagecodecs", "pydicom"):  # They remark on every file's metadata.
     logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 
 class Raster(NamedTuple):
+    """The values that an image file stores, and what the file says about them."""
+
     values: np.ndarray
-    """(H, W, bands)."""
+    """(H, W, bands), upright."""
     is_colour: bool = False
     """Whether the file says that its first bands are red, green and blue."""
     has_alpha: bool = False
     """Whether it says that its last band is opacity. Writers also say that of an infrared band."""
     nodata: float | None = None
+    """The value that marks pixels without data."""
     palette: np.ndarray | None = None
     """(3, colours) in 0..65535, for a TIFF whose one band holds indices into them."""
     has_units: bool = False
@@ -51,54 +65,62 @@ class Raster(NamedTuple):
 
     @property
     def kind(self) -> str:
+        """The name of the values' type, such as "uint16". Floats of any width are "float"."""
         return "float" if self.values.dtype.kind == "f" else self.values.dtype.name
 
     @property
     def bands(self) -> int:
+        """The number of values in a pixel."""
         return self.values.shape[2]
 
     @property
     def has_opacity(self) -> bool:
-        """Whether the last band also looks like opacity: mostly opaque or clear, or the same everywhere."""
+        """Whether the last band is declared as opacity and looks like it: mostly opaque or clear, or constant."""
         if not self.has_alpha:
             return False
-        last = self.values[..., -1]
-        opaque = last == (1 if self.kind == "float" else np.iinfo(last.dtype).max)
-        return bool((opaque.any() and (opaque | (last == 0)).mean() > 0.5) or last.min() == last.max())
+        alpha = self.values[..., -1]
+        fully_opaque = 1 if self.kind == "float" else np.iinfo(alpha.dtype).max
+        is_opaque = alpha == fully_opaque
+        if is_opaque.any() and (is_opaque | (alpha == 0)).mean() > 0.5:
+            return True
+        return bool(alpha.min() == alpha.max())
 
     @property
     def is_picture(self) -> bool:
         """Whether it holds one grey band, or red, green and blue, and at most their opacity besides."""
-        return self.bands - self.has_opacity == (3 if self.is_colour else 1)
+        shown_bands = self.bands - 1 if self.has_opacity else self.bands
+        return shown_bands == (3 if self.is_colour else 1)
 
     @property
     def is_photo(self) -> bool:
+        """Whether it is an 8-bit picture with data in every pixel, so that a viewer shows all of it."""
         return self.kind == "uint8" and self.nodata is None and self.is_picture
 
     def in_colours(self) -> "Raster":
-        """Return it with a palette's colours in place of the indices."""
+        """Return the raster with a palette's colours in place of the indices."""
         if self.palette is None:
             return self
-        colours = (self.palette.T >> 8).astype(np.uint8)
+        colours = (self.palette.T >> 8).astype(np.uint8)  # (colours, 3)
         return Raster(colours[self.values[..., 0]], is_colour=True)
 
 
-def form(kind: str, bands: int) -> str:
-    return f"{bands} band{'s' * (bands != 1)} of {kind}"
+def read_raster(content: bytes, first_colour_frame: bool = False) -> Raster:
+    """Return the values of an image file in any format, or raise `BrokenImage`.
 
-
-def is_dicom(content: bytes) -> bool:
-    """Old files have no preamble, and begin with an element of group 8."""
-    return content[128:132] == b"DICM" or content[:4] in (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0")
-
-
-def is_tiff(content: bytes) -> bool:
-    """A DICOM file's preamble may be a TIFF header."""
-    return content.startswith(_TIFF) and not is_dicom(content)
+    A DICOM film in colour counts as broken, unless `first_colour_frame` asks for its first frame.
+    """
+    with reading():
+        if content.startswith(NPY):
+            return from_array(read_npy(content))
+        if is_tiff(content):
+            return _read_tiff(content)
+        if is_dicom(content):
+            return _read_dicom(content, first_colour_frame)
+        return _read_picture(content)
 
 
 def is_photo(content: bytes) -> bool:
-    """Whether the 8-bit RGB that a viewer shows is all of it. For the usual formats only the header is read."""
+    """Return whether the 8-bit RGB that a viewer shows is all of a file. The usual formats need only their header."""
     if content.startswith(_JPEG) and not is_dicom(content):
         return True
     with suppress(BrokenImage), reading():
@@ -109,8 +131,151 @@ def is_photo(content: bytes) -> bool:
         header = deep_header(content)
         if header is not None:
             return header.is_8_bit and read_raster(content).is_photo
-        return content.startswith(_PNG) or not open_image(content).mode.startswith(("I", "F"))
-    return True  # `decode` says what is wrong with it.
+        return content.startswith(_PNG) or not _has_deep_mode(open_image(content))
+    return True  # The file is broken, and `photos.decode` says what is wrong with it.
+
+
+def is_dicom(content: bytes) -> bool:
+    """Return whether a file begins as DICOM does. Old files have no preamble, and begin with an element of group 8."""
+    return content[128:132] == b"DICM" or content[:4] in _FIRST_ELEMENTS_OF_OLD_DICOM
+
+
+def is_tiff(content: bytes) -> bool:
+    """Return whether a file is a TIFF, and not a DICOM file whose preamble is a TIFF header."""
+    return content.startswith(_TIFF) and not is_dicom(content)
+
+
+def form(kind: str, bands: int) -> str:
+    """Describe a raster's values for messages, as in "4 bands of uint16"."""
+    noun = "band" if bands == 1 else "bands"
+    return f"{bands} {noun} of {kind}"
+
+
+def require_plain_colours(photo: Raster) -> Raster:
+    """Return the raster of a photo that Pillow could not decode, or raise `BrokenImage` unless it is grey or RGB.
+
+    Only Pillow converts CMYK and Lab, which must not pass for RGB.
+    """
+    if not photo.is_picture:
+        raise BrokenImage("its colours are not RGB, and cannot be converted in this compression; save it as RGB")
+    return photo
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Silence the warnings of the libraries that read a file, and turn their errors into `BrokenImage`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (BrokenImage, UserError):
+        raise
+    except MemoryError:
+        raise UserError(
+            f"Out of memory while decoding {get_current_file()}. Add --tile-size, or lower --num-workers."
+        ) from None
+    except Exception as error:  # The readers raise many types on damaged input.
+        reason = " ".join(str(error).split())[:_MAX_REASON_LENGTH] or type(error).__name__
+        if "cannot identify" in reason:
+            reason = "it is not an image in a known format"
+        raise BrokenImage(reason) from None
+
+
+def read_npy(content: bytes) -> np.ndarray:
+    """Return the array of a .npy file. Its header is checked first, since NumPy allocates whatever that claims."""
+    stream = io.BytesIO(content)
+    major_version, _ = np.lib.format.read_magic(stream)
+    read_header = np.lib.format.read_array_header_1_0 if major_version == 1 else np.lib.format.read_array_header_2_0
+    shape, _, _ = read_header(stream)
+    if not 0 < math.prod(shape) <= len(content):
+        raise ValueError("the header does not describe the file")
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def as_npy(values: np.ndarray) -> bytes:
+    """Return the bytes of a .npy file that holds the array."""
+    file = io.BytesIO()
+    np.save(file, values, allow_pickle=False)
+    return file.getvalue()
+
+
+def band_axis(shape: Sequence[int], axes: str = UNNAMED_AXES) -> int:
+    """Return which of three axes holds the bands: 0 or 2.
+
+    Where the axes have no names, two equal ones are the sides, and else the longer two.
+    """
+    if axes[0] != "Q":
+        return 0 if axes[2] in "YX" else 2
+    first, middle, last = shape
+    if first == middle:
+        return 2
+    if middle == last:
+        return 0
+    return 2 if last <= first else 0
+
+
+def from_array(values: np.ndarray, axes: str = UNNAMED_AXES) -> Raster:
+    """Return the raster of an (H, W), (H, W, bands) or (bands, H, W) array. Three bands of bytes are taken for RGB."""
+    if values.ndim > 3:
+        values = values.squeeze()
+        axes = UNNAMED_AXES
+    if values.ndim > 3:
+        shape = " x ".join(map(str, values.shape))
+        raise BrokenImage(f"it holds several images, as {shape} values; save each apart, with its bands")
+    if values.ndim < 2 or values.dtype.kind not in "biuf" or not values.size:
+        raise BrokenImage(f"it is an array of {values.dtype} with the shape {values.shape}, and no image of numbers")
+
+    values = values[..., None] if values.ndim == 2 else np.moveaxis(values, band_axis(values.shape, axes), 2)
+    bands = values.shape[2]
+    if bands > MAX_BANDS:
+        raise BrokenImage(f"it has more than {MAX_BANDS:,} bands")
+    if values.dtype == bool:
+        values = values * np.uint8(255)
+    return Raster(values, is_colour=values.dtype == np.uint8 and bands == 3)
+
+
+def bands_last(values: np.ndarray, axes: str = UNNAMED_AXES) -> np.ndarray:
+    """Return an (H, W) or (H, W, bands) view of an array. Of a memory-mapped file, that reads nothing."""
+    return values if values.ndim == 2 else from_array(values, axes).values
+
+
+def from_pillow(image: Image.Image) -> Raster:
+    """Return the raster of an opened image. An 8-bit image becomes grey or RGB, and keeps its opacity."""
+    image = ImageOps.exif_transpose(image)
+    if not _has_deep_mode(image):
+        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        image = image.convert(f"{mode}A" if image.has_transparency_data else mode)
+    return _picture_raster(np.atleast_3d(np.asarray(image)))
+
+
+def tiff_raster(page: Any, stored: np.ndarray) -> Raster:
+    """Return the upright raster of a TIFF page's (H, W, bands) values, or of a window of them."""
+    bands = stored.shape[2]
+    is_colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+    has_one_extra_band = bands == (4 if is_colour else 2)
+    return Raster(
+        upright(stored, orientation_of(page)),
+        is_colour=is_colour,
+        has_alpha=has_one_extra_band and any(page.extrasamples),
+        nodata=tiff_nodata(page),
+        palette=page.colormap if page.photometric == PHOTOMETRIC.PALETTE and bands == 1 else None,
+    )
+
+
+def tiff_nodata(page: Any) -> float | None:
+    """Return the value that marks a TIFF page's pixels without data, if it names one."""
+    with suppress(TypeError, ValueError):
+        return float(page.tags.valueof(GDAL_NODATA))
+    return None
+
+
+def _has_deep_mode(image: Image.Image) -> bool:
+    """Return whether Pillow holds the image as floats, or as integers of more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _require_room(shape: Sequence[int], bytes_per_value: int) -> None:
+    if math.prod(shape) * bytes_per_value > MAX_DECODED_BYTES:
+        raise BrokenImage(f"it takes more than {MAX_DECODED_BYTES:,} bytes when decoded; add --tile-size")
 
 
 def _is_photo_tiff(content: bytes) -> bool:
@@ -124,176 +289,55 @@ def _is_photo_tiff(content: bytes) -> bool:
             return True
         if tiff_nodata(page) is not None:
             return False
-        return page.samplesperpixel == _COLOURS.get(page.photometric, 1) or read_raster(content).is_photo
+        if page.samplesperpixel == _BANDS_OF_COLOUR_SPACE.get(page.photometric, 1):
+            return True
+        return read_raster(content).is_photo  # Only its values show whether an extra band is opacity.
 
 
-def read_raster(content: bytes, first_colour_frame: bool = False) -> Raster:
-    """Return the upright values, or raise `BrokenImage`. A DICOM colour film is broken without `first_colour_frame`."""
-    with reading():
-        if content.startswith(NPY):
-            return from_array(read_npy(content))
-        if is_tiff(content):
-            return _tiff(content)
-        return _dicom(content, first_colour_frame) if is_dicom(content) else _picture(content)
-
-
-def require_plain_colours(photo: Raster) -> Raster:
-    """For a photo that Pillow could not decode. Only Pillow converts CMYK and Lab, which must not pass for RGB."""
-    if not photo.is_picture:
-        raise BrokenImage("its colours are not RGB, and cannot be converted in this compression; save it as RGB")
-    return photo
-
-
-@contextmanager
-def reading() -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (BrokenImage, UserError):
-        raise
-    except MemoryError:
-        raise UserError(
-            f"Out of memory while decoding {get_current_file()}. Add --tile-size, or lower --num-workers."
-        ) from None
-    except Exception as error:  # The readers raise many types on damaged input.
-        reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise BrokenImage("it is not an image in a known format" if "cannot identify" in reason else reason) from None
-
-
-def read_npy(content: bytes) -> np.ndarray:
-    stream, header = io.BytesIO(content), np.lib.format.read_array_header_1_0
-    shape = (header if np.lib.format.read_magic(stream)[0] == 1 else np.lib.format.read_array_header_2_0)(stream)[0]
-    if not 0 < math.prod(shape) <= len(content):
-        raise ValueError("the header does not describe the file")
-    return np.load(io.BytesIO(content), allow_pickle=False)
-
-
-def as_npy(values: np.ndarray) -> bytes:
-    np.save(file := io.BytesIO(), values, allow_pickle=False)
-    return file.getvalue()
-
-
-def band_axis(shape: Sequence[int], axes: str = "QYX") -> int:
-    """Of three axes, named as tifffile names them. Unnamed, two equal ones are the sides, and else the longer two."""
-    if axes[0] != "Q":
-        return 2 if axes[2] not in "YX" else 0
-    return 2 if shape[0] == shape[1] or (shape[1] != shape[2] and shape[2] <= shape[0]) else 0
-
-
-def from_array(values: np.ndarray, axes: str = "QYX") -> Raster:
-    """Three bands of bytes are taken for a photo's."""
-    if values.ndim > 3:
-        values, axes = values.squeeze(), "QYX"
-    if values.ndim > 3:
-        shape = " x ".join(map(str, values.shape))
-        raise BrokenImage(f"it holds several images, as {shape} values; save each apart, with its bands")
-    if values.ndim < 2 or values.dtype.kind not in "biuf" or not values.size:
-        raise BrokenImage(f"it is an array of {values.dtype} with the shape {values.shape}, and no image of numbers")
-    values = values[..., None] if values.ndim == 2 else np.moveaxis(values, band_axis(values.shape, axes), 2)
-    if values.shape[2] > MAX_BANDS:
-        raise BrokenImage(f"it has more than {MAX_BANDS:,} bands")
-    values = values * np.uint8(255) if values.dtype == bool else values
-    return Raster(values, is_colour=values.dtype == np.uint8 and values.shape[2] == 3)
-
-
-def _require_room(shape: Sequence[int], bytes_each: int) -> None:
-    if math.prod(shape) * bytes_each > MAX_DECODED_BYTES:
-        raise BrokenImage(f"it takes more than {MAX_DECODED_BYTES:,} bytes when decoded; add --tile-size")
-
-
-def _tiff(content: bytes) -> Raster:
+def _read_tiff(content: bytes) -> Raster:
     with open_tiff(content) as tiff:
         series = tiff.series[0]
         page = series.keyframe
-        _require_room([1 + len(further_images(tiff)), *series.shape], series.dtype.itemsize)
+        image_count = 1 + len(further_images(tiff))
+        _require_room([image_count, *series.shape], series.dtype.itemsize)
         values = from_array(*read_pages(tiff)).values
         if page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind == "u":
-            values = max(2**page.bitspersample - 1, 255) - values
+            white = max(2**page.bitspersample - 1, 255)
+            values = white - values
         return tiff_raster(page, values)
 
 
-def tiff_raster(page: Any, stored: np.ndarray) -> Raster:
-    """Return the upright raster of a page's (H, W, bands) values, or of a window of them."""
-    bands = stored.shape[2]
-    is_colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-    return Raster(
-        upright(stored, orientation_of(page)),
-        is_colour=is_colour,
-        has_alpha=bands == (4 if is_colour else 2) and any(page.extrasamples),
-        nodata=tiff_nodata(page),
-        palette=page.colormap if page.photometric == PHOTOMETRIC.PALETTE and bands == 1 else None,
-    )
-
-
-def tiff_nodata(page: Any) -> float | None:
-    with suppress(TypeError, ValueError):
-        return float(page.tags.valueof(GDAL_NODATA))
-    return None
-
-
-def _picture(content: bytes) -> Raster:
+def _read_picture(content: bytes) -> Raster:
+    """Read a format for pictures, such as PNG: with Pillow, unless that would change its values."""
     header = deep_header(content)
     if header is None:
         return from_pillow(open_image(content))
-    _require_room(header.shape, 2)
+    _require_room(header.shape, bytes_per_value=2)
     values = read_deep(content, header)
     if content.startswith(_PNG) and b"eXIf" in content:
         values = upright(values, orientation_of_image(open_image(content)))
-    return _with_usual_bands(values)
+    return _picture_raster(values)
 
 
-def from_pillow(image: Image.Image) -> Raster:
-    image = ImageOps.exif_transpose(image)
-    if not image.mode.startswith(("I", "F")):
-        colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        image = image.convert(f"{colours}A" if image.has_transparency_data else colours)
-    return _with_usual_bands(np.atleast_3d(np.asarray(image)))
-
-
-def _with_usual_bands(values: np.ndarray) -> Raster:
-    """In a format for pictures, the number of bands says what they are."""
+def _picture_raster(values: np.ndarray) -> Raster:
+    """Return the raster of a format for pictures, in which the number of bands says what they are."""
     bands = values.shape[2]
     return Raster(values, is_colour=bands in (3, 4), has_alpha=bands in (2, 4))
 
 
-def _dicom(content: bytes, first_colour_frame: bool) -> Raster:
-    """Greys are floats in the modality's units, whatever the stored type. Their frames count as bands."""
-    if not find_spec("pydicom"):
-        raise UserError(f"{get_current_file() or 'This'} is a DICOM file. To read those: pip install pydicom")
-    from pydicom import dcmread, pixels, uid
+def _read_dicom(content: bytes, first_colour_frame: bool) -> Raster:
+    """Read a DICOM file. Greys become floats in the modality's units, and their frames count as bands."""
+    dataset = dicom.open_dicom(content)
+    frames = dicom.frame_count(dataset)
+    _require_room([dataset.Rows, dataset.Columns, frames], bytes_per_value=8)
+    if dicom.is_in_colour(dataset):
+        if frames > 1 and not first_colour_frame:
+            raise BrokenImage(
+                f"it holds {frames:,} colour frames; save each apart, or add --as-photos to take the first"
+            )
+        return Raster(dicom.first_frame_in_colour(dataset), is_colour=True)
 
-    file = dcmread(io.BytesIO(content), force=True)
-    if "Rows" not in file:
-        raise BrokenImage("it is a DICOM file without an image")
-    if "TransferSyntaxUID" not in file.file_meta:
-        is_implicit, is_little = file.original_encoding
-        explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
-        file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
-    frame_count = int(file.get("NumberOfFrames") or 1)
-    _require_room([file.Rows, file.Columns, frame_count], 8)
-    is_colour = file.PhotometricInterpretation == "PALETTE COLOR" or file.SamplesPerPixel == 3
-    if is_colour and frame_count > 1 and not first_colour_frame:
-        raise BrokenImage(
-            f"it holds {frame_count:,} colour frames; save each apart, or add --as-photos to take the first"
-        )
-    if file.PhotometricInterpretation == "PALETTE COLOR":
-        return Raster(pixels.apply_color_lut(pixels.pixel_array(file, index=0), file)[..., :3], is_colour=True)
-    if file.SamplesPerPixel == 3:
-        return Raster(pixels.pixel_array(file, index=0), is_colour=True)
-    stored = pixels.pixel_array(file)
-    groups = [*file.get("SharedFunctionalGroupsSequence", ()), *file.get("PerFrameFunctionalGroupsSequence", ())]
-    scales = [x.PixelValueTransformationSequence[0] for x in groups if "PixelValueTransformationSequence" in x] or [
-        file
-    ]
-    frames = stored.reshape(len(scales), -1)  # An enhanced file has a scale for all frames, or one for each.
-    values = np.stack([pixels.apply_modality_lut(*pair) for pair in zip(frames, scales, strict=True)])
-    values = values.reshape(stored.shape).astype(np.float32)
-    if file.PhotometricInterpretation == "MONOCHROME1":
-        lowest = -(2 ** (file.BitsStored - 1)) if file.PixelRepresentation else 0
-        ends = pixels.apply_modality_lut(np.array([lowest, lowest + 2**file.BitsStored - 1]), scales[0])
-        values = float(ends.sum()) - values
-    if isinstance(padding := file.get("PixelPaddingValue"), int):
-        low, high = sorted([padding, file.get("PixelPaddingRangeLimit", padding)])
-        values[(stored >= low) & (stored <= high)] = np.nan
-    has_units = file.get("Modality") in _MODALITIES_WITH_UNITS
-    return from_array(values, "ZYX")._replace(has_units=has_units, bits=None if has_units else int(file.BitsStored))
+    raster = from_array(dicom.grey_values(dataset), "ZYX")
+    if dicom.has_physical_units(dataset):
+        return raster._replace(has_units=True)
+    return raster._replace(bits=int(dataset.BitsStored))
