@@ -1,4 +1,8 @@
-"""Windows of a TIFF file, read without the rest of it, and written as small TIFF files of their own."""
+"""Windows of a TIFF file, read without the rest of it, and written as small TIFF files of their own.
+
+tifffile decodes the tiles and strips, and they are put together here. Its zarr store could do that too, but takes a
+third longer for a window and 0.4 s to import.
+"""
 
 import io
 import math

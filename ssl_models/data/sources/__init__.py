@@ -1,1 +1,1 @@
-"""From what `--data` names to its index."""
+"""From what `--data` names to its index and its splits. `opening.py` runs the steps in order."""

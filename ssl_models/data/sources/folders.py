@@ -27,133 +27,72 @@ from ssl_models.data.images import PackedBytes, Rows, Store
 
 log = logging.getLogger(__name__)
 
-_OF_THE_FILE_SYSTEM = ("lost+found/", "System Volume Information/", "$RECYCLE.BIN/")
-_TOLERATED_FILES, _TOLERATED_SHARE = 10, 0.01
+_SYSTEM_FOLDERS = ("lost+found/", "System Volume Information/", "$RECYCLE.BIN/")
+"""They belong to the file system, so it is no fault if they cannot be listed."""
+
+_MIN_ARRAYS_PER_PHOTO = 10
+"""Arrays and DICOM files are the images only where they outnumber the photos by more than this."""
+_TOLERATED_FILES = 10
+_TOLERATED_SHARE = 0.01
+"""So many images of another kind may be left out, or this share of those that are read if that is more."""
+_MAX_REPORTED_SUFFIXES = 6
+
+_UNKNOWN_SIZE = -1
+_TIMED_FILES = 100
+_LOCAL_DISK_SECONDS = 0.01
+"""A local disk gives the sizes of `_TIMED_FILES` files within this time."""
+_NETWORK_THREADS = 16
+_SIZE_BATCHES = 64
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Every visible file of a folder or of archives. Each path's place is its row of the store."""
+    """Every visible file of a folder or of archives. A path's index is its row of the store."""
 
     store: Store
     paths: Sequence[str]
     location: object
+    """The name of the source, for messages."""
     splits: Mapping[str, str] = field(default_factory=dict)
     """For each path, the split that a README gives it."""
 
 
-def suffix(path: str) -> str:
-    _, dot, after = path.rpartition(".")
-    return after.lower() if dot and "/" not in after else ""
-
-
-def is_hidden(name: str) -> bool:
-    """For one part of a path. macOS and Synology keep thumbnails under the two names."""
-    return (name.startswith(".") and name not in (".", "..")) or name in ("__MACOSX", "@eaDir")
-
-
-def image_suffixes(suffixes: Sequence[str], read: Callable[[int], bytes] | None = None) -> set[str]:
-    """Those that count as images among these. With `read`, DICOM files count that have a number or no suffix."""
-    counts = Counter(suffixes)
-    known = SUFFIXES
-    bare, most_photos = {x for x in counts if not x.strip("0123456789")}, sum(counts[x] for x in known) * 10
-    if read and sum(counts[x] for x in bare) > most_photos:
-        rows = [row for row, ending in enumerate(suffixes) if ending in bare]
-        with suppress(BrokenImage):
-            if is_dicom(read(rows[len(rows) // 2])):
-                return bare | DICOM_SUFFIXES
-    arrays = max(DICOM_SUFFIXES, {"npy"}, key=lambda own: sum(counts[x] for x in own))
-    return arrays if sum(counts[x] for x in arrays) > most_photos else known
-
-
-def image_rows(
-    paths: Sequence[str], location: object, used: Collection[int] = (), read: Callable[[int], bytes] | None = None
-) -> list[int]:
-    """Which paths are images. Reports the rest that are not `used`, and refuses a source with none."""
-    suffixes = list(map(suffix, paths))
-    known = image_suffixes(suffixes, read)
-    rows = [row for row, ending in enumerate(suffixes) if ending in known and not paths[row].endswith("DICOMDIR")]
-    others = Counter(ending for row, ending in enumerate(suffixes) if ending not in known and row not in used)
-    unreadable = [
-        f"{count:,} .{ending} file(s) in {location} cannot be read and are left out: {UNREADABLE_SUFFIXES[ending]}."
-        for ending, count in others.items()
-        if ending in UNREADABLE_SUFFIXES
-    ]
-    rest = [(ending, count) for ending, count in others.most_common() if ending not in UNREADABLE_SUFFIXES]
-    ignored = ", ".join(f"{count:,} {'.' + ending if ending else 'without a suffix'}" for ending, count in rest[:6])
-    if not rows:
-        remedy = " ".join(unreadable) or f"Images are files that end in {', '.join(sorted(SUFFIXES | ARRAY_SUFFIXES))}."
-        raise UserError(f"{location} holds no images{f' (other files: {ignored})' if ignored else ''}. {remedy}")
-    _refuse_passing_over(paths, suffixes, rows, location)
-    for message in unreadable:
-        log.info(message)
-    if ignored:
-        log.info(f"Not images, and ignored, in {location}: {ignored}.")
-    return rows
-
-
-def _refuse_passing_over(paths: Sequence[str], suffixes: Sequence[str], rows: Sequence[int], location: object) -> None:
-    """Refuse where many files of another kind are images too. A raw file beside its JPEG is the same image."""
-    taken = {suffixes[row] for row in rows}
-    other_kinds = (UNREADABLE_SUFFIXES.keys() | DICOM_SUFFIXES | SUFFIXES | {"npy"}) - taken
-    others = [row for row, ending in enumerate(suffixes) if ending in other_kinds]
-    if len(others) <= _TOLERATED_FILES:
-        return
-    stems = {_stem(paths[row]) for row in rows}
-    counts = Counter(suffixes[row] for row in others if _stem(paths[row]) not in stems)
-    for ending, count in counts.most_common():
-        # Arrays also hold labels and features, and a set of scans may come with previews.
-        is_plainly_an_image = ending in UNREADABLE_SUFFIXES or ending in DICOM_SUFFIXES
-        tolerated = max(_TOLERATED_FILES, _TOLERATED_SHARE * len(rows)) if is_plainly_an_image else len(rows)
-        if count <= tolerated:
-            continue
-        without_them = f"--exclude '*.{ending}'"
-        if ending in UNREADABLE_SUFFIXES:
-            raise UserError(
-                f"{count:,} .{ending} file(s) in {location} cannot be read: {UNREADABLE_SUFFIXES[ending]}. "
-                f"To go on with the other {len(rows):,} image(s), add {without_them}."
-            )
-        without_these = "--exclude " + " ".join(f"'*.{kind}'" for kind in sorted(taken))
-        raise UserError(
-            f"{location} holds {len(rows):,} image(s) such as {paths[rows[0]]}, and {count:,} .{ending} file(s) that "
-            f"may be the images instead. For the first add {without_them}, and for the second {without_these}."
-        )
-
-
-def _stem(path: str) -> str:
-    return path.rpartition("/")[2].rpartition(".")[0].casefold()
-
-
 class FileStore:
-    """`paths` are absolute, or relative to `root`."""
+    """Files on disk, by row. `paths` are absolute, or relative to `root`."""
 
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         self._root = os.fsencode(root) + b"/"
         self._paths = PackedBytes.of_paths(paths)
-        self._known_sizes = np.full(len(paths), -1)
+        self._known_sizes = np.full(len(paths), _UNKNOWN_SIZE)
+
+    def read(self, row: int) -> bytes:
+        """Return a file's bytes, or raise `BrokenImage`."""
+        return read_file(self._path(row))
+
+    def name(self, row: int) -> str:
+        """Return a file's whole path."""
+        return os.fsdecode(self._path(row))
+
+    def byte_sizes(self, rows: Rows) -> Rows:
+        """Return the sizes of these files, with 0 for one that is missing. Each file is asked only once."""
+        unknown = rows[self._known_sizes[rows] == _UNKNOWN_SIZE]
+        self._known_sizes[unknown] = self._measure(unknown)
+        return self._known_sizes[rows]
 
     def _path(self, row: int) -> bytes:
         # Not pathlib: it interns every name it sees, which would grow a worker's memory.
         path = self._paths[row]
         return path if path.startswith(b"/") else self._root + path
 
-    def read(self, row: int) -> bytes:
-        return read_file(self._path(row))
-
-    def name(self, row: int) -> str:
-        return os.fsdecode(self._path(row))
-
-    def byte_sizes(self, rows: Rows) -> Rows:
-        unknown = rows[self._known_sizes[rows] < 0]
-        self._known_sizes[unknown] = self._measure(unknown)
-        return self._known_sizes[rows]
-
     def _measure(self, rows: Rows) -> Rows:
-        began, (few, rest) = perf_counter(), np.split(rows, [100])
-        first = self._sizes(few)
+        """Return the sizes of these files, using threads if the first few are slow to answer."""
+        began = perf_counter()
+        first_sizes = self._sizes(rows[:_TIMED_FILES])
+        is_on_network = perf_counter() - began > _LOCAL_DISK_SECONDS
+        batches = np.array_split(rows[_TIMED_FILES:], _SIZE_BATCHES)
         # Threads hide a network file system's round trips, but slow a local disk threefold.
-        with ThreadPoolExecutor(16 if perf_counter() - began > 0.01 else 1) as pool:
-            return np.concatenate([first, *pool.map(self._sizes, np.array_split(rest, 64))])
+        with ThreadPoolExecutor(_NETWORK_THREADS if is_on_network else 1) as pool:
+            return np.concatenate([first_sizes, *pool.map(self._sizes, batches)])
 
     def _sizes(self, rows: Rows) -> Rows:
         return np.fromiter(map(self._size, rows.tolist()), np.int64)
@@ -166,6 +105,7 @@ class FileStore:
 
 
 def read_file(path: str | bytes) -> bytes:
+    """Return the bytes of a file. Raise `BrokenImage` if it cannot be read or is too large."""
     try:
         with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
@@ -176,24 +116,25 @@ def read_file(path: str | bytes) -> bytes:
 
 
 def walk(root: Path, is_excluded: Callable[[str], bool] = lambda _: False) -> list[str]:
-    """The visible files below `root`, relative to it, but for our own output.
+    """Return the paths of the visible files below `root`, relative to it, without the output of our jobs.
 
-    Links are followed, and each folder is read once.
+    Links are followed, and each folder is read once. A folder that cannot be listed is refused unless it `is_excluded`.
     """
     paths: list[str] = []
-    seen: set[tuple[int, int]] = set()
+    visited: set[tuple[int, int]] = set()
     pending = deque([""])
     while pending:
         folder = pending.pop()
         try:
             status = (root / folder).stat()
-            if (status.st_dev, status.st_ino) in seen:
+            identity = (status.st_dev, status.st_ino)
+            if identity in visited:
                 continue
-            seen.add((status.st_dev, status.st_ino))
+            visited.add(identity)
             with os.scandir(root / folder) as scan:
                 entries = sorted((entry for entry in scan if not is_hidden(entry.name)), key=lambda entry: entry.name)
         except OSError as error:
-            if folder.endswith(_OF_THE_FILE_SYSTEM) or is_excluded(folder):
+            if folder.endswith(_SYSTEM_FOLDERS) or is_excluded(folder):
                 continue
             raise UserError(
                 f"{root / folder} cannot be listed: {error.strerror}. Fix that, or leave it out with --exclude."
@@ -206,3 +147,116 @@ def walk(root: Path, is_excluded: Callable[[str], bool] = lambda _: False) -> li
             elif entry.is_dir():
                 pending.append(f"{folder}{entry.name}/")
     return users_files(root, paths)
+
+
+def suffix(path: str) -> str:
+    """Return a file's last suffix in lower case and without its dot, or "" if it has none."""
+    _, dot, after = path.rpartition(".")
+    return after.lower() if dot and "/" not in after else ""
+
+
+def is_hidden(name: str) -> bool:
+    """Return whether one part of a path is hidden, or is a folder in which macOS or Synology keeps thumbnails."""
+    return (name.startswith(".") and name not in (".", "..")) or name in ("__MACOSX", "@eaDir")
+
+
+def image_suffixes(suffixes: Sequence[str], read: Callable[[int], bytes] | None = None) -> set[str]:
+    """Return the suffixes that count as images in a source whose files have these `suffixes`.
+
+    With `read`, which gives the bytes of a file by its index, DICOM files count that have a number or no suffix.
+    """
+    counts = Counter(suffixes)
+
+    def count_files(kinds: Collection[str]) -> int:
+        return sum(counts[kind] for kind in kinds)
+
+    enough_to_outweigh_photos = _MIN_ARRAYS_PER_PHOTO * count_files(SUFFIXES)
+    numbers_or_none = {kind for kind in counts if not kind.strip("0123456789")}
+    if read and count_files(numbers_or_none) > enough_to_outweigh_photos:
+        rows = [row for row, kind in enumerate(suffixes) if kind in numbers_or_none]
+        with suppress(BrokenImage):
+            if is_dicom(read(rows[len(rows) // 2])):
+                return numbers_or_none | DICOM_SUFFIXES
+    array_suffixes = max(DICOM_SUFFIXES, {"npy"}, key=count_files)
+    return array_suffixes if count_files(array_suffixes) > enough_to_outweigh_photos else SUFFIXES
+
+
+def image_rows(
+    paths: Sequence[str], location: object, used: Collection[int] = (), read: Callable[[int], bytes] | None = None
+) -> list[int]:
+    """Return the indices of the paths that are images, and report the other files. Refuse a source without images.
+
+    Args:
+        paths: All files of the source.
+        location: The name of the source, for messages.
+        used: The indices of files that serve otherwise, such as tables of labels. They are not reported.
+        read: Gives the bytes of a file by its index. See `image_suffixes`.
+    """
+    suffixes = list(map(suffix, paths))
+    image_kinds = image_suffixes(suffixes, read)
+    rows = [row for row, kind in enumerate(suffixes) if kind in image_kinds and not paths[row].endswith("DICOMDIR")]
+    other_counts = Counter(kind for row, kind in enumerate(suffixes) if kind not in image_kinds and row not in used)
+
+    unreadable_messages = [
+        f"{count:,} .{kind} file(s) in {location} cannot be read and are left out: {UNREADABLE_SUFFIXES[kind]}."
+        for kind, count in other_counts.items()
+        if kind in UNREADABLE_SUFFIXES
+    ]
+    ignored = _describe_ignored(other_counts)
+    if not rows:
+        other_files = f" (other files: {ignored})" if ignored else ""
+        definition = f"Images are files that end in {', '.join(sorted(SUFFIXES | ARRAY_SUFFIXES))}."
+        raise UserError(f"{location} holds no images{other_files}. {' '.join(unreadable_messages) or definition}")
+
+    _refuse_many_other_images(paths, suffixes, rows, location)
+    for message in unreadable_messages:
+        log.info(message)
+    if ignored:
+        log.info(f"Not images, and ignored, in {location}: {ignored}.")
+    return rows
+
+
+def _describe_ignored(counts: Counter[str]) -> str:
+    """Describe the commonest kinds of files that are no images, as in "12 .txt, 3 without a suffix"."""
+    descriptions = [
+        f"{count:,} .{kind}" if kind else f"{count:,} without a suffix"
+        for kind, count in counts.most_common()
+        if kind not in UNREADABLE_SUFFIXES
+    ]
+    return ", ".join(descriptions[:_MAX_REPORTED_SUFFIXES])
+
+
+def _refuse_many_other_images(
+    paths: Sequence[str], suffixes: Sequence[str], rows: Sequence[int], location: object
+) -> None:
+    """Refuse to read only `rows` where many files of another kind are images too."""
+    read_kinds = {suffixes[row] for row in rows}
+    other_kinds = (UNREADABLE_SUFFIXES.keys() | SUFFIXES | ARRAY_SUFFIXES) - read_kinds
+    other_rows = [row for row, kind in enumerate(suffixes) if kind in other_kinds]
+    if len(other_rows) <= _TOLERATED_FILES:
+        return
+    # A raw file beside its JPEG is the same image, and so is not lost.
+    read_stems = {_stem(paths[row]) for row in rows}
+    lost_counts = Counter(suffixes[row] for row in other_rows if _stem(paths[row]) not in read_stems)
+    for kind, count in lost_counts.most_common():
+        # Arrays also hold labels and features, and a set of scans may come with previews.
+        is_plainly_an_image = kind in UNREADABLE_SUFFIXES or kind in DICOM_SUFFIXES
+        tolerated = max(_TOLERATED_FILES, _TOLERATED_SHARE * len(rows)) if is_plainly_an_image else len(rows)
+        if count <= tolerated:
+            continue
+        exclude_other = f"--exclude '*.{kind}'"
+        if kind in UNREADABLE_SUFFIXES:
+            raise UserError(
+                f"{count:,} .{kind} file(s) in {location} cannot be read: {UNREADABLE_SUFFIXES[kind]}. "
+                f"To go on with the other {len(rows):,} image(s), add {exclude_other}."
+            )
+        exclude_read = "--exclude " + " ".join(f"'*.{read_kind}'" for read_kind in sorted(read_kinds))
+        raise UserError(
+            f"{location} holds {len(rows):,} image(s) such as {paths[rows[0]]}, and {count:,} .{kind} file(s) that "
+            f"may be the images instead. For the first add {exclude_other}, and for the second {exclude_read}."
+        )
+
+
+def _stem(path: str) -> str:
+    file_name = path.rpartition("/")[2]
+    return file_name.rpartition(".")[0].casefold()

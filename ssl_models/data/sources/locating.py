@@ -26,15 +26,23 @@ from ssl_models.data.sources.split_names import splits_of_shards
 from ssl_models.data.sources.webdataset import is_webdataset
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+|@[\w./-]+){0,2}")
+_NUMBER_RANGE = re.compile(r"\{(?P<first>\d{1,6})\.\.(?P<last>\d{1,6})\}")
 _LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
+_TABLE_SUFFIXES = ("parquet", "arrow")
+_PACKED_ENDINGS = (*archives.ENDINGS, ".parquet", ".arrow")
+"""The endings of files that hold many images."""
 _KINDS = (
     "a folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set or a Hub id (owner/name)"
 )
-_FEW_IMAGES = 1000
+_MAX_SUGGESTED_NAMES = 1000
+_MAX_PREVIEWS = 1000
+_PACKED_BYTES_PER_PREVIEW_BYTE = 10
 
 
 @dataclass(frozen=True)
 class TableSplits:
+    """Tables that `datasets` reads: Parquet, Arrow, WebDataset shards, or a data set on the Hub."""
+
     location: str
     root: Path
     """What the paths in their cells are relative to."""
@@ -42,162 +50,220 @@ class TableSplits:
     """For each split, a function that opens its `Dataset` or `IterableDataset`."""
 
     def title(self, split: str) -> str:
+        """Return the name of one split's table, which also begins the names of its rows."""
         return f"{self.location} ({split})" if split else self.location
 
 
+Located = Listing | TableSplits | Path
+"""The files of a folder or archive, tables, or the file of a list of paths."""
+
+
+def locate(location: str, streaming: bool, flag: str, exclusion: Exclusion | None = None) -> Located:
+    """Return the files or tables at `location` that `exclusion` leaves, or the file of a list of paths.
+
+    `location` is a path, a pattern of paths or a Hub id. Messages call it `flag`.
+    """
+    if _is_hub_id(location):
+        return TableSplits(location, Path.cwd(), _tables_module().hub_tables(location, streaming))
+
+    locator = _Locator(location, streaming, Exclusion() if exclusion is None else exclusion)
+    path = Path(absolute(location))
+    with reading_of(location, flag):
+        repository, colon, configuration = str(path).rpartition(":")
+        if colon and not path.exists() and Path(repository, "README.md").is_file():
+            return locator.in_folder(Path(repository), configuration)
+        if _is_saved_dataset(path):
+            return TableSplits(absolute(location), path, _tables_module().saved_tables(path, streaming))
+        if path.is_dir():
+            return locator.in_folder(path, configuration=None)
+        if path.is_file():
+            if path.name.lower().endswith((*_PACKED_ENDINGS, ".tif", ".tiff")):
+                return locator.among_files(path.parent, [path.name], declared={})
+            if suffix(path.name) in _LIST_SUFFIXES:
+                return path
+            raise UserError(f"{flag} is {location}, a kind of file that cannot be read as a data set. Give {_KINDS}.")
+
+    matches = _expand_pattern(str(path))
+    if matches:
+        return locator.among_matches(matches)
+    siblings = [sibling.name for sibling in islice(path.parent.glob("*"), _MAX_SUGGESTED_NAMES)]
+    raise UserError(f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} Give {_KINDS}.")
+
+
 def absolute(location: str) -> str:
-    """The same place from any working directory."""
+    """Return a location that means the same from any working directory."""
     if is_demo(location) or _is_hub_id(location):
         return location
     return os.path.abspath(Path(location).expanduser())
 
 
 def short_name(location: str) -> str:
-    return location if is_demo(location) or _is_hub_id(location) else Path(absolute(location)).name
-
-
-def locate(
-    location: str, streaming: bool, flag: str, exclusion: Exclusion | None = None
-) -> Listing | TableSplits | Path:
-    """Return the files or tables at `location` that `exclusion` leaves, or the file of a list of paths."""
-    exclusion = Exclusion() if exclusion is None else exclusion
-    if _is_hub_id(location):
-        return TableSplits(location, Path.cwd(), _tables().hub_tables(location, streaming))
-    path = Path(absolute(location))
-    with reading_of(location, flag):
-        folder, colon, configuration = str(path).rpartition(":")
-        if colon and not path.exists() and Path(folder, "README.md").is_file():
-            return _in_folder(location, streaming, exclusion, Path(folder), configuration)
-        is_saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
-        if is_saved and any(path.glob("**/*.arrow")):
-            return TableSplits(absolute(location), path, _tables().saved_tables(path, streaming))
-        if path.is_dir():
-            return _in_folder(location, streaming, exclusion, path, None)
-        if path.is_file():
-            if path.name.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow", ".tif", ".tiff")):
-                return _among(location, streaming, exclusion, path.parent, [path.name])
-            if suffix(path.name) in _LIST_SUFFIXES:
-                return path
-            raise UserError(f"{flag} is {location}, a kind of file that cannot be read as a data set. Give {_KINDS}.")
-    if matches := _expand(str(path)):
-        root = Path(os.path.commonpath([match.parent for match in matches]))
-        paths = [match.relative_to(root).as_posix() for match in matches]
-        return _among(
-            location, streaming, exclusion, root, _kept(users_files(root, paths, is_whole=False), exclusion, location)
-        )
-    siblings = [sibling.name for sibling in islice(path.parent.glob("*"), 1000)]
-    raise UserError(f"{flag} is {location}, which does not exist.{did_you_mean(path.name, siblings)} Give {_KINDS}.")
-
-
-def _is_hub_id(location: str) -> bool:
-    is_file_name = location.lower().endswith((*archives.ENDINGS, ".parquet", ".txt", ".csv"))
-    return bool(_HUB_ID.fullmatch(location)) and not is_file_name and not Path(location.partition("/")[0]).exists()
-
-
-def _expand(pattern: str) -> list[Path]:
-    """The files that match a pattern with `*`, or with a range such as `{000..127}`."""
-    if numbers := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", pattern):
-        before, after = pattern[: numbers.start()], pattern[numbers.end() :]
-        span = range(int(numbers[1]), int(numbers[2]) + 1)
-        files = [Path(f"{before}{number:0{len(numbers[1])}}{after}") for number in span]
-        if missing := next((file for file in files if not file.is_file()), None):
-            raise UserError(f"{pattern} includes {missing}, which does not exist.")
-        return files
-    return [path for path in map(Path, sorted(glob.glob(pattern, recursive=True))) if path.is_file()]
+    """Return the last part of a path, or the whole of a Hub id or of a demo's name."""
+    if is_demo(location) or _is_hub_id(location):
+        return location
+    return Path(absolute(location)).name
 
 
 @contextmanager
 def reading_of(location: str, flag: str) -> Iterator[None]:
+    """Turn an error of the file system into a `UserError` that names the flag and its location."""
     try:
         yield
     except OSError as error:
         raise UserError(f"{flag} is {location}, which cannot be read: {error.strerror}.") from None
 
 
-def _kept(paths: list[str], exclusion: Exclusion, location: str) -> list[str]:
-    return [paths[at] for at in exclusion.kept(paths, location)] if exclusion else paths
+@dataclass(frozen=True)
+class _Locator:
+    """Decides whether the files at one location are images, archives of images, or tables."""
+
+    location: str
+    streaming: bool
+    exclusion: Exclusion
+
+    def in_folder(self, root: Path, configuration: str | None) -> Listing | TableSplits:
+        """Return what a folder holds. If its README declares configurations, only the files of one count."""
+        paths = self._without_excluded(walk(root, self.exclusion.leaves_out))
+        declared = declared_splits(root, paths, configuration)
+        if declared:
+            names_splits = set(declared.values()) != {WHOLE}
+            return self.among_files(root, list(declared), declared if names_splits else {})
+        located = self.among_files(root, paths, declared={})
+        if isinstance(located, TableSplits):
+            _refuse_several_versions(root, paths)
+        return located
+
+    def among_matches(self, matches: Sequence[Path]) -> Listing | TableSplits:
+        """Return what the files hold that a pattern has matched."""
+        root = Path(os.path.commonpath([match.parent for match in matches]))
+        paths = [match.relative_to(root).as_posix() for match in matches]
+        paths = self._without_excluded(users_files(root, paths, is_whole=False))
+        return self.among_files(root, paths, declared={})
+
+    def among_files(self, root: Path, paths: Sequence[str], declared: Mapping[str, str]) -> Listing | TableSplits:
+        """Return what these files hold. `declared` has each path's split, where a README gives it.
+
+        Image files win, so that a stray archive or table among them changes nothing.
+        """
+        if not any(suffix(path) in SUFFIXES for path in paths):
+            packed = self._among_packed_files(root, paths, declared)
+            if packed is not None:
+                return packed
+        listing = Listing(FileStore(root, paths), paths, root, declared)
+        _refuse_previews_beside_packed_files(listing)
+        return listing
+
+    def _among_packed_files(
+        self, root: Path, paths: Sequence[str], declared: Mapping[str, str]
+    ) -> Listing | TableSplits | None:
+        """Return the tables among the files, or else the contents of the archives. Return None if there are neither."""
+        archive_paths = sorted(path for path in paths if path.lower().endswith(archives.ENDINGS))
+        # img2dataset writes a table of addresses beside each tar. Such tables only describe the archives.
+        describing_stems = {path.partition(".tar")[0] for path in archive_paths}
+        if archive_paths:
+            describing_stems.add("metadata")
+        for builder in _TABLE_SUFFIXES:
+            tables = [path for path in paths if suffix(path) == builder]
+            shards = sorted(path for path in tables if path.rpartition(".")[0] not in describing_stems)
+            if shards:
+                return self._table_splits(builder, root, shards, declared)
+
+        if not archive_paths:
+            return None
+        first = archive_paths[0]
+        if is_webdataset(root / first) or (self.streaming and suffix(first) != "zip"):
+            return self._table_splits("webdataset", root, archive_paths, declared)
+        splits = [declared.get(path) for path in archive_paths]
+        return archives.list_archives([root / path for path in archive_paths], self.location, splits, self.exclusion)
+
+    def _table_splits(
+        self, builder: str, root: Path, shards: Sequence[str], declared: Mapping[str, str]
+    ) -> TableSplits:
+        """Return the tables that one of `datasets`' builders makes of these files."""
+        if declared:
+            splits = [declared[shard] for shard in shards]
+        else:
+            shared_folder = os.path.commonpath([os.path.dirname(shard) for shard in shards])
+            splits = splits_of_shards([shard[len(shared_folder) :] for shard in shards])
+        tables = _tables_module().shard_tables(builder, [root / shard for shard in shards], splits, self.streaming)
+        return TableSplits(absolute(self.location), root, tables)
+
+    def _without_excluded(self, paths: list[str]) -> list[str]:
+        if not self.exclusion:
+            return paths
+        return [paths[index] for index in self.exclusion.kept(paths, self.location)]
 
 
-def _in_folder(
-    location: str, streaming: bool, exclusion: Exclusion, root: Path, configuration: str | None
-) -> Listing | TableSplits:
-    paths = _kept(walk(root, exclusion.leaves_out), exclusion, location)
-    if declared := declared_splits(root, paths, configuration):
-        given = {} if {*declared.values()} == {WHOLE} else declared
-        return _among(location, streaming, exclusion, root, list(declared), given)
-    found = _among(location, streaming, exclusion, root, paths)
-    if isinstance(found, TableSplits):
-        _refuse_versions(root, paths)
-    return found
+def _is_hub_id(location: str) -> bool:
+    """Return whether a location has the form owner/name, and cannot well be a path."""
+    is_file_name = location.lower().endswith((*archives.ENDINGS, ".parquet", ".txt", ".csv"))
+    owner = location.partition("/")[0]
+    return bool(_HUB_ID.fullmatch(location)) and not is_file_name and not Path(owner).exists()
 
 
-def _refuse_versions(root: Path, paths: Sequence[str]) -> None:
-    """Such as 160px/ and 320px/, which hold the same images."""
-    folders = defaultdict(set)
+def _is_saved_dataset(path: Path) -> bool:
+    """Return whether `save_to_disk` of `datasets` wrote this folder."""
+    has_description = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+    return has_description and any(path.glob("**/*.arrow"))
+
+
+def _expand_pattern(pattern: str) -> list[Path]:
+    """Return the files that match a pattern with `*`, or with a range such as `{000..127}`."""
+    number_range = _NUMBER_RANGE.search(pattern)
+    if number_range is None:
+        return [path for path in map(Path, sorted(glob.glob(pattern, recursive=True))) if path.is_file()]
+
+    before = pattern[: number_range.start()]
+    after = pattern[number_range.end() :]
+    digits = len(number_range["first"])
+    numbers = range(int(number_range["first"]), int(number_range["last"]) + 1)
+    files = [Path(f"{before}{number:0{digits}}{after}") for number in numbers]
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{pattern} includes {file}, which does not exist.")
+    return files
+
+
+def _refuse_several_versions(root: Path, paths: Sequence[str]) -> None:
+    """Refuse folders such as 160px/ and 320px/, whose tables have the same names and so hold the same images."""
+    folders_with_table = defaultdict(set)
     for path in paths:
-        top, slash, rest = path.partition("/")
-        if slash and suffix(rest) in ("parquet", "arrow") and "train" in rest.lower() and "=" not in top:
-            folders[rest].add(top)
-    if versions := sorted({top for tops in folders.values() if len(tops) > 1 for top in tops}):
+        top_folder, slash, table = path.partition("/")
+        is_partition = "=" in top_folder  # Such as year=2024, which is a part of one table.
+        if slash and suffix(table) in _TABLE_SUFFIXES and "train" in table.lower() and not is_partition:
+            folders_with_table[table].add(top_folder)
+    versions = sorted({folder for folders in folders_with_table.values() if len(folders) > 1 for folder in folders})
+    if versions:
         raise UserError(
             f"{', '.join(versions)} in {root} each hold a training split. Give one, such as {root / versions[0]}, or "
             f"join them with a pattern: '{root}/**/*.parquet'."
         )
 
 
-def _among(
-    location: str,
-    streaming: bool,
-    exclusion: Exclusion,
-    root: Path,
-    paths: Sequence[str],
-    given: Mapping[str, str] = {},
-) -> Listing | TableSplits:
-    """Image files win, so that a stray archive or table among them changes nothing. `given` has each path's split."""
-
-    def tables(builder: str, shards: Sequence[str]) -> TableSplits:
-        shared = os.path.commonpath([os.path.dirname(path) for path in shards])
-        splits = [given[x] for x in shards] if given else splits_of_shards([x[len(shared) :] for x in shards])
-        return TableSplits(
-            absolute(location), root, _tables().shard_tables(builder, [root / x for x in shards], splits, streaming)
-        )
-
-    if not any(suffix(path) in SUFFIXES for path in paths):
-        packed = sorted(path for path in paths if path.lower().endswith(archives.ENDINGS))
-        # img2dataset writes a table of addresses beside each tar.
-        described = {"metadata", *(path.partition(".tar")[0] for path in packed)} if packed else set()
-        for builder in ("parquet", "arrow"):
-            if shards := sorted(x for x in paths if suffix(x) == builder and x.rpartition(".")[0] not in described):
-                return tables(builder, shards)
-        if packed and (is_webdataset(root / packed[0]) or (streaming and suffix(packed[0]) != "zip")):
-            return tables("webdataset", packed)
-        if packed:
-            return archives.list_archives(
-                [root / path for path in packed], location, [given.get(x) for x in packed], exclusion
-            )
-    listing = Listing(FileStore(root, paths), paths, root, given)
-    _refuse_two_readings(listing)
-    return listing
-
-
-def _refuse_two_readings(listing: Listing) -> None:
-    """A few pictures beside far larger tables or archives may be only their previews."""
-    images = np.flatnonzero([suffix(path) in SUFFIXES for path in listing.paths])
-    if not 0 < len(images) < _FEW_IMAGES:
+def _refuse_previews_beside_packed_files(listing: Listing) -> None:
+    """Refuse a few pictures beside far larger tables or archives, since they may be only their previews."""
+    image_rows = np.flatnonzero([suffix(path) in SUFFIXES for path in listing.paths])
+    if not 0 < len(image_rows) < _MAX_PREVIEWS:
         return
-    is_packed = [path.lower().endswith((*archives.ENDINGS, ".parquet", ".arrow")) for path in listing.paths]
-    packed = np.flatnonzero(is_packed)
-    packed = packed[[not listing.paths[row].endswith("metadata.parquet") for row in packed.tolist()]]
-    if len(packed) and listing.store.byte_sizes(packed).sum() > 10 * listing.store.byte_sizes(images).sum():
-        image, table = (listing.paths[rows[0]] for rows in (images, packed))
+    packed_rows = np.flatnonzero(
+        [path.lower().endswith(_PACKED_ENDINGS) and not path.endswith("metadata.parquet") for path in listing.paths]
+    )
+    if not len(packed_rows):
+        return
+    packed_bytes = listing.store.byte_sizes(packed_rows).sum()
+    image_bytes = listing.store.byte_sizes(image_rows).sum()
+    if packed_bytes > _PACKED_BYTES_PER_PREVIEW_BYTE * image_bytes:
+        image = listing.paths[image_rows[0]]
+        packed = listing.paths[packed_rows[0]]
         raise UserError(
-            f"{listing.location} holds {len(images):,} image file(s), such as {image}, and far more in files such as "
-            f"{table}. For the first add --exclude '*.{suffix(table)}', and for the second "
+            f"{listing.location} holds {len(image_rows):,} image file(s), such as {image}, and far more in files such "
+            f"as {packed}. For the first add --exclude '*.{suffix(packed)}', and for the second "
             f"--exclude '*.{suffix(image)}'."
         )
 
 
-def _tables() -> Any:
+def _tables_module() -> Any:
+    """Import `tables` only when a table is opened, since `datasets` takes a second to import."""
     from ssl_models.data.sources import tables
 
     return tables

@@ -1,4 +1,4 @@
-"""Data sets that are read in order, without a copy on disk. Imported only when one is opened."""
+"""Data sets that are read in order, without a copy on disk. Imported only when a table is opened."""
 
 import hashlib
 import zlib
@@ -21,33 +21,46 @@ from ssl_models.data.index import Index, texts
 from ssl_models.data.sources.locating import TableSplits
 from ssl_models.data.sources.shaping import Exclusion
 from ssl_models.data.sources.split_names import is_training_name
-from ssl_models.data.sources.tables import Columns, cell_bytes, cell_text, opening
+from ssl_models.data.sources.table_columns import Columns, cell_text
+from ssl_models.data.sources.table_store import cell_bytes
+from ssl_models.data.sources.tables import opening
 
 SHUFFLE_BUFFER = 2000
 
+TableRow = dict[str, Any]
 
-def stream_splits(found: TableSplits, config: DataConfig, exclusion: Exclusion) -> dict[str, Callable[[], "Stream"]]:
-    """A column of splits is not scanned ahead, so it gives the training rows and any split that a flag names."""
+
+def stream_splits(tables: TableSplits, config: DataConfig, exclusion: Exclusion) -> dict[str, Callable[[], "Stream"]]:
+    """Return, for each split, a function that opens it as a stream.
+
+    A column of splits is not scanned ahead, so it gives the training rows and any split that a flag names.
+    """
     if config.name_pattern is not None or exclusion.unmatched:
         raise UserError("With --streaming, --name-pattern has no effect, and --exclude must match whole shards.")
 
     def open_split(name: str, is_wanted: Callable[[str], bool] | None = None) -> Stream:
-        return Stream(found.splits[name](), config, found.title(name), found.root, is_wanted)
+        return Stream(tables.splits[name](), config, tables.title(name), tables.root, is_wanted)
 
-    if len(found.splits) > 1 or not open_split(name := min(found.splits)).has_split_column:
-        return {name: partial(open_split, name) for name in found.splits}
-    splits = {name: partial(open_split, name, is_training_name)}
-    for wanted in filter(None, (config.split, config.eval_split)):
-        splits[wanted] = partial(open_split, name, partial(_is_named, wanted))
-    return dict(splits)
-
-
-def _is_named(wanted: str, split: str) -> bool:
-    return split.lower() == wanted.lower()
+    table_name = min(tables.splits)
+    if len(tables.splits) > 1 or not open_split(table_name).has_split_column:
+        return {name: partial(open_split, name) for name in tables.splits}
+    splits: dict[str, Callable[[], Stream]] = {table_name: partial(open_split, table_name, is_training_name)}
+    for wanted in (config.split, config.eval_split):
+        if wanted:
+            splits[wanted] = partial(open_split, table_name, partial(_is_same_name, wanted))
+    return splits
 
 
 class Stream:
-    """With `is_wanted`, only the rows for whose split that is true."""
+    """The images of a table that is read in order.
+
+    Args:
+        table: An `IterableDataset`.
+        config: Names the columns of images and labels.
+        location: The table's name, for messages.
+        root: What the paths in its cells are relative to.
+        is_wanted: Picks rows by their cell in the column of splits. Without it, all rows are read.
+    """
 
     def __init__(
         self, table: Any, config: DataConfig, location: str, root: Path, is_wanted: Callable[[str], bool] | None = None
@@ -57,79 +70,110 @@ class Stream:
                 f"{location} does not declare its columns, so it cannot be streamed. Leave out --streaming."
             )
         self._columns = Columns.find(table.features, config, location)
-        self._table, self._location, self._root = self._columns.undecoded(table), location, root
+        self._table = self._columns.undecoded(table)
+        self._location = location
+        self._root = root
         self._is_wanted = is_wanted
-        self._held_out: set[bytes] = set()
+        self._held_out_digests: set[bytes] = set()
         self._held_out_groups: set[str] = set()
 
     @property
     def has_split_column(self) -> bool:
+        """Whether a column gives each row's split."""
         return self._columns.split is not None
 
-    def _text(self, row: dict[str, Any], column: str | None) -> str:
-        return "" if column is None else cell_text(row[column], self._table.features[column])
-
-    def _wanted_rows(self, rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        for row in rows:
-            if self._is_wanted is None or self._is_wanted(self._text(row, self._columns.split)):
-                yield row
-
     def sample(self, size: int) -> Images:
-        """The first images of a fixed shuffle, in memory."""
+        """Return the first `size` images of a fixed shuffle, in memory."""
         with opening(self._location):
-            rows = list(islice(self._wanted_rows(self._table.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)), size))
+            shuffled = self._table.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)
+            rows = list(islice(self._wanted_rows(shuffled), size))
         if not rows:
             lacking = "rows" if self._is_wanted is None else "rows of that split. Name one with --split"
             raise UserError(f"{self._location} has no {lacking}.")
-        files = [self._file(row) for row in rows]
+
+        columns = self._columns
+        names, contents = zip(*map(self._file, rows), strict=True)
+        label_cells = [None if columns.label is None else row.get(columns.label) for row in rows]
         index = Index(
             location=self._location,
-            store=MemoryStore((name for name, _ in files), lambda row: files[row][1]),
+            store=MemoryStore(names, contents.__getitem__),
             rows=np.arange(len(rows)),
-            paths=texts(name for name, _ in files),
-            labels=texts(self._columns.class_name(row.get(self._columns.label or "")) or "" for row in rows),
-            groups=None if self._columns.group is None else texts(self._text(row, self._columns.group) for row in rows),
-            declared_classes=set(self._columns.class_names),
+            paths=texts(names),
+            labels=texts(columns.class_name(cell) or "" for cell in label_cells),
+            groups=None if columns.group is None else texts(self._text(row, columns.group) for row in rows),
+            declared_classes=set(columns.class_names),
         )
         return index.images()
 
     def hold_out(self, images: Images) -> None:
-        """Keep these out of `files`, with all others of their groups."""
-        self._held_out = {_digest(images.read(index)) for index in range(len(images))}
+        """Keep these images out of `files`, with all others of their groups."""
+        self._held_out_digests = {_digest(images.read(index)) for index in range(len(images))}
         if images.groups is not None:
             self._held_out_groups = {images.groups.names[code] for code in images.groups.codes if code != ALONE}
 
     def shards_per_process(self, processes: int) -> int:
-        """With fewer shards than processes, each process reads them all and keeps its share of the rows."""
-        return int(self._table.num_shards // processes or self._table.num_shards)
+        """Return how many shards each process reads at least.
+
+        With fewer shards than processes, each process reads them all and keeps its share of the rows.
+        """
+        shards = int(self._table.num_shards)
+        return shards // processes if shards >= processes else shards
 
     def files(self, seed: int, first_step: int, rank: int, processes: int) -> Iterator[tuple[str, bytes]]:
-        """One pass after another, each shuffled anew. It ends only if this process or worker has no share."""
-        for turn in count():
-            files = self.one_pass(int(hash_keys(Purpose.ORDER, seed, first_step, turn)[0]), rank, processes)
-            if (first := next(files, None)) is None:
+        """Yield one pass after another, each shuffled anew. It ends only if this process or worker has no share."""
+        for pass_number in count():
+            order = int(hash_keys(Purpose.ORDER, seed, first_step, pass_number)[0])
+            files = self.one_pass(order, rank, processes)
+            first_file = next(files, None)
+            if first_file is None:
                 return
-            yield first
+            yield first_file
             yield from files
 
     def one_pass(self, order: int, rank: int, processes: int) -> Iterator[tuple[str, bytes]]:
-        """Names and contents of this process's share. Inside a loader's worker, `datasets` divides that again."""
+        """Yield the name and the bytes of each image in this process's share, shuffled with the seed `order`.
+
+        Inside a loader's worker, `datasets` divides that share again.
+        """
         shuffled = self._table.shuffle(seed=order, buffer_size=SHUFFLE_BUFFER)
         strategy = "shards" if shuffled.num_shards >= processes else "examples"
         with opening(self._location, "Run the same command again to continue from the last checkpoint."):
-            for row in self._wanted_rows(split_dataset_by_node(shuffled, rank, processes, strategy=strategy)):
+            share = split_dataset_by_node(shuffled, rank, processes, strategy=strategy)
+            for row in self._wanted_rows(share):
                 if self._text(row, self._columns.group) in self._held_out_groups:
                     continue
                 name, content = self._file(row)
-                if not self._held_out or _digest(content) not in self._held_out:
+                if not self._held_out_digests or _digest(content) not in self._held_out_digests:
                     yield name, content
 
-    def _file(self, row: dict[str, Any]) -> tuple[str, bytes]:
-        cell, content = None, b""
+    def _text(self, row: TableRow, column: str | None) -> str:
+        return "" if column is None else cell_text(row[column], self._table.features[column])
+
+    def _wanted_rows(self, rows: Iterable[TableRow]) -> Iterator[TableRow]:
+        for row in rows:
+            if self._is_wanted is None or self._is_wanted(self._text(row, self._columns.split)):
+                yield row
+
+    def _file(self, row: TableRow) -> tuple[str, bytes]:
+        """Return a name for a row's image, and its bytes. Those of an unreadable one are empty."""
+        cell = None
+        content = b""
         with suppress(BrokenImage):
-            content = cell_bytes(cell := self._columns.cell(row), self._root)
-        path = cell.get("path") if isinstance(cell, dict) else cell if isinstance(cell, str) else None
-        return f"{self._location}, {path or f'the image with CRC-32 {zlib.crc32(content):08x}'}", content
+            cell = self._columns.cell(row)
+            content = cell_bytes(cell, self._root)
+        # A shuffled row has no number, so an image without a path is known by its bytes.
+        name = _path_in(cell) or f"the image with CRC-32 {zlib.crc32(content):08x}"
+        return f"{self._location}, {name}", content
+
+
+def _is_same_name(wanted: str, split: str) -> bool:
+    return split.lower() == wanted.lower()
+
+
+def _path_in(cell: Any) -> str | None:
+    if isinstance(cell, dict):
+        return cell.get("path")
+    return cell if isinstance(cell, str) else None
 
 
 def _digest(content: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Large images as sets of tiles at full resolution."""
+"""Large images, called scenes, as sets of tiles at full resolution."""
 
 import logging
 import math
@@ -18,28 +18,47 @@ from ssl_models.data.sources.scenes import Scene
 log = logging.getLogger(__name__)
 
 MAX_TILES = 100_000_000
-_FEW_TILES = 16
+_MAX_TILES_DECODED_WHOLE = 16
+"""A scene with the area of more tiles gets a warning if each tile needs all of it decoded."""
+
+
+def tiled(scenes: Images, size: int) -> Images:
+    """Return the tiles of `size` pixels that cover the scenes. All processes must call it.
+
+    A tile has its scene's label. The groups stay with the scenes, which the `TileStore` keeps.
+    """
+    store = TileStore(scenes, size, scene_shapes(scenes, size))
+    log.info(f"{len(scenes):,} scene(s) make {store.counts.sum():,} tiles of {size} pixels.")
+    labels = scenes.labels.repeat(store.counts)
+    return replace(scenes, store=store, rows=np.arange(len(labels)), labels=labels, groups=None)
 
 
 def tile_starts(length: int, size: int, stride: int | None = None) -> Rows:
-    """The fewest tiles that cover the length at that stride or less, spread evenly."""
-    count = 1 + max(-(-(length - size) // (stride or size)), 0)
-    return np.arange(count) * max(length - size, 0) // max(count - 1, 1)
+    """Return the starts of the fewest tiles that cover a length at that stride or less, spread evenly."""
+    last_start = max(length - size, 0)
+    steps = math.ceil(last_start / (stride or size))
+    return np.arange(steps + 1) * last_start // max(steps, 1)
 
 
 def scene_shapes(scenes: Images, size: int) -> Rows:
-    """(N, 2) heights and widths. An unreadable scene has zeros. All processes call it."""
+    """Return the (N, 2) heights and widths of the scenes, with zeros for an unreadable one. All processes must call it.
+
+    It warns of large scenes that are slow to cut into tiles of `size` pixels.
+    """
 
     def measure() -> list[tuple[int, int]]:
-        shapes, slow = [(0, 0)] * len(scenes), []
+        shapes = [(0, 0)] * len(scenes)
+        slow_scenes = []
         for index in with_progress(range(len(scenes)), len(scenes), "Scenes measured"):
             with suppress(BrokenImage):
-                shapes[index] = (scene := Scene(scenes, index)).shape
-                slow += [index] * (not scene.is_windowed and math.prod(scene.shape) > _FEW_TILES * size**2)
-        if slow:
+                scene = Scene(scenes, index)
+                shapes[index] = scene.shape
+                if not scene.is_windowed and math.prod(scene.shape) > _MAX_TILES_DECODED_WHOLE * size**2:
+                    slow_scenes.append(index)
+        if slow_scenes:
             log.warning(
-                f"{len(slow):,} scene(s), such as {scenes.name(slow[0])}, must be decoded whole for a tile, which is "
-                "slow. Save them in a folder, as tiled TIFFs or as .npy files."
+                f"{len(slow_scenes):,} scene(s), such as {scenes.name(slow_scenes[0])}, must be decoded whole for a "
+                "tile, which is slow. Save them in a folder, as tiled TIFFs or as .npy files."
             )
         return shapes
 
@@ -47,48 +66,64 @@ def scene_shapes(scenes: Images, size: int) -> Rows:
 
 
 class TileStore:
-    """Each scene's tiles in rows, one scene after another. An unreadable scene has one, which says why."""
+    """A store whose files are tiles: each scene's from its top left, line by line, and one scene after another.
+
+    An unreadable scene has one tile, which says why when it is read.
+
+    Attributes:
+        scenes: The whole images.
+        size: The side of a tile, in pixels.
+        shapes: (N, 2) heights and widths of the scenes.
+        counts: (N,) numbers of tiles in the scenes.
+    """
 
     def __init__(self, scenes: Images, size: int, shapes: Rows) -> None:
-        self.scenes, self.size, self.shapes = scenes, size, shapes
-        self._grids = np.maximum(-(-shapes // size), 1)
-        if self._grids.prod(1, dtype=float).sum() > MAX_TILES:
+        self.scenes = scenes
+        self.size = size
+        self.shapes = shapes
+        self._grids = np.maximum((shapes + size - 1) // size, 1)  # (N, 2) tiles down and across.
+        if self._grids.prod(axis=1, dtype=float).sum() > MAX_TILES:  # As floats, which cannot overflow.
             raise UserError(f"--tile-size {size} makes more than {MAX_TILES:,} tiles. Give a larger one.")
-        self.counts = self._grids.prod(1)
-        self._firsts = self.counts.cumsum() - self.counts
-        self._last: tuple[int, Scene] | None = None
+        self.counts = self._grids.prod(axis=1)
+        self._first_rows = self.counts.cumsum() - self.counts
+        self._last_opened: tuple[int, Scene] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker is not sent the scene that was read last, which may be decoded whole."""
-        return {**vars(self), "_last": None}
+        """Leave out the scene that was read last, which may be decoded whole, when a spawned worker gets the store."""
+        return {**vars(self), "_last_opened": None}
 
     def scenes_of(self, rows: Rows) -> Rows:
-        return self._firsts.searchsorted(rows, side="right") - 1
-
-    def _place(self, row: int) -> tuple[int, int, int]:
-        scene = int(self.scenes_of(np.array(row)))
-        cell = divmod(row - self._firsts[scene], self._grids[scene, 1])
-        top, left = (int(tile_starts(side, self.size)[at]) for side, at in zip(self.shapes[scene], cell, strict=True))
-        return scene, top, left
+        """Return the index of each tile's scene."""
+        return self._first_rows.searchsorted(rows, side="right") - 1
 
     def read(self, row: int) -> bytes:
-        index, top, left = self._place(row)
-        if (last := self._last) is None or last[0] != index:
-            last = self._last = index, Scene(self.scenes, index)
-        return last[1].window(top, left, self.size)
+        """Return a tile as the bytes of an image file, or raise `BrokenImage`."""
+        scene, top, left = self._position(row)
+        return self._open_scene(scene).window(top, left, self.size)
 
     def name(self, row: int) -> str:
-        scene, top, left = self._place(row)
+        """Return the name of a tile's scene, followed by the tile's top and left in pixels."""
+        scene, top, left = self._position(row)
         return f"{self.scenes.name(scene)}, tile {top}_{left}"
 
     def byte_sizes(self, rows: Rows) -> Rows:
-        """Each tile's share of its file."""
-        return (self.scenes.store.byte_sizes(self.scenes.rows) // self.counts)[self.scenes_of(rows)]
+        """Return each tile's share of the size of its scene's file."""
+        bytes_per_tile = self.scenes.store.byte_sizes(self.scenes.rows) // self.counts
+        return bytes_per_tile[self.scenes_of(rows)]
 
+    def _position(self, row: int) -> tuple[int, int, int]:
+        """Return the index of a tile's scene, and the tile's top and left in pixels."""
+        scene = int(self.scenes_of(np.array(row)))
+        height, width = self.shapes[scene]
+        grid_row, grid_column = divmod(row - self._first_rows[scene], self._grids[scene, 1])
+        top = int(tile_starts(height, self.size)[grid_row])
+        left = int(tile_starts(width, self.size)[grid_column])
+        return scene, top, left
 
-def tiled(scenes: Images, size: int) -> Images:
-    """A tile has its scene's label. The scenes in the store keep the groups."""
-    store = TileStore(scenes, size, scene_shapes(scenes, size))
-    log.info(f"{len(scenes):,} scene(s) make {store.counts.sum():,} tiles of {size} pixels.")
-    labels = scenes.labels.repeat(store.counts)
-    return replace(scenes, store=store, rows=np.arange(len(labels)), labels=labels, groups=None)
+    def _open_scene(self, index: int) -> Scene:
+        """Return a scene. The last one is kept, since the tiles that are read in order share it."""
+        opened = self._last_opened  # Read once, since another thread may replace it.
+        if opened is None or opened[0] != index:
+            opened = (index, Scene(self.scenes, index))
+            self._last_opened = opened
+        return opened[1]
