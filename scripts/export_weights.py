@@ -19,6 +19,8 @@ from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import refuse_unused, require_range
 from ssl_models.training.command import run_command
 
+_LARGEST_SIDE = 8192
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig:
@@ -55,31 +57,43 @@ class ExportConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "output_stride", low=1, high=64)
-        if not self.whole_network:
-            refuse_unused(self, "image_size", "--whole-network")
-        elif self.format != "onnx":
-            raise UserError(f"--whole-network needs --format onnx, as {self.format} has no place for the decoders.")
+        if self.whole_network:
+            self._check_whole_network()
         else:
-            for name in ("network", "output_stride"):
-                refuse_unused(self, name, "--no-whole-network")
-        if self.crop is not None and (self.whole_network or self.format in ("detectron2", "mmdetection")):
+            refuse_unused(self, "image_size", "--whole-network")
+        takes_whole_images = self.whole_network or self.format in ("detectron2", "mmdetection")
+        if self.crop is not None and takes_whole_images:
             raise UserError("--crop has no effect on this export, which takes whole images of any size. Leave it out.")
-        if (size := self.image_size) is not None and (len(size) not in (1, 2) or not all(0 < x <= 8192 for x in size)):
-            raise UserError(f"--image-size is {' '.join(map(str, size))}; give one or two numbers, up to 8,192.")
+        if self.image_size is not None:
+            _check_image_size(self.image_size)
         if not self.check:
             refuse_unused(self, "check_with", "--check")
 
+    def _check_whole_network(self) -> None:
+        if self.format != "onnx":
+            raise UserError(f"--whole-network needs --format onnx, as {self.format} has no place for the decoders.")
+        refuse_unused(self, "network", "--no-whole-network")
+        refuse_unused(self, "output_stride", "--no-whole-network")
+
+
+def _check_image_size(sides: tuple[int, ...]) -> None:
+    if len(sides) not in (1, 2) or not all(0 < side <= _LARGEST_SIDE for side in sides):
+        given = " ".join(map(str, sides))
+        raise UserError(f"--image-size is {given}; give one or two numbers, up to {_LARGEST_SIDE:,}.")
+
 
 def main(config: ExportConfig) -> None:
+    """Export the backbone, or a whole multi-task network."""
     from ssl_models.methods.multitask.exporting import export_network
     from ssl_models.weights.exports.export import open_trained
     from ssl_models.weights.exports.writing import write_export
 
     folder = Path(config.output_dir).expanduser().absolute()
     if config.whole_network:
-        return export_network(config.weights, folder, config.image_size, config.check, config.check_with)
-    trained = open_trained(config.weights, config.network, config.output_stride)
-    write_export(trained, config.format, folder, config.check, config.check_with, config.crop)
+        export_network(config.weights, folder, config.image_size, config.check, config.check_with)
+    else:
+        trained = open_trained(config.weights, config.network, config.output_stride)
+        write_export(trained, config.format, folder, config.check, config.check_with, config.crop)
 
 
 if __name__ == "__main__" and is_main_process():

@@ -2,7 +2,7 @@
 
 python scripts/import_checkpoint.py FILE --output-dir FOLDER
 
-The file's kind is recognised by its keys and shapes. No code in it is run.
+The script reads the tensors' names and shapes to tell which program wrote the checkpoint. No code in it is run.
 """
 
 import logging
@@ -40,30 +40,31 @@ class ImportConfig:
 
 
 def main(config: ImportConfig) -> None:
-    from ssl_models.backbones.building import check_stride
+    """Read the checkpoint, and write its network into the output folder."""
     from ssl_models.methods.readers import readers
     from ssl_models.weights.delivery import export_run, where_and_how
-    from ssl_models.weights.importing import recognise
+    from ssl_models.weights.importing import at_trained_stride, recognise
     from ssl_models.weights.pickles import read_pickled
 
-    file, folder = Path(config.file).expanduser(), Path(config.output_dir).expanduser().absolute()
+    file = Path(config.file).expanduser()
+    folder = Path(config.output_dir).expanduser().absolute()
     check_folder(folder, "imported weights")
     pickled = read_pickled(file)
     kind, imported = recognise(pickled.tensors, readers(), file)
+
     spec = imported.description.backbone
-    if imported.description.kind != "backbone" or spec.image_size is not None:
-        refuse_unused(config, "output_stride", "a ResNet")
+    is_resnet = imported.description.kind == "backbone" and spec.image_size is None
+    if is_resnet:
+        spec = at_trained_stride(imported, pickled.arguments, config.output_stride)
     else:
-        was_dilated = pickled.arguments.get("arch") in imported.dilated_forms.values()
-        stride = config.output_stride or (16 if was_dilated else 32)
-        name = imported.dilated_forms.get(spec.name, spec.name) if stride == 16 else spec.name
-        spec = replace(spec, name=name, output_stride=stride)
-        check_stride(spec)
+        refuse_unused(config, "output_stride", "a ResNet")
     settings = {**imported.description.settings, "imported_from": file.name}
     description = replace(imported.description, backbone=spec, settings=settings)
+
     with claim_folder(folder, "imported weights"):
         export_run(folder, imported.model.state_dict(), description)
-    log.info(f"{file} is {kind}, with {spec.name}{f' at stride {spec.output_stride}' if spec.output_stride else ''}.")
+    at_stride = f" at stride {spec.output_stride}" if spec.output_stride else ""
+    log.info(f"{file} is {kind}, with {spec.name}{at_stride}.")
     log.info(where_and_how(folder, description))
 
 

@@ -1,195 +1,72 @@
-"""Backbones by name, from timm."""
+"""Builds a backbone with timm, and finds the image size and the stride to build it for."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import timm
 import torch
-from timm.models import model_entrypoint
 from torch import nn
 
-from ssl_models.backbones.swins import NARROW, SHORT_NAMES
-from ssl_models.core.errors import UserError, did_you_mean
+from ssl_models.backbones.spec import DOUBLE_WIDTH, FULLY_DILATED, NORM_EPS, VGGFACE2, BackboneSpec, check_name
+from ssl_models.backbones.stems import (  # noqa: F401 MOVED
+    choose_channels,
+    make_stem_small,
+    reverse_colour_order,
+    stem_convolution,
+    stem_stride,
+)
+from ssl_models.core.errors import UserError
 
-VGGFACE2 = "vggface2_resnet50"
-FULLY_DILATED = "resnet50_16s"
-"""CLoVE's authors dilate every block of the last stage. timm leaves out the first."""
-
-# Forms that timm has no name for: its nearest architecture, and the arguments that make the difference.
-_EXTRA_FORMS: dict[str, tuple[str, dict[str, Any]]] = {
-    "resnet10_narrow": (
-        "resnet18",
-        {"layers": [1, 1, 1, 1], "channels": [32, 128, 128, 256], "stem_type": "deep", "stem_width": 16},
-    ),
-    "resnext152_32x8d": ("resnext101_32x8d", {"layers": [3, 8, 36, 3]}),
-    # timm's 7x7 stem is always 64 wide. Its deep stem gives the blocks 128 inputs, and is then replaced.
-    "resnet50x2": ("resnet50", {"channels": [128, 256, 512, 1024], "stem_type": "deep", "stem_width": 64}),
-    "vit_narrow_patch8": ("vit_tiny_patch16_224", {"patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 2}),
-    "vit_narrow_patch8_dinov3": (
-        "vit_small_patch16_dinov3",
-        {"patch_size": 8, "embed_dim": 64, "depth": 3, "num_heads": 2},
-    ),
-    VGGFACE2: ("resnet50", {}),
-    FULLY_DILATED: ("resnet50", {"output_stride": 16}),
-    **{
-        name: (SHORT_NAMES["swin_t"], {"embed_dim": x.width, "depths": list(x.depths), "num_heads": list(x.heads)})
-        for name, x in NARROW.items()
-    },
-}
-NORM_EPS = "norm_eps"
-"""Among a spec's arguments, the epsilon of every LayerNorm. timm has no argument for it."""
-RESNET_BLOCKS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
-"""In each stage, by depth."""
 DENSE_CELLS = 5
-"""A narrower map leaves a dense loss too few cells to tell apart."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackboneSpec:
-    """All that is needed to rebuild a backbone. Stored with its weights."""
-
-    name: str
-    small_stem: bool = False
-    output_stride: int | None = None
-    """Pixels for each cell of the last map, the stem included; None leaves the architecture's own."""
-    image_size: int | None = None
-    """Only for an architecture that is built for one size, as a ViT is."""
-    arguments: str = ""
-    """timm's `model_args` as JSON, such as another activation or pooling."""
-    channels: int = 3
-
-    def to_json(self) -> dict[str, Any]:
-        """Without the later fields that have their defaults."""
-        return {name: x for name, x in asdict(self).items() if (name, x) not in (("arguments", ""), ("channels", 3))}
-
-    @property
-    def is_users_own(self) -> bool:
-        """Whether a user's program registered it with timm, so that no other program knows its name."""
-        return timm.is_model(self.name) and not model_entrypoint(self.name).__module__.startswith("timm.")
-
-    @property
-    def opens_in_timm(self) -> bool:
-        return not self.small_stem and self.name not in ("resnet50x2", VGGFACE2, FULLY_DILATED)
-
-    def timm_arguments(self) -> tuple[str, dict[str, Any]]:
-        """The architecture and `model_args` that timm builds, before any change of stem."""
-        architecture, arguments = _EXTRA_FORMS.get(self.name, (self.name, {}))
-        arguments = {**arguments, **json.loads(self.arguments or "{}")}
-        arguments.pop(NORM_EPS, None)
-        arguments |= {} if self.channels == 3 else {"in_chans": self.channels}
-        if self.output_stride is not None:
-            stride = self.output_stride * (_stem_stride(architecture) if self.small_stem else 1)
-            arguments = arguments if stride == 32 else {**arguments, "output_stride": stride}
-        return architecture, arguments if self.image_size is None else {**arguments, "img_size": self.image_size}
-
-
-def check_name(name: str) -> None:
-    if name not in _EXTRA_FORMS and not timm.is_model(name):
-        raise UserError(
-            f"--backbone is {name!r}, which timm does not know."
-            f"{did_you_mean(name, [*_EXTRA_FORMS, *timm.list_models()])} timm.list_models() gives the names. "
-            "A network of your own must first be registered, with timm.models.register_model."
-        )
-    if "." in name:
-        raise UserError(
-            f"--backbone is {name!r}, which names trained weights. Use --weights {name} to start from them, "
-            f"or --backbone {name.partition('.')[0]} to start from random ones."
-        )
+"""The cells along a side of the map that a dense loss needs. A narrower map leaves it too few to tell apart."""
+_STRIDES = (32, 16, 8)
+"""Those that timm's ResNets and ConvNeXts offer with their stock stem."""
+_TRIAL_SIZE = 256
+"""The side of the image on which a stride is measured."""
 
 
 def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
-    """A timm model without a classifier, with fresh weights."""
+    """Return a timm model without a classifier, with fresh weights.
+
+    `drop_path` is the probability with which training skips the last block. Earlier blocks get less.
+    """
     check_name(spec.name)
-    architecture, arguments = spec.timm_arguments()
-    try:
-        backbone = timm.create_model(architecture, num_classes=0, drop_path_rate=drop_path or None, **arguments)
-    except (AssertionError, TypeError, KeyError, ValueError, ZeroDivisionError, RuntimeError) as error:
-        if spec.arguments and "output_stride" not in arguments:
-            raise UserError(f"timm cannot build {spec.name} with the model_args {spec.arguments}: {error}") from error
-        if "drop_path" in str(error):
-            raise UserError(f"--drop-path is {drop_path}, which {spec.name} does not offer. Leave it out.") from error
-        if "output_stride" not in arguments:
-            if spec.image_size is None:
-                raise
-            raise UserError(f"--image-size is {spec.image_size}, for which timm cannot build {spec.name}.") from error
-        raise UserError(
-            f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
-            "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
-        ) from error
+    backbone = _create_in_timm(spec, drop_path)
+    # The adapters read these three, which cannot be told from the layers.
     backbone.form_name = spec.name
     backbone.input_channels = spec.channels
     backbone.has_small_stem = spec.small_stem
-    if eps := json.loads(spec.arguments or "{}").get(NORM_EPS):
-        for norm in (part for part in backbone.modules() if isinstance(part, nn.LayerNorm)):
-            norm.eps = eps
+
+    norm_eps = spec.model_args.get(NORM_EPS)
+    if norm_eps:
+        _set_layer_norm_eps(backbone, norm_eps)
     if spec.name == FULLY_DILATED:
-        opening = backbone.layer4[0].conv2
-        opening.dilation = opening.padding = backbone.layer4[1].conv2.dilation
-    if spec.name == "resnet50x2":
-        backbone.conv1 = _convolution(spec.channels, 128, kernel_size=7, stride=2, bias=False)
+        _dilate_whole_last_stage(backbone)
+    if spec.name == DOUBLE_WIDTH:
+        backbone.conv1 = stem_convolution(spec.channels, 128, kernel_size=7, stride=2, bias=False)
     if spec.name == VGGFACE2:
         _give_vggface2_form(backbone)
     if spec.small_stem:
-        name, first = first_convolution(backbone)
-        backbone.set_submodule(
-            name, _convolution(spec.channels, first.out_channels, 3, stride=1, bias=first.bias is not None)
-        )
-        if hasattr(backbone, "maxpool"):
-            backbone.maxpool = nn.Identity()
+        make_stem_small(backbone)
     return backbone
 
 
-def name_of(backbone: Any) -> str:
-    """As --backbone has it."""
-    timm_name = getattr(backbone, "pretrained_cfg", {}).get("architecture")
-    return str(getattr(backbone, "form_name", None) or timm_name or type(backbone).__name__)
-
-
-def channels_of(backbone: Any) -> int:
-    return getattr(backbone, "input_channels", 3)
-
-
-def has_small_stem(backbone: Any) -> bool:
-    return getattr(backbone, "has_small_stem", False)
-
-
-def _give_vggface2_form(resnet: Any) -> None:
-    """The ResNet-50 of Cao et al. 2018. It has torchvision's keys and shapes, but gives other features."""
-    resnet.maxpool = nn.MaxPool2d(3, stride=2, ceil_mode=True)
-    for stage in (resnet.layer2, resnet.layer3, resnet.layer4):
-        stage[0].conv1.stride, stage[0].conv2.stride = stage[0].conv2.stride, (1, 1)
-    resnet.global_pool = nn.Sequential(nn.AvgPool2d(7, stride=1), nn.Flatten())
-
-
-def reverse_colour_order(backbone: nn.Module) -> None:
-    """Afterwards it gives for RGB what it gave for BGR."""
-    kernel = first_convolution(backbone)[1].weight.data
-    kernel.copy_(kernel.flip(1))
-
-
-def choose_channels(backbone: Any, chosen: Sequence[int], channels: int) -> None:
-    """Afterwards it takes that many channels, and gives what it gave for the `chosen` three as RGB."""
-    first = first_convolution(backbone)[1]
-    kernel = first.weight.new_zeros(len(first.weight), channels, *first.kernel_size)
-    first.weight.data = kernel.index_add(1, torch.tensor(chosen), first.weight.data)
-    first.in_channels = backbone.input_channels = channels
-
-
 def fit_size(spec: BackboneSpec, image_size: int) -> BackboneSpec:
-    """`spec` with the size, if its architecture is built for one."""
+    """Return `spec` with `image_size` if its architecture is built for one size, and otherwise with none."""
     check_name(spec.name)
-    known = timm.get_pretrained_cfg(spec.timm_arguments()[0])
-    return replace(spec, image_size=image_size if known and known.fixed_input_size else None)
+    architecture, _ = spec.timm_arguments()
+    published = timm.get_pretrained_cfg(architecture)
+    is_built_for_one_size = published and published.fixed_input_size
+    return replace(spec, image_size=image_size if is_built_for_one_size else None)
 
 
 def fit_stride(spec: BackboneSpec, image_size: int, cells: int = DENSE_CELLS) -> BackboneSpec:
-    """`spec` with the largest stride that leaves a map `cells` wide, or else the lowest that the backbone offers."""
+    """Return `spec` with the largest stride that leaves a map `cells` wide, or else with the lowest that it offers."""
     check_name(spec.name)
+    removed_by_stem = stem_stride(spec.timm_arguments()[0]) if spec.small_stem else 1
     best = spec
-    for stride in (32, 16, 8):
-        stride //= _stem_stride(spec.timm_arguments()[0]) if spec.small_stem else 1
+    for stock_stride in _STRIDES:
+        stride = stock_stride // removed_by_stem
         candidate = replace(spec, output_stride=stride)
         if not _has_stride(candidate):
             break
@@ -199,41 +76,63 @@ def fit_stride(spec: BackboneSpec, image_size: int, cells: int = DENSE_CELLS) ->
     return best
 
 
-def _has_stride(spec: BackboneSpec) -> bool:
-    # Some timm models accept an output stride and ignore it, so it is measured.
-    try:
-        with torch.device("meta"):
-            return bool(
-                256 // create_backbone(spec).eval().forward_features(torch.empty(1, spec.channels, 256, 256)).shape[-1]
-                == spec.output_stride
-            )
-    except (UserError, RuntimeError, AssertionError, AttributeError):
-        return False
-
-
 def check_stride(spec: BackboneSpec) -> None:
     """Refuse a stride that the built backbone would not really have."""
     with torch.device("meta"):
-        create_backbone(spec)
+        create_backbone(spec)  # Where timm itself refuses the stride, this gives the better message.
     if not _has_stride(spec):
         raise UserError(f"--output-stride is {spec.output_stride}, which {spec.name} does not offer. Leave it unset.")
 
 
-def _convolution(channels: int, width: int, kernel_size: int, stride: int, bias: bool) -> nn.Conv2d:
-    convolution = nn.Conv2d(channels, width, kernel_size, stride, padding=kernel_size // 2, bias=bias)
-    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-    return convolution
+def _has_stride(spec: BackboneSpec) -> bool:
+    """Measure the stride, since some of timm's models accept one and ignore it."""
+    try:
+        with torch.device("meta"):
+            images = torch.empty(1, spec.channels, _TRIAL_SIZE, _TRIAL_SIZE)
+            cells = create_backbone(spec).eval().forward_features(images).shape[-1]
+    except (UserError, RuntimeError, AssertionError, AttributeError):
+        return False
+    return bool(_TRIAL_SIZE // cells == spec.output_stride)
 
 
-def first_convolution(backbone: nn.Module) -> tuple[str, nn.Conv2d]:
-    for name, module in backbone.named_modules():
-        if isinstance(module, nn.Conv2d) and module.in_channels == channels_of(backbone):
-            return name, module
-    raise UserError("--small-stem needs a backbone that starts with a convolution. Leave it out.")
+def _create_in_timm(spec: BackboneSpec, drop_path: float) -> Any:
+    """Return timm's model. If timm fails, name the setting that is most likely at fault."""
+    architecture, arguments = spec.timm_arguments()
+    try:
+        return timm.create_model(architecture, num_classes=0, drop_path_rate=drop_path or None, **arguments)
+    except (AssertionError, TypeError, KeyError, ValueError, ZeroDivisionError, RuntimeError) as error:
+        is_dilated = "output_stride" in arguments
+        if spec.arguments and not is_dilated:
+            raise UserError(f"timm cannot build {spec.name} with the model_args {spec.arguments}: {error}") from error
+        if "drop_path" in str(error):
+            raise UserError(f"--drop-path is {drop_path}, which {spec.name} does not offer. Leave it out.") from error
+        if is_dilated:
+            raise UserError(
+                f"--output-stride is {spec.output_stride}, which timm cannot give {spec.name}. Leave it unset. "
+                "ResNets and ConvNeXts take 32, 16 or 8, and with --small-stem 8, 4 or 2."
+            ) from error
+        if spec.image_size is not None:
+            raise UserError(f"--image-size is {spec.image_size}, for which timm cannot build {spec.name}.") from error
+        raise
 
 
-def _stem_stride(architecture: str) -> int:
-    """The downsampling that a small stem removes."""
-    with torch.device("meta"):
-        backbone = timm.create_model(architecture, num_classes=0)
-    return first_convolution(backbone)[1].stride[0] * (2 if hasattr(backbone, "maxpool") else 1)
+def _set_layer_norm_eps(backbone: nn.Module, eps: float) -> None:
+    for module in backbone.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.eps = eps
+
+
+def _dilate_whole_last_stage(resnet: Any) -> None:
+    dilation = resnet.layer4[1].conv2.dilation
+    resnet.layer4[0].conv2.dilation = dilation
+    resnet.layer4[0].conv2.padding = dilation
+
+
+def _give_vggface2_form(resnet: Any) -> None:
+    """Make it the ResNet-50 of Cao et al. 2018, which has torchvision's keys and shapes but gives other features."""
+    resnet.maxpool = nn.MaxPool2d(3, stride=2, ceil_mode=True)
+    for stage in (resnet.layer2, resnet.layer3, resnet.layer4):
+        # It downsamples in a stage's first 1x1 convolution, and not in the 3x3 one.
+        stage[0].conv1.stride = stage[0].conv2.stride
+        stage[0].conv2.stride = (1, 1)
+    resnet.global_pool = nn.Sequential(nn.AvgPool2d(7, stride=1), nn.Flatten())

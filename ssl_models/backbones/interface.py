@@ -76,6 +76,13 @@ class Backbone(ABC):
         return getattr(self.module, "patch_embed", None)
 
     @property
+    def prefix_positions(self) -> int | None:
+        """How many of a ViT's learned position embeddings precede those of its patches. None for other networks."""
+        if getattr(self.module, "pos_embed", None) is None or not hasattr(self.module, "no_embed_class"):
+            return None
+        return 0 if self.module.no_embed_class else self.module.num_prefix_tokens
+
+    @property
     def pads_to_whole_patches(self) -> bool:
         """Whether its own forward pass pads an image that its patches do not divide."""
         return getattr(self.patch_embedding, "dynamic_img_pad", False)

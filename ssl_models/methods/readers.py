@@ -1,4 +1,4 @@
-"""The readers of every method's published checkpoints."""
+"""Collects the readers of every method's published checkpoints."""
 
 import pkgutil
 from importlib import import_module
@@ -9,7 +9,10 @@ from ssl_models.weights.importing import Reader
 
 
 def readers() -> list[Reader]:
-    """Each method's folder may have an importing.py with READERS."""
-    folders = (found.name for found in pkgutil.iter_modules(methods.__path__) if found.ispkg)
-    names = [f"{methods.__name__}.{folder}.importing" for folder in folders]
-    return [reader for name in names if find_spec(name) for reader in import_module(name).READERS]
+    """Return the `READERS` of each method whose folder has an importing.py."""
+    all_readers: list[Reader] = []
+    for method in pkgutil.iter_modules(methods.__path__):
+        module_name = f"{methods.__name__}.{method.name}.importing"
+        if method.ispkg and find_spec(module_name):
+            all_readers += import_module(module_name).READERS
+    return all_readers

@@ -1,4 +1,4 @@
-"""A network's blocks: the units that are recomputed to save memory, or compiled one at a time."""
+"""A network's blocks: the units that are frozen, or recomputed to save memory, one at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The innermost members of a sequence that have two or more weight matrices, such as a ResNet's bottlenecks."""
+    """Return the innermost members of sequences that have two or more weight matrices, such as bottlenecks."""
     blocks = []
     for child in module.children():
-        if inner := find_blocks(child):
-            blocks += inner
-        elif _is_sequence(module) and not _is_sequence(child) and sum(x.ndim > 1 for x in child.parameters()) > 1:
+        inner_blocks = find_blocks(child)
+        if inner_blocks:
+            blocks += inner_blocks
+        elif _is_sequence(module) and not _is_sequence(child) and len(_weight_matrices(child)) > 1:
             blocks.append(child)
     return blocks
 
@@ -25,8 +26,12 @@ def _is_sequence(module: nn.Module) -> bool:
     return isinstance(module, nn.Sequential | nn.ModuleList)
 
 
+def _weight_matrices(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.ndim > 1]
+
+
 def recompute_in_backward(block: nn.Module) -> None:
-    """The block keeps only its input, and runs again in the backward pass (Chen et al. 2016)."""
+    """Change the block in place, to keep only its input and run again in the backward pass (Chen et al. 2016)."""
     forward = block.forward
 
     def recomputed(*inputs: Any, **options: Any) -> Any:
@@ -41,6 +46,7 @@ def recompute_in_backward(block: nn.Module) -> None:
 
 @contextmanager
 def _keeping_statistics(block: nn.Module) -> Iterator[None]:
+    """Restore the block's buffers afterwards, so that its second pass does not update BatchNorm's statistics again."""
     buffers = [buffer.data for buffer in block.buffers()]
     before = [buffer.clone() for buffer in buffers]
     try:

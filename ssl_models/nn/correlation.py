@@ -7,31 +7,33 @@ from ssl_models.core.distributed import all_stack, all_sum
 
 
 def over_processes(values: Tensor, processes: int) -> Tensor:
-    """The sum, or with `processes` at 1 this process's own values."""
+    """Return the sum of `values` over all processes or, with `processes` at 1, this process's values."""
     return all_sum(values) if processes > 1 else values
 
 
 def mean_products(first: Tensor, second: Tensor, processes: int) -> tuple[Tensor, Tensor]:
-    """Of C = first^T second / rows, for each process's (B, D): its diagonal, and the sum of its other squares.
+    """Return the diagonal of C = first^T second / rows, (D,), and the sum of the squares of C's other entries.
 
-    All `processes` call this with the same B, and get the same values. Once DDP has averaged the gradients, they are
-    those of one process.
+    `first` and `second` are this process's (B, D) rows of the global batch. All `processes` call this with the same B,
+    and get the same values. Once DDP has averaged the gradients, they are those of one process.
     """
-    rows, width = len(first) * processes, first.shape[1]
+    rows = len(first) * processes
+    width = first.shape[1]
     if rows > width:
         products = over_processes(first.T @ second, processes) / rows
-        diagonal, squares = products.diagonal(), products.square().sum()
+        diagonal = products.diagonal()
+        sum_of_squares = products.square().sum()
     else:
         diagonal = over_processes((first * second).sum(0), processes) / rows
-        squares = over_processes(_share_of_squares(first, second, processes), processes) / rows**2
-    return diagonal, squares - diagonal.square().sum()
+        sum_of_squares = over_processes(_share_of_squares(first, second, processes), processes) / rows**2
+    return diagonal, sum_of_squares - diagonal.square().sum()
 
 
 def _share_of_squares(first: Tensor, second: Tensor, processes: int) -> Tensor:
-    """This process's rows of sum(A A^T * B B^T), which equals the sum of squares of A^T B."""
+    """Return this process's rows' share of sum(A A^T * B B^T), which equals the sum of the squares of A^T B."""
     gathered = all_stack(torch.stack([first, second]).detach(), processes)  # (processes, 2, B, D)
-    every_first, every_second = gathered.transpose(0, 1).flatten(1, 2)
-    share = ((first @ every_first.T) * (second @ every_second.T)).sum()
+    global_first, global_second = gathered.transpose(0, 1).flatten(1, 2)
+    share = ((first @ global_first.T) * (second @ global_second.T)).sum()
     # Both Gram matrices are symmetric, so an embedding's gradient as a column equals its gradient as a row.
     # Doubling the second gives the sum of both, and no gradient has to travel back through the gather.
     return 2 * share - share.detach()

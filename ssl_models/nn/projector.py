@@ -5,17 +5,20 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+_MODULES_PER_LAYER = 3
+"""A linear layer, its BatchNorm and its ReLU."""
+
 
 def create_projector(widths: Sequence[int]) -> nn.Sequential:
-    """From `widths[0]` to `widths[-1]`: linear layers without biases, with BatchNorm and ReLU between them."""
-    layers: list[nn.Module] = []
+    """Return an MLP from `widths[0]` to `widths[-1]`: linear layers without biases, and BatchNorm and ReLU between."""
+    modules: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-2])
+        modules += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*modules[:-2])  # The last linear layer has no norm and no ReLU.
 
 
 def small_linear(inputs: int, outputs: int) -> nn.Linear:
-    """With the first weights of a ViT's layers."""
+    """Return a linear layer that is initialised as a ViT's are, with small weights and no offset."""
     layer = nn.Linear(inputs, outputs)
     nn.init.trunc_normal_(layer.weight, std=0.02)
     nn.init.zeros_(layer.bias)
@@ -23,7 +26,9 @@ def small_linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def projector_widths(tensors: Mapping[str, Tensor]) -> list[int]:
-    """The `widths` of the projector that these tensors are from; empty if they are from none."""
-    matrices = [tensors.get(f"{layer}.weight") for layer in range(0, len(tensors), 3)]
-    shapes = [matrix.shape for matrix in matrices if matrix is not None and matrix.ndim == 2]
-    return [shapes[0][1], *(shape[0] for shape in shapes)] if shapes else []
+    """Return the `widths` of the projector that these tensors are from, or an empty list if they are from none."""
+    weights = [tensors.get(f"{index}.weight") for index in range(0, len(tensors), _MODULES_PER_LAYER)]
+    matrices = [weight for weight in weights if weight is not None and weight.ndim == 2]
+    if not matrices:
+        return []
+    return [matrices[0].shape[1], *(matrix.shape[0] for matrix in matrices)]

@@ -1,11 +1,13 @@
 """A backbone's model card, for the Hub."""
 
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ssl_models.core.preprocessing import Preprocessing, ValueMap
 from ssl_models.weights.files import ModelMetadata
 
-_TITLES = {
+_SCORE_TITLES = {
     "knn_top1": "k-NN accuracy, %",
     "teacher_knn_top1": "the teacher's k-NN accuracy, %",
     "neighbour_match": "images whose nearest neighbour for the teacher is among the student's ten, %",
@@ -14,7 +16,7 @@ _TITLES = {
     "view_match": "images matched between two views, %",
     "effective_rank": "effective rank of the features",
 }
-_IN_TIMM = """
+_USE_IN_TIMM = """
 timm opens it too, and takes `hf-hub:OWNER/NAME` in the same way:
 
 ```python
@@ -23,16 +25,8 @@ backbone = timm.create_model("local-dir:.", pretrained=True).eval()
 ```"""
 
 
-def loading_snippet(path: Path | str, description: ModelMetadata) -> str:
-    size = description.preprocessing.image_size
-    return (
-        "import ssl_models, torch\n"
-        f"backbone = ssl_models.load({str(path)!r})\n"
-        f"features = backbone(torch.randn(1, {description.backbone.channels}, {size}, {size}))"
-    )
-
-
 def backbone_card(description: ModelMetadata) -> str:
+    """Return the README.md of a backbone's folder."""
     spec = description.backbone
     use = (
         'From inside this folder, or with its Hub id in place of ".":\n\n'
@@ -45,82 +39,114 @@ def backbone_card(description: ModelMetadata) -> str:
     if not spec.opens_in_timm:
         use += "\ntimm cannot express this form, so only `ssl_models.load` opens it."
         return model_card(description, "ssl_models", use)
-    return model_card(description, "timm", use + _IN_TIMM)
+    return model_card(description, "timm", use + _USE_IN_TIMM)
+
+
+def model_card(description: ModelMetadata, library: str, use: str) -> str:
+    """Return a model card for weights that `library` loads. `use` is the Markdown that says how."""
+    trained_with = f", trained with {description.method}" if description.method else ""
+    after_steps = f", after {description.step:,} steps" if description.step else ""
+    citation = f" The method: {description.citation}." if description.citation else ""
+    stored = description.to_json()
+    sections = [
+        f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags: [ssl_models]\n---",
+        f"# {description.backbone.name}{trained_with}",
+        f"A backbone without a classifier{after_steps}.{citation}",
+        f"## Use\n\n{use}",
+        _preprocessing_section(description),
+        _scores_section(description),
+        _yaml_section("Derived from", {"origins": stored["origins"] or None}),
+        _yaml_section("Data", stored["data"]),
+        _yaml_section("Settings", stored["settings"]),
+    ]
+    return "\n\n".join(section for section in sections if section) + "\n"
+
+
+def loading_snippet(path: Path | str, description: ModelMetadata) -> str:
+    """Return Python code that loads the backbone at `path`, and runs it on a random image."""
+    size = description.preprocessing.image_size
+    return (
+        "import ssl_models, torch\n"
+        f"backbone = ssl_models.load({str(path)!r})\n"
+        f"features = backbone(torch.randn(1, {description.backbone.channels}, {size}, {size}))"
+    )
 
 
 def tile_advice(tile_size: int) -> str:
-    """What to tell the users of a backbone that was trained on tiles."""
+    """Return what to tell the users of a backbone that was trained on tiles."""
     return (
         f"It was trained on tiles of {tile_size}x{tile_size} pixels. Do not shrink a larger scene: cut it into such "
         "tiles, and prepare each as an image."
     )
 
 
-def model_card(description: ModelMetadata, library: str, use: str) -> str:
-    trained = f", trained with {description.method}" if description.method else ""
-    steps = f", after {description.step:,} steps" if description.step else ""
-    stored = description.to_json()
-    sections = [
-        f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags: [ssl_models]\n---",
-        f"# {description.backbone.name}{trained}",
-        f"A backbone without a classifier{steps}."
-        + (f" The method: {description.citation}." if description.citation else ""),
-        f"## Use\n\n{use}",
-        f"## Preprocessing\n\n{_preprocessing(description)}",
-        _scores(description),
-        _listing("Derived from", {"origins": stored["origins"] or None}),
-        _listing("Data", stored["data"]),
-        _listing("Settings", stored["settings"]),
-    ]
-    return "\n\n".join(filter(None, sections)) + "\n"
-
-
-def _preprocessing(description: ModelMetadata) -> str:
-    own, stride = description.preprocessing, description.backbone.output_stride
-    side = "each side of an image" if own.crop_mode == "squash" else "each image's shorter side"
-    mean, std = (", ".join(f"{x:.6g}" for x in values) for values in (own.mean, own.std))
-    is_whole = own.crop_mode == "squash" and own.crop_share == 1
-    part = "the whole image" if is_whole else f"the central {own.crop_share:.1%} of {side}"
-    text = (
-        f"Take {part}, and resize it to {own.image_size}x{own.image_size} "
-        f"pixels ({own.interpolation}, antialiased). From its {'channels' if own.values else 'RGB values'} in 0..1, "
-        f"subtract the mean ({mean}) and divide by the standard deviation ({std})."
-    )
-    if values := own.values:
-        ranges = ", ".join(
-            f"{b} from {x} to {y}" for b, x, y in zip(values.bands, values.low, values.high, strict=True)
-        )
-        scaling = "Each file is first scaled by its own range. " if values.scales_each_file else ""
-        text = (
-            f"Its files have {values.stored_bands or 'any number of'} band(s) of {values.kind}. {scaling}The channels "
-            f"are these bands, counted from 1, each clipped and scaled to 0..1: {ranges}. A pixel without data takes "
-            "its band's mean. "
-            f"`preprocess` does all this, and timm's own transform does not.\n\n{text}"
-        )
+def _preprocessing_section(description: ModelMetadata) -> str:
+    preprocessing = description.preprocessing
+    stride = description.backbone.output_stride
+    paragraphs = ["## Preprocessing"]
+    if preprocessing.values:
+        paragraphs.append(_describe_value_map(preprocessing.values))
+    paragraphs.append(_describe_resizing_and_normalisation(preprocessing))
     if description.tile_size:
-        text += f"\n\n{tile_advice(description.tile_size)}"
+        paragraphs.append(tile_advice(description.tile_size))
     if stride:
-        text += (
-            f"\n\nThe feature map has one cell for every {stride} pixels. A network built with another stride loads "
+        paragraphs.append(
+            f"The feature map has one cell for every {stride} pixels. A network built with another stride loads "
             "these weights without complaint, and gives other features."
         )
-    return text
+    return "\n\n".join(paragraphs)
 
 
-def _scores(description: ModelMetadata) -> str:
-    first, last = (description.scores.get(when, {}) for when in ("first", "last"))
-    rows = [
-        f"| {title} | {f'{first[name]:,.4g}' if name in first else ''} | {last[name]:,.4g} |"
-        for name, title in _TITLES.items()
-        if name in last
-    ]
+def _describe_value_map(values: ValueMap) -> str:
+    limits = zip(values.bands, values.low, values.high, strict=True)
+    ranges = ", ".join(f"{band} from {low} to {high}" for band, low, high in limits)
+    scaling = "Each file is first scaled by its own range. " if values.scales_each_file else ""
+    return (
+        f"Its files have {values.stored_bands or 'any number of'} band(s) of {values.kind}. {scaling}The channels "
+        f"are these bands, counted from 1, each clipped and scaled to 0..1: {ranges}. A pixel without data takes "
+        "its band's mean. `preprocess` does all this, and timm's own transform does not."
+    )
+
+
+def _describe_resizing_and_normalisation(preprocessing: Preprocessing) -> str:
+    if preprocessing.crop_mode != "squash":
+        part = f"the central {preprocessing.crop_share:.1%} of each image's shorter side"
+    elif preprocessing.crop_share != 1:
+        part = f"the central {preprocessing.crop_share:.1%} of each side of an image"
+    else:
+        part = "the whole image"
+    size = preprocessing.image_size
+    channels = "channels" if preprocessing.values else "RGB values"
+    return (
+        f"Take {part}, and resize it to {size}x{size} pixels ({preprocessing.interpolation}, antialiased). "
+        f"From its {channels} in 0..1, subtract the mean ({_numbers(preprocessing.mean)}) and divide by the "
+        f"standard deviation ({_numbers(preprocessing.std)})."
+    )
+
+
+def _numbers(values: Iterable[float]) -> str:
+    return ", ".join(f"{value:.6g}" for value in values)
+
+
+def _scores_section(description: ModelMetadata) -> str:
+    """Return a table of the monitor's first and last scores, or an empty text if there are none."""
+    first = description.scores.get("first", {})
+    last = description.scores.get("last", {})
+    rows = []
+    for name, title in _SCORE_TITLES.items():
+        if name in last:
+            before = f"{first[name]:,.4g}" if name in first else ""
+            rows.append(f"| {title} | {before} | {last[name]:,.4g} |")
     if not rows:
         return ""
-    header = "| score | before training | these weights |\n|---|---|---|"
-    return "\n".join([f"## Scores\n\nThe run's own monitor, on {last['images']:,.0f} images.\n", header, *rows])
+    heading = f"## Scores\n\nThe run's own monitor, on {last['images']:,.0f} images.\n"
+    return "\n".join([heading, "| score | before training | these weights |", "|---|---|---|", *rows])
 
 
-def _listing(title: str, values: dict[str, object]) -> str:
-    """Each value is JSON on one line, so no name that a user chose can close the block."""
+def _yaml_section(title: str, values: Mapping[str, object]) -> str:
+    """Return the values that are set as a block of YAML, or an empty text if none is.
+
+    Each value is JSON on one line, so no name that a user chose can close the block.
+    """
     lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in values.items() if value is not None)
     return f"## {title}\n\n```yaml\n{lines}```" if lines else ""

@@ -6,66 +6,77 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ssl_models.backbones.building import VGGFACE2, create_backbone
+from ssl_models.backbones.adapters import adapt
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import VGGFACE2
 from ssl_models.core.storage import write_atomically
 from ssl_models.weights.card import backbone_card, loading_snippet
 from ssl_models.weights.files import FILE_NAME, FORMAT_VERSION, ModelMetadata, backbone_tensors, serialize
 from ssl_models.weights.loading import timm_config
 
 BACKBONE_FOLDER = "backbone"
+_VGGFACE2_SMALLEST_SIZE = 195
+"""Smaller images leave a map that is narrower than the last pool of VGGFace2's ResNet."""
 
 
 def export_run(folder: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> None:
-    whole = serialize(description.exported(tensors), description)
+    """Write the whole network into `folder`, and into `backbone/` its backbone, if that works alone."""
+    # Serializing refuses values that are not finite, and so it comes before any file is written.
+    whole_network = serialize(description.exported(tensors), description)
     if description.prefix is not None:
-        for name, content in backbone_files(backbone_tensors(tensors, description, folder), description).items():
+        files = backbone_files(backbone_tensors(tensors, description, folder), description)
+        for name, content in files.items():
             write_atomically(folder / BACKBONE_FOLDER / name, content)
-    write_atomically(folder / FILE_NAME, whole)
+    write_atomically(folder / FILE_NAME, whole_network)
 
 
 def where_and_how(folder: Path, description: ModelMetadata) -> str:
-    """Tells a user what `export_run` wrote, and how to load it."""
-    backbone, whole = folder / BACKBONE_FOLDER, folder / FILE_NAME
+    """Return a message that says what `export_run` wrote, and how to load it."""
+    backbone_folder = folder / BACKBONE_FOLDER
     return description.usage(folder) or (
-        f"The backbone is in {backbone}, and the whole network in {whole}. To load it:\n\n"
-        f"{loading_snippet(backbone, description)}\n"
+        f"The backbone is in {backbone_folder}, and the whole network in {folder / FILE_NAME}. To load it:\n\n"
+        f"{loading_snippet(backbone_folder, description)}\n"
     )
 
 
 def backbone_files(tensors: Mapping[str, Tensor], description: ModelMetadata) -> dict[str, bytes]:
-    """A folder that timm opens and that is ready for the Hub, from the backbone's own tensors."""
+    """Return, by name, the files of a folder that timm opens and the Hub takes. `tensors` are the backbone's alone."""
     description = description.for_backbone_alone()
     return {
         FILE_NAME: serialize(tensors, description),
-        "config.json": _config(description).encode(),
+        "config.json": (json.dumps(_folder_config(description), indent=2) + "\n").encode(),
         "README.md": backbone_card(description).encode(),
     }
 
 
-def _config(description: ModelMetadata) -> str:
+def _folder_config(description: ModelMetadata) -> dict[str, Any]:
+    """Return the content of config.json: timm's entries, then ours."""
     spec = description.backbone
+    preprocessing = description.preprocessing
     architecture, arguments = spec.timm_arguments()
     with torch.device("meta"):
         backbone = create_backbone(spec).eval()
-    config = {
+    config: dict[str, Any] = {
         # A form that timm cannot build gets a name that timm refuses, not the nearest one that it would misload.
         "architecture": architecture if spec.opens_in_timm else f"ssl_models_{spec.name}",
         "num_classes": 0,
-        "num_features": _width(backbone, description),
-        **({"model_args": arguments} if arguments and spec.opens_in_timm else {}),
-        "pretrained_cfg": timm_config(backbone, description.preprocessing),
-        **({"values": description.preprocessing.to_json()["values"]} if description.preprocessing.values else {}),
-        "format_version": FORMAT_VERSION,
+        "num_features": _pooled_width(backbone, description),
     }
-    return json.dumps(config, indent=2) + "\n"
+    if arguments and spec.opens_in_timm:
+        config["model_args"] = arguments
+    config["pretrained_cfg"] = timm_config(backbone, preprocessing)
+    if preprocessing.values:
+        config["values"] = preprocessing.to_json()["values"]
+    config["format_version"] = FORMAT_VERSION
+    return config
 
 
-def _width(backbone: Any, description: ModelMetadata) -> int | None:
-    """The number of pooled features of a backbone on the meta device. A user's own module need not state it."""
+def _pooled_width(backbone: nn.Module, description: ModelMetadata) -> int | None:
+    """Return the number of pooled features of a backbone on the meta device. A user's module need not state it."""
     spec = description.backbone
     size = description.preprocessing.image_size
-    if spec.name == VGGFACE2 and size > 194:  # This form gives more features for larger images.
+    if spec.name == VGGFACE2 and size >= _VGGFACE2_SMALLEST_SIZE:  # This form gives more features for larger images.
         return backbone(torch.empty(1, spec.channels, size, size, device="meta")).shape[1]
-    return getattr(backbone, "num_features", None)
+    return adapt(backbone).width

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from ssl_models.core.errors import UserError
 
-_HUB_ID = re.compile(r"(hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
-_FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
+_HUB_ID = re.compile(r"(?P<scheme>hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
+"""A location with one of these endings is a file, even if there is no such file."""
+_LONGEST_REASON = 300
 
 
 class FetchFailed(UserError):
@@ -20,20 +22,29 @@ class FetchFailed(UserError):
 
 
 def is_hub_id(location: object) -> bool:
-    """Text such as `owner/name` or `owner/name@revision`, unless a folder `owner` exists here."""
-    if not isinstance(location, str) or not (match := _HUB_ID.fullmatch(location)):
+    """Return whether it is text such as `owner/name` or `owner/name@revision`.
+
+    Unless it starts with `hf-hub:`, it is a path if it ends like a file, or if a folder `owner` exists here.
+    """
+    match = _HUB_ID.fullmatch(location) if isinstance(location, str) else None
+    if match is None:
         return False
-    return bool(match[1]) or not (location.endswith(_FILE_ENDINGS) or Path(match["owner"]).exists())
+    if match["scheme"]:
+        return True
+    return not match.string.endswith(FILE_ENDINGS) and not Path(match["owner"]).exists()
 
 
 def fetch_first(location: str, names: Sequence[str]) -> Path | None:
-    """Return the first of `names` that the model has, or None. They must be forms of the same content."""
+    """Return the first of `names` that the model has, or None.
+
+    They must be forms of the same content, since any that is cached stands in while the Hub cannot be asked.
+    """
+    revision = _revision(location)
     for name in names:
         try:
-            file = _fetch(location, name, _revision(location))
+            file = _fetch(location, name, revision)
         except FetchFailed:
-            cached = (_look_in_cache(location, other, _revision(location)) for other in names)
-            file = next((Path(found) for found in cached if isinstance(found, str)), None)
+            file = _first_in_cache(location, names, revision)
             if file is None:
                 raise
         if file is not None:
@@ -58,6 +69,14 @@ def _revision(location: str) -> str | None:
     return location.partition("@")[2] or None
 
 
+def _first_in_cache(location: str, names: Sequence[str], revision: str | None) -> Path | None:
+    for name in names:
+        cached = _look_in_cache(location, name, revision)
+        if isinstance(cached, str):
+            return Path(cached)
+    return None
+
+
 def _look_in_cache(location: str, name: str, revision: str | None) -> object:
     """Return the file's path as text, None if the cache knows nothing of it, or a mark that the Hub lacks it."""
     from huggingface_hub import try_to_load_from_cache
@@ -66,6 +85,7 @@ def _look_in_cache(location: str, name: str, revision: str | None) -> object:
 
 
 def _fetch(location: str, name: str, revision: str | None) -> Path | None:
+    """Return the downloaded file, or None if the Hub says that there is none."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -75,13 +95,14 @@ def _fetch(location: str, name: str, revision: str | None) -> Path | None:
         # The client reports any other answer than the Hub's own "no such file" as a *local* entry that is not found.
         if isinstance(error, LocalEntryNotFoundError):
             reason = error.__cause__ or error
-            is_missing = getattr(getattr(reason, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
+            response = getattr(reason, "response", None)
+            is_missing = getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND
         else:
             reason = error
             is_missing = isinstance(error, EntryNotFoundError)
         if is_missing:
             return None
-        cause = str(reason).strip().partition("\n")[0][:300]
+        cause = str(reason).strip().partition("\n")[0][:_LONGEST_REASON]
         raise FetchFailed(
             f"{location} does not exist here, so it was taken for a Hub id, and its {name} could not be fetched: "
             f"{cause}\nTry again, or check the path or the id; a private model needs `hf auth login`."

@@ -15,7 +15,7 @@ from ssl_models.weights.folders import IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, rea
 
 Settings = Mapping[str, Any]
 
-_COMMON: Settings = {
+_COMMON_DEFAULTS: Settings = {
     "do_resize": True,
     "do_center_crop": False,
     "do_rescale": True,
@@ -24,7 +24,7 @@ _COMMON: Settings = {
     "default_to_square": True,
     "resample": Resampling.BICUBIC,
 }
-_HALVES: Settings = {"image_mean": 0.5, "image_std": 0.5}
+_TO_PLUS_MINUS_ONE: Settings = {"image_mean": 0.5, "image_std": 0.5}
 _CLIP: Settings = {
     "image_mean": constants.OPENAI_CLIP_MEAN,
     "image_std": constants.OPENAI_CLIP_STD,
@@ -33,30 +33,40 @@ _CLIP: Settings = {
     "do_center_crop": True,
     "crop_size": 224,
 }
-_DEFAULTS: dict[str, Settings] = {
-    "ViT": {**_HALVES, "size": 224, "resample": Resampling.BILINEAR},
-    "Beit": {**_HALVES, "size": 224, "crop_size": 224},
-    "DeiT": {**_HALVES, "size": 256, "do_center_crop": True, "crop_size": 224},
-    "ConvNext": {**_HALVES, "size": {"shortest_edge": 384}, "default_to_square": False, "crop_pct": 224 / 256},
+_DEFAULTS_BY_CLASS: dict[str, Settings] = {
+    "ViT": {**_TO_PLUS_MINUS_ONE, "size": 224, "resample": Resampling.BILINEAR},
+    "Beit": {**_TO_PLUS_MINUS_ONE, "size": 224, "crop_size": 224},
+    "DeiT": {**_TO_PLUS_MINUS_ONE, "size": 256, "do_center_crop": True, "crop_size": 224},
+    "ConvNext": {
+        **_TO_PLUS_MINUS_ONE,
+        "size": {"shortest_edge": 384},
+        "default_to_square": False,
+        "crop_pct": 224 / 256,
+    },
     "Bit": _CLIP,
     "CLIP": _CLIP,
 }
 """What each class of processor does where its file says nothing. The file of another class must say all."""
-_USUAL_CLASSES = {"vit": "ViT", "swin": "ViT", "resnet": "ConvNext", "convnext": "ConvNext"}
-"""By model type, for a file that names no class. DINOv2 has Bit's."""
+_CLASS_BY_MODEL_TYPE = {"vit": "ViT", "swin": "ViT", "resnet": "ConvNext", "convnext": "ConvNext"}
+"""The class of processor to assume for a file that names none. DINOv2 has Bit's."""
 _CLASS_ENDING = re.compile(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$")
 _UNSUPPORTED = ("do_flip_channel_order", "rescale_offset", "include_top")
 _CONVNEXT_SQUASHES_FROM = 384
+"""From this size on, ConvNeXt's processor resizes the whole image to a square, and crops nothing."""
 
 
 class _Framing(NamedTuple):
+    """Which part of an image a processor keeps, and at what size."""
+
     image_size: int
     crop_share: float
+    """The share of a side that the central crop keeps."""
     is_squashed: bool
+    """Whether both sides are resized to the same length, whatever the image's shape."""
 
 
 class _Unsupported(Exception):
-    """The message says what the processor does."""
+    """A processor does what a `Preprocessing` cannot express. The message says what that is."""
 
 
 def read_preprocessing(folder: Path, config: Settings) -> Preprocessing:
@@ -76,7 +86,7 @@ def read_preprocessing(folder: Path, config: Settings) -> Preprocessing:
 
 
 def _without_processor(folder: Path, config: Settings) -> Preprocessing:
-    """The authors of DINOv2, Swin, ResNet and ConvNeXt all normalise as for ImageNet. Those of ViTs differ."""
+    """Return ImageNet's preprocessing, as the authors of DINOv2, Swin, ResNet and ConvNeXt have it. Refuse a ViT."""
     if config["model_type"] == "vit":
         raise UserError(
             f"{folder} has no {IMAGE_PROCESSOR_FILE}, and some ViTs take pixels in -1..1, others ImageNet's "
@@ -87,15 +97,18 @@ def _without_processor(folder: Path, config: Settings) -> Preprocessing:
 
 
 def _model_size(config: Settings) -> int:
-    """DINOv2's config gives the size of its position embeddings, and not the one that it is used at."""
-    return 224 if config["model_type"].startswith("dinov2") else _side(config.get("image_size", 224))
+    """Return the image size that the model is used at."""
+    if config["model_type"].startswith("dinov2"):
+        return 224  # Its config gives the size of its position embeddings instead.
+    return _side(config.get("image_size", 224))
 
 
 def _with_defaults(stored: Settings, model_type: str) -> Settings:
-    named = stored.get("image_processor_type") or stored.get("feature_extractor_type")
-    family = _CLASS_ENDING.sub("", named) if named else _USUAL_CLASSES.get(model_type, "Bit")
+    """Return the stored settings over the defaults of the processor's class, whose name becomes "family"."""
+    class_name = stored.get("image_processor_type") or stored.get("feature_extractor_type")
+    family = _CLASS_ENDING.sub("", class_name) if class_name else _CLASS_BY_MODEL_TYPE.get(model_type, "Bit")
     given = {name: value for name, value in stored.items() if value is not None}
-    return {**_COMMON, **_DEFAULTS.get(family, {}), **given, "family": family}
+    return {**_COMMON_DEFAULTS, **_DEFAULTS_BY_CLASS.get(family, {}), **given, "family": family}
 
 
 def _from_settings(settings: Settings, config: Settings) -> Preprocessing:
@@ -103,18 +116,20 @@ def _from_settings(settings: Settings, config: Settings) -> Preprocessing:
         if settings.get(name):
             raise _Unsupported(f"has {name}")
     framing = _framing(settings, config)
+    is_cubic = settings["resample"] in (Resampling.BICUBIC, Resampling.LANCZOS)
     mean, std = _mean_and_std(settings)
     return Preprocessing(
         image_size=framing.image_size,
         crop_share=framing.crop_share,
         mean=mean,
         std=std,
-        interpolation="bicubic" if settings["resample"] in (Resampling.BICUBIC, Resampling.LANCZOS) else "bilinear",
+        interpolation="bicubic" if is_cubic else "bilinear",
         crop_mode="squash" if framing.is_squashed else "center",
     )
 
 
 def _framing(settings: Settings, config: Settings) -> _Framing:
+    """Return the joint effect of the processor's resizing and its central crop."""
     if not settings["do_resize"]:
         if settings["do_center_crop"]:
             raise _Unsupported("crops images without resizing them")
@@ -129,6 +144,7 @@ def _framing(settings: Settings, config: Settings) -> _Framing:
 
 
 def _resizing(settings: Settings) -> _Framing:
+    """Return the effect of the processor's resizing alone."""
     size = settings["size"]
     if isinstance(size, int) and not settings["default_to_square"]:
         size = {"shortest_edge": size}
@@ -155,7 +171,10 @@ def _side(size: Any) -> int:
 
 
 def _mean_and_std(settings: Settings) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Return them for values in 0..1. The processor applies its own to values in 0..255 times its factor."""
+    """Return the mean and standard deviation for values in 0..1.
+
+    The processor applies its own to values in 0..255 times its factor.
+    """
     mean = _for_each_channel(settings["image_mean"] if settings["do_normalize"] else 0)
     std = _for_each_channel(settings["image_std"] if settings["do_normalize"] else 1)
     white = 255 * (settings["rescale_factor"] if settings["do_rescale"] else 1)

@@ -1,24 +1,35 @@
-"""What the readers of other programs' checkpoints share. Each method keeps its own in its folder."""
+"""What the readers of other programs' checkpoints share. Each method keeps its readers in its folder."""
 
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import check_stride, create_backbone
+from ssl_models.backbones.spec import STOCK_STRIDE, BackboneSpec
 from ssl_models.core.errors import UserError
-from ssl_models.weights.files import ModelMetadata, unwrapped
+from ssl_models.weights.files import ModelMetadata
+from ssl_models.weights.names import unwrapped
 
 log = logging.getLogger(__name__)
 
+_DEPTHS = (50, 18, 34, 101, 152)
 _RESNETS = (
-    *(f"resnet{depth}{form}" for form in ("", "d") for depth in (50, 18, 34, 101, 152)),
-    *("resnet50x2", "resnext50_32x4d", "resnext101_32x8d", "resnext152_32x8d", "wide_resnet50_2", "wide_resnet101_2"),
+    *(f"resnet{depth}" for depth in _DEPTHS),
+    *(f"resnet{depth}d" for depth in _DEPTHS),
+    "resnet50x2",
+    "resnext50_32x4d",
+    "resnext101_32x8d",
+    "resnext152_32x8d",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
 )
+"""The backbones that `find_resnet` tries, the most common first."""
+_DILATED_STRIDE = 16
 _CLASSIFIER = re.compile(r"((teacher_)?backbone\.)?fc\.")
 
 
@@ -28,44 +39,66 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Imported:
+    """A network with the weights of another program's checkpoint."""
+
     model: nn.Module
     description: ModelMetadata
     dilated_forms: Mapping[str, str] = field(default_factory=dict)
-    """For a backbone, its program's own form at stride 16."""
+    """By a backbone's name, the name of the form that this program gives it at stride 16."""
 
 
 @dataclass(frozen=True)
 class Reader:
+    """How to recognise and read one kind of checkpoint."""
+
     kind: str
+    """What messages call such a file."""
     matches: Callable[[Mapping[str, Tensor]], bool]
     """Looks at a few keys. No file may match two readers."""
     read: Callable[[Mapping[str, Tensor]], Imported]
+    """Builds the network and loads it, or raises `Mismatch`."""
 
 
 def recognise(tensors: Mapping[str, Tensor], readers: Sequence[Reader], file: Path) -> tuple[str, Imported]:
+    """Return the kind of checkpoint that `file` is, and the network that its `tensors` hold."""
     tensors = unwrapped(tensors)
     reader = next((reader for reader in readers if reader.matches(tensors)), None)
     if reader is None:
-        found = f"Its keys begin with {', '.join(list(tensors)[:3])}" if tensors else "It holds no named tensors"
-        raise UserError(f"{file} is none of these: {'; '.join(reader.kind for reader in readers)}. {found}.")
+        kinds = "; ".join(reader.kind for reader in readers)
+        content = f"Its keys begin with {', '.join(list(tensors)[:3])}" if tensors else "It holds no named tensors"
+        raise UserError(f"{file} is none of these: {kinds}. {content}.")
     try:
         return reader.kind, reader.read(tensors)
     except Mismatch as error:
         raise UserError(f"{file} looks like {reader.kind}, but {error}. Nothing was written.") from None
 
 
+def at_trained_stride(imported: Imported, arguments: Mapping[str, str], output_stride: int | None) -> BackboneSpec:
+    """Return the imported ResNet at the stride that it was trained with, which no shape shows.
+
+    That is `output_stride` if the user gave one. Otherwise the `arguments` in the checkpoint may name a dilated form.
+    """
+    spec = imported.description.backbone
+    if output_stride is None:
+        was_dilated = arguments.get("arch") in imported.dilated_forms.values()
+        output_stride = _DILATED_STRIDE if was_dilated else STOCK_STRIDE
+    if output_stride == _DILATED_STRIDE:
+        spec = replace(spec, name=imported.dilated_forms.get(spec.name, spec.name))
+    spec = replace(spec, output_stride=output_stride)
+    check_stride(spec)
+    return spec
+
+
 def find_resnet(tensors: Mapping[str, Tensor]) -> BackboneSpec:
-    """The form whose keys and shapes these are, a classifier apart."""
-    found = _shapes(without_classifier(tensors))
+    """Return the ResNet that has exactly these keys and shapes, apart from a classifier."""
+    offered = _shapes(_without_classifier(tensors))
     for name in _RESNETS:
+        spec = BackboneSpec(name=name)
         with torch.device("meta"):
-            if _shapes(create_backbone(spec := BackboneSpec(name=name)).state_dict()) == found:
-                return spec
+            candidate = create_backbone(spec)
+        if _shapes(candidate.state_dict()) == offered:
+            return spec
     raise Mismatch("its backbone is no whole ResNet of a known depth and width")
-
-
-def without_classifier(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if not _CLASSIFIER.match(name)}
 
 
 def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor], allow_spare: bool = True) -> None:
@@ -75,13 +108,14 @@ def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor], allow_spare: b
     inside one of its parts is always a mismatch, since that part would give other outputs without it.
     """
     if allow_spare:
-        tensors = without_classifier(tensors)
+        tensors = _without_classifier(tensors)
     offered = _shapes(tensors)
     wanted = _shapes(model.state_dict())
     for name, shape in wanted.items():
-        if offered.get(name) != shape:
-            found = f"has the shape {offered[name]} and not {shape}" if name in offered else "is missing"
-            raise Mismatch(f"the tensor for {name} {found}")
+        if name not in offered:
+            raise Mismatch(f"the tensor for {name} is missing")
+        if offered[name] != shape:
+            raise Mismatch(f"the tensor for {name} has the shape {offered[name]} and not {shape}")
         if not tensors[name].float().isfinite().all():
             raise Mismatch(f"the tensor for {name} is not finite")
     spare = sorted(offered.keys() - wanted.keys())
@@ -93,5 +127,10 @@ def load_exactly(model: nn.Module, tensors: Mapping[str, Tensor], allow_spare: b
     model.load_state_dict(tensors, strict=False)
 
 
+def _without_classifier(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not _CLASSIFIER.match(name)}
+
+
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(x.shape) for name, x in tensors.items() if not name.endswith("num_batches_tracked")}
+    """Return each tensor's shape, leaving out BatchNorm's counters, which older files lack."""
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items() if not name.endswith("num_batches_tracked")}

@@ -1,26 +1,26 @@
-"""Trained weights for inference. Imports neither accelerate nor datasets."""
+"""Builds a trained backbone for inference. It imports neither accelerate nor datasets."""
 
-import math
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from timm.layers import resample_abs_pos_embed
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_models.backbones.building import create_backbone
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.weights.exported import read_stored
 from ssl_models.weights.files import ModelMetadata, backbone_tensors
+from ssl_models.weights.fitting import with_fitted_positions
 
 ANTIALIAS_POSITIONS = "antialias_positions"
 """The setting by which imported weights say how their program resizes position embeddings."""
 
 
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
+    """Return the file, its tensors and its description. Weights that have no description are refused."""
     file, tensors, description = read_stored(path)
     if description is None:
         raise UserError(f"{file} does not say which network it holds, as the weights of ssl_models do.")
@@ -28,40 +28,36 @@ def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor]
 
 
 def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> Any:
+    """Return the backbone among the tensors of `file`, in eval mode, with a `pretrained_cfg` for its preprocessing."""
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
         backbone = create_backbone(description.backbone)
     try:
-        backbone.load_state_dict(
-            with_fitted_positions(backbone_tensors(tensors, description, file), backbone, description)
-        )
+        state = backbone_tensors(tensors, description, file)
+        backbone.load_state_dict(with_fitted_positions(state, backbone, antialiases_positions(description)))
     except RuntimeError as error:
         raise UserError(f"{file} does not hold the {description.backbone.name} that it describes: {error}") from None
-    backbone.pretrained_cfg = backbone.default_cfg = timm_config(backbone, description.preprocessing)
+    backbone.pretrained_cfg = timm_config(backbone, description.preprocessing)
+    backbone.default_cfg = backbone.pretrained_cfg
     return backbone.eval()
 
 
-def with_fitted_positions(
-    tensors: Mapping[str, Tensor], vit: Any, description: ModelMetadata | None
-) -> dict[str, Tensor]:
-    """A ViT's position embeddings, resized for another image size in the way of the library that they came from."""
-    positions, own = tensors.get("pos_embed"), getattr(vit, "pos_embed", None)
-    if positions is None or own is None or positions.shape == own.shape or not hasattr(vit, "no_embed_class"):
-        return dict(tensors)
-    prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
-    if positions.ndim != 3 or math.sqrt(max(positions.shape[1] - prefixes, 0)) % 1:
-        return dict(tensors)
+def antialiases_positions(description: ModelMetadata | None) -> bool:
+    """Return whether the library that the weights came from antialiases position embeddings as it resizes them.
+
+    timm does. transformers' ViT does not, and nor does its DINOv2 without registers.
+    """
     settings = description.settings if description else {}
-    antialias = settings.get(ANTIALIAS_POSITIONS, settings.get("model_type") not in ("vit", "dinov2"))
-    fitted = resample_abs_pos_embed(positions, vit.patch_embed.grid_size, None, prefixes, antialias=antialias)
-    return {**tensors, "pos_embed": fitted}
+    return settings.get(ANTIALIAS_POSITIONS, settings.get("model_type") not in ("vit", "dinov2"))
 
 
-def timm_config(backbone: Any, preprocessing: Preprocessing) -> dict[str, Any]:
-    """A `pretrained_cfg`, from which `timm.data` builds the matching transform."""
+def timm_config(backbone: nn.Module, preprocessing: Preprocessing) -> dict[str, Any]:
+    """Return a `pretrained_cfg`, from which `timm.data` builds the matching transform."""
+    inherited = ["classifier", "fixed_input_size"]
     # Given the name of the first convolution, timm takes its weights for RGB ones, and drops any others.
-    kept = ("classifier", "fixed_input_size", *["first_conv"] * (preprocessing.channels == 3))
+    if preprocessing.channels == 3:
+        inherited.append("first_conv")
     return {
-        **{name: value for name, value in getattr(backbone, "pretrained_cfg", {}).items() if name in kept},
+        **{name: value for name, value in getattr(backbone, "pretrained_cfg", {}).items() if name in inherited},
         "num_classes": 0,
         "input_size": [preprocessing.channels, preprocessing.image_size, preprocessing.image_size],
         "interpolation": preprocessing.interpolation,

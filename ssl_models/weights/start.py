@@ -1,43 +1,35 @@
-"""Any weights that a user names, and the backbone that they go into."""
+"""Starting from any weights that a user names: read them, choose their backbone and preprocessing, and load them."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import timm
 import torch
-from timm.models import adapt_input_conv, get_arch_pretrained_cfgs
+from timm.models import get_arch_pretrained_cfgs
 from torch import Tensor, nn
 
-from ssl_models.backbones.building import (
-    DENSE_CELLS,
-    VGGFACE2,
-    BackboneSpec,
-    channels_of,
-    check_stride,
-    create_backbone,
-    first_convolution,
-    fit_size,
-    fit_stride,
-    has_small_stem,
-    name_of,
-    reverse_colour_order,
-)
+from ssl_models.backbones.adapters import adapt
+from ssl_models.backbones.building import DENSE_CELLS, check_stride, create_backbone, fit_size, fit_stride
+from ssl_models.backbones.spec import VGGFACE2, BackboneSpec
+from ssl_models.backbones.stems import reverse_colour_order
 from ssl_models.backbones.swins import merged_at_start, with_fitted_windows
 from ssl_models.core.errors import UserError, did_you_mean
 from ssl_models.core.outputs import kinds_in
 from ssl_models.core.preprocessing import Preprocessing, PreprocessingName
 from ssl_models.core.settings.training import BackboneConfig
-from ssl_models.weights.exported import read_stored
-from ssl_models.weights.files import ModelMetadata, absolute_or_hub_id, backbone_tensors, unwrapped, with_prefix
+from ssl_models.weights.exported import StoredWeights, read_stored
+from ssl_models.weights.files import ModelMetadata, absolute_or_hub_id, backbone_tensors, with_prefix
+from ssl_models.weights.fitting import with_fitted_positions, with_fitted_rgb_kernels, with_fitted_stem
 from ssl_models.weights.folders import find_weights, is_timm_config, read_config, read_licence
 from ssl_models.weights.from_timm import timm_preprocessing, timm_spec
-from ssl_models.weights.loading import with_fitted_positions
-from ssl_models.weights.matching import best_prefix, inside_backbone, is_derived, refuse_misfit, resized_kernel
-from ssl_models.weights.names import from_dinov2, is_from_dinov2
+from ssl_models.weights.hub import FILE_ENDINGS
+from ssl_models.weights.loading import antialiases_positions
+from ssl_models.weights.matching import best_prefix, inside_backbone, is_derived, refuse_misfit
+from ssl_models.weights.names import from_dinov2, is_from_dinov2, unwrapped
 from ssl_models.weights.pickles import read_numpy_pickle
 
 log = logging.getLogger(__name__)
@@ -46,53 +38,80 @@ C = TypeVar("C", bound=BackboneConfig)
 
 DEFAULT_BACKBONE = "resnet18"
 _POOLED_CELLS = 2
+"""The cells along a side of the last map that an unset stride leaves for a method that pools it."""
+_VGGFACE2_CLASSIFIER = (8631, 2048)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StartingWeights:
+    """Trained tensors, and what their source says about them."""
+
     location: str
-    """Absolute, or a timm name or Hub id."""
+    """An absolute path, a timm name or a Hub id."""
     tensors: dict[str, Tensor]
     description: ModelMetadata | None = None
+    """Set for our own weights, and for transformers'."""
     backbone: BackboneSpec | None = None
-    """None where the weights do not say."""
+    """None where the weights do not say which network they hold."""
     preprocessing: Preprocessing | None = None
+    """None where the weights do not say how their images were prepared."""
     licence: str | None = None
 
     def origins(self, role: str) -> list[dict[str, str]]:
-        """For the `ModelMetadata` of what is made from them: these weights, and those that they derive from."""
-        known = self.description
-        library = "timm" if known is None else "transformers" if "model_type" in known.settings else "ssl_models"
+        """Return the `origins` of a network that uses these weights in `role`: they, and those they derive from."""
         name = Path(self.location).name if Path(self.location).is_absolute() else self.location
-        own = {"role": role, "name": name, "library": library if self.backbone else "unknown"}
-        earlier = [{**x, "role": f"{x['role']} of {name}"} for x in (known.origins if known else [])]
-        return [{**own, "licence": self.licence or "not stated"}, *earlier]
+        origins = [{"role": role, "name": name, "library": self._library(), "licence": self.licence or "not stated"}]
+        if self.description is not None:
+            origins += [{**earlier, "role": f"{earlier['role']} of {name}"} for earlier in self.description.origins]
+        return origins
+
+    def _library(self) -> str:
+        if self.backbone is None:
+            return "unknown"
+        if self.description is None:
+            return "timm"
+        return "transformers" if "model_type" in self.description.settings else "ssl_models"
 
 
 def read_starting_weights(location: str) -> StartingWeights:
-    """A run, an export, a file, a timm name, or a folder or Hub id in timm's or transformers' format."""
+    """Read a run, an export, a file, a timm name, or a folder or Hub id in timm's or transformers' format."""
     path = Path(location).expanduser()
-    if not path.exists() and "/" not in location and not location.endswith((".safetensors", ".pt", ".pth", ".pkl")):
-        return _from_timm(location)
+    if not path.exists() and "/" not in location and not location.endswith(FILE_ENDINGS):
+        return _fetch_from_timm(location)
     if path.suffix.lower() == ".pkl" and "an export" not in kinds_in(path.parent):
-        file, tensors, description = path, read_numpy_pickle(find_weights(location)), None
+        stored = StoredWeights(path, read_numpy_pickle(find_weights(location)), description=None)
     else:
-        file, tensors, description = read_stored(location)
-    licence = read_licence(location, file)
-    return replace(_identified(absolute_or_hub_id(location), file, tensors, description), licence=licence)
+        stored = read_stored(location)
+    licence = read_licence(location, stored.file)
+    return replace(_identify(stored, absolute_or_hub_id(location)), licence=licence)
 
 
-def _identified(
-    location: str, file: Path, tensors: dict[str, Tensor], description: ModelMetadata | None
-) -> StartingWeights:
+def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
+    """Return the file, the tensors and the description of any weights that say which network they hold."""
+    if isinstance(location, str) and not Path(location).exists() and timm.is_model(location):
+        with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator is kept.
+            return Path(location), *_as_plain_backbone(_fetch_from_timm(location))
+    stored = read_stored(location)
+    if stored.description is not None:
+        return stored.file, stored.tensors, stored.description
+    with torch.random.fork_rng(devices=[]):
+        return stored.file, *_as_plain_backbone(_identify(stored, str(stored.file)))
+
+
+def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:
+    """Return whether they classify VGGFace2's 8,631 identities. Nothing else tells its ResNet from torchvision's."""
+    return "fc.weight" in tensors and tensors["fc.weight"].shape == _VGGFACE2_CLASSIFIER
+
+
+def _identify(stored: StoredWeights, location: str) -> StartingWeights:
     """Return the weights with the network and preprocessing that they, or a timm config beside them, tell of."""
+    file, tensors, description = stored
     weights = StartingWeights(location=location, tensors=tensors, description=description)
-    if description:
+    if description is not None:
         return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
     if has_vggface2_classifier(tensors):
-        return replace(
-            weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=Preprocessing.named("vggface2", 224)
-        )
+        preprocessing = Preprocessing.named("vggface2", 224)
+        return replace(weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=preprocessing)
     config = read_config(file)
     if not is_timm_config(config):
         return weights
@@ -104,41 +123,12 @@ def _identified(
     return replace(weights, backbone=spec, preprocessing=preprocessing)
 
 
-def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
-    """The same, of weights that say which network they hold."""
-    is_timm_name = isinstance(location, str) and not Path(location).exists() and timm.is_model(location)
-    file, tensors, description = (Path(location), {}, None) if is_timm_name else read_stored(location)
-    if description is not None:
-        return file, tensors, description
-    with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
-        weights = _from_timm(str(location)) if is_timm_name else _identified(str(file), file, tensors, None)
-        return file, *_as_backbone(weights)
-
-
-def _as_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], ModelMetadata]:
-    if weights.backbone is None or weights.preprocessing is None:
-        raise UserError(
-            f"{weights.location} does not say which network it holds, as the weights of ssl_models, timm and "
-            "transformers do."
-        )
-    spec = fit_size(weights.backbone, weights.preprocessing.image_size)
-    backbone = create_backbone(spec)
-    load_matching(backbone, weights, weights.preprocessing, whole=True)
-    return backbone.state_dict(), ModelMetadata(
-        method="", backbone=spec, prefix="", preprocessing=weights.preprocessing
-    )
-
-
-def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:
-    """Only its 8,631 identities tell VGGFace2's ResNet-50 from torchvision's."""
-    return "fc.weight" in tensors and tensors["fc.weight"].shape == (8631, 2048)
-
-
-def _from_timm(name: str) -> StartingWeights:
+def _fetch_from_timm(name: str) -> StartingWeights:
     if not timm.is_model(name):
+        known_names = timm.list_pretrained() if "." in name else timm.list_models()
         raise UserError(
             f"--weights is {name!r}, which is neither a file, a folder nor a timm name."
-            f"{did_you_mean(name, timm.list_pretrained() if '.' in name else timm.list_models())}"
+            f"{did_you_mean(name, known_names)}"
         )
     try:
         model = timm.create_model(name, pretrained=True, num_classes=0)
@@ -156,21 +146,40 @@ def _from_timm(name: str) -> StartingWeights:
     )
 
 
+def _as_plain_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], ModelMetadata]:
+    """Return another library's weights as the tensors and the description that our own backbone file would hold."""
+    if weights.backbone is None or weights.preprocessing is None:
+        raise UserError(
+            f"{weights.location} does not say which network it holds, as the weights of ssl_models, timm and "
+            "transformers do."
+        )
+    spec = fit_size(weights.backbone, weights.preprocessing.image_size)
+    backbone = create_backbone(spec)
+    load_matching(backbone, weights, weights.preprocessing, whole=True)
+    description = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=weights.preprocessing)
+    return backbone.state_dict(), description
+
+
 def choose_backbone(
     config: BackboneConfig, weights: StartingWeights | None, image_size: int, dense: bool = True
 ) -> BackboneSpec:
-    """A `dense` method lowers an unset stride for small images. Others keep that of the weights, if there are any."""
-    known = weights.backbone if weights and weights.backbone else BackboneSpec(name=DEFAULT_BACKBONE)
+    """Return the backbone that the settings ask for. What they leave unset follows the weights.
+
+    A `dense` method lowers an unset stride for small images. Others keep that of the weights, if there are any.
+    """
+    trained = weights.backbone if weights else None
+    default = trained or BackboneSpec(name=DEFAULT_BACKBONE)
     spec = BackboneSpec(
-        name=config.backbone or known.name,
-        small_stem=known.small_stem if config.small_stem is None else config.small_stem,
+        name=config.backbone or default.name,
+        small_stem=default.small_stem if config.small_stem is None else config.small_stem,
         output_stride=config.output_stride,
-        arguments=known.arguments if config.backbone in (None, known.name) else "",
+        arguments=default.arguments if config.backbone in (None, default.name) else "",
     )
-    if weights and weights.backbone and (spec.name == VGGFACE2) != (known.name == VGGFACE2):
+    # VGGFace2's ResNet has the keys and shapes of resnet50, so no later check would notice.
+    if weights and trained and (spec.name == VGGFACE2) != (trained.name == VGGFACE2):
         raise UserError(
-            f"--weights {weights.location} are for {known.name}, and would give wrong features in {spec.name}. "
-            f"Use --backbone {known.name}."
+            f"--weights {weights.location} are for {trained.name}, and would give wrong features in {spec.name}. "
+            f"Use --backbone {trained.name}."
         )
     spec = fit_size(spec, image_size)
     if spec.output_stride is not None:
@@ -178,11 +187,12 @@ def choose_backbone(
         return spec
     if dense or weights is None:
         return fit_stride(spec, image_size, DENSE_CELLS if dense else _POOLED_CELLS)
-    return replace(spec, output_stride=known.output_stride if spec.small_stem == known.small_stem else None)
+    has_same_stem = spec.small_stem == default.small_stem
+    return replace(spec, output_stride=default.output_stride if has_same_stem else None)
 
 
 def resolved(config: C, spec: BackboneSpec, weights: StartingWeights | None) -> C:
-    """The settings that give `spec` again."""
+    """Return the settings with nothing of the backbone left unset, so that they give `spec` again."""
     location = weights.location if weights else None
     return replace(
         config, backbone=spec.name, weights=location, small_stem=spec.small_stem, output_stride=spec.output_stride
@@ -192,31 +202,40 @@ def resolved(config: C, spec: BackboneSpec, weights: StartingWeights | None) -> 
 def choose_preprocessing(
     weights: StartingWeights | None, image_size: int, name: PreprocessingName | None = None
 ) -> Preprocessing:
-    """Unless a `name` is given, trained weights keep the mean and standard deviation that they know."""
-    known = weights.preprocessing if weights else None
-    if name is None and known is not None and known.face_name is None:
-        return Preprocessing.for_size(image_size).with_pixels_of(known)
-    return Preprocessing.named(name or (known and known.face_name) or "imagenet", image_size)
+    """Return the preprocessing of that `name`. Without one, trained weights keep the normalisation that they know."""
+    if name is not None:
+        return Preprocessing.named(name, image_size)
+    trained_with = weights.preprocessing if weights else None
+    if trained_with is None:
+        return Preprocessing.named("imagenet", image_size)
+    if trained_with.face_name is not None:
+        return Preprocessing.named(trained_with.face_name, image_size)
+    return Preprocessing.for_size(image_size).with_pixels_of(trained_with)
 
 
 def refuse_unknown_normalisation(weights: StartingWeights, spec: BackboneSpec, flags: str) -> None:
     """Refuse a file that says nothing of its images, unless all published weights of its network take ImageNet's.
 
-    `flags` names the ways to say it.
+    `flags` names the ways to give the normalisation.
     """
-    published = get_arch_pretrained_cfgs(spec.name).values()
-    ways = {(tuple(config.mean), tuple(config.std)) for config in published}
-    if weights.preprocessing is None and ways - {(Preprocessing.mean, Preprocessing.std)}:
-        known = "; ".join(
-            f"--mean {' '.join(map(str, mean))} --std {' '.join(map(str, std))}" for mean, std in sorted(ways)
-        )
-        raise UserError(
-            f"{weights.location} does not say how its images were normalised, and not all weights of {spec.name} take "
-            f"ImageNet's way. Give {flags}. The published ones take: {known}."
-        )
+    if weights.preprocessing is not None:
+        return
+    published = {(tuple(config.mean), tuple(config.std)) for config in get_arch_pretrained_cfgs(spec.name).values()}
+    imagenet = (Preprocessing.mean, Preprocessing.std)
+    if published <= {imagenet}:
+        return
+    choices = "; ".join(
+        f"--mean {' '.join(map(str, mean))} --std {' '.join(map(str, std))}" for mean, std in sorted(published)
+    )
+    raise UserError(
+        f"{weights.location} does not say how its images were normalised, and not all weights of {spec.name} take "
+        f"ImageNet's way. Give {flags}. The published ones take: {choices}."
+    )
 
 
-def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Preprocessing, whole: bool = False) -> None:
+def load_matching(
+    backbone: nn.Module, weights: StartingWeights, preprocessing: Preprocessing, whole: bool = False
+) -> None:
     """Load all of a backbone, under whichever prefix it lies. Weights that have more or less of one are refused.
 
     Args:
@@ -225,71 +244,63 @@ def load_matching(backbone: Any, weights: StartingWeights, preprocessing: Prepro
         preprocessing: How its images will be prepared.
         whole: The network is used as it is, and not trained, so it cannot take another stem.
     """
+    view = adapt(backbone)
     wanted = backbone.state_dict()
     offered = offered_backbone(weights, backbone)
-    offered = with_fitted_windows(with_fitted_positions(offered, backbone, weights.description), wanted)
-    offered = with_fitted_channels(offered, wanted, weights, channels_of(backbone))
-    if not whole:
-        offered = _with_fitted_stem(offered, backbone, weights)
-    refuse_misfit(offered, wanted, weights.location, name_of(backbone))
+    offered = with_fitted_positions(offered, backbone, antialiases_positions(weights.description))
+    offered = with_fitted_windows(offered, wanted)
+    offered = with_fitted_channels(offered, wanted, weights, view.channels)
+    had_small_stem = weights.backbone is not None and weights.backbone.small_stem
+    if not whole and view.has_small_stem != had_small_stem:
+        offered = with_fitted_stem(offered, backbone)
+    refuse_misfit(offered, wanted, weights.location, view.name)
     backbone.load_state_dict(offered, strict=False)  # A file may lack BatchNorm's counters.
+
     # VGGFace2's BGR order is folded into the first convolution of our own files, and of no others.
-    folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
-    if folded != (preprocessing.face_name == "vggface2"):
+    is_bgr_folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
+    needs_bgr_folded = preprocessing.face_name == "vggface2"
+    if is_bgr_folded != needs_bgr_folded:
         reverse_colour_order(backbone)
     if not whole:
-        count = sum(not is_derived(name) for name in wanted)
-        log.info(f"Starting from {weights.location}: all of the backbone's {count} tensors matched.")
+        learned = [name for name in wanted if not is_derived(name)]
+        log.info(f"Starting from {weights.location}: all of the backbone's {len(learned)} tensors matched.")
+
+
+def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> bool:
+    """Load the head that lies under `prefix` in one of our runs if all of it fits, and return whether it did."""
+    offered = with_prefix(weights.tensors, prefix)
+    offered_shapes = {name: tensor.shape for name, tensor in offered.items()}
+    wanted_shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+    if offered_shapes != wanted_shapes:
+        return False
+    module.load_state_dict(offered)
+    return True
 
 
 def offered_backbone(weights: StartingWeights, backbone: nn.Module) -> dict[str, Tensor]:
     """Return all of the backbone that the weights hold, with timm's names, whether or not it fits `backbone`."""
     tensors = unwrapped(weights.tensors)
-    if weights.description:
+    if weights.description is not None:
         tensors = backbone_tensors(tensors, weights.description, weights.location)
     else:
-        tensors = _with_timm_names(with_prefix(tensors, best_prefix(backbone.state_dict(), tensors)))
+        prefix = best_prefix(backbone.state_dict(), tensors)
+        tensors = _with_timm_names(with_prefix(tensors, prefix))
     return inside_backbone(tensors, backbone, may_hold_heads=weights.backbone is None)
 
 
-def _with_timm_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """timm converts the files of DINOv2's and Swin's authors as it loads them, and so do we."""
-    return from_dinov2(tensors) if is_from_dinov2(tensors) else merged_at_start(tensors)
-
-
-def _with_fitted_stem(offered: dict[str, Tensor], backbone: Any, weights: StartingWeights) -> dict[str, Tensor]:
-    """Resize the first kernels where --small-stem differs from that of the weights."""
-    had_small_stem = weights.backbone is not None and weights.backbone.small_stem
-    if has_small_stem(backbone) == had_small_stem:
-        return offered
-    layer, convolution = first_convolution(backbone)
-    kernel = offered.get(f"{layer}.weight")
-    if kernel is None or kernel.ndim != 4 or kernel.shape == convolution.weight.shape:
-        return offered
-    return {**offered, f"{layer}.weight": resized_kernel(kernel, convolution.kernel_size[0])}
-
-
 def with_fitted_channels(
-    offered: Mapping[str, Tensor], own: Mapping[str, Tensor], weights: StartingWeights, channels: int
+    offered: Mapping[str, Tensor], wanted: Mapping[str, Tensor], weights: StartingWeights, channels: int
 ) -> dict[str, Tensor]:
-    """As timm does: RGB kernels are summed for one channel, and otherwise repeated and scaled by 3 / channels."""
-    known = weights.backbone.channels if weights.backbone else 3
-    if known not in (3, channels):
+    """Return the tensors that `weights` offer, for images of `channels` channels. Only RGB weights can be adapted."""
+    trained_channels = weights.backbone.channels if weights.backbone else 3
+    if trained_channels not in (3, channels):
         raise UserError(
-            f"--weights {weights.location} take {known} channel(s), and the input has {channels}. Give --bands."
+            f"--weights {weights.location} take {trained_channels} channel(s), and the input has {channels}. "
+            "Give --bands."
         )
-    return {
-        name: adapt_input_conv(channels, x)
-        if name in own and x.ndim == own[name].ndim == 4 and x.shape[1] == 3 != channels == own[name].shape[1]
-        else x
-        for name, x in offered.items()
-    }
+    return with_fitted_rgb_kernels(offered, wanted, channels)
 
 
-def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> bool:
-    """Load a head from one of our runs, if all of it fits."""
-    offered, own = with_prefix(weights.tensors, prefix), module.state_dict()
-    fits = {name: x.shape for name, x in offered.items()} == {name: x.shape for name, x in own.items()}
-    if fits:
-        module.load_state_dict(offered)
-    return fits
+def _with_timm_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Convert the files of DINOv2's and Swin's authors, as timm does when it loads them."""
+    return from_dinov2(tensors) if is_from_dinov2(tensors) else merged_at_start(tensors)

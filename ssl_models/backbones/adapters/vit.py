@@ -54,7 +54,7 @@ class VitBackbone(Backbone):
     def _positions_for(self, grid: tuple[int, int]) -> Tensor:
         """Return the position embeddings of all tokens, (P + N, D). They are zero for prefix tokens that have none."""
         vit = self.module
-        embedded_prefixes = 0 if vit.no_embed_class else vit.num_prefix_tokens
+        embedded_prefixes = self.prefix_positions or 0
         of_patches = vit.pos_embed[0, embedded_prefixes:].unflatten(0, self.patch_embedding.grid_size)
         of_patches = _resize_positions(of_patches, grid).flatten(0, 1)
         positions = torch.cat([vit.pos_embed[0, :embedded_prefixes], of_patches])

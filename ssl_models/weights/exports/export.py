@@ -1,8 +1,9 @@
-"""What every format starts from and ends with."""
+"""What every format starts from, a `Trained` backbone, and what it ends with, an `Export`."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -12,56 +13,72 @@ from ssl_models.backbones.building import check_stride
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.weights.exports.preparing import preparing_code
-from ssl_models.weights.files import TEACHER_PREFIX, ModelMetadata, on_cpu, with_prefix
+from ssl_models.weights.files import TEACHER_PREFIX, ModelMetadata, first_nonfinite, on_cpu, with_prefix
 from ssl_models.weights.loading import build_backbone
 from ssl_models.weights.start import read_described
+
+_RGB_VARIABLE = re.compile(r"(?<![\w'])rgb\b")
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A network in eval mode that is to be exported, with its description."""
+
     backbone: Any
     description: ModelMetadata
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """A new copy of its state dict."""
         return on_cpu(self.backbone.state_dict())
 
     def expected(self, images: Tensor) -> list[Tensor]:
-        """What an export's `results` must equal."""
-        return [self.backbone.forward_features(images) if adapt(self.backbone).pools_a_map else self.backbone(images)]
+        """Return what an export's `results` must equal for normalised images (B, C, H, W)."""
+        if adapt(self.backbone).pools_a_map:
+            return [self.backbone.forward_features(images)]
+        return [self.backbone(images)]
 
     def mean_and_std(self, scale: float = 1) -> tuple[list[float], list[float]]:
+        """Return its normalisation for values from 0 to `scale`, rounded so that the numbers print briefly."""
+
+        def scaled(values: tuple[float, ...]) -> list[float]:
+            return [float(f"{scale * value:.10g}") for value in values]
+
         preprocessing = self.description.preprocessing
-        mean, std = ([float(f"{scale * x:.10g}") for x in values] for values in (preprocessing.mean, preprocessing.std))
-        return mean, std
+        return scaled(preprocessing.mean), scaled(preprocessing.std)
 
     def refuse(self, consumer: str, reason: str) -> UserError:
+        """Return the error to raise if the library `consumer` cannot take it. It names the formats that can."""
         spec = self.description.backbone
         if not spec.opens_in_timm:
-            others = "--format onnx, or ssl_models.load"
+            alternatives = "--format onnx, or ssl_models.load"
         elif spec.is_users_own or self.description.preprocessing.values:
-            others = "--format timm or onnx"
+            alternatives = "--format timm or onnx"
         else:
-            others = "--format timm, transformers or onnx"
-        return UserError(f"This {spec.name} cannot go to {consumer}: {reason}. Use {others}.")
+            alternatives = "--format timm, transformers or onnx"
+        return UserError(f"This {spec.name} cannot go to {consumer}: {reason}. Use {alternatives}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
+    """The files for another library, and a snippet that loads and runs them there."""
+
     files: Mapping[str, bytes]
+    """The content of each file, by name."""
     needs: tuple[str, ...]
-    """The modules that the snippet imports."""
+    """The modules that the snippet imports. Messages name the first."""
     imports: str
+    """The snippet's import statements."""
     code: str
-    """Goes from `folder` and `rgb`, an (H, W, 3) uint8 array, to the `results`."""
+    """The statements that lead from `folder` and `rgb`, an (H, W, 3) uint8 array, to the `results`."""
     size: int | tuple[int, int]
-    """H and W."""
+    """The height and width of `rgb`."""
     results: str = "[features]"
     """An expression for the arrays that are checked: by default the backbone's last map."""
     notes: list[str] = field(default_factory=list)
     """What its users must know. They are printed, and stored in the example and the record."""
     why_unchecked: str | None = None
-    """Set where no fresh interpreter can run the snippet."""
+    """The reason, if no fresh interpreter can run the snippet."""
     fits_image: bool = False
     """Whether the snippet crops and resizes its image for the network, which needs Pillow."""
 
@@ -71,35 +88,55 @@ class Export:
         return (*self.needs, "PIL") if self.fits_image else self.needs
 
     def snippet(self, folder: str, preprocessing: Preprocessing, folder_imports: str = "") -> str:
-        """`folder` is a Python expression. For a mapping of values, it starts from `stored`, a file's own values."""
+        """Return the whole snippet. For a mapping of values it starts from `stored`, a file's own values.
+
+        `folder` is a Python expression for the export's folder, and `folder_imports` imports what that needs.
+        """
         size = (self.size, self.size) if isinstance(self.size, int) else self.size
-        code = self.code.strip()
-        if preprocessing.values:
-            code = re.sub(r"(?<![\w'])rgb\b", "levels", code)
         imports = f"{folder_imports}import numpy as np\n{self.imports.strip()}"
         if self.fits_image:
             imports += "\nfrom PIL import Image"
-        return f"{imports}\n\nfolder = {folder}\n{preparing_code(preprocessing, size, self.fits_image)}\n{code}\n"
+        preparing = preparing_code(preprocessing, size, self.fits_image)
+        code = self.code.strip()
+        if preprocessing.values:
+            code = _RGB_VARIABLE.sub("levels", code)
+        return f"{imports}\n\nfolder = {folder}\n{preparing}\n{code}\n"
 
 
 def open_trained(location: str, network: str | None, output_stride: int | None) -> Trained:
-    """`network` is "student" or "teacher". Unset: the one that its run scored."""
+    """Load the backbone that is to be exported.
+
+    Args:
+        location: Any weights that say which network they hold.
+        network: "student" or "teacher". None means the one that its run scored.
+        output_stride: The stride to build it with. None means the one that it was trained with.
+    """
     file, tensors, description = read_described(location)
-    is_teachers = description.prefix == TEACHER_PREFIX or (description.method == "DINOv2" and not description.prefix)
-    if network is not None and (network == "teacher") != is_teachers:
-        prefix = TEACHER_PREFIX if network == "teacher" else "backbone."
-        if not with_prefix(tensors, prefix):
-            raise UserError(
-                f"{file} holds no {network}. CLoVE and DINOv2 have both, in a run's folder or a checkpoint, not in "
-                "backbone/."
-            )
-        description = replace(description, prefix=prefix, method=f"{description.method} (its {network})", scores={})
+    if network is not None:
+        description = _describe_network(network, description, tensors, file)
     if output_stride not in (None, description.backbone.output_stride):
-        description = replace(
-            description, backbone=replace(description.backbone, output_stride=output_stride), scores={}
-        )
-        check_stride(description.backbone)
+        spec = replace(description.backbone, output_stride=output_stride)
+        check_stride(spec)
+        description = replace(description, backbone=spec, scores={})
     backbone = build_backbone(file, tensors, description)
-    if bad := next((name for name, x in backbone.state_dict().items() if not x.isfinite().all()), None):
-        raise UserError(f"{file} holds values that are not finite, in {bad}. Use other weights.")
+    nonfinite = first_nonfinite(backbone.state_dict())
+    if nonfinite is not None:
+        raise UserError(f"{file} holds values that are not finite, in {nonfinite}. Use other weights.")
     return Trained(backbone, description.for_backbone_alone())
+
+
+def _describe_network(
+    network: str, description: ModelMetadata, tensors: Mapping[str, Tensor], file: Path
+) -> ModelMetadata:
+    """Return the description of a run's "student" or "teacher". The scores stay only with the one that earned them."""
+    is_dinov2_backbone_file = description.method == "DINOv2" and not description.prefix
+    described = "teacher" if description.prefix == TEACHER_PREFIX or is_dinov2_backbone_file else "student"
+    if network == described:
+        return description
+    prefix = TEACHER_PREFIX if network == "teacher" else "backbone."
+    if not with_prefix(tensors, prefix):
+        raise UserError(
+            f"{file} holds no {network}. CLoVE and DINOv2 have both, in a run's folder or a checkpoint, not in "
+            "backbone/."
+        )
+    return replace(description, prefix=prefix, method=f"{description.method} (its {network})", scores={})

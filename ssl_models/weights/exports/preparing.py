@@ -6,13 +6,13 @@ from ssl_models.core.preprocessing import Preprocessing, ValueMap
 from ssl_models.data.pixels.stretching import NEAR, TAIL, THINNED_SIDE
 
 _PHOTO = "{name} = np.random.default_rng(0).integers(0, 256, {shape}, np.uint8)  # Your image."
-_STORED = """
+_STORED_VALUES = """
 low, high, mean = np.array([{low}, {high}, {mean}])
 stored = np.random.default_rng(0).uniform(min(low), max(high), {shape})  # Your image as stored, with its bands last.
 values = stored[..., {bands}]
 values = np.where((abs(values) <= 1e30){conditions}, values, np.nan)  # Treat a file's own no-data value so too.
 """
-_OWN_RANGE = f"""
+_SCALING_BY_OWN_RANGE = f"""
 step = 1 + max(values.shape[:2]) // {THINNED_SIDE}  # Each image is scaled by its own range, but for a few hot pixels.
 lowest, first, last, highest = np.nanquantile(values[::step, ::step], [0, {TAIL}, {1 - TAIL}, 1], axis={{axes}})
 margin = np.where(last > first, {NEAR} * (last - first), np.inf)
@@ -23,9 +23,9 @@ values = start + (end - start) * (values - lowest) / np.where(highest > lowest, 
 _LEVELS = (
     "levels = (255 * ((np.where(np.isnan(values), mean, values) - low) / (high - low)).clip(0, 1)).astype(np.float32)"
 )
-_CENTRE = """
+_CENTRE_CROP = """
 height, width = {name}.shape[:2]
-kept_height, kept_width = {kept}  # Only the centre is shown to the network.
+kept_height, kept_width = {crop_size}  # Only the centre is shown to the network.
 top, left = round((height - kept_height) / 2), round((width - kept_width) / 2)
 {name} = {name}[top : top + kept_height, left : left + kept_width]
 """
@@ -43,13 +43,14 @@ def preparing_code(preprocessing: Preprocessing, size: tuple[int, int], fits_ima
     With `fits_image` it starts from an image of another shape, which it crops and resizes as `preprocessing` says.
     """
     values = preprocessing.values
+    # An image that is larger, and not square, puts both the crop and the resizing to the test.
     shape = (size[0] * 5 // 4, size[1] * 2) if fits_image else size
     if values:
-        parts = _mapping(values, shape)
+        parts = _value_mapping_code(values, shape)
     else:
         parts = [_PHOTO.format(name=raw_name(preprocessing, fits_image), shape=(*shape, 3))]
     if fits_image:
-        parts += _fitting(preprocessing, size)
+        parts += _cropping_and_resizing_code(preprocessing, size)
     return "\n".join(part.strip() for part in parts)
 
 
@@ -60,11 +61,12 @@ def raw_name(preprocessing: Preprocessing, fits_image: bool) -> str:
     return "photo" if fits_image else "rgb"
 
 
-def _mapping(values: ValueMap, shape: tuple[int, int]) -> list[str]:
+def _value_mapping_code(values: ValueMap, shape: tuple[int, int]) -> list[str]:
+    """Return the pieces of code that lead from a file's `stored` values to `levels`."""
     conditions = "" if values.nodata is None else f" & (values != {values.nodata})"
     if values.has_opacity:
         conditions += " & (stored[..., -1:] != 0)"
-    stored = _STORED.format(
+    stored = _STORED_VALUES.format(
         low=list(values.low),
         high=list(values.high),
         mean=list(values.mean),
@@ -74,11 +76,15 @@ def _mapping(values: ValueMap, shape: tuple[int, int]) -> list[str]:
     )
     if not values.scales_each_file:
         return [stored, _LEVELS]
-    axes = None if values.is_colour else (0, 1)
-    return [stored, _OWN_RANGE.format(axes=axes, usual_range=list(map(list, values.usual_range))), _LEVELS]
+    scaling = _SCALING_BY_OWN_RANGE.format(
+        axes=None if values.is_colour else (0, 1),  # Colours share one range, and other bands each have theirs.
+        usual_range=[list(limits) for limits in values.usual_range],
+    )
+    return [stored, scaling, _LEVELS]
 
 
-def _fitting(preprocessing: Preprocessing, size: tuple[int, int]) -> list[str]:
+def _cropping_and_resizing_code(preprocessing: Preprocessing, size: tuple[int, int]) -> list[str]:
+    """Return the pieces of code that bring `photo`, or `levels`, to `size`."""
     kernel = f"Image.Resampling.{preprocessing.interpolation.upper()}"
     template = _RESIZED_LEVELS if preprocessing.values else _RESIZED_PHOTO
     resizing = partial(template.format, height=size[0], width=size[1], kernel=kernel)
@@ -86,9 +92,9 @@ def _fitting(preprocessing: Preprocessing, size: tuple[int, int]) -> list[str]:
     if preprocessing.crop_mode == "squash" and share == 1:
         return [resizing(name="photo")]
     if preprocessing.crop_mode == "squash":
-        kept = f"round({share} * height), round({share} * width)"
+        crop_size = f"round({share} * height), round({share} * width)"
     else:
-        kept = f"[round({share} * min(height, width))] * 2"
+        crop_size = f"[round({share} * min(height, width))] * 2"
     if preprocessing.values:
-        return [_CENTRE.format(name="levels", kept=kept), resizing()]
-    return ["part = photo", _CENTRE.format(name="part", kept=kept), resizing(name="part")]
+        return [_CENTRE_CROP.format(name="levels", crop_size=crop_size), resizing()]
+    return ["part = photo", _CENTRE_CROP.format(name="part", crop_size=crop_size), resizing(name="part")]

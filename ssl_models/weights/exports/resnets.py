@@ -1,34 +1,46 @@
-"""The ResNets that other libraries can build, and their tensors' names there."""
+"""The ResNets that other libraries can build."""
 
 from dataclasses import dataclass
 
-from ssl_models.backbones.building import FULLY_DILATED, RESNET_BLOCKS, VGGFACE2
+from ssl_models.backbones.spec import FULLY_DILATED, RESNET_BLOCKS, STOCK_STRIDE, VGGFACE2
 from ssl_models.core.errors import UserError
 from ssl_models.weights.exports.export import Trained
 
 
 @dataclass(frozen=True)
 class ResNet:
+    """The form of a ResNet (He et al. 2016), a ResNeXt or a wide ResNet."""
+
     depth: int
     groups: int = 1
+    """The number of groups in a bottleneck's 3x3 convolution."""
     group_width: int = 64
+    """The channels of each of those groups in the first stage."""
     scale: int = 1
-    """Of every layer's width."""
+    """The factor by which every layer is wider."""
     form_d: bool = False
-    """A stem of three convolutions, and a pool in each shortcut."""
+    """Whether it has a stem of three convolutions, and a pool in each shortcut."""
 
     @property
     def blocks(self) -> list[int]:
+        """The number of blocks in each stage."""
         return RESNET_BLOCKS[self.depth]
 
     @property
     def bottleneck(self) -> bool:
+        """Whether its blocks are bottlenecks, and not basic ones."""
         return self.depth >= 50
 
     @property
+    def stem_width(self) -> int:
+        """The channels of the stem's output."""
+        return 64 * self.scale
+
+    @property
     def widths(self) -> list[int]:
-        """Of each stage's output."""
-        return [(256 if self.bottleneck else 64) * self.scale << stage for stage in range(4)]
+        """The channels of each stage's output."""
+        first_width = 4 * self.stem_width if self.bottleneck else self.stem_width
+        return [first_width * 2**stage for stage in range(4)]
 
 
 RESNETS = {
@@ -44,7 +56,7 @@ RESNETS = {
 
 
 def resnet_form(trained: Trained, consumer: str) -> ResNet:
-    """Refuses what no stock ResNet is."""
+    """Return the backbone's form, and refuse one that the library `consumer` has no stock ResNet for."""
     spec = trained.description.backbone
     if spec.small_stem:
         raise trained.refuse(consumer, "its 3x3 stem (--small-stem) fits no stock ResNet")
@@ -60,11 +72,11 @@ def resnet_form(trained: Trained, consumer: str) -> ResNet:
 
 
 def refuse_dilation(trained: Trained, consumer: str) -> None:
-    """Call it after every other refusal, so that following its advice leads to an export."""
+    """Refuse a dilated ResNet. Call it after every other refusal, so that following its advice leads to an export."""
     spec = trained.description.backbone
-    if spec.output_stride not in (None, 32):
+    if spec.output_stride not in (None, STOCK_STRIDE):
         raise UserError(
             f"This {spec.name} has stride {spec.output_stride}, and {consumer} dilates in another way. "
             "Add --output-stride 32 to export the same weights at the stock stride: "
-            f"the map then keeps one in {32 // spec.output_stride} of its rows and columns."
+            f"the map then keeps one in {STOCK_STRIDE // spec.output_stride} of its rows and columns."
         )

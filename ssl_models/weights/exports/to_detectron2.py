@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from ssl_models.weights.exports.export import Export, Trained
-from ssl_models.weights.exports.resnets import refuse_dilation, resnet_form
+from ssl_models.weights.exports.resnets import ResNet, refuse_dilation, resnet_form
 from ssl_models.weights.names import DETECTRON2_NAMES, renamed
 
 _IMPORTS = """
@@ -31,39 +31,15 @@ features = model.backbone.bottom_up(inputs.tensor)["res5"]
 """
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """NumPy 2's own pickles name a module that the NumPy 1 of most Detectron2 installs lacks."""
-        if isinstance(value, np.ndarray):
-            return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
-        return NotImplemented
-
-
 def to_detectron2(trained: Trained) -> Export:
-    form, (mean, std) = resnet_form(trained, "Detectron2"), trained.mean_and_std(255)
+    """Return a standard ResNet as the weights and the config that Detectron2 takes."""
+    form = resnet_form(trained, "Detectron2")
     if form.form_d:
         raise trained.refuse("Detectron2", "its ResNet has neither a deep stem nor pooled shortcuts")
     refuse_dilation(trained, "Detectron2")
-    arrays = {
-        name: x.numpy() for name, x in renamed(trained.tensors, DETECTRON2_NAMES).items() if x.is_floating_point()
-    }
-    weights = io.BytesIO()
-    # Without the heuristics the names match nothing, and the network stays random.
-    _Pickler(weights, protocol=4).dump({"model": arrays, "__author__": "ssl_models", "matching_heuristics": True})
-    resnets = {
-        "DEPTH": form.depth,
-        "STRIDE_IN_1X1": False,
-        "NUM_GROUPS": form.groups,
-        "WIDTH_PER_GROUP": form.group_width * form.scale,
-        "STEM_OUT_CHANNELS": 64 * form.scale,
-        "RES2_OUT_CHANNELS": form.widths[0],
-        "NORM": "SyncBN",
-    }
-    # Detectron2 stops where it cannot find this file. Without the entry it would load the base config's weights.
-    model = {"WEIGHTS": "model.pkl", "PIXEL_MEAN": mean, "PIXEL_STD": std, "BACKBONE": {"FREEZE_AT": 0}}
-    config = {"MODEL": {**model, "RESNETS": resnets}, "INPUT": {"FORMAT": "RGB"}}
+    config = yaml.safe_dump(_config(trained, form), sort_keys=False)
     return Export(
-        files={"model.pkl": weights.getvalue(), "detectron2.yaml": yaml.safe_dump(config, sort_keys=False).encode()},
+        files={"model.pkl": _pickled_weights(trained), "detectron2.yaml": config.encode()},
         needs=("detectron2",),
         imports=_IMPORTS,
         code=_CODE,
@@ -73,3 +49,46 @@ def to_detectron2(trained: Trained) -> Export:
             "Then set MODEL.WEIGHTS to the path of model.pkl, as the example does.",
         ],
     )
+
+
+def _config(trained: Trained, form: ResNet) -> dict[str, Any]:
+    mean, std = trained.mean_and_std(255)
+    model = {
+        # Detectron2 stops where it cannot find this file. Without the entry it would load the base config's weights.
+        "WEIGHTS": "model.pkl",
+        "PIXEL_MEAN": mean,
+        "PIXEL_STD": std,
+        "BACKBONE": {"FREEZE_AT": 0},
+        "RESNETS": {
+            "DEPTH": form.depth,
+            "STRIDE_IN_1X1": False,
+            "NUM_GROUPS": form.groups,
+            "WIDTH_PER_GROUP": form.group_width * form.scale,
+            "STEM_OUT_CHANNELS": form.stem_width,
+            "RES2_OUT_CHANNELS": form.widths[0],
+            "NORM": "SyncBN",
+        },
+    }
+    return {"MODEL": model, "INPUT": {"FORMAT": "RGB"}}
+
+
+def _pickled_weights(trained: Trained) -> bytes:
+    tensors = renamed(trained.tensors, DETECTRON2_NAMES)
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    # Without the heuristics the names match nothing, and the network stays random.
+    checkpoint = {"model": arrays, "__author__": "ssl_models", "matching_heuristics": True}
+    content = io.BytesIO()
+    _PortablePickler(content, protocol=4).dump(checkpoint)
+    return content.getvalue()
+
+
+class _PortablePickler(pickle.Pickler):
+    """Stores arrays so that any NumPy reads them.
+
+    NumPy 2's own pickles name a module that the NumPy 1 of most Detectron2 installs lacks.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
+        return NotImplemented

@@ -20,24 +20,34 @@ features = {forward}(inputs.permute(2, 0, 1)[None])
 """
 
 
+def to_timm(trained: Trained) -> Export:
+    """Return a backbone as a timm folder."""
+    if trained.description.backbone.is_users_own:
+        return _registered_module_to_timm(trained)
+    preprocessing = trained.description.preprocessing
+    # timm's transform cannot map a file's values, so the comment that recommends it goes.
+    code = re.sub("  # timm.*", "", _CODE) if preprocessing.values else _CODE
+    return Export(
+        files=timm_files(trained, "timm"),
+        needs=("timm",),
+        imports="import timm\nimport torch",
+        code=code,
+        size=preprocessing.image_size,
+    )
+
+
 def timm_files(trained: Trained, consumer: str) -> dict[str, bytes]:
+    """Return the files of a timm folder, for the library `consumer`. A form that timm cannot build is refused."""
     if not trained.description.backbone.opens_in_timm:
         raise trained.refuse(consumer, "timm has no arguments for its stem or its strides")
     return backbone_files(trained.tensors, trained.description)
 
 
-def to_timm(trained: Trained) -> Export:
-    if trained.description.backbone.is_users_own:
-        return _users_own(trained)
-    size = trained.description.preprocessing.image_size
-    code = re.sub("  # timm.*", "", _CODE) if trained.description.preprocessing.values else _CODE
-    return Export(
-        files=timm_files(trained, "timm"), needs=("timm",), imports="import timm\nimport torch", code=code, size=size
-    )
+def _registered_module_to_timm(trained: Trained) -> Export:
+    """Return the export of a module that a user registered with timm.
 
-
-def _users_own(trained: Trained) -> Export:
-    """timm leaves `pretrained=True` to the registered function, which may ignore it, so the snippet loads the file."""
+    timm leaves `pretrained=True` to the registered function, which may ignore it, so the snippet loads the file.
+    """
     name, arguments = trained.description.backbone.timm_arguments()
     mean, std = trained.mean_and_std()
     forward = "model.forward_features" if adapt(trained.backbone).pools_a_map else "model"

@@ -3,6 +3,7 @@
 import safetensors.torch
 import torchvision
 
+from ssl_models.backbones.spec import STOCK_STRIDE
 from ssl_models.backbones.swins import SWINS
 from ssl_models.weights.exports.export import Export, Trained
 from ssl_models.weights.exports.resnets import ResNet, resnet_form
@@ -10,7 +11,7 @@ from ssl_models.weights.files import FILE_NAME, serialize
 from ssl_models.weights.names import TORCHVISION_SWIN_NAMES, renamed
 
 _IMPORTS = "import torch\nimport torchvision\nfrom safetensors.torch import load_file"
-_CODE = """
+_RESNET_CODE = """
 {model}
 model.fc = torch.nn.Identity()
 model.load_state_dict(load_file(f"{{folder}}/model.safetensors"))
@@ -32,58 +33,72 @@ model.load_state_dict(load_file(f"{{folder}}/model.safetensors"))
 inputs = (torch.from_numpy(rgb) / 255 - torch.tensor({mean})) / torch.tensor({std})
 features = model.norm(model.eval().features(inputs.permute(2, 0, 1)[None]))  # Channels come last.
 """
+_SWIN_SIZE_MULTIPLE = 224
+"""At multiples of this size, the windows of 7 cells divide the map of every stage."""
 
 
 def to_torchvision(trained: Trained) -> Export:
-    if trained.description.backbone.name in SWINS and not trained.description.backbone.arguments:
-        return _swin(trained)
-    spec, form = trained.description.backbone, resnet_form(trained, "torchvision")
+    """Return a standard ResNet or Swin as torchvision holds it."""
+    spec = trained.description.backbone
+    if spec.name in SWINS and not spec.arguments:
+        return _swin_to_torchvision(trained)
+    return _resnet_to_torchvision(trained)
+
+
+def _resnet_to_torchvision(trained: Trained) -> Export:
+    spec = trained.description.backbone
+    form = resnet_form(trained, "torchvision")
     if form.form_d or form.scale != 1:
         raise trained.refuse("torchvision", "its ResNets all have one 7x7 stem of 64 channels")
-    stride, (mean, std) = spec.output_stride or 32, trained.mean_and_std()
+    stride = spec.output_stride or STOCK_STRIDE
+    mean, std = trained.mean_and_std()
     warning = f"It has stride {stride}. Build it as the snippet does: the stock form silently gives other features."
     return Export(
         files={FILE_NAME: serialize(trained.tensors, trained.description)},
         needs=("torchvision", "safetensors"),
         imports=_IMPORTS,
-        code=_CODE.format(model=_construction(spec.name, form, stride), mean=mean, std=std),
+        code=_RESNET_CODE.format(model=_resnet_construction(spec.name, form, stride), mean=mean, std=std),
         size=trained.description.preprocessing.image_size,
-        notes=[warning] if stride != 32 else [],
+        notes=[] if stride == STOCK_STRIDE else [warning],
     )
 
 
-def _swin(trained: Trained) -> Export:
-    """Like a multi-task encoder, and unlike timm, torchvision pads a map before it shifts its windows."""
-    spec, (mean, std) = trained.description.backbone, trained.mean_and_std()
-    if trained.description.preprocessing.image_size % 224:
+def _resnet_construction(name: str, form: ResNet, stride: int) -> str:
+    """Return the code that builds this ResNet in torchvision, as `model`."""
+    constructor = name
+    arguments = []
+    if name not in torchvision.models.list_models():
+        constructor = "ResNet"
+        arguments.append(f"torchvision.models.resnet.Bottleneck, {form.blocks}")
+        arguments.append(f"groups={form.groups}, width_per_group={form.group_width}")
+    is_dilated = stride != STOCK_STRIDE
+    if is_dilated and form.bottleneck:
+        arguments.append(f"replace_stride_with_dilation={[False, stride == 8, True]}")
+    code = f"model = torchvision.models.{constructor}({', '.join(arguments)})"
+    if is_dilated and not form.bottleneck:
+        stages = "[(model.layer4, 2)]" if stride == 16 else "[(model.layer3, 2), (model.layer4, 4)]"
+        code += _DILATE_BASIC_BLOCKS.format(stages=stages)
+    return code
+
+
+def _swin_to_torchvision(trained: Trained) -> Export:
+    size = trained.description.preprocessing.image_size
+    # Like a multi-task encoder, and unlike timm, torchvision pads a map before it shifts its windows.
+    if size % _SWIN_SIZE_MULTIPLE:
         raise trained.refuse("torchvision", "it was trained in timm's Swin, which pads this image size otherwise")
-    form, buffers = SWINS[spec.name], trained.backbone.named_buffers()
-    indices = {name: x.flatten().clone() for name, x in buffers if name.endswith("relative_position_index")}
+    # torchvision stores the indices into the tables of position biases, which timm computes.
+    indices = {
+        name: buffer.flatten().clone()
+        for name, buffer in trained.backbone.named_buffers()
+        if name.endswith("relative_position_index")
+    }
+    tensors = renamed(trained.tensors | indices, TORCHVISION_SWIN_NAMES)
+    form = SWINS[trained.description.backbone.name]
+    mean, std = trained.mean_and_std()
     return Export(
-        files={
-            FILE_NAME: safetensors.torch.save(
-                renamed(trained.tensors | indices, TORCHVISION_SWIN_NAMES), {"format": "pt"}
-            )
-        },
+        files={FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"})},
         needs=("torchvision", "safetensors"),
         imports=_IMPORTS,
         code=_SWIN_CODE.format(width=form.width, depths=list(form.depths), heads=list(form.heads), mean=mean, std=std),
-        size=trained.description.preprocessing.image_size,
+        size=size,
     )
-
-
-def _construction(name: str, form: ResNet, stride: int) -> str:
-    arguments = []
-    if name not in torchvision.models.list_models():
-        name = "ResNet"
-        arguments = [
-            f"torchvision.models.resnet.Bottleneck, {form.blocks}",
-            f"groups={form.groups}, width_per_group={form.group_width}",
-        ]
-    if stride != 32 and form.bottleneck:
-        arguments.append(f"replace_stride_with_dilation={[False, stride == 8, True]}")
-    model = f"model = torchvision.models.{name}({', '.join(arguments)})"
-    if stride == 32 or form.bottleneck:
-        return model
-    stages = "[(model.layer4, 2)]" if stride == 16 else "[(model.layer3, 2), (model.layer4, 4)]"
-    return model + _DILATE_BASIC_BLOCKS.format(stages=stages)

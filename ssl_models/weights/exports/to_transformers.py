@@ -5,24 +5,24 @@ from typing import Any
 
 import safetensors.torch
 from PIL import Image
-from torch import Tensor
 
+from ssl_models.backbones.spec import STOCK_STRIDE
 from ssl_models.weights.card import model_card
 from ssl_models.weights.exports.export import Export, Trained
 from ssl_models.weights.exports.resnets import RESNETS, ResNet
 from ssl_models.weights.exports.to_timm import timm_files
-from ssl_models.weights.exports.vits import as_transformers_vit
+from ssl_models.weights.exports.vits import ConfigAndTensors, as_transformers_vit
 from ssl_models.weights.files import FILE_NAME
-from ssl_models.weights.names import TRANSFORMERS_NAMES, renamed
+from ssl_models.weights.names import TRANSFORMERS_RESNET_NAMES, renamed
 
 _IMPORTS = "import torch\nfrom transformers import AutoImageProcessor, AutoModel"
-_NATIVE = """
+_NATIVE_CODE = """
 model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
 inputs = processor(rgb, do_resize=False, do_center_crop=False, return_tensors="pt")  # This one has the size already.
 with torch.no_grad():
     features = model(**inputs).last_hidden_state
 """
-_WRAPPED = """
+_WRAPPED_CODE = """
 model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
 config = processor.data_config  # processor(image) also resizes.
 inputs = (torch.from_numpy(rgb) / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])
@@ -32,15 +32,17 @@ with torch.no_grad():
 
 
 def to_transformers(trained: Trained) -> Export:
+    """Return a backbone as a folder that transformers opens."""
     if trained.description.backbone.is_users_own:
         raise trained.refuse("transformers", "it is a network of your own, which that library cannot build")
     size = trained.description.preprocessing.image_size
-    if (native := _as_resnet(trained) or as_transformers_vit(trained)) is None:
+    native = _as_transformers_resnet(trained) or as_transformers_vit(trained)
+    if native is None:
         return Export(
             files=timm_files(trained, "transformers"),
             needs=("transformers", "timm"),
             imports=_IMPORTS,
-            code=_WRAPPED,
+            code=_WRAPPED_CODE,
             size=size,
             notes=["This backbone is none of transformers' own ResNets and ViTs, so it opens it through timm."],
         )
@@ -48,36 +50,41 @@ def to_transformers(trained: Trained) -> Export:
     files = {
         FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"}),
         "config.json": json.dumps(config, indent=2).encode(),
-        "preprocessor_config.json": json.dumps(_processor(trained), indent=2).encode(),
+        "preprocessor_config.json": json.dumps(_processor_config(trained), indent=2).encode(),
         "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),
     }
-    notes = ["It has no pooler, so use `last_hidden_state[:, 0]` and not `pooler_output`."] * (
-        config["model_type"] == "vit"
-    )
-    return Export(files=files, needs=("transformers",), imports=_IMPORTS, code=_NATIVE, size=size, notes=notes)
+    notes = []
+    if config["model_type"] == "vit":
+        notes.append("It has no pooler, so use `last_hidden_state[:, 0]` and not `pooler_output`.")
+    return Export(files=files, needs=("transformers",), imports=_IMPORTS, code=_NATIVE_CODE, size=size, notes=notes)
 
 
-def _as_resnet(trained: Trained) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
-    spec, form = trained.description.backbone, RESNETS.get(trained.description.backbone.name)
+def _as_transformers_resnet(trained: Trained) -> ConfigAndTensors | None:
+    """Return the config.json and the tensors of transformers' ResNet, or None if that cannot express the backbone."""
+    spec = trained.description.backbone
+    form = RESNETS.get(spec.name)
+    # Its ResNet has settings for the depth and the width, and for nothing else of a form.
     if form is None or form != ResNet(form.depth, scale=form.scale):
         return None
-    if spec.small_stem or spec.arguments or spec.output_stride not in (None, 32):
+    if spec.small_stem or spec.arguments or spec.output_stride not in (None, STOCK_STRIDE):
         return None
     config = {
         "model_type": "resnet",
         "architectures": ["ResNetModel"],
         "layer_type": "bottleneck" if form.bottleneck else "basic",
-        "embedding_size": 64 * form.scale,
+        "embedding_size": form.stem_width,
         "depths": form.blocks,
         "hidden_sizes": form.widths,
         "downsample_in_bottleneck": False,
     }
-    return config, renamed(trained.tensors, TRANSFORMERS_NAMES)
+    return config, renamed(trained.tensors, TRANSFORMERS_RESNET_NAMES)
 
 
-def _processor(trained: Trained) -> dict[str, Any]:
-    preprocessing, (mean, std) = trained.description.preprocessing, trained.mean_and_std()
-    side = int(preprocessing.image_size / preprocessing.crop_share)
+def _processor_config(trained: Trained) -> dict[str, Any]:
+    """Return the settings of an image processor that prepares images as the backbone's `Preprocessing` does."""
+    preprocessing = trained.description.preprocessing
+    mean, std = trained.mean_and_std()
+    side = int(preprocessing.image_size / preprocessing.crop_share)  # Before the crop.
     return {
         "image_processor_type": "BitImageProcessor",  # The plain one that resizes and then crops the centre.
         "size": {"height": side, "width": side} if preprocessing.crop_mode == "squash" else {"shortest_edge": side},
