@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.backbones.building import BackboneSpec
+from ssl_models.weights.exports.checking import relative_error
 from ssl_models.weights.exports.export import open_trained
-from ssl_models.weights.exports.writing import relative_error, write_export
+from ssl_models.weights.exports.writing import write_export
 
 
 class WithMap(nn.Module):

@@ -29,8 +29,9 @@ from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.weights.delivery import export_run
 from ssl_models.weights.exports import writing
+from ssl_models.weights.exports.checking import relative_error
 from ssl_models.weights.exports.export import open_trained
-from ssl_models.weights.exports.writing import relative_error, write_export
+from ssl_models.weights.exports.writing import write_export
 
 
 def export_weights(weights, name, folder, *flags):

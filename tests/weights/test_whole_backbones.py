@@ -20,7 +20,7 @@ from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.start import load_start
 from ssl_models.weights.delivery import export_run
-from ssl_models.weights.matching import resized_kernel
+from ssl_models.weights.fitting import resized_kernel
 from ssl_models.weights.start import load_matching, read_starting_weights
 
 TINY_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2}

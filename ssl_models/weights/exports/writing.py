@@ -16,10 +16,7 @@ from ssl_models.core.preprocessing import Crop, Preprocessing
 from ssl_models.core.storage import write_atomically
 from ssl_models.weights.card import tile_advice
 from ssl_models.weights.exported import FORMAT_VERSION, RECORD_FILE
-from ssl_models.weights.exports.checking import (
-    check_export,
-    relative_error,  # noqa: F401 MOVED
-)
+from ssl_models.weights.exports.checking import check_export
 from ssl_models.weights.exports.export import Export, Trained
 from ssl_models.weights.exports.to_detectron2 import to_detectron2
 from ssl_models.weights.exports.to_mmdetection import to_mmdetection
