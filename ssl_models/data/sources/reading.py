@@ -70,10 +70,10 @@ def _read_tables(tables: TableSplits, config: DataConfig, exclusion: Exclusion) 
             "Leave that group out of the pattern, or give the files of one split as --data."
         )
 
-    def read_split(split: str) -> Index:
-        return table_index(tables, split, config, wants_paths=bool(exclusion.unmatched or config.name_pattern))
-
-    return Contents(indexes={split: partial(read_split, split) for split in tables.splits}, is_table=True)
+    # Decided before any split is read, since a glob that matches rows of one split must apply to the others too.
+    wants_paths = bool(exclusion.unmatched or config.name_pattern)
+    indexes: Indexes = {split: partial(table_index, tables, split, config, wants_paths) for split in tables.splits}
+    return Contents(indexes=indexes, is_table=True)
 
 
 def _read_list(file: Path, config: DataConfig, exclusion: Exclusion) -> Contents:

@@ -158,6 +158,15 @@ def test_a_name_pattern_and_exclusions_shape_any_source(tmp_path, form):
         opened(data, exclude=("draft",))
 
 
+def test_an_exclusion_reaches_the_rows_of_every_split_of_a_table(tmp_path):
+    (tmp_path / "data").mkdir()
+    names = ("new.png", "old.png")
+    for split, numbers in (("train", (0, 1)), ("test", (2, 3))):
+        cells = [{"bytes": FILES[number], "path": name} for number, name in zip(numbers, names, strict=True)]
+        datasets.Dataset.from_dict({"image": cells}).to_parquet(tmp_path / "data" / f"{split}.parquet")
+    assert opened(tmp_path / "data", exclude=("old.png",)) == [{0: None}, {2: None}]
+
+
 @pytest.mark.parametrize("pattern", ["(?P<label>", r"\d+", "(?P<class>.)"])
 def test_a_pattern_must_parse_and_name_what_it_finds(pattern):
     with pytest.raises(UserError, match="--name-pattern"):
