@@ -1,4 +1,7 @@
-"""The scripts as Python calls. Each runs a script's own `main`. Accelerate is imported only once one is made."""
+"""The scripts as Python calls. Each call runs a script's own `main`, so both give the same result.
+
+Accelerate is imported only once a call is made.
+"""
 
 import json
 import logging
@@ -9,14 +12,15 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import Any, get_type_hints
+from types import ModuleType
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 
 from ssl_models.core.distributed import gather_rows, on_main, process_index
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.core.settings.command_line import config_from_keywords
+from ssl_models.core.settings.keywords import config_from_keywords
 from ssl_models.core.signals import Stopped
 from ssl_models.training.command import TrainingResult, run_job
 
@@ -24,11 +28,20 @@ log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
 
-_LAUNCHER_SETTINGS: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "mixed_precision": ("ACCELERATE_MIXED_PRECISION", ("no", "bf16", "fp16")),
-    "cpu": ("ACCELERATE_USE_CPU", (True, False)),
-    "dynamo_backend": ("ACCELERATE_DYNAMO_BACKEND", ("no", "inductor", "aot_eager", "eager")),
-    "dynamo_mode": ("ACCELERATE_DYNAMO_MODE", ("default", "reduce-overhead", "max-autotune")),
+
+class _LauncherSetting(NamedTuple):
+    """A flag of `accelerate launch` that a call takes as a keyword."""
+
+    variable: str
+    """The environment variable through which the launcher passes it on."""
+    choices: tuple[Any, ...]
+
+
+_LAUNCHER_SETTINGS = {
+    "mixed_precision": _LauncherSetting("ACCELERATE_MIXED_PRECISION", ("no", "bf16", "fp16")),
+    "cpu": _LauncherSetting("ACCELERATE_USE_CPU", (True, False)),
+    "dynamo_backend": _LauncherSetting("ACCELERATE_DYNAMO_BACKEND", ("no", "inductor", "aot_eager", "eager")),
+    "dynamo_mode": _LauncherSetting("ACCELERATE_DYNAMO_MODE", ("default", "reduce-overhead", "max-autotune")),
 }
 
 
@@ -48,66 +61,98 @@ def train(method: str, **settings: Any) -> TrainingResult:
         UserError: A setting or a file is wrong.
         KeyboardInterrupt: After Ctrl-C, once the run is saved.
     """
-    names = [module.name for module in iter_modules(import_module("ssl_models.scripts").__path__)]
-    scripts = {name.split("_", 1)[-1]: name for name in names if name.startswith(("pretrain_", "train_", "distill"))}
-    if (script := scripts.get(str(method).lower().replace("-", "_").replace(" ", "_"))) is None:
+    scripts = _training_scripts()
+    method_name = str(method).lower().replace("-", "_").replace(" ", "_")
+    if method_name not in scripts:
         raise UserError(f"method is {method!r}.{did_you_mean(str(method), scripts)} The methods: {', '.join(scripts)}.")
-    return _call(script, settings)
+    return _call_script(scripts[method_name], settings)
 
 
 def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list[str], Tensor]:
-    """The names of the readable images, and their (N, D) float32 embeddings, as embed_images.py computes them.
+    """Return the names of the readable images, and their (N, D) float32 embeddings, as embed_images.py computes them.
 
     They are also stored if `output_dir` is given. The settings and errors are as for `train`.
     """
     from ssl_models.evaluation.embedding.folder import read_embeddings
 
+    names: list[str] = []
+    embeddings = torch.zeros(0)
     with tempfile.TemporaryDirectory() as scratch:
         if settings.get("output_dir") is None:
-            if drawn := [name for name in ("show_neighbours", "show_dense") if settings.get(name)]:
-                raise UserError(f"{drawn[0]} draws a picture into output_dir. Give one.")
+            for picture in ("show_neighbours", "show_dense"):
+                if settings.get(picture):
+                    raise UserError(f"{picture} draws a picture into output_dir. Give one.")
             settings["output_dir"] = scratch
-        folder = _call("embed_images", {"weights": weights, "data": data, **settings})
-        names, rows = read_embeddings(folder) if process_index() == 0 else ([], torch.zeros(0))
-    names = on_main(lambda: names)
-    return names, gather_rows(rows.flatten())[0].view(len(names), -1)
+        folder = _call_script("embed_images", {"weights": weights, "data": data, **settings})
+        if process_index() == 0:
+            names, embeddings = read_embeddings(folder)
+
+    # Only the main process has read the folder. It passes the result to the others.
+    shared_names = on_main(lambda: names)
+    shared_values = gather_rows(embeddings.flatten())[0]
+    return shared_names, shared_values.view(len(shared_names), -1)
 
 
 def evaluate(weights: StrPath | Sequence[StrPath] | None, data: StrPath | None, **settings: Any) -> dict[str, Any]:
-    """The scores that evaluate_backbone.py writes with --json. The settings and errors are as for `train`."""
-    return json.loads(json.dumps(_call("evaluate_backbone", {"weights": weights, "data": data, **settings})))
+    """Return the scores that evaluate_backbone.py writes with --json. The settings and errors are as for `train`."""
+    scores = _call_script("evaluate_backbone", {"weights": weights, "data": data, **settings})
+    return json.loads(json.dumps(scores))  # So that its types are those of the file.
 
 
-def _call(name: str, settings: Mapping[str, Any]) -> Any:
+def _training_scripts() -> dict[str, str]:
+    """Return the name of each training script by its method: "pretrain_clove" for "clove"."""
+    scripts = {}
+    for module in iter_modules(import_module("ssl_models.scripts").__path__):
+        if module.name.startswith(("pretrain_", "train_", "distill")):
+            method = module.name.split("_", 1)[-1]
+            scripts[method] = module.name
+    return scripts
+
+
+def _call_script(name: str, settings: Mapping[str, Any]) -> Any:
+    """Run a script on `settings` and return what its `main` does. The caller's process is left as it was."""
     from ssl_models.training.borrowing import borrowing_the_process
 
-    script, own = import_module(f"ssl_models.scripts.{name}"), dict(settings)
-    launcher = _launcher_variables({key: own.pop(key, None) for key in _LAUNCHER_SETTINGS})
+    script = import_module(f"ssl_models.scripts.{name}")
+    variables = _launcher_variables(settings)
     try:
-        with borrowing_the_process(launcher):
-            config = config_from_keywords(get_type_hints(script.main)["config"], own, getattr(script, "RECIPES", None))
-            sys.argv = [str(script.__file__), *(f"{key}={value}" for key, value in settings.items())]  # For the record.
-            try:
-                return run_job(script.main, config)
-            except Stopped as stopped:
-                log.info(f"Stopped by {stopped}. Make the same call again to continue.")
-                raise
+        with borrowing_the_process(variables):
+            return _run_main(script, settings)
     except Stopped as stopped:
-        number = stopped.number
-    signal.raise_signal(number)  # Now the caller's own handler has its turn. Python's raises KeyboardInterrupt.
+        signal_number = stopped.number
+    # The work is saved, so the caller's own handler has its turn now. Python's raises KeyboardInterrupt.
+    signal.raise_signal(signal_number)
     raise KeyboardInterrupt
 
 
-def _launcher_variables(given: Mapping[str, Any]) -> dict[str, str]:
-    """As `accelerate launch` passes its flags on."""
+def _run_main(script: ModuleType, settings: Mapping[str, Any]) -> Any:
+    """Make the script's config from those of `settings` that are not the launcher's, and run its `main` on it."""
+    keywords = {name: value for name, value in settings.items() if name not in _LAUNCHER_SETTINGS}
+    config_class = get_type_hints(script.main)["config"]
+    config = config_from_keywords(config_class, keywords, getattr(script, "RECIPES", None))
+    # A run records `sys.argv` as the command that made it.
+    sys.argv = [str(script.__file__), *(f"{name}={value}" for name, value in settings.items())]
+    try:
+        return run_job(script.main, config)
+    except Stopped as stopped:
+        log.info(f"Stopped by {stopped}. Make the same call again to continue.")
+        raise
+
+
+def _launcher_variables(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the environment variables that `accelerate launch` would set for its flags among `settings`."""
     variables = {}
     for name, (variable, choices) in _LAUNCHER_SETTINGS.items():
-        if given[name] is not None:
-            if given[name] not in choices:
-                raise UserError(f"{name} is {given[name]!r}; it must be one of {', '.join(map(repr, choices))}.")
-            variables[variable] = str(given[name]).upper() if name == "dynamo_backend" else str(given[name])
-    if (os.environ | variables).get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO":
-        return {"ACCELERATE_DYNAMO_USE_DYNAMIC": os.environ.get("ACCELERATE_DYNAMO_USE_DYNAMIC", "False"), **variables}
-    if given["dynamo_mode"] is not None:
+        value = settings.get(name)
+        if value is None:
+            continue
+        if value not in choices:
+            raise UserError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}.")
+        variables[variable] = str(value).upper() if name == "dynamo_backend" else str(value)
+
+    compiles = (os.environ | variables).get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO"
+    if compiles:
+        variables["ACCELERATE_DYNAMO_USE_DYNAMIC"] = os.environ.get("ACCELERATE_DYNAMO_USE_DYNAMIC", "False")
+    elif settings.get("dynamo_mode") is not None:
         raise UserError("dynamo_mode only applies with dynamo_backend='inductor'. Add that.")
     return variables

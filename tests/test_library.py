@@ -23,7 +23,7 @@ from support.scripts import config_class, module_of, parse
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ssl_models
-from ssl_models.core.settings.command_line import config_from_keywords
+from ssl_models.core.settings.keywords import config_from_keywords
 
 
 def keywords(train, output, extra=""):

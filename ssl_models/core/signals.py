@@ -1,4 +1,4 @@
-"""Stopping on a signal without losing work."""
+"""Stop on a signal without losing work."""
 
 import _thread
 import os
@@ -11,11 +11,16 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_NO_SIGNAL = bytes([0])
+
+_END_OF_WATCH = bytes([0])
+"""Tells the thread of `on_stop_signal` to end. No signal has the number 0."""
+
+_SECONDS_BEFORE_REPEAT = 0.05
+_SECONDS_BETWEEN_ORPHAN_CHECKS = 0.1
 
 
 class Stopped(BaseException):
-    """A signal ended the run, and all its work is saved."""
+    """The signal `number` ended the run, and all its work is saved."""
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
@@ -23,17 +28,24 @@ class Stopped(BaseException):
 
 
 class StopRequest:
-    """A signal raises `Stopped` at once, unless there is unsaved work: then it waits in `received` for the run."""
+    """The handler of the stop signals.
+
+    A signal raises `Stopped` at once, unless there is unsaved work. It then waits in `received`, and the run stops
+    itself once it has saved.
+    """
 
     def __init__(self) -> None:
         self.received = 0
+        """The number of the first stop signal, or 0 if none has come."""
         self.deferred = False
+        """Whether a signal is only noted in `received`, and raises nothing."""
         self.has_progress = False
         """Whether this command has saved work that another would continue from."""
         self.before_kill: Callable[[int], None] = lambda _number: None
         """Takes the signal's number once the work is saved, in case the command is killed before it ends by itself."""
 
     def listen(self, to_launcher: bool) -> None:
+        """Handle the stop signals for the rest of the process. With `to_launcher`, also stop if the parent dies."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._handle)
         if to_launcher:
@@ -41,27 +53,42 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """For one call. Only the main thread can answer signals."""
-        is_main = threading.current_thread() is threading.main_thread()
-        self.received, self.deferred = 0, False
-        earlier = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS if is_main}
+        """Handle the stop signals within the block, and then restore the caller's handlers.
+
+        Only the main thread can answer signals, so in another this installs nothing.
+        """
+        self._forget_signal()
+        earlier_handlers = {}
+        if _is_main_thread():
+            for number in STOP_SIGNALS:
+                earlier_handlers[number] = signal.signal(number, self._handle)
         try:
             yield
         finally:
-            for number, handler in earlier.items():
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            self.received, self.deferred = 0, False
+            self._forget_signal()
+
+    def _forget_signal(self) -> None:
+        self.received = 0
+        self.deferred = False
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         # A launcher passes on what the terminal has already sent, so a second signal means nothing new.
-        if not self.received:
-            self.received = number
-            if not self.deferred:
-                raise self._watched(Stopped(number))
+        if self.received:
+            return
+        self.received = number
+        if not self.deferred:
+            # A local name for the exception would keep it alive, through this frame in its own traceback.
+            raise self._repeating_if_dropped(Stopped(number))
 
-    def _watched(self, stop: Stopped) -> Stopped:
-        """Python drops an exception raised in a `__del__`, and so do some libraries. The signal then repeats."""
-        weakref.finalize(stop, self._repeat_soon).atexit = False
+    def _repeating_if_dropped(self, stop: Stopped) -> Stopped:
+        """Return `stop`, and arrange for its signal to repeat if it is thrown away.
+
+        Python drops an exception that is raised in a `__del__`, and so do some libraries.
+        """
+        finalizer = weakref.finalize(stop, self._repeat_soon)
+        finalizer.atexit = False
         return stop
 
     def _repeat_soon(self) -> None:
@@ -69,10 +96,16 @@ class StopRequest:
             _thread.start_new_thread(self._repeat, ())  # Unlike `threading`, it takes no lock that may be held here.
 
     def _repeat(self) -> None:
-        time.sleep(0.05)
-        if (number := self.received) and not self.deferred:
+        """Send the signal to the main thread again, unless it is being dealt with by now."""
+        time.sleep(_SECONDS_BEFORE_REPEAT)
+        number = self.received
+        if number and not self.deferred:
             self.received = 0
             signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+stop_request = StopRequest()
+"""Signal handlers belong to the process, so there is one instance."""
 
 
 @contextmanager
@@ -81,20 +114,22 @@ def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
 
     Leaving the block waits for `react`. Outside the main thread, which alone can ask for signals, this does nothing.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not _is_main_thread():
         yield
         return
+    # Python writes each signal's number into this pipe as it arrives, long before a handler may get its turn.
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     earlier_writer = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
 
     def watch() -> None:
-        while (number := os.read(reader, 1)) != _NO_SIGNAL:
+        while (byte := os.read(reader, 1)) != _END_OF_WATCH:
             if earlier_writer != -1:  # An event loop waits for its own signals there.
                 with suppress(OSError):
-                    os.write(earlier_writer, number)
-            if number[0] in STOP_SIGNALS:
-                react(number[0])
+                    os.write(earlier_writer, byte)
+            number = byte[0]
+            if number in STOP_SIGNALS:
+                react(number)
                 return
 
     thread = threading.Thread(target=watch, daemon=True)
@@ -103,18 +138,21 @@ def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
         yield
     finally:
         signal.set_wakeup_fd(earlier_writer)
-        os.write(writer, _NO_SIGNAL)
+        os.write(writer, _END_OF_WATCH)
         thread.join()
         os.close(reader)
         os.close(writer)
 
 
-def _stop_when_orphaned(launcher: int) -> None:
-    """SIGUSR1 kills both of Accelerate's launchers without reaching their children; in 1.15 so does SIGTERM."""
-    while os.getppid() == launcher:
-        time.sleep(0.1)
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _stop_when_orphaned(launcher_pid: int) -> None:
+    """Wait for the launcher to die, and then send this process a stop signal.
+
+    SIGUSR1 kills both of Accelerate's launchers without reaching their children. In Accelerate 1.15, so does SIGTERM.
+    """
+    while os.getppid() == launcher_pid:
+        time.sleep(_SECONDS_BETWEEN_ORPHAN_CHECKS)
     os.kill(os.getpid(), signal.SIGUSR1)
-
-
-stop_request = StopRequest()
-"""Signal handlers belong to the process, so there is one."""

@@ -1,10 +1,11 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Write files so that a crash leaves the old content or the new, never a part."""
 
 import errno
 import fcntl
 import os
 import secrets
 import socket
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,17 +19,20 @@ _REMEDIES = {
     **dict.fromkeys((errno.EEXIST, errno.ENOTDIR, errno.EISDIR), "Move the file or folder that is in the way"),
     errno.ENAMETOOLONG: "Shorten the name",
 }
+"""What the user can do about a failed write, by its error number."""
+
 _MOST_WRITERS = 8
-"""Any further writers of one file take random temporary names."""
+"""So many writers of one file at once have fixed temporary names. Any further ones take random names."""
 
 
 def cache_folder() -> Path:
+    """Return the folder in which ssl_models keeps what it can make again. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssl_models"
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Turn a failed write, such as on a full disk, into a message."""
+    """Turn a failed write, such as on a full disk, into a `UserError` that names `path` and a remedy."""
     try:
         yield
     except OSError as error:
@@ -45,13 +49,42 @@ def write_atomically(path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _temporary_file(path) as file:
             try:
-                file.truncate(0)
-                _write_through(file, content)
+                file.truncate(0)  # A killed writer may have left something in it.
+                _write_to_disk(file, content)
                 rename_durably(Path(file.name), path)
             finally:
-                if _has_its_name(file):
+                if _still_has_its_name(file):
                     with suppress(OSError):
                         os.unlink(file.name)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """Write a file in place, and wait until its content is on the disk."""
+    with path.open("wb") as file:
+        _write_to_disk(file, content)
+
+
+def rename_durably(source: Path, target: Path) -> None:
+    """Rename a file or folder, and wait until the new name is on the disk."""
+    source.replace(target)
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def path_in_utf8(path: Path) -> Iterator[Path]:
+    """Yield `path`, or a link to it if it has bytes that are not UTF-8, which safetensors and TensorBoard refuse."""
+    is_utf8 = os.fsencode(path).decode(errors="replace") == str(path)
+    if is_utf8:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "link")
+        link.symlink_to(path.absolute())
+        yield link
 
 
 def _temporary_file(path: Path) -> BinaryIO:
@@ -60,47 +93,35 @@ def _temporary_file(path: Path) -> BinaryIO:
     The names come in a fixed order, and a lock shows that one is in use. So what a killed writer has left is taken
     over by the next, and does not pile up.
     """
-    # The file's own name may be at the limit of length. Some shared file systems lock only within a machine.
+    # The name is hashed because it may be at the limit of length already. The host is part of it because some shared
+    # file systems lock only within a machine.
     stem = zlib.crc32(os.fsencode(f"{socket.gethostname()}/{path.name}"))
     for number in range(_MOST_WRITERS):
         file = path.with_name(f".{stem:08x}-{number}.partial").open("ab")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            pass
+        except BlockingIOError:  # Another writer holds this one.
+            file.close()
+            continue
         except OSError:  # This file system has no locks.
             file.close()
             Path(file.name).unlink(missing_ok=True)
             break
-        else:
-            if _has_its_name(file):  # Its last holder may have renamed it just before letting go.
-                return file
+        if _still_has_its_name(file):  # Its last holder may have renamed it just before letting go.
+            return file
         file.close()
     return path.with_name(f".{secrets.token_hex(8)}.partial").open("xb")
 
 
-def _has_its_name(file: BinaryIO) -> bool:
+def _still_has_its_name(file: BinaryIO) -> bool:
+    """Return whether the name by which `file` was opened still leads to it."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))
     except FileNotFoundError:
         return False
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        _write_through(file, content)
-
-
-def _write_through(file: BinaryIO, content: bytes) -> None:
+def _write_to_disk(file: BinaryIO, content: bytes) -> None:
     file.write(content)
     file.flush()
     os.fsync(file.fileno())
-
-
-def rename_durably(source: Path, target: Path) -> None:
-    source.replace(target)
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

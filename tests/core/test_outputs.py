@@ -18,7 +18,8 @@ from support.scripts import parse
 from support.videos import scenes, write_video
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.outputs import check_folder, check_report, claim_folder, kinds_in
+from ssl_models.core.outputs import check_folder, check_report, claim_folder
+from ssl_models.core.records import kinds_in
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.sources.opening import every_image, open_source
 from ssl_models.training.command import run_job

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_MISSING = {
+_IMPLIED_VALUES = {
     "normals_y": None,
     "momentum": None,
     "backbone_learning_rate": None,
@@ -16,7 +16,8 @@ _MISSING = {
 
 
 def upgrade(method: str, settings: dict[str, Any]) -> dict[str, Any]:
-    upgraded = _MISSING | settings
+    """Return a multi-task run's settings with the missing ones added. `method` is "Multi-decoder", "PGT" or "TIT"."""
+    upgraded = _IMPLIED_VALUES | settings
     if method != "Multi-decoder" and upgraded["task_statistics"] is None:
         upgraded["task_statistics"] = False  # Its tasks shared the decoder's BatchNorm statistics.
     return upgraded

@@ -13,23 +13,39 @@ from ssl_models.core.preprocessing import AS_A_VIEWER
 
 Rows = NDArray[np.int64]
 
+_SAMPLED_IMAGES = 64
+
 
 def earlier_fingerprint(
     labels: Rows, sizes: Rows, values: Mapping[str, Any] | None, read: Callable[[int], bytes | None]
 ) -> str:
-    """`values` are the fields of the images' mapping. `read` gives an image's bytes, or None if it is broken."""
+    """Return the fingerprint that format 1 stored for a set of images.
+
+    Args:
+        labels: (N,) each image's class.
+        sizes: (N,) each image's size in bytes.
+        values: The fields of the images' `ValueMap`, if they have one.
+        read: Returns the bytes of the image at an index, or None if it is broken.
+    """
     digest = hashlib.sha256(labels.tobytes() + sizes.tobytes())
     if values is not None and values["kind"] != AS_A_VIEWER.kind:
-        digest.update(json.dumps([*(values[name] for name in VALUE_MAP_FIELDS), ""]).encode())
-    for index in np.linspace(0, len(labels) - 1, min(len(labels), 64)).round().astype(int).tolist():
+        value_fields = [values[name] for name in VALUE_MAP_FIELDS]
+        digest.update(json.dumps([*value_fields, ""]).encode())
+    evenly_spaced = np.linspace(0, len(labels) - 1, min(len(labels), _SAMPLED_IMAGES))
+    for index in evenly_spaced.round().astype(int).tolist():
         content = read(index)
         digest.update(b"broken" if content is None else content)
     return digest.hexdigest()
 
 
 def earlier_dense_fingerprint(of_images: str, of_tasks: Iterable[tuple[Rows, str]]) -> str:
-    """`of_tasks` has, for each task, the places of its label files and their earlier fingerprint."""
+    """Return the fingerprint that format 1 stored for images with dense labels.
+
+    Args:
+        of_images: The `earlier_fingerprint` of the images.
+        of_tasks: For each task, the places of its label files and the `earlier_fingerprint` of those files.
+    """
     digest = hashlib.sha256(of_images.encode())
-    for places, of_files in of_tasks:
-        digest.update(places.tobytes() + of_files.encode())
+    for label_places, label_fingerprint in of_tasks:
+        digest.update(label_places.tobytes() + label_fingerprint.encode())
     return digest.hexdigest()

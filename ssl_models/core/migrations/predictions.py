@@ -5,14 +5,18 @@ from typing import Any
 
 
 def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Where the record does not name its images, the predictions in `folder` belong to none that could replace them."""
+    """Return the record with its "images", which say what image each prediction in `folder` belongs to.
+
+    Where the record does not name them, the predictions are ascribed to unknown images, so that none is replaced.
+    """
     if "images" in record:
         return record
     images = {}
-    for task in record["tasks"]:
-        has_inner_folder = record["tasks"][task].get("kind") == "edges"
-        place = folder / task / "img" if has_inner_folder else folder / task
-        for file in place.rglob("*.*"):
-            name = file.relative_to(place).with_suffix("").as_posix()
+    for task, description in record["tasks"].items():
+        task_folder = folder / task
+        if description.get("kind") == "edges":
+            task_folder /= "img"
+        for file in task_folder.rglob("*.*"):
+            name = file.relative_to(task_folder).with_suffix("").as_posix()
             images[name] = [f"an image named {name}", "unknown"]
     return {**record, "images": images}

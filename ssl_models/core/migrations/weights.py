@@ -6,7 +6,7 @@ from typing import Any
 
 
 def upgrade_description(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """Return the fields of a `ModelMetadata`, as JSON holds them."""
+    """Return the fields of a `ModelMetadata`, as JSON holds them, from the metadata of a safetensors file."""
     description = json.loads(metadata["ssl_models"])
     if int(metadata["format_version"]) > 1:
         return description
@@ -22,11 +22,14 @@ def upgrade_description(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def crop_of_export(record: Mapping[str, Any]) -> str | None:
-    """Return the choice that an `export.json` was written with."""
-    return "centre" if record["format_version"] == 1 else record["preprocessing"].get("crop")
+    """Return the --crop that an `export.json` was written with. Format 1 always cropped the centre."""
+    if record["format_version"] == 1:
+        return "centre"
+    return record["preprocessing"].get("crop")
 
 
 def _kind_of(network: Mapping[str, Any]) -> str:
+    """Return the kind of weights that were stored without one, from the description of their network."""
     if not network:
         return "backbone"
     return "video" if "frame_width" in network else "multitask"

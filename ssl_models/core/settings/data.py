@@ -13,6 +13,7 @@ DEMO_SHAPES = "builtin:shapes"
 
 
 def is_demo(location: str | None) -> bool:
+    """Return whether a value of --data stands for one of the built-in data sets."""
     return location is None or location.startswith("builtin:")
 
 
@@ -20,7 +21,7 @@ def is_demo(location: str | None) -> bool:
 class SourceConfig:
     """Where the samples come from, whatever they are."""
 
-    # The paths are free because a resume compares the data itself, wherever it has moved.
+    # The paths may change on a resume, because that compares the data itself, wherever it has moved.
     data: str | None = field(default=None, metadata=FREE)
     """A folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set, WebDataset shards or a
     Hub id. Unset: the built-in demo."""
@@ -93,15 +94,17 @@ class DataConfig(SourceConfig):
             raise UserError("--cache-in-memory cannot hold a stream. Leave out either it or --streaming.")
 
     def canvas_for(self, image_size: int) -> int:
+        """Return the longest side, in pixels, that decoded images keep for views of `image_size`."""
         return self.canvas_size or self.tile_size or canvas_for(image_size)
 
 
 def _check_name_pattern(pattern: str) -> None:
+    """Refuse a --name-pattern that does not compile, or whose named groups are not ones that we read."""
     try:
-        names = set(re.compile(pattern).groupindex)
+        group_names = set(re.compile(pattern).groupindex)
     except re.error as error:
         raise UserError(f"--name-pattern {pattern} is no regular expression: {error}.") from None
-    if not names or not names <= {"label", "group", "split"}:
+    if not group_names or not group_names <= {"label", "group", "split"}:
         raise UserError(
             f"--name-pattern {pattern} must have named groups, and only label, group or split, as in "
             "'(?P<label>[a-z]+)_[0-9]+[.]jpg'."

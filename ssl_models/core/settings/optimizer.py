@@ -9,13 +9,21 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import filled, require_range
 
 ADAPTIVE = ("adam", "adamw")
-USUAL_MOMENTUM, USUAL_WEIGHT_DECAY = 0.9, 1e-4
+"""The optimizers that scale each weight's step by its own gradients. Their learning rates are far below the others'."""
+
 TOO_HIGH_FOR_ADAM = 0.05
+"""A learning rate from this one up was surely meant for LARS or SGD."""
 
+USUAL_MOMENTUM = 0.9
+USUAL_WEIGHT_DECAY = 1e-4
 
-def _by_square_root(learning_rate: float, batch_size: int | None) -> float:
-    """The base that gives `learning_rate` at a batch of 256, and grows only as the square root of a larger one."""
-    return float(f"{learning_rate * min(256 / (batch_size or 256), 1) ** 0.5:.2g}")
+_REFERENCE_BATCH_SIZE = 256
+"""The batch size for which the pretraining methods' learning rates are given."""
+
+_ADAMW_WEIGHT_DECAY = 0.04
+_LARS_TRUST = 0.001
+_LEARNING_RATE_FOR_TRAINED_WEIGHTS = 2e-3
+_HEADS_FIRST_FOR_TRAINED_WEIGHTS = 0.1
 
 
 class Grouping(NamedTuple):
@@ -25,13 +33,17 @@ class Grouping(NamedTuple):
     """The peak "learning_rate", and any others by name, such as "backbone_learning_rate" and "bias_learning_rate"."""
     weight_decay: float
     scales_with_batch: bool = False
-    """Then the learning rates are those for a batch of 256."""
+    """Whether the learning rates are those for a batch of 256, and are to be scaled to the actual batch size."""
     layer_decay: float = 1.0
+    """Each layer of the backbone learns at this share of the next layer's learning rate."""
     no_decay_on_biases: bool = False
     """Whether biases, norms and position embeddings go without weight decay and LARS's scaling."""
     lars_trust: float | None = None
+    """LARS scales a layer's gradient to this share of its weights' norm. None for other optimizers."""
     lars_eps: float = 0.0
+    """Added to the gradient's norm before LARS divides by it."""
     lars_clip: bool = False
+    """Whether LARS's factor is taken as the layer's learning rate, but no more than the scheduled one."""
     heads_first: float = 0.0
     """The share of the run in which the learning rates whose names begin with "backbone_" are 0."""
 
@@ -53,7 +65,7 @@ class OptimizerConfig:
     """Length of the linear warm-up. If the run is no longer than this, a tenth of the run."""
 
     cuts_long_warmup: tyro.conf.Suppress[bool] = True
-    """Part of a stored run's schedule, which a resume keeps."""
+    """Whether a warm-up that would fill the run is cut to a tenth of it. A resumed run keeps its stored value."""
 
     def __post_init__(self) -> None:
         require_range(self, "weight_decay", "warmup_epochs", low=0)
@@ -63,9 +75,11 @@ class OptimizerConfig:
 
     @property
     def decay(self) -> float:
+        """The weight decay, with its default where it is unset."""
         return USUAL_WEIGHT_DECAY if self.weight_decay is None else self.weight_decay
 
     def grouping(self) -> Grouping:
+        """Return the learning rates and the decay that the optimizer's groups of parameters get."""
         raise NotImplementedError
 
 
@@ -87,23 +101,31 @@ class BackboneOptimizerConfig(OptimizerConfig):
 
     @property
     def freezes_backbone(self) -> bool:
+        """Whether the backbone stays as it is, which a learning rate of 0 asks for."""
         return self.backbone_learning_rate == 0
 
     def check_frozen(self, drop_path: float | None) -> None:
-        decays = self.layer_decay not in (1, type(self).layer_decay)
-        for name, is_used in {"--drop-path": drop_path, "--layer-decay": decays}.items():
-            if is_used and self.freezes_backbone:
-                raise UserError(f"{name} has no effect on a backbone that --backbone-learning-rate 0 freezes.")
+        """Refuse --drop-path and --layer-decay if the backbone is frozen. A method's default for the latter passes."""
+        if not self.freezes_backbone:
+            return
+        no_effect = "has no effect on a backbone that --backbone-learning-rate 0 freezes."
+        if drop_path:
+            raise UserError(f"--drop-path {no_effect}")
+        default_layer_decay = type(self).layer_decay
+        if self.layer_decay not in (1, default_layer_decay):
+            raise UserError(f"--layer-decay {no_effect}")
 
     def learning_rates_with(self, learning_rate: float | None) -> dict[str, float]:
+        """Return the main `learning_rate` and the backbone's by their names in a `Grouping`, where they are set."""
         learning_rates = {"learning_rate": learning_rate, "backbone_learning_rate": self.backbone_learning_rate}
-        return {name: learning_rate for name, learning_rate in learning_rates.items() if learning_rate is not None}
+        return {name: rate for name, rate in learning_rates.items() if rate is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
+    # The defaults that depend on the optimizer. A method's subclass overrides them.
     usual_learning_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
     usual_adam_learning_rate: ClassVar[float] = 5e-4
     usual_weight_decay: ClassVar[float] = 1e-5
@@ -141,60 +163,69 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
 
     @property
     def is_adam_wanted(self) -> bool:
-        """Adam or AdamW is named, or else nothing is given that only suits LARS."""
+        """Whether Adam or AdamW is named, or else no optimizer is and no setting suits only LARS."""
         if self.optimizer is not None:
             return self.optimizer in ADAPTIVE
         return not self.settings_for_lars()
 
     def settings_for_lars(self) -> list[str]:
         """Return the names of the settings whose values suit only LARS or SGD."""
-        rates = ("base_learning_rate", "backbone_learning_rate")
-        names = [name for name in rates if (getattr(self, name) or 0) >= TOO_HIGH_FOR_ADAM]
+        names = []
+        for name in ("base_learning_rate", "backbone_learning_rate"):
+            learning_rate = getattr(self, name)
+            if learning_rate is not None and learning_rate >= TOO_HIGH_FOR_ADAM:
+                names.append(name)
         if self.base_learning_rate == 0:
             names.append("base_learning_rate")
-        return names + [name for name in ("lars_trust", "lars_clip") if getattr(self, name)]
+        if self.lars_trust:
+            names.append("lars_trust")
+        if self.lars_clip:
+            names.append("lars_clip")
+        return names
 
     def for_trained_weights(self, batch_size: int | None) -> Self:
-        """With the defaults that do them no harm."""
-        learning_rate = (
-            _by_square_root(2e-3, batch_size) if self.base_learning_rate is None else self.base_learning_rate
-        )
-        waits = None if self.freezes_backbone else 0.1
+        """Return a copy whose unset settings have the gentle defaults that do trained weights no harm."""
+        learning_rate = self.base_learning_rate
+        if learning_rate is None:
+            learning_rate = _base_for_square_root_scaling(_LEARNING_RATE_FOR_TRAINED_WEIGHTS, batch_size)
         return filled(
             self,
             optimizer="adamw",
             base_learning_rate=learning_rate,
-            backbone_learning_rate=float(f"{learning_rate / 10:g}"),
-            heads_first=waits,
+            backbone_learning_rate=float(f"{learning_rate / 10:g}"),  # Rounded, as config.yaml shows it to the user.
+            heads_first=None if self.freezes_backbone else _HEADS_FIRST_FOR_TRAINED_WEIGHTS,
         )
 
     def resolved(self, batch_size: int | None = None) -> Self:
-        """With the defaults that depend on the choice of optimizer."""
-        name = self.optimizer or "lars"
+        """Return a copy whose unset settings have the defaults that suit its optimizer."""
+        optimizer = self.optimizer or "lars"
+        learning_rate = self.usual_learning_rates.get(optimizer)
+        if not learning_rate:
+            learning_rate = _base_for_square_root_scaling(self.usual_adam_learning_rate, batch_size)
         return filled(
             self,
-            optimizer=name,
-            base_learning_rate=self.usual_learning_rates.get(name)
-            or _by_square_root(self.usual_adam_learning_rate, batch_size),
+            optimizer=optimizer,
+            base_learning_rate=learning_rate,
             momentum=USUAL_MOMENTUM,
-            weight_decay=0.04 if name == "adamw" else self.usual_weight_decay,
-            lars_trust=0.001 if name == "lars" else None,
+            weight_decay=_ADAMW_WEIGHT_DECAY if optimizer == "adamw" else self.usual_weight_decay,
+            lars_trust=_LARS_TRUST if optimizer == "lars" else None,
         )
 
     def grouping(self) -> Grouping:
-        own = self.resolved()
-        if own.heads_first:
-            own = filled(own, backbone_learning_rate=own.base_learning_rate)
+        """Return the learning rates and the decay that the optimizer's groups of parameters get."""
+        settings = self.resolved()
+        if settings.heads_first:  # The backbone can wait only if it has a learning rate of its own.
+            settings = filled(settings, backbone_learning_rate=settings.base_learning_rate)
         return Grouping(
-            learning_rates=own.learning_rates_with(own.base_learning_rate),
-            weight_decay=own.decay,
+            learning_rates=settings.learning_rates_with(settings.base_learning_rate),
+            weight_decay=settings.decay,
             scales_with_batch=True,
-            layer_decay=own.layer_decay,
-            no_decay_on_biases=own.optimizer != "sgd",
-            lars_trust=own.lars_trust,
+            layer_decay=settings.layer_decay,
+            no_decay_on_biases=settings.optimizer != "sgd",
+            lars_trust=settings.lars_trust,
             lars_eps=1e-8,
-            lars_clip=own.lars_clip,
-            heads_first=own.heads_first or 0,
+            lars_clip=settings.lars_clip,
+            heads_first=settings.heads_first or 0,
         )
 
 
@@ -225,3 +256,14 @@ class AdamwOptimizerConfig(CosineOptimizerConfig):
 
     base_learning_rate: float | None = None
     """The main learning rate. Unset: 2e-3 for Adam and AdamW, 4 for LARS, 0.03 for SGD."""
+
+
+def _base_for_square_root_scaling(learning_rate: float, batch_size: int | None) -> float:
+    """Return the base rate whose peak is `learning_rate` at a batch of 256, and grows as the root of a larger batch.
+
+    Every base rate is later scaled in proportion to the batch size, which is too steep for Adam. The result is rounded
+    to two digits.
+    """
+    batch_size = batch_size or _REFERENCE_BATCH_SIZE
+    correction = min(_REFERENCE_BATCH_SIZE / batch_size, 1) ** 0.5
+    return float(f"{learning_rate * correction:.2g}")

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import FREE
 
+_LARGEST_VALUE = 1e30
+"""Stored values beyond this count as no data."""
+
+_MOST_BANDS = 1024
+
 
 @dataclass(frozen=True, kw_only=True)
 class PixelsConfig:
@@ -29,7 +34,7 @@ class PixelsConfig:
     """The three channels are red, green and blue, so pictures show them so, and pretraining may change their hue.
     Unset: as the files say."""
 
-    # These two are free because a resume compares the mapping that follows from them.
+    # These two may change on a resume, because that compares the mapping that follows from them.
     scale_each_file: bool | None = field(default=None, metadata=FREE)
     """Stretch each file's own range to the input's, as MRI needs. Unset: as the weights do; else for embedding, and
     elsewhere if the files are on different scales."""
@@ -38,14 +43,14 @@ class PixelsConfig:
     """Read every file as the 8-bit RGB picture that a viewer shows, whatever it stores."""
 
     def __post_init__(self) -> None:
-        ends = self.value_range
-        if len(ends) % 2 or not all(-1e30 < low < high < 1e30 for low, high in zip(ends[::2], ends[1::2], strict=True)):
-            raise UserError(f"--value-range is {' '.join(map(str, ends))}. Give LOW HIGH, the lower one first.")
-        if not all(1 <= band <= 1024 for band in self.bands) or len(self.bands) > 1024:
-            raise UserError(f"--bands is {' '.join(map(str, self.bands))}. They count from 1, up to 1,024.")
-        if not all(abs(x) < 1e30 for x in self.mean) or not all(0 < x < 1e30 for x in self.std):
+        self._check_value_range()
+        if len(self.bands) > _MOST_BANDS or not all(1 <= band <= _MOST_BANDS for band in self.bands):
+            raise UserError(f"--bands is {' '.join(map(str, self.bands))}. They count from 1, up to {_MOST_BANDS:,}.")
+        means_are_finite = all(abs(mean) < _LARGEST_VALUE for mean in self.mean)
+        stds_are_positive = all(0 < std < _LARGEST_VALUE for std in self.std)
+        if not means_are_finite or not stds_are_positive:
             raise UserError("--mean must be finite, and --std finite and above 0.")
-        if self.nodata is not None and not abs(self.nodata) <= 1e30:
+        if self.nodata is not None and not abs(self.nodata) <= _LARGEST_VALUE:  # Written so that NaN is refused too.
             raise UserError("NaN, infinity and values beyond 1e30 always count as no data. Leave out --nodata.")
         if self.as_photos and self.maps_values:
             raise UserError(
@@ -56,5 +61,15 @@ class PixelsConfig:
 
     @property
     def maps_values(self) -> bool:
-        choices = (self.nodata, self.colour, self.scale_each_file)
-        return bool(self.bands or self.value_range) or any(choice is not None for choice in choices)
+        """Whether any setting says how stored values become channels. --mean and --std only apply after that."""
+        optional_choices = (self.nodata, self.colour, self.scale_each_file)
+        return bool(self.bands or self.value_range) or any(choice is not None for choice in optional_choices)
+
+    def _check_value_range(self) -> None:
+        lows = self.value_range[::2]
+        highs = self.value_range[1::2]
+        is_in_pairs = len(lows) == len(highs)
+        rises = all(-_LARGEST_VALUE < low < high < _LARGEST_VALUE for low, high in zip(lows, highs, strict=False))
+        if not is_in_pairs or not rises:
+            as_typed = " ".join(map(str, self.value_range))
+            raise UserError(f"--value-range is {as_typed}. Give LOW HIGH, the lower one first.")

@@ -11,8 +11,11 @@ from ssl_models.core.settings.fields import FREE, build, refuse_unused, require_
 from ssl_models.core.settings.optimizer import ADAPTIVE, PretrainingOptimizerConfig
 from ssl_models.core.settings.training import BackboneConfig, TrainingConfig
 
-_IN_AN_OPTIMIZERS_UNITS = ("learning_rate", "weight_decay", "lars_trust", "lars_clip")
-_OF_ADAPTING = ("freeze_batch_norm", "trained_blocks", "heads_first")
+_OPTIMIZER_SPECIFIC_ENDINGS = ("learning_rate", "weight_decay", "lars_trust", "lars_clip")
+"""The endings of the names of settings whose values suit only one kind of optimizer."""
+
+_ADAPTING_SETTINGS = ("freeze_batch_norm", "trained_blocks", "heads_first")
+"""The settings that say how trained weights are adapted to new data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +77,7 @@ class MonitorConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainingConfig(TrainingConfig):
-    """What every script has that pretrains a backbone on images."""
+    """The settings of every script that pretrains a backbone on images."""
 
     data: PretrainingDataConfig = field(default_factory=PretrainingDataConfig)
     backbone: PretrainingBackboneConfig = field(default_factory=PretrainingBackboneConfig)
@@ -83,26 +86,37 @@ class PretrainingConfig(TrainingConfig):
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
-        """A learning rate for LARS is thousands of times too high for Adam, and it ruins trained weights."""
+        """Let a recipe's learning rates lapse when a flag changes to or from Adam, or adds trained weights.
+
+        A learning rate for LARS is thousands of times too high for Adam, and it ruins trained weights.
+        """
         followers: dict[str, list[str]] = {}
-        rates = [name for name in recipe if name.endswith(_IN_AN_OPTIMIZERS_UNITS)]
-        if (flags.get("optimizer") in ADAPTIVE) != (recipe.get("optimizer", cls().optimizer.optimizer) in ADAPTIVE):
-            followers["optimizer"] = rates
-        keeps_lars = flags.get("optimizer") in ("lars", "sgd")
-        if flags.get("weights") is not None and not keeps_lars and cls._is_for_random_weights(recipe):
-            followers["weights"] = [*rates, "optimizer", *_OF_ADAPTING, "small_stem", "output_stride"]
+        optimizer_specific = [name for name in recipe if name.endswith(_OPTIMIZER_SPECIFIC_ENDINGS)]
+
+        flag_is_adam = flags.get("optimizer") in ADAPTIVE
+        recipe_is_adam = recipe.get("optimizer", cls().optimizer.optimizer) in ADAPTIVE
+        if flag_is_adam != recipe_is_adam:
+            followers["optimizer"] = optimizer_specific
+
+        adds_weights = flags.get("weights") is not None
+        asks_for_lars_or_sgd = flags.get("optimizer") in ("lars", "sgd")
+        if adds_weights and not asks_for_lars_or_sgd and cls._is_for_random_weights(recipe):
+            architecture = ["small_stem", "output_stride"]
+            followers["weights"] = [*optimizer_specific, "optimizer", *_ADAPTING_SETTINGS, *architecture]
         return followers
 
     @classmethod
     def _is_for_random_weights(cls, recipe: Mapping[str, Any]) -> bool:
-        """Whether a recipe says that it has no weights, or else uses LARS or SGD and says nothing about adapting."""
+        """Return whether a recipe says that it has no weights, or else uses LARS or SGD and is silent on adapting."""
         if "weights" in recipe:
             return recipe["weights"] is None
-        if any(recipe.get(name) is not None for name in _OF_ADAPTING):
+        if any(recipe.get(name) is not None for name in _ADAPTING_SETTINGS):
             return False
-        return not build(type(cls().optimizer), recipe).is_adam_wanted
+        optimizer_class = type(cls().optimizer)
+        return not build(optimizer_class, recipe).is_adam_wanted
 
     def check_together(self) -> None:
+        """Refuse settings for training a frozen backbone, and those of LARS with another optimizer."""
         self.optimizer.check_frozen(self.backbone.drop_path)
         if self.optimizer.freezes_backbone:
             refuse_unused(self.backbone, "trained_blocks", "a --backbone-learning-rate above 0")
@@ -140,8 +154,8 @@ class ViewChangesConfig:
     """Chance that the second view's bright values are inverted."""
 
     def __post_init__(self) -> None:
-        changes = ("flip", "vertical_flip", "turn", "jitter", "greyscale", "solarize")
-        require_range(self, *(f"{name}_probability" for name in changes), low=0, high=1)
+        require_range(self, "flip_probability", "vertical_flip_probability", "turn_probability", low=0, high=1)
+        require_range(self, "jitter_probability", "greyscale_probability", "solarize_probability", low=0, high=1)
         if not all(0 <= chance <= 1 for chance in self.blur_probabilities):
             raise UserError(f"--blur-probabilities is {self.blur_probabilities}; each must be between 0 and 1.")
 
@@ -191,4 +205,8 @@ class MultiCropConfig(ViewChangesConfig):
 
     @property
     def local_size(self) -> int:
-        return self.local_crop_size or max(8, round(self.image_size * 3 / 7 / 8) * 8)
+        """The side of a local view, in pixels. By default it is 96 for global views of 224."""
+        if self.local_crop_size:
+            return self.local_crop_size
+        exact_size = self.image_size * 3 / 7
+        return max(8, round(exact_size / 8) * 8)

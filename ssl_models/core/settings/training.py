@@ -13,6 +13,9 @@ from ssl_models.core.settings.fields import FREE, UNUSED, flatten, refuse_unused
 LENGTHS = ("epochs", "max_steps")
 """The two settings that give a run's length."""
 
+_ALTERNATIVES = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
+"""Pairs of settings that say the same thing in two ways. A flag for either replaces both in a recipe."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneConfig:
@@ -139,7 +142,11 @@ class OutputConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """What every training script has. A method's config adds its own groups."""
+    """The settings that every training script has. A method's config adds its own groups.
+
+    A subclass may add a field with a default and a docstring, directly or in a group. It then has a flag, a help text
+    and a YAML key.
+    """
 
     data: SourceConfig = field(default_factory=SourceConfig)
     run: RunConfig = field(default_factory=RunConfig)
@@ -155,28 +162,35 @@ class TrainingConfig:
 
     @classmethod
     def flatten_file(cls, entries: dict[str, Any], path: Path) -> dict[str, Any]:
-        """A YAML file's nodes by setting. A method whose files may have sections turns them into settings here."""
+        """Return a YAML file's nodes by setting. A method whose files may have sections flattens them here."""
         return entries
 
     @classmethod
     def upgrade_file(cls, entries: dict[str, Any], version: int) -> dict[str, Any]:
-        """The nodes of a run's `config.yaml` of that format version, in today's form."""
+        """Return the nodes of a run's `config.yaml`, which has this format `version`, in today's form."""
         return entries
 
     @classmethod
     def displaced_by(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Collection[str]:
-        """The settings of a `recipe` that no longer apply once `flags` lie over it."""
-        alternatives = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
-        displaced = [name for names in alternatives if any(flags.get(x) is not None for x in names) for name in names]
-        before = {**flatten(cls()), **recipe}
+        """Return the names of the settings in a `recipe` that no longer apply once `flags` lie over it."""
+        displaced: list[str] = []
+        for alternatives in _ALTERNATIVES:
+            if any(flags.get(name) is not None for name in alternatives):
+                displaced += alternatives
+
+        values_without_flags = {**flatten(cls()), **recipe}
         for leader, followers in cls.followers(flags, recipe).items():
-            displaced += followers if leader in flags and flags[leader] != before[leader] else ()
+            if leader in flags and flags[leader] != values_without_flags[leader]:
+                displaced += followers
         return displaced
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
-        """For a setting, those of a recipe that lapse when a flag changes it."""
+        """Return, by a setting's name, the settings of a recipe that lapse when a flag changes that one."""
         return {}
 
     def check_together(self) -> None:
-        """Refuse settings that others make pointless. This waits until the flags have displaced what they can."""
+        """Refuse settings that others make pointless.
+
+        Unlike `__post_init__`, this runs only after the flags have displaced what they can in the recipe.
+        """
