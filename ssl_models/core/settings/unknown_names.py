@@ -94,8 +94,8 @@ def _explain(name: str, names: Collection[str], spell: Callable[[str], str]) -> 
 
 
 def _similar_names(name: str, counterparts: list[str], names: Collection[str]) -> list[str]:
-    """Return those of `names` that may be meant: kinds of its `counterparts` elsewhere, or else similar spellings."""
+    """Return those of `names` that may be meant: its `counterparts` in other scripts, or else similar spellings."""
     related = [candidate for candidate in names if candidate in counterparts]
-    if not related:  # As `base_learning_rate` for `lr`.
-        related = [candidate for candidate in names if candidate.endswith(tuple(counterparts))]
+    if not related and "learning_rate" in counterparts:  # Some scripts have several, and none of that plain name.
+        related = [candidate for candidate in names if candidate.endswith("learning_rate")]
     return related[:_MOST_SUGGESTIONS] or get_close_matches(name, list(names), n=_MOST_SUGGESTIONS)
