@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import av
 import numpy as np
+from copy_measures import Box
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-
-from ssl_models.video.search.measures import Box
 
 RATE = 12
 EDITS = ("crop", "mirror", "bars", "text", "speed", "compression", "black", "title", "compilation", "several")

@@ -27,9 +27,11 @@ from safetensors.torch import save_file
 
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
-from ssl_models.video.features.store import ShardWriter, Stored, StoredVideo, StoreRecord
+from ssl_models.video.features.shards import ShardWriter, Stored, StoredVideo
+from ssl_models.video.features.store import StoreRecord
 from ssl_models.video.search.calibration import calibrate
-from ssl_models.video.search.hits import open_collection, search
+from ssl_models.video.search.hits import search
+from ssl_models.video.search.opening import open_collection
 from ssl_models.video.search.queries import Query
 
 _WIDTH, _QUERIES, _ONE_IN = 1024, 10, 20

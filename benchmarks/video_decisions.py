@@ -13,27 +13,32 @@ import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from copy_measures import Box, localisation_ap, micro_ap, segment_scores
 from made_copies import EDITS, TURNED, copies_of, pan, read_clip, write_clip
 from PIL import ImageOps
 
 from ssl_models.core.console import with_progress
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.evaluation.report import print_table
+from ssl_models.methods.tca.matching import open_encoder
 from ssl_models.training.command import run_command
 from ssl_models.video.extraction.extractor import Extractor
 from ssl_models.video.extraction.whitening import fit_to_videos
-from ssl_models.video.features.store import ShardWriter, Stored, open_store
+from ssl_models.video.features.shards import ShardWriter, Stored
+from ssl_models.video.features.store import open_store
 from ssl_models.video.features.videos import VideosInMemory
 from ssl_models.video.search.calibration import calibrate
 from ssl_models.video.search.collection import Collection
-from ssl_models.video.search.hits import Hit, open_collection, search
-from ssl_models.video.search.measures import Box, localisation_ap, micro_ap, segment_scores
-from ssl_models.video.search.queries import Query, read_file
+from ssl_models.video.search.hits import Hit, search
+from ssl_models.video.search.opening import open_collection
+from ssl_models.video.search.queries import Query
+from ssl_models.video.search.query_files import read_file
 
 _FOLDS, _STORED, _SHORTEST = 3, 20, 3
 
@@ -104,7 +109,7 @@ def make_store(config: VideoDecisions, fold: int) -> Collection:
         (own_videos / name).write_bytes((config.output_dir / "videos" / name).read_bytes())
     run("extract_video_features", "--data", own_videos, "--like", folder, "--copies", 3, "--output-dir", copies)
     run("train_tca", "--data", copies, "--output-dir", encoder, *config.train_tca.split())
-    return open_collection(str(folder), str(encoder))
+    return open_collection(str(folder), partial(open_encoder, str(encoder)))
 
 
 def features_of(file: Path, extractor: Extractor) -> Query:

@@ -12,8 +12,8 @@ from ssl_models.core.outputs import check_report
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import require_range
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.methods.tca.spec import Similarity
 from ssl_models.training.command import run_command
+from ssl_models.video.retrieval.config import Similarity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,14 +26,15 @@ class RetrievalConfig:
     if the store has some, else folders."""
 
     dataset: Literal["fivr_5k", "fivr_200k", "cc_web_video", "evve", "vcdb"] | None = None
-    """Unset: known by the annotation, and FIVR's version by the number of videos."""
+    """The benchmark. Unset: known by the annotation, and FIVR's version by the number of videos."""
 
     weights: str | None = None
     """A run of train_tca, or an imported checkpoint. Unset: the plain features. The videos that a run was trained on
     are left out."""
 
     similarity: Similarity = "cosine"
-    """Of the videos' vectors, which rank as by Euclidean distance; or of their frames, from the query or both ways."""
+    """Compare the videos' vectors, which rank as by Euclidean distance, or their frames:
+    from the query or both ways."""
 
     max_frames: int | None = None
     """A longer video gives this many frames, evenly spaced. Unset: all."""
@@ -67,28 +68,31 @@ def main(config: RetrievalConfig) -> None:
     accelerator = make_accelerator(RunConfig(), exact=True)
     videos = open_videos(config.data)
     pairs = choose_pairs(config.pairs, videos)
-    whole = open_protocol(pairs, videos, "--pairs", config.dataset)
-    listed = len(whole.database) + whole.absent
-    if whole.is_benchmark and whole.absent > max(ALWAYS_TOLERATED, config.max_broken_share * listed):
+    protocol = open_protocol(pairs, videos, "--pairs", config.dataset)
+    listed = len(protocol.database) + protocol.absent
+    if protocol.is_benchmark and protocol.absent > max(ALWAYS_TOLERATED, config.max_broken_share * listed):
         raise UserError(
-            f"{config.data} lacks {whole.absent:,} of the {listed:,} videos of {whole.name}, so the scores would not "
-            f"be that benchmark's. Extract them, or raise --max-broken-share from {config.max_broken_share:g}."
+            f"{config.data} lacks {protocol.absent:,} of the {listed:,} videos of {protocol.name}, so the scores would "
+            f"not be that benchmark's. Extract them, or raise --max-broken-share from {config.max_broken_share:g}."
         )
+
     encoder = None if config.weights is None else open_encoder(config.weights, videos).to(accelerator.device)
-    protocol, trained_on = without_seen(whole, read_seen(config.weights))
-    if protocol is None:
+    unseen, trained_on = without_seen(protocol, read_seen(config.weights))
+    if unseen is None:
         raise UserError(
             f"--weights {config.weights} were trained on {trained_on:,} of the videos to score, and no related ones "
             "are left without those. Give other videos as --data, extracted with --like."
         )
+
     broken = BrokenFiles(config.max_broken_share, "It is left out.", "videos")
     embedder = VideoEmbedder(encoder, accelerator.device, config.max_frames, accelerator.autocast)
-    scores = score(protocol, embedder, config.similarity, broken, micro=True)
+    scores = score(unseen, embedder, config.similarity, broken, micro=True)
     if "queries" not in scores:
         raise UserError("The encoder's outputs are not finite, so there are no scores.")
     if trained_on:
         # A command without --weights scores all videos, and so would be no fair comparison.
-        plain = score(protocol, VideoEmbedder(None, accelerator.device, config.max_frames), config.similarity, broken)
+        plain_embedder = VideoEmbedder(None, accelerator.device, config.max_frames)
+        plain = score(unseen, plain_embedder, config.similarity, broken)
         scores |= {f"plain_{name}": value for name, value in plain.items() if name.endswith("mAP")}
         scores["training_videos_left_out"] = trained_on
     subject = {"protocol": protocol.name, "weights": config.weights, "pairs": pairs, "similarity": config.similarity}

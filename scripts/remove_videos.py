@@ -23,7 +23,7 @@ class RemovalConfig:
     """A feature store."""
 
     videos: tuple[str, ...] = ()
-    """Their exact ids, or the paths of their files."""
+    """The videos to remove: their exact ids, or the paths of their files."""
 
     missing: bool = False
     """Remove the videos whose file has gone. Those of a folder that has lost all its videos stay."""
@@ -39,7 +39,8 @@ class RemovalConfig:
 def main(config: RemovalConfig) -> None:
     from ssl_models.video.features.removal import remove_videos
 
-    remove_videos(Path(config.data).expanduser().absolute(), config.videos, config.missing, config.missing_folders)
+    store = Path(config.data).expanduser().absolute()
+    remove_videos(store, config.videos, config.missing, config.missing_folders)
 
 
 if __name__ == "__main__" and is_main_process():

@@ -6,6 +6,7 @@ The first search indexes the store's videos and calibrates the threshold, and ke
 """
 
 import sys
+from functools import partial
 
 from ssl_models.core.console import is_main_process
 from ssl_models.core.settings.command_line import parse_flags
@@ -14,9 +15,11 @@ from ssl_models.video.search.config import SearchConfig
 
 
 def main(config: SearchConfig) -> None:
+    from ssl_models.methods.tca.matching import open_encoder
     from ssl_models.video.search.job import search_all
 
-    search_all(config)
+    load_encoder = None if config.weights is None else partial(open_encoder, config.weights)
+    search_all(config, load_encoder)
 
 
 if __name__ == "__main__" and is_main_process():

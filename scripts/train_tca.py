@@ -7,56 +7,51 @@ accelerate launch scripts/train_tca.py --config vcdb_paper --data vcdb.hdf5 --pa
 Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
 """
 
-import sys
-
-from ssl_models.core.settings.command_line import parse_config
-from ssl_models.methods.tca.config import RECIPES, TcaConfig
-from ssl_models.training.command import TrainingResult, run_command
+from ssl_models.methods.tca import RECIPES, TcaConfig
+from ssl_models.training import TrainingResult, run_script
 
 
 def main(config: TcaConfig) -> TrainingResult:
+    # These load torch, which --help should not wait for.
     import torch
 
-    from ssl_models.core.distributed import on_main
-    from ssl_models.methods.tca.build import build_tca
-    from ssl_models.methods.tca.monitor import NoScores, RetrievalMonitor
-    from ssl_models.methods.tca.pairs.batches import unpack
-    from ssl_models.methods.tca.pairs.training_data import open_pair_data
-    from ssl_models.training.compiling import compiled_if_wanted
-    from ssl_models.training.hardware import make_accelerator
-    from ssl_models.training.optimizers import build_optimizer
-    from ssl_models.training.run import Run
-    from ssl_models.training.schedules import epoch_cosine
-    from ssl_models.video.retrieval.seen import write_seen
+    from ssl_models.methods.tca import Tca, build_monitor, build_video_encoder, describe_encoder, open_pair_data
+    from ssl_models.training import Run, build_optimizer, compiled_if_wanted, epoch_cosine, make_accelerator
 
     accelerator = make_accelerator(config.run)
     data, config = open_pair_data(config)
-    model, description, config = build_tca(config, data)
 
-    with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
-        on_main(lambda: write_seen(run.folder, data.seen))
-        is_over = run.step == run.plan.total_steps
-        features = None if is_over else data.on_device(config.data.features_on_device, accelerator.device)
+    encoder, config = build_video_encoder(config, data)
+    model = Tca.from_config(encoder, config.contrast)
+    optimizer = build_optimizer(model, config.optimizer)
+
+    with Run(accelerator, config, model, optimizer, data, describe_encoder(encoder)) as run:
+        data.record_training_videos(run.folder)
+        has_steps_left = run.step != run.plan.total_steps
+        features = data.on_device(config.data.features_on_device, accelerator.device) if has_steps_left else None
         schedule = epoch_cosine(config.optimizer, run.plan)
-        monitor = RetrievalMonitor(model.encoder, data.evaluation, run.loading) if data.evaluation else NoScores()
+        monitor = build_monitor(encoder, data, run.loading)
         encode_keys = compiled_if_wanted(model.encode_keys, accelerator)
-        rows = torch.arange(run.plan.micro_batch_size, device=accelerator.device)
+
+        # The authors' Circle loss treats row 0 of a step's whole batch differently from all other rows.
+        first_row = torch.arange(run.plan.micro_batch_size, device=accelerator.device) == 0
+        no_row = torch.zeros_like(first_row)
 
         for step in run.steps(monitor):
-            keys, families = [], []
+            negative_keys = []
+            negative_families = []
             for number, batch in enumerate(step.batches):
-                videos, is_first = unpack(batch, features, data.reader.windows.longest), not number
-                run.backward(
-                    videos.anchors, videos.positives, videos.families, rows < is_first * accelerator.is_main_process
-                )
+                videos = data.unpack(batch, features)
+                is_first_batch = number == 0 and accelerator.is_main_process
+                run.backward(videos.anchors, videos.positives, videos.families, first_row if is_first_batch else no_row)
                 with accelerator.autocast():
-                    keys.append(encode_keys(videos.negatives))
-                families.append(videos.negative_families)
+                    negative_keys.append(encode_keys(videos.negatives))
+                negative_families.append(videos.negative_families)
             applied = run.optimizer_step(**schedule(step.index))
-            model.remember(torch.stack(keys), torch.stack(families), step.index, applied)
+            model.remember(torch.stack(negative_keys), torch.stack(negative_families), step.index, applied)
             model.follow(applied)
         return run.finish()
 
 
 if __name__ == "__main__":
-    run_command(main, lambda: parse_config(TcaConfig, sys.argv[1:], RECIPES, __doc__))
+    run_script(main, TcaConfig, RECIPES, __doc__)

@@ -14,8 +14,10 @@ from support.videos import clips, scenes, write_video
 from ssl_models.core.errors import UserError
 from ssl_models.video.extraction import reader
 from ssl_models.video.extraction.decoding import Damage, decode_frames, duration, frames_at
-from ssl_models.video.features.store import StoredVideo, open_store
-from ssl_models.video.features.videos import BrokenVideo, Names, VideosInMemory
+from ssl_models.video.features.names import Names
+from ssl_models.video.features.shards import StoredVideo
+from ssl_models.video.features.store import open_store
+from ssl_models.video.features.videos import BrokenVideo, VideosInMemory
 from ssl_models.video.relations.related import by_folders
 from ssl_models.video.relations.sources import open_relations
 

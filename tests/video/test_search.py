@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from copy_measures import localisation_ap, micro_ap, segment_scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -20,11 +21,12 @@ from support.videos import Page, clips, edited, extract, scenes, shots, write_st
 from ssl_models.core.errors import UserError
 from ssl_models.video.duplicates.grouping import find_video_duplicates
 from ssl_models.video.features import removal
-from ssl_models.video.features.store import ShardWriter, Stored, StoredVideo, open_store
+from ssl_models.video.features.shards import ShardWriter, Stored, StoredVideo
+from ssl_models.video.features.store import open_store
 from ssl_models.video.search.bars import without_bars
 from ssl_models.video.search.calibration import ASSUMED, calibrate
-from ssl_models.video.search.hits import open_collection, open_query, search
-from ssl_models.video.search.measures import localisation_ap, micro_ap, segment_scores
+from ssl_models.video.search.hits import search
+from ssl_models.video.search.opening import open_collection, open_query
 from ssl_models.video.search.queries import Query
 from ssl_models.video.search.report import in_words
 

@@ -17,11 +17,11 @@ from support.videos import clips, extract, scenes, write_store, write_video
 from ssl_models.core import storage
 from ssl_models.core.errors import UserError
 from ssl_models.core.outputs import claim_folder
-from ssl_models.video.extraction.collection import plan_jobs
-from ssl_models.video.features import store as stores
+from ssl_models.video.extraction.planning import plan_jobs
+from ssl_models.video.features import shards
 from ssl_models.video.features.removal import remove_videos
 from ssl_models.video.features.store import RAW_FOLDER, open_store
-from ssl_models.video.retrieval.index import stored_query
+from ssl_models.video.search.opening import stored_query
 
 
 def store_of_files(tmp_path, *names):
@@ -76,8 +76,8 @@ def test_a_reader_beside_a_removal_sees_one_state(tmp_path, monkeypatch, call, d
     features = clips(50)
     write_store(tmp_path, features)
     calls = []
-    read_weights = stores.read_weights
-    monkeypatch.setattr(stores, "read_weights", remove_first)
+    read_weights = shards.read_weights
+    monkeypatch.setattr(shards, "read_weights", remove_first)
     videos = open_store(tmp_path)
     assert set(videos.ids) == set(features) - set(list(features)[doomed])
     assert all(torch.equal(videos.frames(index), features[name]) for index, name in enumerate(videos.ids))
@@ -121,7 +121,9 @@ def test_a_stopped_extraction_must_be_finished_and_a_running_one_hinders_no_read
     with pytest.raises(UserError, match=r"was stopped.*again to finish it"):
         open_store(tmp_path)
     with claim_folder(tmp_path, "a feature store"):
-        program = f"from {stores.__name__} import Path, open_store; print(len(open_store(Path({str(tmp_path)!r}))))"
+        program = (
+            f"from {open_store.__module__} import Path, open_store; print(len(open_store(Path({str(tmp_path)!r}))))"
+        )
         assert run_python(program).strip() == "4"
 
 

@@ -1,1 +1,8 @@
-"""Video retrieval with TCA: Temporal Context Aggregation (Shao, Wen, Zhao and Xue 2021)."""
+"""Video retrieval with TCA: Temporal Context Aggregation (Shao, Wen, Zhao and Xue 2021).
+
+The names in `__init__.pyi` are public, and are imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

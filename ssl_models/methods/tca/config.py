@@ -10,12 +10,12 @@ from ssl_models.core.settings.data import SourceConfig
 from ssl_models.core.settings.fields import FREE, refuse_unused, require_range
 from ssl_models.core.settings.optimizer import Grouping, OptimizerConfig
 from ssl_models.core.settings.training import RunConfig, TrainingConfig
-from ssl_models.methods.tca.spec import USUAL, LossName
+from ssl_models.methods.tca.spec import DEFAULT_SIZES, LossName
 
-DEMO_CLIPS = "builtin:clips"
 METHOD = "TCA"
-USUAL_HOLDOUT_SHARE = 0.1
+DEFAULT_HOLDOUT_SHARE = 0.1
 RECIPES = Path(__file__).with_name("recipes")
+"""The folder of the YAML files that `--config` can name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,11 @@ class PairDataConfig(SourceConfig):
     max_broken_share: float = field(default=0.01, metadata=FREE)
     """Stop once more than this share of the videos has proved unusable. Ten are always tolerated."""
 
+    @property
+    def has_given_evaluation(self) -> bool:
+        """Whether the user named what to evaluate on, so that no share is held out."""
+        return self.eval_data is not None or self.eval_pairs is not None
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig:
@@ -75,19 +80,19 @@ class VideoEncoderConfig:
     """The encoder. An unset size is that of --weights, else the one named here."""
 
     encoder: Literal["transformer", "netvlad", "nextvlad", "lstm", "gru"] | None = None
-    """Unset: transformer, which is TCA's."""
+    """The architecture. Unset: transformer, which is TCA's."""
 
     weights: str | None = None
     """An encoder to start from: a run's folder, or an imported checkpoint."""
 
     layers: int | None = None
-    """Unset: 1 for the transformer, 2 for lstm and gru."""
+    """Number of layers. Unset: 1 for the transformer, 2 for lstm and gru."""
 
     heads: int | None = None
-    """Of the transformer's attention. Unset: 8."""
+    """Attention heads of the transformer. Unset: 8."""
 
     feedforward_width: int | None = None
-    """Of the transformer. Unset: 2,048."""
+    """Hidden width of the transformer's feed-forward layers. Unset: 2,048."""
 
     mlp: bool | None = None
     """Two further layers on the transformer's outputs, in evaluation too. Unset: False."""
@@ -97,13 +102,13 @@ class VideoEncoderConfig:
     starts from the plain features' ranking. The authors' does neither. Unset: True."""
 
     output_width: int | None = None
-    """Of a video's vector. The transformer's is that of the features. Unset: 1,024."""
+    """Width of a video's vector. The transformer's is that of the features. Unset: 1,024."""
 
     clusters: int | None = None
-    """Unset: 256 for netvlad, 64 for nextvlad."""
+    """Number of a VLAD's centroids. Unset: 256 for netvlad, 64 for nextvlad."""
 
     groups: int | None = None
-    """That nextvlad splits a frame into. Unset: 8."""
+    """Number of groups that nextvlad splits a frame into. Unset: 8."""
 
     expansion: int | None = None
     """nextvlad first widens a frame this many times. Unset: 2."""
@@ -112,7 +117,7 @@ class VideoEncoderConfig:
     """A VLAD brings each frame to unit length. Unset: True."""
 
     dropout: float | None = None
-    """Unset: 0.5 for the VLADs, else 0.2."""
+    """Dropout probability. Unset: 0.5 for the VLADs, else 0.2."""
 
     def __post_init__(self) -> None:
         require_range(self, "layers", "heads", "groups", "expansion", low=1, high=64)
@@ -121,10 +126,11 @@ class VideoEncoderConfig:
         require_range(self, "dropout", low=0, high=0.9)
 
     def sizes(self, encoder: str) -> dict[str, Any]:
-        """Those that are given. One that `encoder` does not have is refused."""
+        """Return the sizes that are given, and refuse one that `encoder` does not have."""
         given = {name: getattr(self, name) for name in _SIZES if getattr(self, name) is not None}
-        for name in given.keys() - USUAL[encoder].keys():
-            refuse_unused(self, name, f"--encoder {' or '.join(kind for kind, own in USUAL.items() if name in own)}")
+        for name in given.keys() - DEFAULT_SIZES[encoder].keys():
+            encoders_with_it = [kind for kind, sizes in DEFAULT_SIZES.items() if name in sizes]
+            refuse_unused(self, name, f"--encoder {' or '.join(encoders_with_it)}")
         return given
 
 
@@ -142,7 +148,7 @@ class ContrastConfig:
     """Cosines are divided by it. Unset: 0.07 for infonce, else 1."""
 
     margin: float | None = None
-    """Of Circle loss. Unset: 0.25."""
+    """The margin of Circle loss. Unset: 0.25."""
 
     gamma: float | None = None
     """The scale of Circle loss. Unset: 256."""
@@ -209,6 +215,8 @@ class RetrievalMonitorConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TcaConfig(TrainingConfig):
+    """All settings of train_tca. To add a flag, subclass it with a further group of settings."""
+
     data: PairDataConfig = field(default_factory=PairDataConfig)
     run: TcaRunConfig = field(default_factory=TcaRunConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
@@ -223,26 +231,31 @@ class TcaConfig(TrainingConfig):
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
+        """Return for each flag the settings of a recipe that no longer apply once it is given."""
+        keeps_encoder = flags.get("encoder") == recipe.get("encoder", "transformer")
         return {
-            "encoder": () if flags.get("encoder") == recipe.get("encoder", "transformer") else _SIZES,
+            "encoder": () if keeps_encoder else _SIZES,
             "weights": ("encoder", *_SIZES) if flags.get("weights") else (),
             "loss": ("temperature", "margin", "gamma"),
             "optimizer": ("momentum",),
-            **dict.fromkeys(("eval_data", "eval_pairs"), ("holdout_share", "eval_samples")),
+            "eval_data": ("holdout_share", "eval_samples"),
+            "eval_pairs": ("holdout_share", "eval_samples"),
         }
 
     def check_together(self) -> None:
+        """Refuse settings that contradict each other, or would have no effect."""
         contrast = self.contrast
-        for name in ("margin", "gamma") if contrast.loss == "infonce" else ():
-            refuse_unused(contrast, name, "--loss circle_paper or circle_reference")
+        if contrast.loss == "infonce":
+            for name in ("margin", "gamma"):
+                refuse_unused(contrast, name, "--loss circle_paper or circle_reference")
         if contrast.loss == "circle_paper" and contrast.temperature not in (None, 1):
             raise UserError(
                 f"--temperature is {contrast.temperature}. With --loss circle_paper it must be 1: at 0.07, a positive "
                 "with a cosine above 0.09 gets no gradient."
             )
-        is_given = self.data.eval_data is not None or self.data.eval_pairs is not None
-        is_share_chosen = self.data.holdout_share not in (None, 0, USUAL_HOLDOUT_SHARE)
-        if is_given and (is_share_chosen or self.monitor.eval_samples != RetrievalMonitorConfig.eval_samples):
+        is_share_chosen = self.data.holdout_share not in (None, 0, DEFAULT_HOLDOUT_SHARE)
+        is_count_chosen = self.monitor.eval_samples != RetrievalMonitorConfig.eval_samples
+        if self.data.has_given_evaluation and (is_share_chosen or is_count_chosen):
             raise UserError("--holdout-share and --eval-samples have no effect with --eval-data or --eval-pairs.")
         if self.run.adasum and self.run.gradient_compression == "powersgd":
             raise UserError("--adasum exchanges no gradients for PowerSGD to compress. Choose fp16 or off.")

@@ -1,4 +1,4 @@
-"""A trained video encoder for inference. Imports neither accelerate nor datasets."""
+"""Describing a video encoder for its weights file, and rebuilding it. Imports neither accelerate nor datasets."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -15,13 +15,13 @@ from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.weights.files import FILE_NAME, ModelMetadata, with_prefix
 
 _CITATION = "Shao, Wen, Zhao and Xue, Temporal Context Aggregation for Video Retrieval with Contrastive Learning, 2021"
-_ENCODER = "encoder."
+_ENCODER_PREFIX = "encoder."
 
 
-class _EncoderDescription(ModelMetadata):
+class _EncoderMetadata(ModelMetadata):
     def exported(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Only a checkpoint also holds the key encoder and the bank."""
-        return {name: x for name, x in tensors.items() if name.startswith(_ENCODER)}
+        """Return the encoder's tensors. Only a checkpoint also holds the key encoder and the bank."""
+        return {name: tensor for name, tensor in tensors.items() if name.startswith(_ENCODER_PREFIX)}
 
     def usage(self, folder: Path) -> str:
         return (
@@ -31,22 +31,24 @@ class _EncoderDescription(ModelMetadata):
         )
 
 
-def describe(spec: EncoderSpec) -> ModelMetadata:
-    return _EncoderDescription(
+def describe_encoder(encoder: VideoEncoder) -> ModelMetadata:
+    """Return the metadata for `Run`, which stores it with the weights so that `ssl_models.load` can rebuild them."""
+    return _EncoderMetadata(
         kind="video",
         method=METHOD,
         citation=_CITATION,
-        backbone=BackboneSpec(name=spec.encoder),
+        backbone=BackboneSpec(name=encoder.spec.encoder),
         prefix=None,
-        network=asdict(spec),
+        network=asdict(encoder.spec),
     )
 
 
 def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> VideoEncoder:
+    """Rebuild the encoder whose `tensors` and `description` were read from `file`, in evaluation mode."""
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # Loading must not use up the caller's random numbers.
             encoder = create_encoder(EncoderSpec(**description.network))
-        encoder.load_state_dict(with_prefix(tensors, _ENCODER))
+        encoder.load_state_dict(with_prefix(tensors, _ENCODER_PREFIX))
     except (RuntimeError, TypeError, KeyError) as error:
         raise UserError(f"{file} does not hold the video encoder that it describes: {error}") from None
     return encoder.eval()

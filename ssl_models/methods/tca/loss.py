@@ -1,4 +1,4 @@
-"""Contrastive losses over logits (B, 1 + K): each anchor's cosine with its positive, and then with the bank."""
+"""TCA's contrastive losses, over each anchor's cosine with its positive and with a bank of negatives."""
 
 from dataclasses import dataclass
 
@@ -21,23 +21,34 @@ class ContrastiveLoss:
     margin: float = 0.25
     gamma: float = 256
 
-    def __call__(self, cosines: Tensor, first_row: Tensor, left_out: Tensor | None = None) -> Tensor:
-        """The mean over rows. `first_row`, (B,), marks row 0 of the whole batch. `left_out` is (B, K)."""
+    def __call__(self, cosines: Tensor, is_first_row: Tensor, left_out: Tensor | None = None) -> Tensor:
+        """Return the scalar mean of the anchors' losses.
+
+        Args:
+            cosines: (B, 1 + K): each anchor's cosine with its positive, and then with the K negatives.
+            is_first_row: (B,), true for row 0 of the step's whole batch. Only "circle_reference" reads it.
+            left_out: (B, K), true for the negatives that do not count for an anchor.
+        """
         logits = cosines / self.temperature
-        positive, negatives = logits[:, :1], logits[:, 1:]
+        positive = logits[:, :1]
+        negatives = logits[:, 1:]
         if self.name == "circle_paper":
-            positive, negatives = self._as_positive(positive), self._as_negative(negatives)
+            positive = self._rescale_as_positive(positive)
+            negatives = self._rescale_as_negative(negatives)
         elif self.name == "circle_reference":
-            positive, negatives = (
-                torch.where(first_row[:, None], self._as_positive(x), self._as_negative(x))
-                for x in (positive, negatives)
-            )
+            positive = self._rescale_by_row(positive, is_first_row)
+            negatives = self._rescale_by_row(negatives, is_first_row)
         if left_out is not None:
             negatives = negatives.masked_fill(left_out, -torch.inf)
         return -torch.cat([positive, negatives], 1).log_softmax(1)[:, 0].mean()
 
-    def _as_positive(self, logits: Tensor) -> Tensor:
-        return self.gamma * (1 + self.margin - logits.detach()).clamp(min=0) * (logits - (1 - self.margin))
+    def _rescale_as_positive(self, logits: Tensor) -> Tensor:
+        weight = (1 + self.margin - logits.detach()).clamp(min=0)
+        return self.gamma * weight * (logits - (1 - self.margin))
 
-    def _as_negative(self, logits: Tensor) -> Tensor:
-        return self.gamma * (logits.detach() + self.margin).clamp(min=0) * (logits - self.margin)
+    def _rescale_as_negative(self, logits: Tensor) -> Tensor:
+        weight = (logits.detach() + self.margin).clamp(min=0)
+        return self.gamma * weight * (logits - self.margin)
+
+    def _rescale_by_row(self, logits: Tensor, is_first_row: Tensor) -> Tensor:
+        return torch.where(is_first_row[:, None], self._rescale_as_positive(logits), self._rescale_as_negative(logits))

@@ -1,4 +1,4 @@
-"""Whether an encoder, or a second store, fits the features at hand."""
+"""Checking that a stored encoder, or a second store, fits the features at hand."""
 
 from ssl_models.core.errors import UserError
 from ssl_models.methods.tca.encoders import VideoEncoder
@@ -22,7 +22,11 @@ def open_encoder(location: str, videos: Videos) -> VideoEncoder:
 
 
 def check_features(what: str, width: int, identity: str | None, videos: Videos) -> None:
-    """Features from another backbone or whitening would give wrong scores without any error."""
+    """Raise `UserError` unless the features of `videos` have this width and identity, which are those of `what`.
+
+    Features from another backbone or whitening would give wrong scores without any error. An identity that is not
+    known passes.
+    """
     if width != videos.width:
         raise UserError(f"{what} has frames of {width:,} values, and --data has {videos.width:,}.")
     if None in (identity, videos.identity) or identity == videos.identity or has_identity(videos.location, identity):

@@ -1,13 +1,25 @@
-"""The evaluations made during training, and what they say."""
+"""The evaluations made during TCA's training, and the verdict that they lead to."""
 
 from functools import cached_property
 
 from ssl_models.data.loading.loader import Loading
 from ssl_models.methods.tca.encoders import VideoEncoder
+from ssl_models.methods.tca.pairs.training_data import PairData
 from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Records, Scores, Verdict, changes, verdict_on
 from ssl_models.video.retrieval.embedding import VideoEmbedder
 from ssl_models.video.retrieval.protocols import Protocol
 from ssl_models.video.retrieval.scoring import score, score_each_query
+
+
+def build_monitor(encoder: VideoEncoder, data: PairData, loading: Loading) -> Monitor:
+    """Return the monitor for `Run.steps`, given `run.loading`.
+
+    It scores the encoder's mAP on `data.evaluation`, beside that of the plain features. Where no related videos lie
+    outside training, it gives no score.
+    """
+    if data.evaluation is None:
+        return NoScores()
+    return RetrievalMonitor(encoder, data.evaluation, loading)
 
 
 class RetrievalMonitor(Monitor):
@@ -16,61 +28,66 @@ class RetrievalMonitor(Monitor):
     best = HIGHEST_OVERALL_SCORE
 
     def __init__(self, encoder: VideoEncoder, protocol: Protocol, loading: Loading) -> None:
-        self._encoder, self._protocol, self._loading = encoder, protocol, loading
+        self._encoder = encoder
+        self._protocol = protocol
+        self._loading = loading
         self._records: Records = {}
-
-    @cached_property
-    def _plain(self) -> float:
-        scores = score(self._protocol, VideoEmbedder(None, self._loading.device), "cosine", self._loading.broken)
-        return scores[_first_map(scores)]
 
     def score(self) -> Scores:
         embedder = VideoEmbedder(self._encoder, self._loading.device, autocast=self._loading.autocast)
         scores, records = score_each_query(self._protocol, embedder, "cosine", self._loading.broken)
-        self._records = {"mAP": records[_first_map(scores)]} if records else {}
-        if "queries" not in scores:
-            return {**scores, "plain_mAP": self._plain}
-        name = _first_map(scores)
-        own = {f"mAP{end}": scores[name + end] for end in ("", "_error") if name + end in scores}
-        return {**own, **scores, "plain_mAP": self._plain, "overall": scores[name]}
+        self._records = {"mAP": records[_headline_name(scores)]} if records else {}
+        if "queries" not in scores:  # The vectors are not finite.
+            return {**scores, "plain_mAP": self._plain_map}
+        name = _headline_name(scores)
+        headline = {"mAP": scores[name]}
+        if f"{name}_error" in scores:
+            headline["mAP_error"] = scores[f"{name}_error"]
+        return {**headline, **scores, "plain_mAP": self._plain_map, "overall": scores[name]}
 
     def records(self) -> Records:
         return self._records
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores:
-        """Only the mean loss is logged."""
+        """Return no scores, so that only the epoch's mean loss is logged."""
         return {}
 
     def show(self, scores: Scores) -> str:
-        own = f"{scores['mAP']:.1f}%" if "mAP" in scores else "not finite"
-        return (
-            f"mAP {own}, against {scores['plain_mAP']:.1f}% for the plain features, on {scores['videos']:,.0f} videos"
-        )
+        trained = f"{scores['mAP']:.1f}%" if "mAP" in scores else "not finite"
+        plain = f"{scores['plain_mAP']:.1f}%"
+        return f"mAP {trained}, against {plain} for the plain features, on {scores['videos']:,.0f} videos"
 
     def judge(self, first: Scores, last: Scores) -> Verdict:
         if "mAP" not in last:
             return Verdict("collapsed", "Verdict: collapsed. The vectors are not finite. Lower --learning-rate.")
         verdict = verdict_on(changes(first, last, {"mAP": "mAP"}), "More pairs may help.")
         if verdict.word != "worse" and last["mAP"] <= last["plain_mAP"]:
-            rival = "The encoder ranks no better than the plain features, so search without it."
-            return Verdict("stalled", f"Verdict: stalled. {rival} More pairs may help.")
+            reason = "The encoder ranks no better than the plain features, so search without it."
+            return Verdict("stalled", f"Verdict: stalled. {reason} More pairs may help.")
         return verdict
+
+    @cached_property
+    def _plain_map(self) -> float:
+        """The mAP without any encoder, which training must beat."""
+        scores = score(self._protocol, VideoEmbedder(None, self._loading.device), "cosine", self._loading.broken)
+        return scores[_headline_name(scores)]
 
 
 class NoScores(Monitor):
-    """For a run that has only its training videos, whose scores would say nothing of others."""
+    """The monitor of a run that has only its training videos, whose scores would say nothing of others."""
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores:
-        """Only the mean loss is logged."""
+        """Return no scores, so that only the epoch's mean loss is logged."""
         return {}
 
     def show(self, scores: Scores) -> str:
         return "no score"
 
     def judge(self, first: Scores, last: Scores) -> Verdict:
-        """Asked only where the checkpoint of a resumed run holds scores."""
+        """Decline to judge. This is asked only where the checkpoint of a resumed run holds scores."""
         return Verdict("stalled", "Verdict: none can be given, as no related videos lie outside training.")
 
 
-def _first_map(scores: Scores) -> str:
+def _headline_name(scores: Scores) -> str:
+    """Return the name of the first mAP among `scores`."""
     return next(name for name in scores if name.endswith("mAP"))

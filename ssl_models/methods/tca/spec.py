@@ -1,9 +1,9 @@
-"""All that is needed to rebuild a video encoder. Stored with its weights."""
+"""The architecture of a video encoder, which is stored with its weights. This module imports no torch."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-USUAL: dict[str, dict[str, Any]] = {
+DEFAULT_SIZES: dict[str, dict[str, Any]] = {
     "transformer": {
         "layers": 1,
         "heads": 8,
@@ -29,10 +29,13 @@ USUAL: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
+    """All that is needed to rebuild an encoder. `VideoEncoderConfig` explains the sizes; one that it lacks is 0."""
+
     encoder: str
     frame_width: int
+    """The number of values in a frame's features."""
     features: str | None = None
-    """Tells apart stores whose features mean different things. None where it is not known."""
+    """The `identity` of the features that it takes, which tells stores apart. None where that is not known."""
     layers: int = 0
     heads: int = 0
     feedforward_width: int = 0
@@ -47,7 +50,7 @@ class EncoderSpec:
 
     @property
     def width(self) -> int:
-        """Of a video's vector."""
+        """The number of values in a video's vector."""
         return self.output_width or self.frame_width
 
     @property
@@ -57,6 +60,3 @@ class EncoderSpec:
 
 
 LossName = Literal["infonce", "circle_paper", "circle_reference"]
-
-
-Similarity = Literal["cosine", "chamfer", "symmetric_chamfer"]

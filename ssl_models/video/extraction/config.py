@@ -7,7 +7,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import flag, require_range
 
 DEFAULT_WEIGHTS = "resnet50.a1_in1k"
-OF_THE_FEATURES = ("weights", "backbone", "image_size", "pooling", "pca", "pca_components", "whiten")
+_DECIDED_BY_LIKE = ("weights", "backbone", "image_size", "pooling", "pca", "pca_components", "whiten")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +60,11 @@ class ExtractionConfig:
         require_range(self, "pca_components", "batch_size", low=1, high=8192)
         require_range(self, "copies", low=0, high=32)
         require_range(self, "num_workers", low=0, high=256)
-        given = [name for name in OF_THE_FEATURES if getattr(self, name) is not None]
+        given = [name for name in _DECIDED_BY_LIKE if getattr(self, name) is not None]
         if self.like is not None and given:
             raise UserError(f"--like decides {flag(given[0])}. Leave out one of the two.")
-        if self.whiten is False and ({"pca", "pca_components"} & {*given} or self.keep_whitening):
+        asks_for_whitening = self.pca is not None or self.pca_components is not None or self.keep_whitening
+        if self.whiten is False and asks_for_whitening:
             raise UserError("--pca, --pca-components and --keep-whitening have no effect with --no-whiten.")
         if self.backbone is not None and self.weights is None:
             raise UserError("--backbone names the architecture of --weights. Add them.")

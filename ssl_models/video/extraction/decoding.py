@@ -1,4 +1,4 @@
-"""From a video file to about one upright frame a second. PyAV is imported where it is used."""
+"""From a video file to its upright frames, in order or at given times. PyAV is imported where it is used."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -8,7 +8,6 @@ from itertools import chain, dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -19,45 +18,73 @@ from ssl_models.video.features.videos import BrokenVideo
 
 CONTAINERS = "mov,matroska,avi,flv,asf,mpeg,mpegts,mpegvideo,ogg,gif,h264,hevc,m4v,mxf,nut,rm,dv,ivf,yuv4mpegpipe"
 """A file's content decides its format, and only among these: FFmpeg's playlists would open other files and hosts."""
-MOST_SECONDS = 24 * 3600
-_LONGEST_SIDE = 8192
-_FALLBACK_RATE, _HIGHEST_RATE, _CROP_SHARE = 25, 144, 0.875
-_JOINABLE = ("mpeg", "mpegts", "ogg", "flv")
+_JOINABLE_CONTAINERS = ("mpeg", "mpegts", "ogg", "flv")
 """Containers whose files still play when they are joined end to end, though each part's clock starts anew."""
-_WORTH_A_SEEK = 10
-"""Seconds. A nearer frame is reached by decoding those in between."""
-_ROUNDING = 0.002
-"""Seconds by which a time may precede that of the frame that it means."""
+_MAX_HOURS = 24
+_LONGEST_SIDE = 8192
+_FALLBACK_RATE = 25
+_HIGHEST_RATE = 144
+"""Frames a second. A header that states more is not believed."""
+_CLOCK_RESET_SECONDS = 1
+"""A timestamp that falls back by more than this begins another recording."""
+_SEEK_SECONDS = 10
+"""A frame that is nearer than this is reached by decoding those in between."""
+_ROUNDING_SECONDS = 0.002
+"""By so much a time may precede that of the frame that it means."""
 
 
 class Frame(NamedTuple):
+    """A decoded frame. Converting it costs more than decoding, so that is done on request."""
+
     time: float
     """Seconds since the first frame."""
     is_kept: bool
+    """Whether it is one of the frames, about one a second, that a store holds."""
     pixels: Callable[[], Tensor]
-    """(3, H, W) uint8, upright. Converting costs more than decoding, so it is done on request."""
+    """Returns (3, H, W) uint8, upright."""
     thumbnail: Callable[[int], np.ndarray]
-    """All of the frame as a square of grey levels with that side, which is cheap to get."""
+    """Returns all of the frame as a square of grey levels with the given side, which is cheap to get."""
+
+
+@dataclass
+class Damage:
+    """What a video lost in decoding. As a string it says so, and is empty if nothing was lost."""
+
+    packets: int = 0
+    ends_early: bool = False
+
+    def __str__(self) -> str:
+        losses = []
+        if self.packets:
+            losses.append(f"{self.packets:,} of its frames cannot be decoded")
+        if self.ends_early:
+            losses.append("its end cannot be read")
+        return " and ".join(losses)
 
 
 class FrameSampler:
-    """The authors' rule: with r the rounded rate, keep frame 0 and each frame i with r dividing i + 1.
+    """The TCA authors' rule: with r the rounded rate, keep frame 0 and each frame i with r dividing i + 1.
 
     Where the rate varies, a frame's number comes from its time, so that the kept ones stay a second apart.
     """
 
     def __init__(self, rate: float | None) -> None:
-        self._is_timed = bool(rate and 0 < rate <= _HIGHEST_RATE)
-        self._rate = rate if rate and self._is_timed else _FALLBACK_RATE
-        self._every, self._due, self._count = max(1, round(self._rate)), 0, 0
+        self._is_rate_plausible = rate is not None and 0 < rate <= _HIGHEST_RATE
+        self._rate = rate if rate and self._is_rate_plausible else _FALLBACK_RATE
+        self._period = max(1, round(self._rate))
+        self._next_kept = 0
+        self._frames_seen = 0
 
     def __call__(self, time: float | None) -> tuple[float, bool]:
-        """For the next frame: its time, and whether to keep it."""
-        time = self._count / self._rate if time is None else time
-        number = round(time * self._rate) if self._is_timed else self._count
-        self._count += 1
-        if is_kept := number >= self._due:
-            self._due = ((number + 1) // self._every + 1) * self._every - 1
+        """Return the next frame's time, which is estimated if it has none, and whether to keep the frame."""
+        if time is None:
+            time = self._frames_seen / self._rate
+        number = round(time * self._rate) if self._is_rate_plausible else self._frames_seen
+        self._frames_seen += 1
+        is_kept = number >= self._next_kept
+        if is_kept:
+            periods_done = (number + 1) // self._period
+            self._next_kept = (periods_done + 1) * self._period - 1
         return time, is_kept
 
 
@@ -71,19 +98,7 @@ def open_video(file: str) -> Iterator[tuple[Any, Any]]:
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         with av.open(f"file:{file}", options={"format_whitelist": CONTAINERS}, **lenient) as container:
-            covers = av.stream.Disposition.attached_pic
-            stream = next((x for x in container.streams.video if not x.disposition & covers), None)
-            if stream is None or stream.codec_context is None:
-                raise BrokenVideo("it has no video track that can be decoded")
-            width, height = stream.codec_context.width, stream.codec_context.height
-            if width * height > _LONGEST_SIDE**2:
-                raise BrokenVideo(
-                    f"its frames have {width}x{height} pixels, and the limit is "
-                    f"{_LONGEST_SIDE}x{_LONGEST_SIDE}; shrink it"
-                )
-            stream.codec_context.options = {"max_pixels": str(_LONGEST_SIDE**2)}
-            stream.codec_context.thread_count = 1  # The workers fill the cores.
-            yield container, stream
+            yield container, _choose_stream(container)
     except (av.FFmpegError, OSError) as error:
         with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=FORMATS):
             raise BrokenVideo("it is a still image, and no video") from None
@@ -91,16 +106,83 @@ def open_video(file: str) -> Iterator[tuple[Any, Any]]:
         raise BrokenVideo(reason) from None
 
 
-@dataclass
-class Damage:
-    """What a video lost in decoding."""
+def duration(file: str) -> float:
+    """Return a video's seconds. They come from its packets, as a header may lack them; nothing is decoded."""
+    with open_video(file) as (container, stream):
+        return sum(_recording_lengths(container, stream))
 
-    packets: int = 0
-    ends_early: bool = False
 
-    def __str__(self) -> str:
-        parts = [f"{self.packets:,} of its frames cannot be decoded"] * bool(self.packets)
-        return " and ".join(parts + ["its end cannot be read"] * self.ends_early)
+def decode_frames(file: str, damage: Damage | None = None) -> Generator[Frame, None, None]:
+    """Yield every frame that can be decoded, and note the others in `damage`. Raises `BrokenVideo`."""
+    damage = damage or Damage()
+    with open_video(file) as (container, stream):
+        rate = stream.average_rate or stream.guessed_rate
+        sampler = FrameSampler(float(rate) if rate else None)
+        converter = _converter_for(stream)
+        origin = None
+        latest = None
+        for frame, timestamp in _decodable_frames(container, stream, damage):
+            time = None
+            if timestamp is not None:
+                if origin is None:
+                    origin = timestamp
+                elif latest and timestamp - origin < latest - _CLOCK_RESET_SECONDS:
+                    origin = timestamp - latest  # Joined recordings start their clock anew.
+                time = timestamp - origin
+            latest, is_kept = sampler(time)
+            if latest > _MAX_HOURS * 3600:
+                raise BrokenVideo(f"it is longer than {_MAX_HOURS} hours; cut it into parts")
+            yield _lazy_frame(frame, latest, is_kept, converter)
+        if latest is None:
+            raise BrokenVideo("it is damaged, and no frame can be decoded" if str(damage) else "it has no frames")
+
+
+def frames_at(file: str, times: Sequence[float]) -> list[Tensor]:
+    """Return the upright frames that are shown at some seconds since the first frame. Raises `BrokenVideo`."""
+    wanted = np.unique(times)
+    if not len(wanted):
+        return []
+    origin = _seekable_origin(file) if wanted[-1] > _SEEK_SECONDS else None
+    # The times of one run lie close enough to be reached without another seek.
+    runs = [wanted] if origin is None else np.split(wanted, np.flatnonzero(np.diff(wanted) > _SEEK_SECONDS) + 1)
+    pictures = {}
+    for run in runs:
+        with closing(_frames_from(file, run[0], origin)) as frames:
+            shown = next(frames)
+            following = next(frames, None)
+            for time in run:
+                while following is not None and following.time <= time + _ROUNDING_SECONDS:
+                    shown = following
+                    following = next(frames, None)
+                pictures[time] = shown.pixels()
+    return [pictures[time] for time in times]
+
+
+def _choose_stream(container: Any) -> Any:
+    """Return the first video stream that is no cover picture, set up for decoding."""
+    import av
+
+    cover = av.stream.Disposition.attached_pic
+    stream = next((stream for stream in container.streams.video if not stream.disposition & cover), None)
+    if stream is None or stream.codec_context is None:
+        raise BrokenVideo("it has no video track that can be decoded")
+    codec = stream.codec_context
+    if codec.width * codec.height > _LONGEST_SIDE**2:
+        raise BrokenVideo(
+            f"its frames have {codec.width}x{codec.height} pixels, and the limit is "
+            f"{_LONGEST_SIDE}x{_LONGEST_SIDE}; shrink it"
+        )
+    codec.options = {"max_pixels": str(_LONGEST_SIDE**2)}
+    codec.thread_count = 1  # The workers fill the cores.
+    return stream
+
+
+def _converter_for(stream: Any) -> Converter:
+    return Converter(float(stream.sample_aspect_ratio or 1))
+
+
+def _lazy_frame(frame: Any, time: float, is_kept: bool, converter: Converter) -> Frame:
+    return Frame(time, is_kept, partial(converter.pixels, frame), partial(converter.thumbnail, frame))
 
 
 def _packets(container: Any, stream: Any, damage: Damage) -> Iterator[Any]:
@@ -112,101 +194,59 @@ def _packets(container: Any, stream: Any, damage: Damage) -> Iterator[Any]:
         damage.ends_early = True
 
 
-def _sound_frames(container: Any, stream: Any, damage: Damage) -> Iterator[tuple[Any, float | None]]:
-    """With their times. An empty packet repeats the frame before it; given to the decoder, it would end the video."""
+def _decodable_frames(container: Any, stream: Any, damage: Damage) -> Iterator[tuple[Any, float | None]]:
+    """Yield PyAV's frames with their timestamps in seconds, and count in `damage` the packets that fail."""
     import av
 
     frame = None
-    for packet in chain(_packets(container, stream, damage), [None]):
+    for packet in chain(_packets(container, stream, damage), [None]):  # None drains the decoder.
         if packet is not None and not packet.size:
+            # An empty packet repeats the frame before it. Given to the decoder, it would end the video.
             if frame is not None and packet.pts is not None:
                 yield frame, float(packet.pts * stream.time_base)
             continue
         try:
             frames = stream.decode(packet)
         except av.FFmpegError:
-            frames, damage.packets = [], damage.packets + 1
+            damage.packets += 1
+            continue
         for frame in frames:
             yield frame, None if frame.pts is None else float(frame.pts * stream.time_base)
 
 
-def _recordings(container: Any, stream: Any) -> list[float]:
+def _recording_lengths(container: Any, stream: Any) -> list[float]:
     """Return the seconds of each part that has a clock of its own. A file that was not joined has one."""
-    parts: list[list[float]] = []
-    untimed = 0
+    starts: list[float] = []
+    ends: list[float] = []
+    untimed_packets = 0
     for packet in _packets(container, stream, Damage()):
         if not packet.size:
             continue
-        stamp = packet.pts if packet.dts is None else packet.dts
-        if stamp is None:
-            untimed += 1
+        ticks = packet.pts if packet.dts is None else packet.dts
+        if ticks is None:
+            untimed_packets += 1
             continue
-        time = float(stamp * stream.time_base)
-        if not parts or time < parts[-1][1] - 1:
-            parts.append([time, time])
-        parts[-1][1] = max(parts[-1][1], time)
-    return [last - first for first, last in parts] or [untimed / _FALLBACK_RATE]
-
-
-def duration(file: str) -> float:
-    """From the packets, as a header may lack it. Nothing is decoded."""
-    with open_video(file) as (container, stream):
-        return sum(_recordings(container, stream))
-
-
-def decode_frames(file: str, damage: Damage | None = None) -> Generator[Frame, None, None]:
-    """Every frame that can be decoded; the others are noted in `damage`. Raises `BrokenVideo`."""
-    damage = damage or Damage()
-    with open_video(file) as (container, stream):
-        rate = stream.average_rate or stream.guessed_rate
-        sampler = FrameSampler(float(rate) if rate else None)
-        converter = Converter(float(stream.sample_aspect_ratio or 1))
-        origin = None
-        latest = None
-        for frame, stamp in _sound_frames(container, stream, damage):
-            if stamp is not None and origin is None:
-                origin = stamp
-            elif stamp is not None and origin is not None and latest and stamp - origin < latest - 1:
-                origin = stamp - latest  # Joined recordings start their clock anew.
-            latest, is_kept = sampler(None if stamp is None or origin is None else stamp - origin)
-            if latest > MOST_SECONDS:
-                raise BrokenVideo(f"it is longer than {MOST_SECONDS // 3600} hours; cut it into parts")
-            yield Frame(latest, is_kept, partial(converter.pixels, frame), partial(converter.thumbnail, frame))
-        if latest is None:
-            raise BrokenVideo("it is damaged, and no frame can be decoded" if str(damage) else "it has no frames")
-
-
-def frames_at(file: str, times: Sequence[float]) -> list[Tensor]:
-    """Return the upright frames that are shown at some seconds since the first frame. Raises `BrokenVideo`."""
-    wanted = np.unique(times)
-    if not len(wanted):
-        return []
-    origin = _seekable_origin(file) if wanted[-1] > _WORTH_A_SEEK else None
-    runs = [wanted] if origin is None else np.split(wanted, np.flatnonzero(np.diff(wanted) > _WORTH_A_SEEK) + 1)
-    pictures = {}
-    for run in runs:
-        with closing(_frames_from(file, run[0], origin)) as frames:
-            shown = next(frames)
-            coming = next(frames, None)
-            for time in run:
-                while coming is not None and coming.time <= time + _ROUNDING:
-                    shown = coming
-                    coming = next(frames, None)
-                pictures[time] = shown.pixels()
-    return [pictures[time] for time in times]
+        time = float(ticks * stream.time_base)
+        if not ends or time < ends[-1] - _CLOCK_RESET_SECONDS:
+            starts.append(time)
+            ends.append(time)
+        ends[-1] = max(ends[-1], time)
+    if not starts:
+        return [untimed_packets / _FALLBACK_RATE]
+    return [end - start for start, end in zip(starts, ends, strict=True)]
 
 
 def _seekable_origin(file: str) -> float | None:
     """Return the timestamp of the first frame, or None if a timestamp does not tell where in the file a frame lies."""
     with open_video(file) as (container, stream):
-        if container.format.name in _JOINABLE and len(_recordings(container, stream)) > 1:
+        if container.format.name in _JOINABLE_CONTAINERS and len(_recording_lengths(container, stream)) > 1:
             return None
     with open_video(file) as (container, stream):
-        return next((stamp for _, stamp in _sound_frames(container, stream, Damage())), None)
+        return next((timestamp for _, timestamp in _decodable_frames(container, stream, Damage())), None)
 
 
 def _frames_from(file: str, time: float, origin: float | None) -> Generator[Frame, None, None]:
-    """The frames from `time` or earlier to the end.
+    """Yield the frames from `time` or earlier to the end. `origin` is from `_seekable_origin`.
 
     In a container without an index, such as MPEG-TS, a seek lands between keyframes, and the first whole frame then
     comes too late. So it is tried again from ever further back.
@@ -215,22 +255,16 @@ def _frames_from(file: str, time: float, origin: float | None) -> Generator[Fram
 
     # MPEG-PS stamps only some frames, and just after a seek FFmpeg can misplace the others.
     with open_video(file) as (container, _):
-        lead = _WORTH_A_SEEK if container.format.name == "mpeg" else 0
-    while origin is not None and time - lead > _WORTH_A_SEEK:
+        lead = _SEEK_SECONDS if container.format.name == "mpeg" else 0
+    while origin is not None and time - lead > _SEEK_SECONDS:
         with open_video(file) as (container, stream):
             try:
                 container.seek(int((origin + time - lead) / stream.time_base), stream=stream)
             except (av.FFmpegError, OSError):  # A raw stream cannot seek.
                 break
-            converter = Converter(float(stream.sample_aspect_ratio or 1))
-            decoded = dropwhile(lambda pair: not pair[0].key_frame, _sound_frames(container, stream, Damage()))
-            frames = (
-                Frame(stamp - origin, False, partial(converter.pixels, frame), partial(converter.thumbnail, frame))
-                for frame, stamp in decoded
-                if stamp is not None
-            )
+            frames = _frames_from_keyframe(container, stream, origin)
             first = next(frames, None)
-            if first is not None and first.time <= time + _ROUNDING:
+            if first is not None and first.time <= time + _ROUNDING_SECONDS:
                 yield first
                 yield from frames
                 return
@@ -238,11 +272,10 @@ def _frames_from(file: str, time: float, origin: float | None) -> Generator[Fram
     yield from decode_frames(file)
 
 
-def centre(pixels: Tensor, size: int) -> Tensor:
-    """(3, size, size). The resize is OpenCV's bicubic one, which is not antialiased, as in the authors' features."""
-    side = min(pixels.shape[1:])
-    top, left = ((length - side) // 2 for length in pixels.shape[1:])
-    scaled = round(size / _CROP_SHARE)
-    square = F.interpolate(pixels[None, :, top : top + side, left : left + side], scaled, mode="bicubic")[0]
-    margin = (scaled - size) // 2
-    return square[:, margin : margin + size, margin : margin + size]
+def _frames_from_keyframe(container: Any, stream: Any, origin: float) -> Iterator[Frame]:
+    """Yield the frames that have a timestamp, from the next keyframe on."""
+    converter = _converter_for(stream)
+    decoded = _decodable_frames(container, stream, Damage())
+    for frame, timestamp in dropwhile(lambda pair: not pair[0].key_frame, decoded):
+        if timestamp is not None:
+            yield _lazy_frame(frame, timestamp - origin, False, converter)

@@ -47,7 +47,7 @@ class Converter:
 
 
 def _convert(scaler: Any, frame: Any, **target: Any) -> np.ndarray:
-    """A colour matrix that the scaler refuses gives way to the nearest that it takes."""
+    """Return a frame in the `target` format. A colour matrix that the scaler refuses gives way to the nearest."""
     import av
 
     matrix = frame.colorspace
@@ -62,7 +62,7 @@ def _convert(scaler: Any, frame: Any, **target: Any) -> np.ndarray:
 
 
 def _rgb_from_ycgco(planes: np.ndarray) -> np.ndarray:
-    """(3, H, W) in the full range -> (H, W, 3)."""
+    """Return (H, W, 3) RGB for (3, H, W) YCgCo planes in the full range."""
     luma = planes[0].astype(np.int16)
     green, orange = planes[1:].astype(np.int16) - 128
     rgb = np.dstack([luma - green + orange, luma + green, luma - green - orange])
@@ -70,13 +70,20 @@ def _rgb_from_ycgco(planes: np.ndarray) -> np.ndarray:
 
 
 def _upright(pixels: np.ndarray, frame: Any) -> np.ndarray:
-    """By the whole display matrix, which may mirror too: the pixel at (x, y) is shown at (a x + c y, b x + d y)."""
+    """Turn and mirror `pixels` by the frame's display matrix, which shows (x, y) at (a x + c y, b x + d y)."""
     from av.sidedata.sidedata import SideDataContainer, Type
 
     # frame.side_data would form a cycle, and keep each frame until the next garbage collection.
     matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
     if matrix is not None:
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        pixels, down, across = (pixels.swapaxes(0, 1), b, c) if abs(b) > abs(a) else (pixels, d, a)
-        pixels = pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+        swaps_axes = abs(b) > abs(a)
+        if swaps_axes:
+            pixels = pixels.swapaxes(0, 1)
+        downwards = b if swaps_axes else d
+        rightwards = c if swaps_axes else a
+        if downwards < 0:
+            pixels = pixels[::-1]
+        if rightwards < 0:
+            pixels = pixels[:, ::-1]
     return np.ascontiguousarray(pixels)

@@ -1,4 +1,4 @@
-"""What `--data` may name for video retrieval."""
+"""Opening what `--data` may name for video retrieval: a store, an HDF5 file or the built-in demo."""
 
 from itertools import islice
 from pathlib import Path
@@ -7,14 +7,20 @@ import numpy as np
 import torch
 
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.methods.tca.config import DEMO_CLIPS
 from ssl_models.video.features.store import open_store
 from ssl_models.video.features.videos import Videos, VideosInMemory
 
-_GROUPS, _CLIPS, _SHOTS = 400, 4, 3
+DEMO_CLIPS = "builtin:clips"
+
+_DEMO_GROUPS = 400
+_CLIPS_PER_GROUP = 4
+_SHOTS_PER_GROUP = 3
+_FIRST_FILLER_DIGIT = 7
+_DEMO_NOISE = 0.02
 
 
 def open_videos(location: str, flag: str = "--data") -> Videos:
+    """Open the features at `location`. `flag` is the one that an error names."""
     path = Path(location).expanduser().absolute()
     if location == DEMO_CLIPS:
         return demo_clips()
@@ -32,16 +38,27 @@ def open_videos(location: str, flag: str = "--data") -> Videos:
 
 
 def demo_clips() -> VideosInMemory:
+    """Return made clips whose frames are the pixels of handwritten digits.
+
+    The clips of a group show two or three of its three shots, shuffled among filler frames that say nothing of the
+    group. An encoder gains over the plain features by learning to ignore the filler.
+    """
     from sklearn.datasets import load_digits
 
-    digits, random = load_digits(), np.random.default_rng(0)
+    digits = load_digits()
+    random = np.random.default_rng(0)
     pixels = digits.data - digits.data.mean(0)
     pixels /= np.linalg.norm(pixels, axis=1, keepdims=True)
-    content, filler = random.permutation(pixels[digits.target < 7]), pixels[digits.target >= 7]
+    is_filler = digits.target >= _FIRST_FILLER_DIGIT
+    fillers = pixels[is_filler]
+    all_shots = random.permutation(pixels[~is_filler])[: _DEMO_GROUPS * _SHOTS_PER_GROUP]
+
     clips = {}
-    for group, shots in enumerate(content[: _GROUPS * _SHOTS].reshape(_GROUPS, _SHOTS, -1)):
-        for clip in range(_CLIPS):
-            own = [*random.permutation(shots)[: random.integers(2, 4)], *random.choice(filler, random.integers(2, 6))]
-            frames = random.permutation(np.array(own)) + random.normal(0, 0.02, (len(own), pixels.shape[1]))
+    for group, shots in enumerate(all_shots.reshape(_DEMO_GROUPS, _SHOTS_PER_GROUP, -1)):
+        for clip in range(_CLIPS_PER_GROUP):
+            shown_shots = random.permutation(shots)[: random.integers(2, 4)]
+            shown_fillers = random.choice(fillers, random.integers(2, 6))
+            frames = random.permutation(np.array([*shown_shots, *shown_fillers]))
+            frames = frames + random.normal(0, _DEMO_NOISE, frames.shape)
             clips[f"group-{group:03}/clip-{clip}"] = torch.from_numpy(frames).float()
     return VideosInMemory(DEMO_CLIPS, clips)

@@ -1,4 +1,4 @@
-"""The videos that an encoder was trained on. No score of it comes from those."""
+"""The record of the videos that an encoder was trained on, so that none of its scores comes from those."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -14,22 +14,21 @@ from ssl_models.weights.folders import find_weights
 
 FORMAT_VERSION = 1
 FILE_NAME = "training_videos.json"
-_DEEPEST = 3
+_MAX_DEPTH = 3
 """A checkpoint's weights lie so many folders below their run's."""
 
 
 def write_seen(run_folder: Path, keys: Collection[str]) -> None:
-    """`keys` are from `Videos.content_key`."""
-    write_atomically(
-        run_folder / FILE_NAME, json.dumps({"format_version": FORMAT_VERSION, "keys": sorted(keys)}).encode()
-    )
+    """Record in a run's folder the videos that it trains on. `keys` are from `Videos.content_key`."""
+    record = {"format_version": FORMAT_VERSION, "keys": sorted(keys)}
+    write_atomically(run_folder / FILE_NAME, json.dumps(record).encode())
 
 
 def read_seen(weights: str | None) -> set[str]:
     """Return the keys of the videos that `--weights` were trained on. They are known only inside a run's folder."""
     if weights is None:
         return set()
-    for folder in find_weights(weights).absolute().parents[:_DEEPEST]:
+    for folder in find_weights(weights).absolute().parents[:_MAX_DEPTH]:
         file = folder / FILE_NAME
         if file.is_file():
             try:
@@ -43,7 +42,9 @@ def read_seen(weights: str | None) -> set[str]:
 
 def without_seen(protocol: Protocol, keys: Collection[str]) -> tuple[Protocol | None, int]:
     """Return `protocol` without the videos of these keys, and their number. It is None if no query keeps an answer."""
-    scored = np.union1d(protocol.queries, protocol.database) if keys else np.zeros(0, np.int64)
+    if not keys:
+        return protocol, 0
+    scored = np.union1d(protocol.queries, protocol.database)
     seen = np.array([index for index in scored.tolist() if protocol.videos.content_key(index) in keys], np.int64)
     if not len(seen):
         return protocol, 0

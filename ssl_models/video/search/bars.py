@@ -1,18 +1,21 @@
-"""The bars of one colour that fill a frame beside its picture."""
+"""Finding the bars of one colour that fill a frame beside its picture, as in a letterbox."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-_LEVELS = 6
-"""By which a line of the picture differs from a bar, on average."""
-_THINNEST = 0.03
-_LEAST_LEFT = 0.25
-"""Shares of the frame's side."""
+_PICTURE_LEVELS = 6
+"""A line of the picture differs from the bar's colour by more than this, on average."""
+_THINNEST_BAR_SHARE = 0.03
+_SMALLEST_PICTURE_SHARE = 0.25
+"""Both are shares of the frame's side."""
+_SAMPLES_PER_LINE = 64
+_CENTRING_TOLERANCE = 2
+"""The two bars of a centred picture differ by at most so many lines."""
 
 
 class Bars(NamedTuple):
-    """Their thicknesses in pixels."""
+    """The thickness of the bar on each side, in pixels."""
 
     top: int = 0
     bottom: int = 0
@@ -20,30 +23,35 @@ class Bars(NamedTuple):
     right: int = 0
 
     def cut_from(self, pixels: Tensor) -> Tensor:
+        """Return a (3, H, W) frame without these bars."""
         _, height, width = pixels.shape
         return pixels[:, self.top : height - self.bottom, self.left : width - self.right]
 
 
 def without_bars(pixels: Tensor) -> Tensor:
-    """(3, H, W) less the lines of one colour that lie on both sides of it."""
+    """Return a (3, H, W) frame without the lines of one colour that lie on opposite sides of it."""
     return bars_of(pixels).cut_from(pixels)
 
 
 def bars_of(pixels: Tensor) -> Bars:
-    """For (3, H, W)."""
-    top, bottom = _pair_of_bars(pixels, 1)
-    return Bars(top, bottom, *_pair_of_bars(Bars(top, bottom).cut_from(pixels), 2))
+    """Return the bars of a (3, H, W) frame."""
+    top, bottom = _opposite_bars(pixels.movedim(1, 0))
+    left, right = _opposite_bars(Bars(top, bottom).cut_from(pixels).movedim(2, 0))
+    return Bars(top, bottom, left, right)
 
 
-def _pair_of_bars(pixels: Tensor, axis: int) -> tuple[int, int]:
-    """A centred picture's bars differ by two lines at most. Any more on one side are a dark part of the picture."""
-    lines = pixels.movedim(axis, 0)[:, :, :: max(1, pixels.shape[3 - axis] // 64)].float()
-    is_picture = (lines - lines[0].mean(1, keepdim=True)).abs().mean((1, 2)) > _LEVELS
+def _opposite_bars(lines: Tensor) -> tuple[int, int]:
+    """Return how many of the first and of the last (lines, 3, length) pixels are bars."""
+    lines = lines[:, :, :: max(1, lines.shape[2] // _SAMPLES_PER_LINE)].float()
+    bar_colour = lines[0].mean(1, keepdim=True)
+    is_picture = (lines - bar_colour).abs().mean((1, 2)) > _PICTURE_LEVELS
     if not is_picture.any():
         return 0, 0
     first, last = is_picture.nonzero()[[0, -1], 0].tolist()
     bars = first, len(lines) - 1 - last
     thinner = min(bars)
-    if thinner < _THINNEST * len(lines) or len(lines) - 2 * thinner < _LEAST_LEFT * len(lines):
+    if thinner < _THINNEST_BAR_SHARE * len(lines) or len(lines) - 2 * thinner < _SMALLEST_PICTURE_SHARE * len(lines):
         return 0, 0
-    return bars if max(bars) - thinner <= 2 else (thinner, thinner)
+    if max(bars) - thinner > _CENTRING_TOLERANCE:
+        return thinner, thinner  # The rest of the thicker one is a dark part of the picture.
+    return bars

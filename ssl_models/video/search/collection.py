@@ -7,177 +7,204 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.core.errors import check_format_version
-from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Rows
 from ssl_models.data.loading.broken import BrokenFiles
-from ssl_models.video.extraction.collection import stamp_of
 from ssl_models.video.extraction.extractor import Extractor
-from ssl_models.video.features.store import BACKBONE_FILE, FORMAT_VERSION, StoreRecord
+from ssl_models.video.extraction.files import stamp_of
+from ssl_models.video.features.store import BACKBONE_FILE, StoreRecord
 from ssl_models.video.features.videos import BrokenVideo, Videos
 from ssl_models.video.retrieval.embedding import VideoEmbedder
 from ssl_models.video.retrieval.index import EmbeddingIndex, Made, index_folder, kept_for_each
-from ssl_models.video.search.cards import draw_cards
+from ssl_models.video.search.blank_frames import Background, draw_cards
 from ssl_models.video.search.queries import Query, distinct_times
-from ssl_models.video.search.sketches import WINDOW, Sketches, projection, sketch_query, sketch_stored
-from ssl_models.weights.files import read_metadata, read_weights
+from ssl_models.video.search.sketches import WINDOW, Sketches, random_projection, sketch_query, sketch_stored
 
-_SAMPLED_VIDEOS, _SAMPLED_FRAMES = 128, 8
-_BLANK = 0.7
-"""The cosine with a drawn card from which a frame is one. Title cards reach 0.8, and dark scenes 0.6."""
+_BACKGROUND_VIDEOS = 128
+_BACKGROUND_FRAMES_PER_VIDEO = 8
+_CACHED_VIDEOS = 64
 
 
 class Frames(NamedTuple):
+    """A stored video as a search compares it, without repeated frames."""
+
     rows: Tensor
     """(T, D), of unit length; zero where the frame is blank."""
     times: np.ndarray
+    """(T,) seconds."""
 
 
 class Collection:
-    """What it computes is kept in the store's index, so a store needs no new extraction for it."""
+    """Videos that are ready to be searched.
+
+    Opening one sketches the videos that are new. What it computes is kept in the store's index, so a store needs no
+    new extraction for it.
+
+    Attributes:
+        videos: All stored videos, altered copies and broken ones included.
+        indices: Those of them that can be found, rising.
+        frames: Returns the `Frames` of one of `indices`. The latest few are cached.
+        record: The store's record, or None where the features came without their backbone.
+        folder: Where the sketches and the calibration are kept.
+        projection: The matrix that turns frames into sketches.
+    """
 
     def __init__(self, videos: Videos, embedder: VideoEmbedder) -> None:
-        self.videos, self.embedder, self.device = videos, embedder, embedder.device
-        self._embedder = (
-            embedder if embedder.encoder and embedder.encoder.spec.keeps_time else VideoEmbedder(None, self.device)
+        self.videos = videos
+        self.embedder = embedder
+        self.device = embedder.device
+        # A VLAD's rows have no time, so with one the plain frames are compared.
+        frame_embedder = embedder if embedder.encodes_frames else VideoEmbedder(None, self.device)
+        self._encoded_videos = EmbeddingIndex(videos, embedder) if embedder.encodes_frames else None
+        self.folder = index_folder(videos, frame_embedder) / "copies"
+        store = Path(videos.location)
+        self.record = StoreRecord.read(store) if (store / BACKBONE_FILE).is_file() else None
+
+        self._background = self._open_background()
+        self._is_centred = bool(self._background.centre.any())
+        self.projection = random_projection(self._background.cards.shape[1]).to(self.device)
+        self._stored_sketches, self.indices, self._sketch_indices = kept_for_each(
+            self.folder, videos, "Indexing", self._sketch
         )
-        self._index = EmbeddingIndex(videos, embedder) if self._embedder.encoder else None
-        self.folder = index_folder(videos, self._embedder) / "copies"
-        self.record = (
-            StoreRecord.read(Path(videos.location)) if Path(videos.location, BACKBONE_FILE).is_file() else None
-        )
-        self._cards, self._centre, self._blank = self._background()
-        self._is_centred = bool(self._centre.any())
-        self.signs = projection(self._cards.shape[1]).to(self.device)
-        self._kept, self.indices, self._places = kept_for_each(self.folder, videos, "Indexing", self._sketch)
-        self.frames = lru_cache(64)(self._frames)
+        self.frames = lru_cache(_CACHED_VIDEOS)(self._read_frames)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     @cached_property
     def extractor(self) -> Extractor:
+        """The store's backbone and whitening, loaded on first use."""
         return Extractor.of_store(Path(self.videos.location))
 
-    def _stored(self, index: int) -> Tensor:
-        return (self._index or self.videos).frames(index).to(self.device, torch.float32)
-
-    def _encoded(self, frames: Tensor) -> Tensor:
-        return self._embedder([frames]).rows.float() if self._index else frames.to(self.device, torch.float32)
-
-    def _background(self) -> tuple[Tensor, Tensor, float]:
-        """The drawn cards, what all frames share, and the cosine of a blank frame. The first search fixes them."""
-        if not (file := self.folder / "background.safetensors").is_file():
-            tensors = {name: x.cpu().contiguous() for name, x in self._find_background().items()}
-            write_atomically(file, safetensors.torch.save(tensors, {"format_version": str(FORMAT_VERSION)}))
-        check_format_version(read_metadata(file).get("format_version"), FORMAT_VERSION, file)
-        found = read_weights(file)[0]
-        return found["cards"].to(self.device), found["centre"].to(self.device), float(found["blank"])
-
-    def _find_background(self) -> dict[str, Tensor]:
-        usable = self._index.indices if self._index else self.videos.without_copies()
-        sample = [self._stored(x) for x in usable[:: len(usable) // _SAMPLED_VIDEOS + 1].tolist() if self._is_usable(x)]
-        sample = [F.normalize(x[:: len(x) // _SAMPLED_FRAMES + 1]) for x in sample]
-        width = sample[0].shape[1] if sample else self.videos.width
-        cards, centre = torch.zeros(1, width, device=self.device), torch.zeros(width, device=self.device)
-        if self.record is None or not sample:
-            return {"cards": cards, "centre": centre, "blank": torch.tensor(_BLANK)}
-        features, whitening = self.extractor.features.to(self.device), self.extractor.whitening
-        drawn = features(draw_cards(features.size).to(self.device))
-        cards = F.normalize(torch.cat([self._encoded(x[None]) for x in (whitening(drawn) if whitening else drawn)]))
-        if whitening is None:  # Otherwise all frames would be alike.
-            centre = torch.stack([x.mean(0) for x in (*sample, cards)]).mean(0)
-        cards = F.normalize(cards - centre)
-        # With weak features, or in a collection of slides, most frames are like the cards.
-        usual = (F.normalize(torch.cat(sample) - centre) @ cards.T).amax(1).quantile(0.4)
-        return {"cards": cards, "centre": centre, "blank": ((1 + usual) / 2).clamp(_BLANK, 0.98)}
-
-    def _is_usable(self, index: int) -> bool:
-        try:
-            return len(self.videos.checked(index)) > 0
-        except BrokenVideo:
-            return False
-
-    def _unit(self, frames: Tensor) -> Tensor:
-        rows = F.normalize(frames, dim=-1)
-        return F.normalize(rows.sub_(self._centre), dim=-1) if self._is_centred else rows
-
-    def blankness(self, rows: Tensor) -> Tensor:
-        """Each unit row's highest cosine with a card."""
-        return (rows @ self._cards.T).amax(-1)
-
-    def _informative(self, frames: Tensor) -> Tensor:
-        rows = self._unit(frames)
-        return rows.index_fill_(0, (self.blankness(rows) >= self._blank).nonzero()[:, 0], 0)
-
-    def _frames(self, index: int) -> Frames:
-        times = self.videos.times(index)
-        kept = distinct_times(times)
-        return Frames(self._informative(self._stored(index)[kept]), times.numpy()[kept].astype(np.float64))
-
-    def rows_of(self, indices: Rows) -> Tensor:
-        """Those of several videos, end to end, with any repeated frames."""
-        return self._informative(
-            torch.cat([(self._index or self.videos).frames(x) for x in indices.tolist()]).to(self.device).float()
-        )
-
-    def prepared(self, query: Query) -> Query:
-        """A query with the store's features, as unit rows that are zero where it is blank."""
-        views = self._unit(torch.stack([self._encoded(view) for view in query.views]))
-        is_informative = self.blankness(views[0]) < self._blank
-        turned = tuple(map(self.prepared, query.turned))
-        return Query(views * is_informative[:, None], query.times, query.edges, turned)
+    @cached_property
+    def sketches(self) -> Sketches:
+        """The sketches of all videos, loaded on first use. Their videos are positions in `indices`."""
+        stored = self._stored_sketches
+        return Sketches(stored.all_frames(self._sketch_indices), stored.lengths[self._sketch_indices], self.device)
 
     def file(self, index: int) -> Path | None:
         """Return a video's file, if the store knows it and it is still there."""
         return self.record.file_of(self.videos.ids[index]) if self.record else None
 
     def unchanged_file(self, index: int) -> Path | None:
-        """As `file`, and None for one whose size or ends have changed since its extraction."""
+        """Return a video's file, if it is still there and its size and ends are as at its extraction."""
         file = self.file(index)
         return file if file is not None and self.videos.stamps[index].startswith(stamp_of(file)) else None
 
+    def rows_of(self, indices: Rows) -> Tensor:
+        """Return the unit rows of several videos, end to end. Unlike `frames`, it keeps repeated frames."""
+        source = self._encoded_videos or self.videos
+        frames = torch.cat([source.frames(index) for index in indices.tolist()])
+        return self._unit_or_blank(frames.to(self.device).float())
+
+    def blankness(self, rows: Tensor) -> Tensor:
+        """Return each unit row's highest cosine with a drawn card."""
+        return (rows @ self._background.cards.T).amax(-1)
+
+    def prepared(self, query: Query) -> Query:
+        """Turn a query with the store's kind of features into unit rows, which are zero where it is blank."""
+        views = self._unit(torch.stack([self._encode(view) for view in query.views]))
+        is_informative = self.blankness(views[0]) < self._background.blank_cosine
+        turned = tuple(map(self.prepared, query.turned))
+        return Query(views * is_informative[:, None], query.times, query.edges, turned)
+
     def as_query(self, index: int) -> Query:
-        """A stored video, prepared."""
+        """Return a stored video as a prepared query."""
         rows, times = self.frames(index)
         return Query.of_stored(rows, torch.from_numpy(times))
+
+    def shortlist(self, query: Query, count: int) -> Rows:
+        """Return the `count` or fewer of `indices` that are likeliest to share a stretch with a prepared query."""
+        return self.shortlists(replace(query, turned=()), count, turned_count=0, copies=0)[0]
+
+    def shortlists(self, query: Query, count: int, turned_count: int, copies: int) -> list[Rows]:
+        """Return a rising shortlist for a prepared query, and then one of `turned_count` for each of its turns.
+
+        Each has room for so many `copies` of one video.
+        """
+        counts = [count] + [turned_count] * len(query.turned)
+        if len(self) <= min(counts):
+            return [self.indices for _ in counts]
+        window_sets = [sketch_query(query.views.sum(0), query.times, self.projection)]
+        for turn in query.turned:
+            # The windows of a turn do not overlap, so that the three cost no more than the upright query.
+            window_sets.append(sketch_query(turn.views[0], turn.times, self.projection)[::WINDOW])
+        without_blank_windows = [windows[windows.any(1)] for windows in window_sets]
+
+        shortlists = []
+        for merits, limit in zip(self.sketches.merits(without_blank_windows, copies), counts, strict=True):
+            candidates = int(merits.isfinite().sum())
+            if len(self) <= limit or not candidates:
+                shortlists.append(self.indices[:limit])
+            else:
+                best = merits.topk(min(limit, candidates)).indices.numpy()
+                shortlists.append(self.indices[np.sort(best)])
+        return shortlists
+
+    def _stored_frames(self, index: int) -> Tensor:
+        """Return a video's frames on the device, as the encoder gives them if there is one."""
+        return (self._encoded_videos or self.videos).frames(index).to(self.device, torch.float32)
+
+    def _encode(self, frames: Tensor) -> Tensor:
+        """Return for (T, C) features what `_stored_frames` would."""
+        if self._encoded_videos:
+            return self.embedder([frames]).rows.float()
+        return frames.to(self.device, torch.float32)
+
+    def _unit(self, frames: Tensor) -> Tensor:
+        rows = F.normalize(frames, dim=-1)
+        return F.normalize(rows.sub_(self._background.centre), dim=-1) if self._is_centred else rows
+
+    def _unit_or_blank(self, frames: Tensor) -> Tensor:
+        """Return unit rows, which are zero where the frame is blank."""
+        rows = self._unit(frames)
+        is_blank = self.blankness(rows) >= self._background.blank_cosine
+        return rows.index_fill_(0, is_blank.nonzero()[:, 0], 0)
+
+    def _read_frames(self, index: int) -> Frames:
+        times = self.videos.times(index)
+        distinct = distinct_times(times)
+        rows = self._unit_or_blank(self._stored_frames(index)[distinct])
+        return Frames(rows, times.numpy()[distinct].astype(np.float64))
 
     def _sketch(self, missing: Rows, broken: BrokenFiles) -> Iterator[Made]:
         for index in missing.tolist():
             try:
                 self.videos.checked(index)
-                yield index, sketch_stored(self._informative(self._stored(index)), self.signs), None
+                yield index, sketch_stored(self._unit_or_blank(self._stored_frames(index)), self.projection), None
             except BrokenVideo as error:
                 broken.note({self.videos.name(index): str(error)})
 
-    @cached_property
-    def sketches(self) -> Sketches:
-        """Their videos are places in `indices`."""
-        return Sketches(self._kept.all_frames(self._places), self._kept.lengths[self._places], self.device)
+    def _open_background(self) -> Background:
+        """Return the kept background. The first search fixes it, as the stored sketches depend on it."""
+        file = self.folder / "background.safetensors"
+        if not file.is_file():
+            self._fit_background().write(file)
+        return Background.read(file, self.device)
 
-    def shortlist(self, query: Query, count: int) -> Rows:
-        """Return up to `count` of `indices`, rising, for a prepared query."""
-        return self.shortlists(replace(query, turned=()), count, 0, 0)[0]
+    def _fit_background(self) -> Background:
+        indices = self._encoded_videos.indices if self._encoded_videos else self.videos.without_copies()
+        samples = []
+        for index in filter(self._is_usable, indices[:: len(indices) // _BACKGROUND_VIDEOS + 1].tolist()):
+            frames = self._stored_frames(index)
+            samples.append(F.normalize(frames[:: len(frames) // _BACKGROUND_FRAMES_PER_VIDEO + 1]))
+        if self.record is None or not samples:
+            return Background.unknown(samples[0].shape[1] if samples else self.videos.width)
 
-    def shortlists(self, query: Query, count: int, turned_count: int, alike: int) -> list[Rows]:
-        """As `shortlist`, for the query and then for each of its turns. There is room for `alike` copies of a video."""
-        counts = [count, *(turned_count for _ in query.turned)]
-        if len(self) <= min(counts):
-            return [self.indices for _ in counts]
-        windows = [sketch_query(query.views.sum(0), query.times, self.signs)]
-        # The windows of a turn do not overlap, so that the three cost no more than the upright query.
-        windows += [sketch_query(turn.views[0], turn.times, self.signs)[::WINDOW] for turn in query.turned]
-        all_merits = self.sketches.merits([part[part.any(1)] for part in windows], alike)
-        lists = []
-        for merits, most in zip(all_merits, counts, strict=True):
-            likely = int(merits.isfinite().sum())
-            if len(self) <= most or not likely:
-                lists.append(self.indices[:most])
-            else:
-                lists.append(self.indices[np.sort(merits.topk(min(most, likely)).indices.numpy())])
-        return lists
+        features = self.extractor.features.to(self.device)
+        whitening = self.extractor.whitening
+        cards = features(draw_cards(features.size).to(self.device))
+        if whitening is not None:
+            cards = whitening(cards)
+        cards = F.normalize(torch.cat([self._encode(card[None]) for card in cards]))  # Each is a video of one frame.
+        return Background.fit(cards, samples, is_whitened=whitening is not None)
+
+    def _is_usable(self, index: int) -> bool:
+        try:
+            self.videos.checked(index)
+        except BrokenVideo:
+            return False
+        return True

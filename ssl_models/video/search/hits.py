@@ -1,23 +1,17 @@
-"""A query's hits, each with its decision and its spans."""
+"""The search itself: a prepared query's hits, each with its decision and its spans."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ssl_models.data.images import Rows
-from ssl_models.methods.tca.matching import open_encoder
-from ssl_models.training.installation import has_usable_gpu
-from ssl_models.video.features.sources import open_videos
-from ssl_models.video.retrieval.embedding import VideoEmbedder
-from ssl_models.video.retrieval.index import stored_query
-from ssl_models.video.search.alignment import MOST_SPANS, Span, find_spans, joined_spans
+from ssl_models.video.search.alignment import MAX_SPANS, Span, find_spans, join_spans
 from ssl_models.video.search.collection import Collection
+from ssl_models.video.search.opening import open_collection, search_device  # noqa: F401 MOVED
 from ssl_models.video.search.pieces import cut_into_pieces
-from ssl_models.video.search.queries import Query, read_file, read_turned
+from ssl_models.video.search.queries import Query
 from ssl_models.video.search.scores import Comparison, compare
 
 SHORTLIST = 500
@@ -25,24 +19,32 @@ _TURNED_SHORTLIST = 64
 _TURNED_MARGIN = 1.15
 """The turns are three more chances of a false alarm, so they must pass the threshold, and any upright score, by
 this factor."""
-_TURNED_SECONDS = 30
-"""So much of a stored video is read again from its file, to be turned."""
+_SPAN_SHARE_OF_THRESHOLD = 0.8
+"""The frames of a match's spans exceed this share of the threshold, and half of the match's score."""
+_NEAR_MISS_SLACK = 0.1
+"""The frames of the one span of any other hit lie less than this below its score."""
 
 
 @dataclass(frozen=True)
 class Hit:
+    """A stored video that resembles the query. Its fields are those of the JSON report."""
+
     video: str
     score: float
     video_span: tuple[float, float]
-    """Seconds."""
+    """The seconds of the best shared stretch in the stored video."""
     query_span: tuple[float, float]
+    """Its seconds in the query."""
     match: bool
+    """Whether the video is judged to share a stretch with the query."""
     spans: tuple[Span, ...]
-    """Of a match, in the query's order."""
+    """All shared stretches of a match, in the query's order."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The result of one query."""
+
     hits: list[Hit]
     matches: list[str]
     """All the compared videos that match, the best first, whether or not they are among the hits."""
@@ -52,37 +54,17 @@ class Answer:
     """Whether none of its frames counts."""
 
 
-class _Scored(NamedTuple):
+class _Candidate(NamedTuple):
+    """A compared video."""
+
     score: float
     comparison: Comparison
-    at: int
-    """The video's place in that comparison."""
+    column: int
+    """The video's position in that comparison."""
 
-
-def search_device() -> torch.device:
-    torch.backends.cudnn.allow_tf32 = False  # As in extraction.
-    return torch.device("cuda" if has_usable_gpu() else "cpu")
-
-
-def open_collection(location: str, weights: str | None = None) -> Collection:
-    videos, device = open_videos(location), search_device()
-    encoder = None if weights is None else open_encoder(weights, videos).to(device)
-    return Collection(videos, VideoEmbedder(encoder, device))
-
-
-def open_query(name: str, collection: Collection) -> tuple[Query, int | None]:
-    """Prepared, and with its index if it is a stored video."""
-    index = stored_query(name, collection.videos)
-    if index is None:
-        query = read_file(Path(name).expanduser(), collection.extractor.features, collection.device)
-        return collection.prepared(query.whitened(collection.extractor.whitening)), None
-    query = collection.as_query(index)
-    file = collection.unchanged_file(index)
-    if file is None:
-        return query, index
-    extractor = collection.extractor
-    turned = read_turned(file, query.middle(_TURNED_SECONDS), extractor.features, collection.device)
-    return replace(query, turned=tuple(collection.prepared(x.whitened(extractor.whitening)) for x in turned)), index
+    @property
+    def video(self) -> int:
+        return int(self.comparison.videos[self.column])
 
 
 def search(
@@ -94,76 +76,93 @@ def search(
     skipped: int | None = None,
     ranking: Mapping[int, float] | None = None,
 ) -> Answer:
-    """Return the videos that share the best stretches with a prepared query.
+    """Return the videos that share the best stretches with a query.
 
-    `skipped` is the query itself, if it is one of the videos. A `ranking` names the hits and their scores in place of
-    that, and only their decisions and spans are found here.
+    Args:
+        collection: The videos to search.
+        query: As `Collection.prepared` gives it.
+        threshold: The score that a match must exceed.
+        top: How many hits to return.
+        shortlist: How many of the likeliest videos are compared frame by frame.
+        skipped: The query itself, if it is one of the videos.
+        ranking: Names the hits and the scores to show. Only their decisions and spans are then found here.
     """
     seconds = float(query.edges[-1])
-    wanted = max(top, shortlist) + (skipped is not None)
-    turned_wanted = min(wanted, max(top + 1, _TURNED_SHORTLIST))
-    likely, *likely_if_turned = collection.shortlists(query, wanted, turned_wanted, top)
-    videos = np.union1d(likely, np.array(list(ranking or ()), np.int64))
+    count = max(top, shortlist)
+    if skipped is not None:
+        count += 1
+    turned_count = min(count, max(top + 1, _TURNED_SHORTLIST))
+    upright_shortlist, *turned_shortlists = collection.shortlists(query, count, turned_count, copies=top)
+    videos = np.union1d(upright_shortlist, np.array(list(ranking or ()), np.int64))
     videos = videos[videos != skipped]
     if not len(videos):
-        return Answer([], [], seconds, False)
+        return Answer([], [], seconds, is_blank=False)
+
     upright = compare(collection, query, videos)
-    scored = _scored(upright)
-    for turned, others in zip(query.turned, likely_if_turned, strict=True):
-        scored |= _better_matches(collection, turned, others[others != skipped], scored, threshold)
+    candidates = _candidates_of(upright)
+    for turn, others in zip(query.turned, turned_shortlists, strict=True):
+        candidates |= _better_matches(collection, turn, others[others != skipped], candidates, threshold)
 
-    order = sorted(scored, key=lambda index: (-scored[index].score, index))
-    matches = [collection.videos.ids[index] for index in order if scored[index].score > threshold]
+    best_first = sorted(candidates, key=lambda index: (-candidates[index].score, index))
+    matches = [collection.videos.ids[index] for index in best_first if candidates[index].score > threshold]
     if ranking is None:
-        ranking = {index: scored[index].score for index in order[:top]}
-    hits = [_hit(collection, scored[index], score, threshold) for index, score in ranking.items()]
-    return Answer(hits, matches, seconds, not matches and not upright.counts.any())
+        ranking = {index: candidates[index].score for index in best_first[:top]}
+    hits = [_make_hit(collection, candidates[index], score, threshold) for index, score in ranking.items()]
+    return Answer(hits, matches, seconds, is_blank=not matches and not upright.counts.any())
 
 
-def _scored(comparison: Comparison) -> dict[int, _Scored]:
-    pairs = zip(comparison.videos.tolist(), comparison.scores().tolist(), strict=True)
-    return {index: _Scored(score, comparison, at) for at, (index, score) in enumerate(pairs)}
+def _candidates_of(comparison: Comparison) -> dict[int, _Candidate]:
+    scored_videos = zip(comparison.videos.tolist(), comparison.scores().tolist(), strict=True)
+    return {index: _Candidate(score, comparison, column) for column, (index, score) in enumerate(scored_videos)}
 
 
 def _better_matches(
-    collection: Collection, query: Query, videos: Rows, earlier: Mapping[int, _Scored], threshold: float
-) -> dict[int, _Scored]:
-    """Return those of `videos` that match `query`, with a clearly higher score than they had."""
+    collection: Collection, query: Query, videos: Rows, earlier: Mapping[int, _Candidate], threshold: float
+) -> dict[int, _Candidate]:
+    """Return those of `videos` that match a turned `query`, with a clearly higher score than they had."""
     if not len(videos):
         return {}
-    return {
-        index: scored
-        for index, scored in _scored(compare(collection, query, videos)).items()
-        if scored.score > _TURNED_MARGIN * max(threshold, earlier[index].score if index in earlier else 0)
-    }
+    better = {}
+    for index, candidate in _candidates_of(compare(collection, query, videos)).items():
+        earlier_score = earlier[index].score if index in earlier else 0
+        if candidate.score > _TURNED_MARGIN * max(threshold, earlier_score):
+            better[index] = candidate
+    return better
 
 
-def _hit(collection: Collection, scored: _Scored, shown_score: float, threshold: float) -> Hit:
-    score, comparison, at = scored
-    is_match = score > threshold
+def _make_hit(collection: Collection, candidate: _Candidate, shown_score: float, threshold: float) -> Hit:
+    is_match = candidate.score > threshold
     if is_match:
-        spans = _spans(collection, comparison, at, max(0.8 * threshold, score / 2), MOST_SPANS)
+        level = max(_SPAN_SHARE_OF_THRESHOLD * threshold, candidate.score / 2)
+        spans = _shared_spans(collection, candidate, level, MAX_SPANS)
     else:
-        spans = _spans(collection, comparison, at, score - 0.1, 1)
-    best = spans[0] if spans else Span((0, 0), (0, 0), score)
-    name = collection.videos.ids[comparison.videos[at]]
-    listed = tuple(sorted(spans)) if is_match else ()
-    return Hit(name, round(shown_score, 6), best.video_span, best.query_span, is_match, listed)
+        spans = _shared_spans(collection, candidate, candidate.score - _NEAR_MISS_SLACK, limit=1)
+    best = spans[0] if spans else Span((0, 0), (0, 0), candidate.score)
+    return Hit(
+        video=collection.videos.ids[candidate.video],
+        score=round(shown_score, 6),
+        video_span=best.video_span,
+        query_span=best.query_span,
+        match=is_match,
+        spans=tuple(sorted(spans)) if is_match else (),
+    )
 
 
-def _spans(collection: Collection, comparison: Comparison, at: int, level: float, most: int) -> list[Span]:
-    """Return the stretches that the query shares with `comparison.videos[at]`, the best first."""
-    rows, times = collection.frames(int(comparison.videos[at]))
-    best = comparison.best[:, at]
-    parts = comparison.pieces.get(at) or list(cut_into_pieces(comparison.query, rows, collection.signs))
-    promising = [piece for piece in parts if best[piece.frames].max() > level]
-    if most == 1:
-        promising = sorted(promising, key=lambda piece: -best[piece.frames].max())[:1]
+def _shared_spans(collection: Collection, candidate: _Candidate, level: float, limit: int) -> list[Span]:
+    """Return up to `limit` stretches in which the candidate's frames score above `level`, the best first."""
+    _, comparison, column = candidate
+    query = comparison.query
+    rows, times = collection.frames(candidate.video)
+    frame_scores = comparison.best[:, column]
+    pieces = comparison.pieces.get(column) or list(cut_into_pieces(query, rows, collection.projection))
+    promising = [piece for piece in pieces if frame_scores[piece.frames].max() > level]
+    if limit == 1:
+        promising = sorted(promising, key=lambda piece: -frame_scores[piece.frames].max())[:1]
     spans = []
     for piece in promising:
-        scores = comparison.matrix(at, rows, piece)
-        spans += find_spans(scores, comparison.query.part(piece.frames), times[piece.columns], level, most)
-    if len(parts) == 1:
+        scores = comparison.matrix(column, rows, piece)
+        spans += find_spans(scores, query.part(piece.frames), times[piece.columns], level, limit)
+    if len(pieces) == 1:
         return spans
-    borders = comparison.query.edges[[piece.frames.start for piece in parts[1:]]]
-    return joined_spans(spans, borders, level)[:most]
+    borders = query.edges[[piece.frames.start for piece in pieces[1:]]]
+    return join_spans(spans, borders, level)[:limit]

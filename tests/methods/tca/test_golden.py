@@ -24,11 +24,11 @@ from ssl_models.training.optimizers import build_optimizer
 from ssl_models.training.plan import Plan
 from ssl_models.training.schedules import epoch_cosine
 from ssl_models.video.extraction.decoding import FrameSampler
-from ssl_models.video.extraction.extractor import pool
+from ssl_models.video.extraction.frame_features import pool
 from ssl_models.video.extraction.whitening import fit, read_whitening
 from ssl_models.video.features.packing import pack_padded
 from ssl_models.video.features.videos import VideosInMemory
-from ssl_models.video.retrieval import embedding
+from ssl_models.video.retrieval import similarity
 from ssl_models.video.retrieval.embedding import EmbeddedVideos, VideoEmbedder
 from ssl_models.video.retrieval.protocols import open_protocol
 from ssl_models.video.retrieval.scoring import score
@@ -132,13 +132,13 @@ def test_whitening(name, tmp_path):
 @pytest.mark.parametrize("block", [2, 3, 2048])
 @pytest.mark.parametrize("kind", ["cosine", "chamfer", "symmetric_chamfer"])
 def test_similarities(kind, block, monkeypatch):
-    monkeypatch.setattr(embedding, "BLOCK", block)
+    monkeypatch.setattr(similarity, "BLOCK", block)
     settings, tensors, tolerance = opened("similarity")
     sides = (
         EmbeddedVideos(None, tensors[f"{x}_videos"], tensors[f"{x}_frames"], torch.tensor(settings[f"{x}_lengths"]))
         for x in ("query", "database")
     )
-    assert_close(embedding.similarities(*sides, kind), tensors[kind], **tolerance)
+    assert_close(similarity.similarities(*sides, kind), tensors[kind], **tolerance)
 
 
 @pytest.mark.parametrize("case", CASES["frame_indices"]["expected"], ids=lambda case: str(case["fps"]))

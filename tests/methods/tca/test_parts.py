@@ -18,17 +18,20 @@ from ssl_models.methods.tca.config import RECIPES, TcaConfig
 from ssl_models.methods.tca.encoders import create_encoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
-from ssl_models.methods.tca.pairs.batches import Windows, distinct_draws, unpack
+from ssl_models.methods.tca.pairs.batches import unpack
+from ssl_models.methods.tca.pairs.draws import Windows, distinct_draws
 from ssl_models.methods.tca.pairs.training_data import open_pair_data
-from ssl_models.methods.tca.spec import USUAL, EncoderSpec
+from ssl_models.methods.tca.spec import DEFAULT_SIZES, EncoderSpec
 from ssl_models.training.gradient_exchange import adasum
 from ssl_models.video.extraction.whitening import fit_to_videos
+from ssl_models.video.features.names import Names
 from ssl_models.video.features.packing import pack_padded
-from ssl_models.video.features.videos import Names, VideosInMemory
+from ssl_models.video.features.videos import VideosInMemory
 from ssl_models.video.relations.sources import open_relations
 from ssl_models.video.retrieval import scoring
-from ssl_models.video.retrieval.embedding import VideoEmbedder, similarities
+from ssl_models.video.retrieval.embedding import VideoEmbedder
 from ssl_models.video.retrieval.protocols import open_protocol
+from ssl_models.video.retrieval.similarity import similarities
 
 CPU, YES = torch.device("cpu"), torch.tensor(True)
 SMALL = {"feedforward_width": 8, "output_width": 16, "clusters": 3, "dropout": 0, "identity_start": False}
@@ -37,7 +40,7 @@ KINDS = ["cosine", "chamfer", "symmetric_chamfer"]
 
 def small(kind):
     torch.manual_seed(0)
-    sizes = {name: SMALL.get(name, value) for name, value in USUAL[kind].items()}
+    sizes = {name: SMALL.get(name, value) for name, value in DEFAULT_SIZES[kind].items()}
     return create_encoder(EncoderSpec(encoder=kind, frame_width=WIDTH, **sizes))
 
 
@@ -45,7 +48,7 @@ def parse(line):
     return parse_config(TcaConfig, line.split(), RECIPES, "")
 
 
-@pytest.mark.parametrize("kind", USUAL)
+@pytest.mark.parametrize("kind", DEFAULT_SIZES)
 @given(lengths=st.lists(st.integers(1, 7), min_size=3, max_size=5), training=st.booleans())
 def test_padding_changes_no_embedding_even_while_training(kind, lengths, training):
     encoder, lengths = small(kind).double().train(training), torch.tensor(lengths)

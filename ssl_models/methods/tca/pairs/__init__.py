@@ -1,1 +1,1 @@
-"""Which videos are related, and the training batches that follow from it."""
+"""The pairs that TCA trains on: which videos are held out, how a batch is drawn, and how it is read."""

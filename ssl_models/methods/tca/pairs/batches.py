@@ -1,4 +1,4 @@
-"""Training batches: anchors, positives and negatives, each cut to a window of frames. All draws come from the keys."""
+"""Training batches of anchors, positives and negatives: read by a worker, and then packed on the device."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,143 +12,120 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Rows
 from ssl_models.data.loading.batches import Batch
+from ssl_models.methods.tca.pairs.draws import PairDraws, Windows, distinct_draws
 from ssl_models.video.features.packing import Packed, pack
 from ssl_models.video.features.videos import BrokenVideo, Videos
-from ssl_models.video.relations.related import Relations
 
-_ATTEMPTS = 200
-
-
-class PairDraws:
-    """An epoch's samples: each is an anchor, and a group to draw its positive from."""
-
-    def __init__(self, relations: Relations) -> None:
-        sizes = np.array([len(group) for group in relations.groups])
-        self._members = np.concatenate(relations.groups)
-        starts, sizes = np.repeat(sizes.cumsum() - sizes, sizes), np.repeat(sizes, sizes)
-        self._anchors = np.unique(starts) if relations.are_pairs else np.arange(len(starts))
-        self._starts, self._sizes = starts[self._anchors], sizes[self._anchors]
-
-    def __len__(self) -> int:
-        return len(self._anchors)
-
-    def __call__(self, samples: Rows, keys: Rows) -> Rows:
-        """(B, 2) videos."""
-        anchors, starts, sizes = self._anchors[samples], self._starts[samples], self._sizes[samples]
-        positives = starts + (anchors - starts + 1 + hash_keys(Purpose.PAIRS, keys) % (sizes - 1)) % sizes
-        return self._members[np.stack([anchors, positives], 1)]
-
-
-def distinct_draws(keys: Rows, count: int, among: int) -> Rows:
-    """(B, count) different numbers below `among`, uniformly, by Floyd's method."""
-    chosen = np.zeros((len(keys), count), np.int64)
-    for column, top in enumerate(range(among - count, among)):
-        draws = hash_keys(Purpose.NEGATIVES, keys, column) % (top + 1)
-        chosen[:, column] = np.where((chosen[:, :column] == draws[:, None]).any(1), top, draws)
-    return chosen
-
-
-@dataclass(frozen=True, kw_only=True)
-class Windows:
-    longest: int
-    scattered: bool
-    """A longer video gives frames drawn with replacement, and not a stretch."""
-
-    def __call__(self, lengths: Rows, keys: Rows) -> tuple[Rows, Rows]:
-        """How many frames each video gives, and all their numbers, one video after another."""
-        times, lengths = np.arange(self.longest), lengths[:, None]
-        if self.scattered:
-            drawn = hash_keys(Purpose.VIEWS, keys[:, None], times) % lengths
-            frames = np.where(lengths > self.longest, drawn, times)
-        else:
-            frames = times + hash_keys(Purpose.VIEWS, keys)[:, None] % (np.maximum(lengths - self.longest, 0) + 1)
-        return np.minimum(lengths[:, 0], self.longest), frames[times < lengths]
+_REPLACEMENT_ATTEMPTS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairBatch(Batch):
-    """The anchors, then the positives, then each pair's negatives."""
+    """The videos of a micro-batch: the anchors, then the positives, then each pair's negatives."""
 
     frames: Tensor
     """(N, C) in half precision or, where the features lie on the device, (N,) rows of them."""
     lengths: Tensor
+    """The number of frames of each video."""
     families: Tensor
+    """For each video, a number that it shares with the videos related to it."""
     frame_counts: list[int]
-    """Of the anchors, the positives and the negatives, on the host."""
+    """How many frames the anchors, the positives and the negatives have in all, on the host."""
 
 
 class Unpacked(NamedTuple):
+    """A micro-batch of B pairs as the model takes it."""
+
     anchors: Packed
     positives: Packed
     negatives: Packed
     families: Tensor
+    """(B,): the anchors' families."""
     negative_families: Tensor
 
 
 class PairReader(Dataset[PairBatch | UserError]):
-    """A broken video's pair or negative gives way to another.
+    """Makes the batch for some samples and their keys. A broken video's pair or negative gives way to another.
 
-    With `first_rows`, each video's place among the features on the device, it reads nothing.
+    Args:
+        videos: The features.
+        draws: Gives each sample's pair.
+        pool: The videos that negatives are drawn from.
+        families: Each video's family.
+        negatives: How many are drawn with each pair.
+        windows: Chooses each video's frames.
     """
 
     def __init__(
         self, videos: Videos, draws: PairDraws, pool: Rows, families: Rows, negatives: int, windows: Windows
     ) -> None:
-        self.videos, self.draws, self.pool, self.families = videos, draws, pool, families
-        self.negatives, self.windows = negatives, windows
-        self.first_rows: Rows | None = None
-        self._is_checked, self._faults = np.zeros(len(videos), bool), dict[int, str]()
+        self.videos = videos
+        self.draws = draws
+        self.pool = pool
+        self.families = families
+        self.negatives = negatives
+        self.windows = windows
+        self._first_rows_on_device: Rows | None = None
+        self._is_checked = np.zeros(len(videos), bool)
+        self._faults: dict[int, str] = {}
 
     def load(self, indices: Rows, device: torch.device) -> Tensor:
-        """Copy those videos' features to `device`. Later batches only say which rows to take."""
+        """Return those videos' features on `device`, end to end. Later batches only say which rows to take."""
         lengths = self.videos.lengths[indices]
-        self.first_rows = np.zeros(len(self.videos), np.int64)
-        self.first_rows[indices] = lengths.cumsum() - lengths
+        self._first_rows_on_device = np.zeros(len(self.videos), np.int64)
+        self._first_rows_on_device[indices] = lengths.cumsum() - lengths
         features = torch.zeros(int(lengths.sum()), self.videos.width, dtype=torch.float16, device=device)
         for index in indices.tolist():
-            if (frames := self._check(index)) is not None:
-                features.narrow(0, int(self.first_rows[index]), len(frames)).copy_(frames.half())
+            frames = self._check(index)
+            if frames is not None:
+                features.narrow(0, int(self._first_rows_on_device[index]), len(frames)).copy_(frames.half())
         return features
 
     def __getitem__(self, request: tuple[Rows, Rows]) -> PairBatch | UserError:
         samples, keys = request
-        pairs, broken = self.draws(samples, keys), dict[str, str]()
-        others = self.pool[distinct_draws(keys, self.negatives, len(self.pool))]
-        slots = hash_keys(keys[:, None], np.arange(2 + self.negatives))
-        for attempt in range(_ATTEMPTS):
-            bad_pairs, bad_others = self._broken(pairs, broken).any(1), self._broken(others, broken)
-            if not (bad_pairs.any() or bad_others.any()):
-                break
-            spare = hash_keys(Purpose.REPLACEMENT, slots, attempt)
-            pairs[bad_pairs] = self.draws(spare[:, 0] % len(self.draws), spare[:, 1])[bad_pairs]
-            others[bad_others] = self.pool[spare[:, 2:] % len(self.pool)][bad_others]
-        else:
+        pairs = self.draws(samples, keys)
+        negatives = self.pool[distinct_draws(keys, self.negatives, len(self.pool))]
+        video_keys = hash_keys(keys[:, None], np.arange(2 + self.negatives))  # The anchor, the positive, the negatives.
+        broken: dict[str, str] = {}
+        if not self._replace_broken(pairs, negatives, video_keys, broken):
             name, reason = next(iter(broken.items()))
-            return UserError(f"{_ATTEMPTS} videos in a row could not be used, such as {name}: {reason}.")
-        videos = np.concatenate([*pairs.T, others.ravel()])
-        lengths, frames = self.windows(
-            self.videos.lengths[videos], np.concatenate([*slots.T[:2], slots[:, 2:].ravel()])
-        )
+            return UserError(f"{_REPLACEMENT_ATTEMPTS} videos in a row could not be used, such as {name}: {reason}.")
+
+        videos = np.concatenate([pairs[:, 0], pairs[:, 1], negatives.ravel()])
+        window_keys = np.concatenate([video_keys[:, 0], video_keys[:, 1], video_keys[:, 2:].ravel()])
+        lengths, frame_numbers = self.windows(self.videos.lengths[videos], window_keys)
         return PairBatch(
-            frames=self._fetch(videos, lengths, frames),
+            frames=self._fetch(videos, lengths, frame_numbers),
             lengths=torch.from_numpy(lengths),
             families=torch.from_numpy(self.families[videos]),
-            frame_counts=[int(part.sum()) for part in np.split(lengths, [len(keys), 2 * len(keys)])],
+            frame_counts=[int(part.sum()) for part in np.split(lengths, [len(pairs), 2 * len(pairs)])],
             indices=samples.tolist(),
             broken=broken,
         )
 
-    def _fetch(self, videos: Rows, lengths: Rows, frames: Rows) -> Tensor:
-        if self.first_rows is not None:
-            return torch.from_numpy(np.repeat(self.first_rows[videos], lengths) + frames)
-        fetched = torch.empty(len(frames), self.videos.width, dtype=torch.float16)
-        parts = zip(videos.tolist(), np.split(frames, lengths.cumsum()[:-1]), fetched.split(list(lengths)), strict=True)
-        for video, own, target in parts:
-            stretch = self.videos.frames(video, own.min(), own.max() + 1)
-            target.copy_(stretch[own - own.min()] if self.windows.scattered else stretch)
-        return fetched
+    def _replace_broken(self, pairs: Rows, negatives: Rows, video_keys: Rows, broken: dict[str, str]) -> bool:
+        """Draw again, in place, where a video is broken, and return whether all are usable in the end."""
+        for attempt in range(_REPLACEMENT_ATTEMPTS):
+            is_bad_pair = self._find_broken(pairs, broken).any(1)
+            is_bad_negative = self._find_broken(negatives, broken)
+            if not is_bad_pair.any() and not is_bad_negative.any():
+                return True
+            new_keys = hash_keys(Purpose.REPLACEMENT, video_keys, attempt)
+            pairs[is_bad_pair] = self.draws(new_keys[:, 0] % len(self.draws), new_keys[:, 1])[is_bad_pair]
+            negatives[is_bad_negative] = self.pool[new_keys[:, 2:] % len(self.pool)][is_bad_negative]
+        return False
+
+    def _find_broken(self, videos: Rows, broken: dict[str, str]) -> np.ndarray:
+        """Return for each of `videos` whether it is broken, and add the names and reasons to `broken`."""
+        for video in np.unique(videos[~self._is_checked[videos]]).tolist():
+            self._check(video)
+        is_broken = np.isin(videos, list(self._faults))
+        for video in videos[is_broken].tolist():
+            broken[self.videos.name(video)] = self._faults[video]
+        return is_broken
 
     def _check(self, video: int) -> Tensor | None:
+        """Return a video's frames, or None after remembering why it is broken."""
         self._is_checked[video] = True
         try:
             return self.videos.checked(video)
@@ -156,24 +133,32 @@ class PairReader(Dataset[PairBatch | UserError]):
             self._faults[video] = str(error)
             return None
 
-    def _broken(self, videos: Rows, met: dict[str, str]) -> np.ndarray:
-        for video in np.unique(videos[~self._is_checked[videos]]).tolist():
-            self._check(video)
-        bad = np.isin(videos, list(self._faults))
-        met |= {self.videos.name(video): self._faults[video] for video in videos[bad].tolist()}
-        return bad
+    def _fetch(self, videos: Rows, lengths: Rows, frame_numbers: Rows) -> Tensor:
+        """Return the batch's `frames`: the features themselves or, after `load`, their rows on the device."""
+        if self._first_rows_on_device is not None:
+            return torch.from_numpy(np.repeat(self._first_rows_on_device[videos], lengths) + frame_numbers)
+        features = torch.empty(len(frame_numbers), self.videos.width, dtype=torch.float16)
+        numbers_by_video = np.split(frame_numbers, lengths.cumsum()[:-1])
+        targets = features.split(list(lengths))
+        for video, numbers, target in zip(videos.tolist(), numbers_by_video, targets, strict=True):
+            first = numbers.min()
+            stretch = self.videos.frames(video, first, numbers.max() + 1)
+            target.copy_(stretch[numbers - first] if self.windows.scattered else stretch)
+        return features
 
 
 def unpack(batch: PairBatch, features: Tensor | None, longest: int) -> Unpacked:
-    """On the device. The number of frames is marked as varying, so that one compiled graph serves every batch."""
-    pairs = len(batch.indices)
-    sizes = [pairs, pairs, len(batch.lengths) - 2 * pairs]
+    """Split a batch on the device into the model's inputs. `features` is what `PairReader.load` gave, or None."""
+    pair_count = len(batch.indices)
+    video_counts = [pair_count, pair_count, len(batch.lengths) - 2 * pair_count]
     parts = []
-    for frames, lengths in zip(batch.frames.split(batch.frame_counts), batch.lengths.split(sizes), strict=True):
-        packed = pack(
-            (frames if features is None else features[frames]).to(torch.get_default_dtype()), lengths, longest
-        )
-        for varying in (packed.frames, packed.places):
-            torch._dynamo.maybe_mark_dynamic(varying, 0)
+    for frames, lengths in zip(batch.frames.split(batch.frame_counts), batch.lengths.split(video_counts), strict=True):
+        if features is not None:
+            frames = features[frames]
+        packed = pack(frames.to(torch.get_default_dtype()), lengths, longest)
+        # The number of frames varies, and one compiled graph must serve every batch.
+        torch._dynamo.maybe_mark_dynamic(packed.frames, 0)
+        torch._dynamo.maybe_mark_dynamic(packed.places, 0)
         parts.append(packed)
-    return Unpacked(parts[0], parts[1], parts[2], batch.families[:pairs], batch.families[2 * pairs :])
+    anchors, positives, negatives = parts
+    return Unpacked(anchors, positives, negatives, batch.families[:pair_count], batch.families[2 * pair_count :])
