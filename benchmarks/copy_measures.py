@@ -35,7 +35,7 @@ def segment_scores(predicted: BoxesByPair, true: BoxesByPair) -> tuple[float, fl
 
 def localisation_ap(scored: Iterable[tuple[float, Hashable, Box]], true: BoxesByPair) -> float:
     """Return the Video Similarity Challenge's micro-AP of boxes, each given with its score and its pair of videos."""
-    true_lengths = np.sum([[0, 0], *map(_union_lengths, true.values())], 0)
+    true_lengths = sum(map(_union_lengths, true.values()), start=np.zeros(len(_AXES)))
     boxes: dict[Hashable, list[Box]] = {}
     predicted_lengths = {}
     correct_lengths = {}

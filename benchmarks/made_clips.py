@@ -19,7 +19,10 @@ from PIL import Image, ImageEnhance, ImageOps
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.training.command import run_command
 
-_VEHICLES, _SHOTS, _CLIPS, _SIDE = (0, 1, 8, 9), 4, 4, 96
+_VEHICLE_LABELS = (0, 1, 8, 9)
+_SHOTS_PER_GROUP = 4
+_CLIPS_PER_GROUP = 4
+_SIDE = 96
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,9 @@ class Clips:
 
 
 def altered(content: bytes, random: np.random.Generator) -> Image.Image:
-    image, side = Image.open(io.BytesIO(content)).convert("RGB"), random.uniform(0.75, 1)
+    """Return an encoded image with a random crop, brightness, saturation and flip."""
+    image = Image.open(io.BytesIO(content)).convert("RGB")
+    side = random.uniform(0.75, 1)
     left, top = random.uniform(0, 1 - side, 2) * image.width
     box = left, top, left + side * image.width, top + side * image.width
     image = image.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC, box)
@@ -45,6 +50,7 @@ def altered(content: bytes, random: np.random.Generator) -> Image.Image:
 
 
 def write_clip(file: Path, frames: list[Image.Image]) -> None:
+    """Write an H.264 file of one frame a second."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(file, "w") as container:
         stream = container.add_stream("libx264", 1, {"preset": "ultrafast", "threads": "1"})
@@ -55,21 +61,26 @@ def write_clip(file: Path, frames: list[Image.Image]) -> None:
 
 
 def main(config: Clips) -> None:
-    table, random = pq.read_table(config.data), np.random.default_rng(0)
-    images, is_vehicle = [cell["bytes"] for cell in table["image"].to_pylist()], np.isin(table["label"], _VEHICLES)
-    animals, vehicles = (random.permutation(np.flatnonzero(chosen)) for chosen in (~is_vehicle, is_vehicle))
-    groups, cut = animals[: len(animals) // _SHOTS * _SHOTS].reshape(-1, _SHOTS), len(vehicles) // 4
-    splits = {"test": (groups[: config.test_groups], vehicles[:cut])}
-    splits["train"] = groups[config.test_groups :][: config.train_groups], vehicles[cut:]
-    for split, (own_groups, others) in splits.items():
-        distractors = vehicles[: config.stock_shots] if config.stock_shots else others
-        for number, shots in enumerate(own_groups):
-            for clip in range(_CLIPS):
-                shown = [
-                    *random.permutation(shots)[: random.integers(2, 4)],
-                    *random.choice(distractors, random.integers(3, 6)),
-                ]
-                frames = [altered(images[index], random) for index in random.permutation(shown)]
+    table = pq.read_table(config.data)
+    images = [cell["bytes"] for cell in table["image"].to_pylist()]
+    is_vehicle = np.isin(table["label"], _VEHICLE_LABELS)
+    random = np.random.default_rng(0)
+    animals = random.permutation(np.flatnonzero(~is_vehicle))
+    vehicles = random.permutation(np.flatnonzero(is_vehicle))
+    all_groups = animals[: len(animals) // _SHOTS_PER_GROUP * _SHOTS_PER_GROUP].reshape(-1, _SHOTS_PER_GROUP)
+    test_vehicles, train_vehicles = np.split(vehicles, [len(vehicles) // 4])
+    splits = {
+        "test": (all_groups[: config.test_groups], test_vehicles),
+        "train": (all_groups[config.test_groups :][: config.train_groups], train_vehicles),
+    }
+    for split, (groups, split_vehicles) in splits.items():
+        distractors = vehicles[: config.stock_shots] if config.stock_shots else split_vehicles
+        for number, shots in enumerate(groups):
+            for clip in range(_CLIPS_PER_GROUP):
+                shown_shots = random.permutation(shots)[: random.integers(2, 4)]
+                shown_distractors = random.choice(distractors, random.integers(3, 6))
+                order = random.permutation([*shown_shots, *shown_distractors])
+                frames = [altered(images[index], random) for index in order]
                 write_clip(config.output_dir / split / f"group-{number:04}" / f"{clip}.mp4", frames)
 
 

@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
@@ -34,7 +34,10 @@ from ssl_models.video.search.hits import search
 from ssl_models.video.search.opening import open_collection
 from ssl_models.video.search.queries import Query
 
-_WIDTH, _QUERIES, _ONE_IN = 1024, 10, 20
+_WIDTH = 1024
+_QUERIES = 10
+_ONE_IN = 20
+"""One item in so many is a copy of the one before it."""
 _LONG_VIDEOS = 5
 
 
@@ -46,35 +49,36 @@ class Searching:
     minutes: tuple[int, ...] = ()
     """Five videos of this length are searched with one of them, and for duplicates."""
     frames: int = 20
-    """Of each stored video."""
+    """The length of each stored video."""
     query_seconds: int = 60
-    """Of which 5 are a copy."""
+    """The length of a query, of which 5 seconds are a copy."""
     image_width: int = 2048
 
 
 def edited(rows: torch.Tensor, cosine: float) -> torch.Tensor:
+    """Return unit rows with noise, so that they have about this cosine with what they were."""
     return cosine * rows.float() + (1 - cosine**2) ** 0.5 * F.normalize(torch.randn(rows.shape), dim=-1)
 
 
 def write_store(folder: Path, count: int, frames: int) -> None:
-    """Every twentieth video is a copy of the one before it."""
-    writer, times, pool = (
-        ShardWriter(folder, 0),
-        torch.arange(float(frames)),
-        F.normalize(torch.randn(2, 4096, _WIDTH), dim=2),
-    )
-    rows = pool[0, :frames]
+    """Write a store in which every twentieth video is a copy of the one before it."""
+    writer = ShardWriter(folder, 0)
+    times = torch.arange(float(frames))
+    # The product of two rows from small pools is as good as a new random row, and much cheaper.
+    pools = F.normalize(torch.randn(2, 4096, _WIDTH), dim=2)
+    rows = pools[0, :frames]
     for number in range(count):
-        first, second = torch.randint(pool.shape[1], (2, frames))
-        rows = edited(rows, 0.7) if number % _ONE_IN == 1 else _WIDTH**0.5 * pool[0, first] * pool[1, second]
+        first, second = torch.randint(pools.shape[1], (2, frames))
+        is_copy = number % _ONE_IN == 1
+        rows = edited(rows, 0.7) if is_copy else _WIDTH**0.5 * pools[0, first] * pools[1, second]
         writer.add(Stored(StoredVideo(f"{number:06}.mp4", ""), rows, times))
     writer.flush()
-    StoreRecord(weights="", backbone_digest="", image_size=0, pooling="imac", components=None, identity="made").write(
-        folder
-    )
+    record = StoreRecord(weights="", backbone_digest="", image_size=0, pooling="imac", components=None, identity="made")
+    record.write(folder)
 
 
 def write_embeddings(folder: Path, count: int, width: int) -> None:
+    """Write a folder as embed_images does, with image files for the copies and their sources."""
     rows = F.normalize(torch.randn(count, width))
     rows[1::_ONE_IN] = edited(rows[: count - 1 : _ONE_IN], 0.95)
     save_file({"embeddings": rows}, folder / "embeddings-00000.safetensors")
@@ -88,29 +92,37 @@ def write_embeddings(folder: Path, count: int, width: int) -> None:
     (folder / "index.json").write_text(json.dumps({"format_version": 1, "weights": "", "data": "", "shards": shards}))
 
 
+def make_query(source_frames: torch.Tensor, seconds: int) -> Query:
+    """Return a query as a file gives it, with two views and three turns, that ends on 5 edited seconds of a source."""
+    frames = F.normalize(torch.randn(seconds, _WIDTH))
+    frames[-6:-1] = source_frames[4:9]
+    views = edited(frames.repeat_interleave(2, 0).expand(2, -1, -1), 0.7)
+    edges = np.arange(2 * seconds + 1) / 2
+    turns = F.normalize(torch.randn(3, 1, seconds, _WIDTH), dim=-1)
+    return Query(views, edges[:-1], edges, turned=tuple(Query(turn, edges[:-1:2], edges[::2]) for turn in turns))
+
+
 def time_search(folder: Path, count: int, config: Searching) -> None:
+    """Print the time of opening a store of `count` videos, at first and again, and of a query."""
     write_store(folder, count, config.frames)
     moments = [perf_counter()]
-    for _ in range(2):
+    for _opening in range(2):
         collection = open_collection(str(folder))
-        threshold, _ = calibrate(collection, 0.05).score, collection.sketches
+        threshold = calibrate(collection, 0.05).score
+        _ = collection.sketches  # Loading them belongs to the opening, and not to the first query.
         moments.append(perf_counter())
     seconds = []
     processor_seconds = []
     found = 0
-    times = np.arange(2 * config.query_seconds + 1) / 2
     for source in (_ONE_IN * torch.randint(count // _ONE_IN, (_QUERIES,)) + 2).tolist():
-        frames = F.normalize(torch.randn(config.query_seconds, _WIDTH))
-        frames[-6:-1] = collection.videos.frames(source)[4:9]
-        query = Query(edited(frames.repeat_interleave(2, 0).expand(2, -1, -1), 0.7), times[:-1], times)
-        turns = F.normalize(torch.randn(3, 1, config.query_seconds, _WIDTH), dim=-1)
-        query = replace(query, turned=tuple(Query(turn, times[:-1:2], times[::2]) for turn in turns))
+        query = make_query(collection.videos.frames(source), config.query_seconds)
         began = perf_counter()
         processor_began = process_time()
         best = search(collection, collection.prepared(query), threshold, 10).hits[0]
         seconds.append(perf_counter() - began)
         processor_seconds.append(process_time() - processor_began)
-        found += best.match and best.video == collection.videos.ids[source]
+        if best.match and best.video == collection.videos.ids[source]:
+            found += 1
     print(
         f"{count:,} videos: indexed and calibrated in {moments[1] - moments[0]:.1f} s, loaded in "
         f"{moments[2] - moments[1]:.1f} s, a query in {median(seconds):.3f} s (at most {max(seconds):.3f}; "
@@ -119,8 +131,10 @@ def time_search(folder: Path, count: int, config: Searching) -> None:
 
 
 def time_duplicates(folder: Path, count: int, kind: str) -> None:
-    """Of the whole command, in a folder that has no index yet."""
-    began, flags = perf_counter(), ["--data", str(folder), "--json", str(file := folder / "groups.json")]
+    """Print the time and memory of all of find_duplicates, in a folder that has no index yet."""
+    file = folder / "groups.json"
+    flags = ["--data", str(folder), "--json", str(file)]
+    began = perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "ssl_models.scripts.find_duplicates", *flags], stdout=subprocess.DEVNULL
     )
@@ -135,6 +149,7 @@ def time_duplicates(folder: Path, count: int, kind: str) -> None:
 
 
 def time_long_videos(folder: Path, minutes: int) -> None:
+    """Print the time of finding duplicates among a few long videos, and of searching with one of them."""
     write_store(folder, _LONG_VIDEOS, 60 * minutes)
     time_duplicates(folder, _LONG_VIDEOS, f"videos of {minutes} minutes")
     collection = open_collection(str(folder))
@@ -153,14 +168,17 @@ def main(config: Searching) -> None:
         with tempfile.TemporaryDirectory() as name:
             time_long_videos(Path(name), minutes)
     # A child's peak memory counts what this process held when it began, so the largest store comes last.
-    for kind, counts in (("videos", config.duplicate_videos), ("images", config.duplicate_images), ("", config.videos)):
-        for count in counts:
-            with tempfile.TemporaryDirectory() as name:
-                if kind == "images":
-                    write_embeddings(Path(name), count, config.image_width)
-                elif kind == "videos":
-                    write_store(Path(name), count, config.frames)
-                time_duplicates(Path(name), count, kind) if kind else time_search(Path(name), count, config)
+    for count in config.duplicate_videos:
+        with tempfile.TemporaryDirectory() as name:
+            write_store(Path(name), count, config.frames)
+            time_duplicates(Path(name), count, "videos")
+    for count in config.duplicate_images:
+        with tempfile.TemporaryDirectory() as name:
+            write_embeddings(Path(name), count, config.image_width)
+            time_duplicates(Path(name), count, "images")
+    for count in config.videos:
+        with tempfile.TemporaryDirectory() as name:
+            time_search(Path(name), count, config)
 
 
 if __name__ == "__main__":

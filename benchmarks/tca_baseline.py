@@ -21,8 +21,11 @@ from ssl_models.methods.tca.config import TcaConfig
 
 
 class Samples(Dataset[Any]):
+    """Each pair with random negatives, as padded (videos, T, C) frames and the videos' lengths."""
+
     def __init__(self, file: str, config: TcaConfig) -> None:
-        self.stored, self.sampling = h5py.File(file), config.sampling
+        self.stored = h5py.File(file)
+        self.sampling = config.sampling
         self.pairs = [line.split(",") for line in Path(str(config.data.pairs)).read_text().split()]
         self.ids = list(self.stored)
 
@@ -30,7 +33,9 @@ class Samples(Dataset[Any]):
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        longest, padded, lengths = self.sampling.max_frames, [], []
+        longest = self.sampling.max_frames
+        padded = []
+        lengths = []
         for name in [*self.pairs[index], *random.sample(self.ids, self.sampling.negatives or 0)]:
             frames = torch.from_numpy(self.stored[name][:])
             start = random.randint(0, max(len(frames) - longest, 0))
@@ -40,11 +45,13 @@ class Samples(Dataset[Any]):
 
 
 def encode(layer: nn.Module, frames: Tensor, lengths: Tensor) -> Tensor:
+    """Return a unit vector for each of (B, T, C) padded videos."""
     padding = torch.arange(frames.shape[1], device=frames.device) >= lengths[:, None]
     return F.normalize(layer(frames, src_key_padding_mask=padding).masked_fill(padding[..., None], 0).sum(1))
 
 
 def circle_loss(logits: Tensor) -> Tensor:
+    """Return Circle loss as the authors compute it, with row 0 in the place of the positives."""
     scale = (logits.detach() + 0.25).clamp(min=0)
     scale[0] = (1.25 - logits[0].detach()).clamp(min=0)
     margins = torch.full_like(logits, 0.25)
@@ -53,27 +60,33 @@ def circle_loss(logits: Tensor) -> Tensor:
 
 
 def train(files: Sequence[str], config: TcaConfig, precision: str) -> None:
-    device, samples = pick_device(), Samples(files[0], config)
-    width, size = samples.stored[samples.ids[0]].shape[1], config.contrast.bank_size or 0
-    layer = nn.TransformerEncoderLayer(width, 8, config.network.feedforward_width or 0, 0.2, batch_first=True).to(
-        device
-    )
-    follower, bank = copy.deepcopy(layer), F.normalize(torch.randn(width, size, device=device), dim=0)
-    optimizer, pointer = torch.optim.Adam(layer.parameters(), 1e-5, weight_decay=1e-4), 0
+    """Train for the steps of `config` on the HDF5 file that `files` names."""
+    device = pick_device()
+    samples = Samples(files[0], config)
+    width = samples.stored[samples.ids[0]].shape[1]
+    bank_size = config.contrast.bank_size or 0
+    feedforward_width = config.network.feedforward_width or 0
+    encoder = nn.TransformerEncoderLayer(width, 8, feedforward_width, 0.2, batch_first=True).to(device)
+    key_encoder = copy.deepcopy(encoder)
+    bank = F.normalize(torch.randn(width, bank_size, device=device), dim=0)
+    pointer = 0
+    optimizer = torch.optim.Adam(encoder.parameters(), 1e-5, weight_decay=1e-4)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for frames, lengths in load(samples, config):
-        frames, lengths = frames.to(device), lengths.to(device)
+        frames = frames.to(device)
+        lengths = lengths.to(device)
         with autocast(device, precision):
-            queries = encode(layer, frames[:, 0], lengths[:, 0])
+            queries = encode(encoder, frames[:, 0], lengths[:, 0])
             with torch.no_grad():
-                for key, own in zip(follower.parameters(), layer.parameters(), strict=True):
-                    key.copy_(0.999 * key + 0.001 * own)
-                positives = encode(follower, frames[:, 1], lengths[:, 1])
-                negatives = encode(follower, frames[:, 2:].flatten(0, 1), lengths[:, 2:].flatten())
+                for key_weight, weight in zip(key_encoder.parameters(), encoder.parameters(), strict=True):
+                    key_weight.copy_(0.999 * key_weight + 0.001 * weight)
+                positives = encode(key_encoder, frames[:, 1], lengths[:, 1])
+                negatives = encode(key_encoder, frames[:, 2:].flatten(0, 1), lengths[:, 2:].flatten())
         queries = queries.float()
-        loss = circle_loss(torch.cat([(queries * positives).sum(1, keepdim=True), queries @ bank.clone()], 1) / 0.07)
-        bank[:, pointer : pointer + len(negatives)] = negatives.T[:, : size - pointer]
-        pointer = min(pointer + len(negatives), size) % size
+        cosines = torch.cat([(queries * positives).sum(1, keepdim=True), queries @ bank.clone()], 1)
+        loss = circle_loss(cosines / 0.07)
+        bank[:, pointer : pointer + len(negatives)] = negatives.T[:, : bank_size - pointer]
+        pointer = min(pointer + len(negatives), bank_size) % bank_size
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)

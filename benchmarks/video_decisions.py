@@ -40,7 +40,10 @@ from ssl_models.video.search.opening import open_collection
 from ssl_models.video.search.queries import Query
 from ssl_models.video.search.query_files import read_file
 
-_FOLDS, _STORED, _SHORTEST = 3, 20, 3
+_FOLDS = 3
+_VIDEOS_PER_STORE = 20
+_SHORTEST_SECONDS = 3
+"""A pair with a shorter copy does not count towards the segment F1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,71 +59,103 @@ class VideoDecisions:
     """Search with an encoder that is trained on each store's altered copies, with these flags."""
 
 
-class Asked(NamedTuple):
+class MadeQuery(NamedTuple):
+    """An edited copy of a clip."""
+
     edit: str
+    fold: int
+    """The fold of its sources, and so the store that lacks them."""
+    boxes: dict[str, list[Box]]
+
+
+class Outcome(NamedTuple):
+    """One search, with what it should have found."""
+
     truth: dict[str, list[Box]]
     """Empty where the store lacks the sources."""
     hits: list[Hit]
 
 
 def run(script: str, *flags: object) -> None:
+    """Run one of the package's scripts, without its output."""
     command = [sys.executable, "-m", f"ssl_models.scripts.{script}", *map(str, flags)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
-def make_videos(config: VideoDecisions) -> dict[str, tuple[str, int, dict[str, list[Box]]]]:
-    """For each query's file name: its edit, its fold, and its boxes."""
-    clips, folder = {file.name: read_clip(file) for file in config.clips}, config.output_dir
-    photos = sorted(x for x in config.photos.iterdir() if x.suffix.lower() in (".jpg", ".jpeg"))[:_STORED]
+def make_videos(config: VideoDecisions) -> None:
+    """Put the clips, and a pan over each photo, into videos/. The first two pans mirror the next two."""
+    folder = config.output_dir / "videos"
+    folder.mkdir(parents=True, exist_ok=True)
     for file in config.clips:
-        (folder / "videos").mkdir(parents=True, exist_ok=True)
-        (folder / "videos" / file.name).write_bytes(file.read_bytes())
-    for at, photo in enumerate(photos):
-        if not (file := folder / "videos" / f"pan-{at:02}.mp4").exists():
-            write_clip(file, list(map(ImageOps.mirror, pan(photos[at + 2]))) if at < 2 else pan(photo))
-    names, queries = list(clips), {}
-    for at, name in enumerate(names):
-        for edit, copy in copies_of(name, clips, [x for x in names[at % _FOLDS :: _FOLDS] if x != name][:2]):
-            if not (file := folder / "queries" / f"{edit}-{name}").exists():
+        (folder / file.name).write_bytes(file.read_bytes())
+    photos = sorted(file for file in config.photos.iterdir() if file.suffix.lower() in (".jpg", ".jpeg"))
+    for number, photo in enumerate(photos[:_VIDEOS_PER_STORE]):
+        file = folder / f"pan-{number:02}.mp4"
+        if not file.exists():
+            write_clip(file, list(map(ImageOps.mirror, pan(photos[number + 2]))) if number < 2 else pan(photo))
+
+
+def make_queries(config: VideoDecisions) -> dict[Path, MadeQuery]:
+    """Put each clip's edited copies into queries/, and return them by their files."""
+    clips = {file.name: read_clip(file) for file in config.clips}
+    names = list(clips)
+    queries = {}
+    for number, name in enumerate(names):
+        fold = number % _FOLDS
+        partners = [other for other in names[fold::_FOLDS] if other != name][:2]
+        for edit, copy in copies_of(name, clips, partners):
+            file = config.output_dir / "queries" / f"{edit}-{name}"
+            if not file.exists():
                 write_clip(file, copy.frames, copy.quality)
-            queries[file.name] = edit, at % _FOLDS, copy.boxes
+            queries[file] = MadeQuery(edit, fold, copy.boxes)
     return queries
 
 
-def make_store(config: VideoDecisions, fold: int) -> Collection:
-    """As an extraction of its own videos would, but from the features that the three stores share."""
-    raw, folder = open_store(config.output_dir / "raw"), config.output_dir / f"store-{fold}"
-    clips = [file.name for at, file in enumerate(config.clips) if at % _FOLDS != fold]
-    ids = [*clips, *(f"pan-{at:02}.mp4" for at in range(_STORED - len(clips)))]
-    if not folder.exists():
-        extractor, own = Extractor.of_store(Path(raw.location)), {x: raw.frames(raw.ids.index(x)) for x in ids}
-        whitening = fit_to_videos(VideosInMemory("", own), min(raw.width, 1024), torch.device("cpu"))
-        record = replace(extractor.record, components=len(whitening.variances))
-        replace(extractor, record=record).with_whitening(whitening, len(ids)).write(folder)
-        writer = ShardWriter(folder, 0)
-        for index in map(raw.ids.index, ids):
-            writer.add(Stored(raw.entries[index], whitening(raw.frames(index)), raw.times(index)))
-        writer.flush()
+def open_fold(config: VideoDecisions, fold: int) -> Collection:
+    """Open the store that lacks a fold's clips, with an encoder if one is asked for."""
+    store = config.output_dir / f"store-{fold}"
+    clips = [file.name for number, file in enumerate(config.clips) if number % _FOLDS != fold]
+    ids = [*clips, *(f"pan-{number:02}.mp4" for number in range(_VIDEOS_PER_STORE - len(clips)))]
+    if not store.exists():
+        write_store(store, config.output_dir / "raw", ids)
     if config.train_tca is None:
-        return open_collection(str(folder))
-    copies, encoder = (config.output_dir / f"{name}-{fold}" for name in ("copies", "encoder"))
-    (own_videos := config.output_dir / f"videos-{fold}").mkdir(exist_ok=True)
+        return open_collection(str(store))
+
+    videos = config.output_dir / f"videos-{fold}"
+    copies = config.output_dir / f"copies-{fold}"
+    encoder = config.output_dir / f"encoder-{fold}"
+    videos.mkdir(exist_ok=True)
     for name in ids:
-        (own_videos / name).write_bytes((config.output_dir / "videos" / name).read_bytes())
-    run("extract_video_features", "--data", own_videos, "--like", folder, "--copies", 3, "--output-dir", copies)
+        (videos / name).write_bytes((config.output_dir / "videos" / name).read_bytes())
+    run("extract_video_features", "--data", videos, "--like", store, "--copies", 3, "--output-dir", copies)
     run("train_tca", "--data", copies, "--output-dir", encoder, *config.train_tca.split())
-    return open_collection(str(folder), partial(open_encoder, str(encoder)))
+    return open_collection(str(store), partial(open_encoder, str(encoder)))
+
+
+def write_store(folder: Path, raw_folder: Path, ids: list[str]) -> None:
+    """Write what an extraction of these videos would, but from the unwhitened features that all stores share."""
+    raw = open_store(raw_folder)
+    features = VideosInMemory("", {name: raw.frames(raw.ids.index(name)) for name in ids})
+    whitening = fit_to_videos(features, min(raw.width, 1024), torch.device("cpu"))
+    extractor = Extractor.of_store(raw_folder)
+    record = replace(extractor.record, components=len(whitening.variances))
+    replace(extractor, record=record).with_whitening(whitening, len(ids)).write(folder)
+    writer = ShardWriter(folder, 0)
+    for index in map(raw.ids.index, ids):
+        writer.add(Stored(raw.entries[index], whitening(raw.frames(index)), raw.times(index)))
+    writer.flush()
 
 
 def features_of(file: Path, extractor: Extractor) -> Query:
-    kept = file.with_suffix(".npz")
-    if not kept.exists():
+    """Return a file's unwhitened query, which is kept beside it."""
+    cache = file.with_suffix(".npz")
+    if not cache.exists():
         query = read_file(file, extractor.features, torch.device("cpu"))
         arrays: dict[str, Any] = {}
         for turn, part in enumerate([query, *query.turned]):
             arrays |= {f"views{turn}": part.views.numpy(), f"times{turn}": part.times, f"edges{turn}": part.edges}
-        np.savez(kept, **arrays)
-    with np.load(kept) as stored:
+        np.savez(cache, **arrays)
+    with np.load(cache) as stored:
         upright, *turned = (
             Query(torch.from_numpy(stored[f"views{turn}"]), stored[f"times{turn}"], stored[f"edges{turn}"])
             for turn in range(4)
@@ -128,48 +163,59 @@ def features_of(file: Path, extractor: Extractor) -> Query:
     return replace(upright, turned=tuple(turned))
 
 
-def scores_of(asked: list[Asked]) -> list[str]:
-    pairs = [(hit.score, hit.video in one.truth) for one in asked for hit in one.hits]
-    true: dict[Any, list[Box]] = {(at, x): boxes for at, one in enumerate(asked) for x, boxes in one.truth.items()}
-    found: dict[Any, list[Box]] = {
-        (at, hit.video): [(x.query_span, x.video_span) for x in hit.spans]
-        for at, one in enumerate(asked)
-        for hit in one.hits
-    }
-    short = {pair for pair, boxes in true.items() if min(end - start for start, end in boxes[0]) < _SHORTEST}
-    long_enough = ({pair: boxes for pair, boxes in own.items() if pair not in short} for own in (found, true))
-    scored = [
-        (x.score, (at, hit.video), (x.query_span, x.video_span))
-        for at, one in enumerate(asked)
-        for hit in one.hits
-        for x in hit.spans
-    ]
-    shares = (
-        micro_ap(np.array([score for score, _ in pairs]), np.array([is_true for _, is_true in pairs]), len(true)),
-        segment_scores(*long_enough)[2],
-        localisation_ap(scored, true),
-        np.mean([bool(found.get(pair)) for pair in true]),
-        np.mean([any(hit.match for hit in one.hits) for one in asked if not one.truth]),
+def table_cells(outcomes: list[Outcome]) -> list[str]:
+    """Return the number of searches, and their five measures in percent."""
+    true: dict[Any, list[Box]] = {}
+    predicted: dict[Any, list[Box]] = {}
+    scored_boxes = []
+    pair_scores = []
+    is_true_pair = []
+    for number, outcome in enumerate(outcomes):
+        true |= {(number, video): boxes for video, boxes in outcome.truth.items()}
+        for hit in outcome.hits:
+            pair = number, hit.video
+            predicted[pair] = [(span.query_span, span.video_span) for span in hit.spans]
+            scored_boxes += [(span.score, pair, (span.query_span, span.video_span)) for span in hit.spans]
+            pair_scores.append(hit.score)
+            is_true_pair.append(pair in true)
+
+    short = {pair for pair, boxes in true.items() if min(end - start for start, end in boxes[0]) < _SHORTEST_SECONDS}
+    _, _, segment_f1 = segment_scores(
+        {pair: boxes for pair, boxes in predicted.items() if pair not in short},
+        {pair: boxes for pair, boxes in true.items() if pair not in short},
     )
-    return [str(len(asked)), *(f"{100 * share:.1f}" for share in shares)]
+    found = np.mean([bool(predicted.get(pair)) for pair in true])
+    false_alarms = np.mean([any(hit.match for hit in outcome.hits) for outcome in outcomes if not outcome.truth])
+    pair_ap = micro_ap(np.array(pair_scores), np.array(is_true_pair), len(true))
+    shares = pair_ap, segment_f1, localisation_ap(scored_boxes, true), found, false_alarms
+    return [str(len(outcomes)), *(f"{100 * share:.1f}" for share in shares)]
 
 
 def main(config: VideoDecisions) -> None:
-    queries, raw = make_videos(config), config.output_dir / "raw"
-    flags = ["--image-size", config.image_size, *(["--weights", config.backbone] if config.backbone else [])]
-    run("extract_video_features", "--data", config.output_dir / "videos", "--output-dir", raw, "--no-whiten", *flags)
-    stores, extractor = [make_store(config, fold) for fold in range(_FOLDS)], Extractor.of_store(raw)
+    make_videos(config)
+    queries = make_queries(config)
+    raw = config.output_dir / "raw"
+    flags = ["--output-dir", raw, "--no-whiten", "--image-size", config.image_size]
+    if config.backbone:
+        flags += ["--weights", config.backbone]
+    run("extract_video_features", "--data", config.output_dir / "videos", *flags)
+    extractor = Extractor.of_store(raw)
+    stores = [open_fold(config, fold) for fold in range(_FOLDS)]
     thresholds = [calibrate(store, 0.05).score for store in stores]
-    logging.getLogger("ssl_models").info(f"Thresholds: {', '.join(f'{x:.2f}' for x in thresholds)}.")
+    logging.getLogger("ssl_models").info(f"Thresholds: {', '.join(f'{score:.2f}' for score in thresholds)}.")
+
     by_edit = defaultdict(list)
-    for name, (edit, fold, boxes) in with_progress(queries.items(), len(queries), "Queries"):
-        features = features_of(config.output_dir / "queries" / name, extractor)
-        for at, truth in ((fold, {}), ((fold + 1) % _FOLDS, boxes)):
-            query = stores[at].prepared(features.whitened(stores[at].extractor.whitening))
-            by_edit[edit].append(Asked(edit, truth, search(stores[at], query, thresholds[at], 10).hits))
-    rows = [[edit, *scores_of(by_edit[edit])] for edit in EDITS]
-    rows.append(["all ten", *scores_of([asked for edit in EDITS for asked in by_edit[edit]])])
-    rows.append([TURNED, *scores_of(by_edit[TURNED])])
+    for file, made in with_progress(queries.items(), len(queries), "Queries"):
+        features = features_of(file, extractor)
+        truth_by_store = {made.fold: {}, (made.fold + 1) % _FOLDS: made.boxes}
+        for fold, truth in truth_by_store.items():
+            store = stores[fold]
+            query = store.prepared(features.whitened(store.extractor.whitening))
+            by_edit[made.edit].append(Outcome(truth, search(store, query, thresholds[fold], top=10).hits))
+
+    rows = [[edit, *table_cells(by_edit[edit])] for edit in EDITS]
+    rows.append(["all ten", *table_cells([outcome for edit in EDITS for outcome in by_edit[edit]])])
+    rows.append([TURNED, *table_cells(by_edit[TURNED])])
     print_table(["edit", "queries", "micro-AP", "segment F1", "box AP", "found", "false alarms"], rows)
 
 

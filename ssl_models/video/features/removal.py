@@ -62,7 +62,8 @@ def remove_videos(folder: Path, names: Sequence[str], missing: bool, missing_fol
         )
     removed = to_remove.intersection(ids)
     log.info(
-        f"Removed {len(removed):,} of the {len(ids):,} videos of {folder}{_some_ids(removed)}. No video file was touched."
+        f"Removed {len(removed):,} of the {len(ids):,} videos of {folder}{_some_ids(removed)}. "
+        "No video file was touched."
     )
 
 
