@@ -9,7 +9,6 @@ import numpy as np
 from ssl_models.core.settings.fields import build
 from ssl_models.methods.tca.config import TcaConfig
 
-
 _GROUP_SIZE = 16
 """Pairs lie within groups of so many videos, so that most videos are unrelated."""
 

@@ -65,11 +65,6 @@ class Videos:
         """Return how a message refers to a video."""
         return f"{self.ids[index]} in {self.location}"
 
-    def file_size(self, index: int) -> int:
-        """Return the bytes that a video's file had when it was read, or 0 where that is not known."""
-        size = self.stamps[index].partition("-")[0]
-        return int(size) if size.isdecimal() else 0
-
     @cached_property
     def names(self) -> Names:
         """The lookup from a name to an index."""
