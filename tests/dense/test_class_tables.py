@@ -7,7 +7,7 @@ import pytest
 from support.dense import classes_in, open_whole, put, write_masks
 
 from ssl_models.core.errors import UserError
-from ssl_models.dense.classes.rows import UNNUMBERED, NoTable
+from ssl_models.dense.classes.cells import UNNUMBERED, NoTable
 from ssl_models.dense.classes.tables import read_class_table
 
 RED, BLUE = (255, 0, 0), (0, 16, 255)

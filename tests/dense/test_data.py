@@ -18,10 +18,11 @@ from ssl_models.core.settings.command_line import parse_config
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.dense.data import colour, derived_labels
-from ssl_models.dense.data.dense_images import decode_label
-from ssl_models.dense.data.reader import SLOTS, Cropping, DenseReader
+from ssl_models.dense.data.cropping import SLOTS, Cropping
+from ssl_models.dense.data.reader import DenseReader
 from ssl_models.dense.data.sources import open_dense_source
 from ssl_models.dense.data.views import DenseViews
+from ssl_models.dense.labels.decoding import decode_label
 from ssl_models.dense.labels.files import WrongLabel
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.methods.multitask.build import open_dense_data

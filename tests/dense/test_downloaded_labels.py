@@ -19,7 +19,7 @@ from support.scripts import parse
 from ssl_models.core.errors import UserError
 from ssl_models.data.sources.label_names import match_labels
 from ssl_models.dense.classes.legend import voc_colours
-from ssl_models.dense.probe.masks import open_masked
+from ssl_models.dense.probe.masks import open_masked, stored_mask
 from ssl_models.dense.scores.maps import as_file
 from ssl_models.dense.tasks import Task
 from ssl_models.methods.multitask.build import open_dense_data
@@ -77,8 +77,8 @@ def check(root, classes, tasks="segmentation"):
     if tasks == "segmentation" and task.table != "labels":
         stored = [255 if np.isnan(x) else task.full_legend.values[x] for x in classes]
         for masked in probed(root):
-            for at in range(len(masked.images)):
-                np.testing.assert_equal(masked.mask(at, (32, 64)), stripes(number_of(masked.images, at), stored))
+            for at in range(len(masked)):
+                np.testing.assert_equal(stored_mask(masked, at, (32, 64)), stripes(number_of(masked, at), stored))
     return task
 
 
@@ -256,7 +256,8 @@ def test_what_is_ambiguous_names_the_choices(tmp_path):
     with pytest.raises(UserError, match=r"a:table=class_dict\.csv or label_colors\.txt"):
         opened(tmp_path, "a:source=masks_a,kind=classes")
     check(tmp_path, [1, 0, 2, 3], "a:source=masks_a,table=label_colors.txt")
-    assert probed(tmp_path, "--mask-column masks_b --class-table label_colors.txt")[0].legend.names == list("ABCD")
+    train, _ = probed(tmp_path, "--mask-column masks_b --class-table label_colors.txt")
+    assert train.tasks[0].legend.names == list("ABCD")
 
 
 def test_other_data_must_number_the_classes_alike(tmp_path):
@@ -325,7 +326,7 @@ def test_coco_masks_equal_those_of_pycocotools(tmp_path, image, labels, splits, 
     data = opened(tmp_path)[0]
     names = data.train.tasks[0].legend.names
     assert names == ["background", "person", "stop sign"]
-    assert (len(data.train), len(data.evaluation)) == (4, 2) == tuple(len(x.images) for x in probed(tmp_path))
+    assert (len(data.train), len(data.evaluation)) == (4, 2) == tuple(len(x) for x in probed(tmp_path))
     for split, images in zip(splits, (data.train, data.evaluation), strict=True):
         theirs = COCO(tmp_path / labels.format(split=split))
         for at in range(len(images)):

@@ -12,8 +12,8 @@ from support.processes import ROOT
 from support.scripts import parse
 
 from ssl_models.core.errors import UserError
-from ssl_models.dense.data.dense_images import decode_label
-from ssl_models.dense.probe.masks import open_masked
+from ssl_models.dense.labels.decoding import decode_label
+from ssl_models.dense.probe.masks import open_masked, stored_mask
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.methods.multitask.build import open_dense_data
 
@@ -23,7 +23,7 @@ LONG = {"train": "training", "val": "validation"}
 
 def by_the_probe(data, flags=""):
     config = parse(ROOT / "scripts/evaluate_backbone.py", f"--protocol dense --data {data} {flags}".split())
-    return [[(x.images.read(at), x.mask(at, (32, 64))) for at in range(len(x.images))] for x in open_masked(config)]
+    return [[(x.read(at), stored_mask(x, at, (32, 64))) for at in range(len(x))] for x in open_masked(config)]
 
 
 def by_the_trainer(data, source):

@@ -12,7 +12,7 @@ from support.rasters import write_tiff
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import build
 from ssl_models.dense.labels.files import WrongLabel, check_shape
-from ssl_models.dense.probe.masks import open_masked
+from ssl_models.dense.probe.masks import ignored_value, open_masked, stored_mask
 from ssl_models.evaluation.config import EvaluationConfig
 
 NAN = np.nan
@@ -30,8 +30,8 @@ def probed(folder, **settings):
         save(file, picture(seed, *Image.open(file).size))
     config = build(EvaluationConfig, {"protocol": "dense", "data": str(folder), "eval_data": str(other), **settings})
     train, _ = open_masked(config)
-    mask = train.mask(0, train.images.decode(0, 4096)[1][::-1])
-    return np.where(mask == train.ignore, NAN, mask)
+    mask = stored_mask(train, 0, train.decode(0, 4096)[1][::-1])
+    return np.where(mask == ignored_value(train.tasks[0]), NAN, mask)
 
 
 @pytest.fixture

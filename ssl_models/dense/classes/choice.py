@@ -2,90 +2,123 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images
 from ssl_models.data.sources.folders import read_file
-from ssl_models.dense.classes.legend import MOST_CLASSES, WHITE, Legend, LegendEntry, packed
-from ssl_models.dense.classes.rows import UNNUMBERED, NoTable
-from ssl_models.dense.classes.tables import (
-    BUILT_IN,
-    CAMVID_VOID,
-    IMPLIED_BY_PATH,
-    ClassTable,
-    FoundTables,
-    is_camvid_frame,
-    read_class_table,
+from ssl_models.dense.classes.built_in import BUILT_IN, CAMVID_VOID, IMPLIED_BY_PATH, is_camvid_frame
+from ssl_models.dense.classes.cells import UNNUMBERED, NoTable
+from ssl_models.dense.classes.declared import Declared
+from ssl_models.dense.classes.fitting import UNLISTED_ZERO, MaskFile, fit_table, sample_masks, values_in
+from ssl_models.dense.classes.legend import WHITE, Legend
+from ssl_models.dense.classes.tables import ClassTable, FoundTables, read_class_table
+from ssl_models.dense.classes.values import (
+    Counts,
+    black_and_white,
+    count_values,
+    is_white_a_class,
+    refuse_mixed_values,
 )
-from ssl_models.dense.classes.values import black_and_white, count_values, pixels_by_value, spread, stored_classes
-from ssl_models.dense.labels.files import WrongLabel, read_classes, read_label
 
 log = logging.getLogger(__name__)
 
-NO_TABLE, FROM_LABELS = "none", "labels"
-_VOID = re.compile(r"void|un-?labell?ed|unannotated|ignored?( ?(region|label|index))?")
-_OF_ADE20K = re.compile(r"objectinfo\d+\.\w+$", re.IGNORECASE)
-_LOOKED_AT = 32
-_MOST_BYTES_LOOKED_AT = 1 << 27
+NO_TABLE = "none"
+"""In place of a table's name: take no table."""
+FROM_LABELS = "labels"
+"""In place of a table's name: take the classes from the values that the masks hold."""
+
+_ADE20K_TABLE = re.compile(r"objectinfo\d+\.\w+$", re.IGNORECASE)
 _NAMES_SHOWN = 12
-_NOT_LISTED = LegendEntry(0, "unlabelled")
-
-_Sample = Sequence[tuple[bytes, str]]
-"""The content and name of a few masks."""
+_IGNORED_VALUES_SHOWN = 24
 
 
-@dataclass(frozen=True, kw_only=True)
-class Declared:
-    """What the user has said about the classes. None stands for nothing."""
+class ChosenClasses(NamedTuple):
+    """How a set of masks is to be read."""
 
-    how: str
-    """How a table is named, such as "--class-table "."""
-    how_for_zero: str
-    """How to say that an unlisted 0 is a background, and how to say that it is unlabelled."""
-    table: str | None = None
-    count: int | None = None
-    first: int | None = None
-    ignore: float | None = None
-    ignore_is_given: bool = False
+    origin: str
+    """The name of the table, or FROM_LABELS."""
+    legend: Legend | None
+    """None where the stored numbers are the classes as they are."""
+    ignore: float | None
+    """The stored value of unlabelled pixels."""
+    counts: Counts | None = None
+    """The values in the masks, where they were counted and gave no legend."""
 
 
-def choose_table(masks: Images, tables: FoundTables, declared: Declared) -> tuple[str, Legend] | None:
+def choose_classes(masks: Images, tables: FoundTables, declared: Declared) -> ChosenClasses:
+    """Decide how the masks are read: by a table, as black and white, or by their numbers. All processes call it."""
+
+    def by_legend(origin: str, legend: Legend) -> ChosenClasses:
+        return ChosenClasses(origin, legend, declared.ignored_with(legend))
+
+    from_table = _choose_table(masks, tables, declared)
+    if from_table is not None:
+        return by_legend(*from_table)
+
+    if declared.count and declared.table != FROM_LABELS:
+        legend = _two_tone_legend(masks, declared)
+        return ChosenClasses(FROM_LABELS, None, declared.ignore) if legend is None else by_legend(FROM_LABELS, legend)
+
+    counts = count_values(masks)
+    ignores_a_tone = declared.explicitly_ignores(0) or declared.explicitly_ignores(WHITE)
+    legend = None if declared.first or ignores_a_tone else black_and_white(counts)
+    if legend is not None:
+        return by_legend(FROM_LABELS, legend)
+    refuse_mixed_values(counts, masks.name(0), declared.remedies.for_mixed_values)
+    ignore = None if not declared.ignore_is_given and is_white_a_class(counts) else declared.ignore
+    return ChosenClasses(FROM_LABELS, None, ignore, counts)
+
+
+def is_camvid(masks: Images) -> bool:
+    """Return whether the masks have CamVid's file names, and its 11 as their highest value."""
+    if not is_camvid_frame(masks.name(0)):
+        return False
+    return max(values_in(sample_masks(masks)), default=None) == CAMVID_VOID
+
+
+def log_classes(subject: str, origin: str, legend: Legend) -> None:
+    """Tell the user which classes were chosen. `subject` begins the sentence, as "The masks have" does."""
+    names = legend.names[:_NAMES_SHOWN]
+    if len(legend.names) > _NAMES_SHOWN:
+        names.append("...")
+    how = ", read by their colours" if legend.by_colour else ""
+    sentences = [f"{subject} {len(legend.names):,} classes, from {origin}{how}: {', '.join(names)}."]
+    if legend.has_soft_edges:
+        sentences.append("A grey pixel at an edge counts as the nearer of black and white.")
+    if legend.ignored:
+        ignored_names = ", ".join(dict.fromkeys(entry.name for entry in legend.ignored))
+        ignored_values = ", ".join(str(entry.value) for entry in legend.ignored[:_IGNORED_VALUES_SHOWN])
+        sentences.append(f"Ignored: {ignored_names} ({ignored_values}).")
+    log.info(" ".join(sentences))
+
+
+def _choose_table(masks: Images, tables: FoundTables, declared: Declared) -> tuple[str, Legend] | None:
     """Return the name and the legend of the table that is declared, or that lies among the data and fits the masks.
 
-    Where there are tables and not just one of them fits, it refuses. All processes call it.
+    Where there are tables and not exactly one of them fits, it refuses.
     """
     if declared.table in (NO_TABLE, FROM_LABELS):
         return None
     if declared.table is not None:
-        tables = dict([_named(declared.table, tables)])
+        tables = _named_table(declared.table, tables)
     is_implied = not tables
     if is_implied:
         tables = _implied_tables(masks, declared)
-    sample = _sample(masks) if tables else []
-    two_tones = cache(partial(two_tone_legend, masks, declared))
-    fitting: dict[Legend, str] = {}
-    problems = []
-    for name, table in sorted(tables.items()):
-        if isinstance(table, NoTable):
-            problems.append(f"The table of classes {name} cannot be read: {table}.")
-            continue
-        try:
-            fitting.setdefault(_with_two_tones(table, two_tones, declared) or _fitted(table, sample, declared), name)
-        except NoTable as error:
-            problems.append(f"The table of classes {name} does not fit: {error}.")
+    if not tables:
+        return None
+
+    sample = sample_masks(masks)
+    fitting, problems = _try_tables(tables, masks, sample, declared)
+    flag = declared.remedies.table_flag
     if len(fitting) > 1:
-        raise UserError(
-            f"Several tables of classes fit the masks. Choose with {declared.how}{' or '.join(fitting.values())}."
-        )
+        raise UserError(f"Several tables of classes fit the masks. Choose with {flag}{' or '.join(fitting.values())}.")
     if fitting:
         ((legend, name),) = fitting.items()
         _refuse_unlisted_zero(name, legend, sample, declared)
@@ -93,71 +126,43 @@ def choose_table(masks: Images, tables: FoundTables, declared: Declared) -> tupl
             log.info(f"{problem} {name} is used.")
         return name, legend
     # A table that is only implied gives way to a number of classes, as for all 34 of Cityscapes.
-    if problems and (not is_implied or declared.count is None):
-        raise UserError(f"{problems[0]} {declared.how}FILE names another table, and {declared.how}none takes none.")
-    return None
-
-
-def _implied_tables(masks: Images, declared: Declared) -> FoundTables:
-    if not declared.ignore_is_given and declared.count in (None, CAMVID_VOID) and is_camvid(masks):
-        return {"camvid": BUILT_IN["camvid"]()}
-    return {name: BUILT_IN[name]() for name, path in IMPLIED_BY_PATH.items() if path.search(masks.name(0))}
-
-
-def is_camvid(masks: Images) -> bool:
-    """Whether they have CamVid's names, and its 11 as their highest value."""
-    if not is_camvid_frame(masks.name(0)):
-        return False
-    return max(_values_in(_sample(masks)), default=None) == CAMVID_VOID
-
-
-def _values_in(sample: _Sample) -> list[float]:
-    """Empty for masks in colour."""
-    with suppress(WrongLabel):
-        return list(pixels_by_value(stored_classes(*file) for file in sample))
-    return []
-
-
-def two_tone_legend(masks: Images, declared: Declared) -> Legend | None:
-    """Return the two classes of black and white masks, unless white is declared unlabelled. All processes call it."""
-    if declared.count not in (None, 2) or declared.first or (declared.ignore_is_given and declared.ignore == WHITE):
+    if is_implied and declared.count is not None:
         return None
-    seen = _values_in(_sample(masks))
-    if seen != [0] and WHITE not in seen:
-        return None
-    return black_and_white(count_values(masks))
+    raise UserError(f"{problems[0]} {flag}FILE names another table, and {flag}none takes none.")
 
 
-def _with_two_tones(table: ClassTable, two_tones: Callable[[], Legend | None], declared: Declared) -> Legend | None:
-    """The second of two classes is white where the masks are black and white, though its table counts it as 1."""
-    values = [entry.value for entry in table]
-    if values not in ([UNNUMBERED, UNNUMBERED], [0, 1], [0, WHITE]) or declared.ignore == 0:
-        return None
-    is_black_and_white = [entry.colour for entry in table] == [(0, 0, 0), (WHITE, WHITE, WHITE)]
-    if table[0].colour is not None and not is_black_and_white:
-        return None
-    with suppress(UserError):  # The masks are in colour.
-        legend = two_tones()
-        if legend is not None and (legend.has_soft_edges or not is_black_and_white):
-            return replace(legend, classes=(table[0]._replace(value=0), table[1]._replace(value=WHITE)))
-    return None
+def _try_tables(
+    tables: FoundTables, masks: Images, sample: Sequence[MaskFile], declared: Declared
+) -> tuple[dict[Legend, str], list[str]]:
+    """Return each legend that fits with the name of its first table, and a sentence for each table that does not."""
+    two_tones = cache(partial(_two_tone_legend, masks, declared))
+    fitting: dict[Legend, str] = {}
+    problems = []
+    for name, table in sorted(tables.items()):
+        if isinstance(table, NoTable):
+            problems.append(f"The table of classes {name} cannot be read: {table}.")
+            continue
+        try:
+            legend = _fit_two_tones(table, two_tones, declared) or fit_table(table, sample, declared)
+        except NoTable as error:
+            problems.append(f"The table of classes {name} does not fit: {error}.")
+        else:
+            fitting.setdefault(legend, name)
+    return fitting, problems
 
 
-def _refuse_unlisted_zero(name: str, legend: Legend, sample: _Sample, declared: Declared) -> None:
-    """Some data sets leave their background out of the table, and others their unlabelled pixels, as ADE20K does."""
-    is_settled = declared.first is not None or declared.ignore == 0 or _OF_ADE20K.search(name)
-    if _NOT_LISTED in legend.ignored and not is_settled and not legend.by_colour and 0 in _values_in(sample):
-        raise UserError(f"The masks hold 0, which the table of classes {name} does not list. {declared.how_for_zero}")
-
-
-def _named(name: str, tables: FoundTables) -> tuple[str, ClassTable | NoTable]:
-    if found := [path for path in sorted(tables) if f"/{path}".casefold().endswith(f"/{name}".casefold())]:
-        return (name if name in tables else found[0]), tables[name if name in tables else found[0]]
+def _named_table(name: str, tables: FoundTables) -> FoundTables:
+    """Return the one table that the user means: one among the data, a built-in one, or any other file."""
+    if name in tables:
+        return {name: tables[name]}
+    for path in sorted(tables):
+        if f"/{path}".casefold().endswith(f"/{name}".casefold()):
+            return {path: tables[path]}
     if name.lower() in BUILT_IN:
-        return name.lower(), BUILT_IN[name.lower()]()
+        return {name.lower(): BUILT_IN[name.lower()]()}
     file = Path(name).expanduser().absolute()
     try:
-        return str(file), read_class_table(read_file(str(file)), name)
+        return {str(file): read_class_table(read_file(str(file)), name)}
     except BrokenImage as error:
         raise UserError(
             f"The table of classes {file} cannot be read: {error}. Built in: {', '.join(BUILT_IN)}."
@@ -166,112 +171,49 @@ def _named(name: str, tables: FoundTables) -> tuple[str, ClassTable | NoTable]:
         raise UserError(f"{file} is no table of classes: {error}.") from None
 
 
-def _sample(masks: Images) -> _Sample:
-    """Return a few that can be read."""
-    files = []
-    for index in spread(len(masks), _LOOKED_AT):
-        with suppress(BrokenImage, WrongLabel):
-            content = masks.read(index)
-            read_label(content, masks.name(index))
-            files.append((content, masks.name(index)))
-        if sum(len(content) for content, _ in files) > _MOST_BYTES_LOOKED_AT:
-            break
-    return files
+def _implied_tables(masks: Images, declared: Declared) -> FoundTables:
+    """Return the built-in table of a public data set, if the masks are named as that set's are."""
+    if not declared.ignore_is_given and declared.count in (None, CAMVID_VOID) and is_camvid(masks):
+        return {"camvid": BUILT_IN["camvid"]()}
+    return {name: BUILT_IN[name]() for name, pattern in IMPLIED_BY_PATH.items() if pattern.search(masks.name(0))}
 
 
-def _is_coloured(content: bytes, name: str) -> bool:
-    return read_label(content, name).is_coloured
-
-
-def _numbered(table: ClassTable, first: int) -> list[LegendEntry]:
-    return [entry._replace(value=at) if entry.value == UNNUMBERED else entry for at, entry in enumerate(table, first)]
-
-
-def _fitted(table: ClassTable, sample: _Sample, declared: Declared) -> Legend:
-    try:
-        return _fitted_from(_numbered(table, declared.first or 0), sample, declared)
-    except NoTable:
-        if not declared.first or table[0].value != UNNUMBERED:
-            raise
-        return _fitted_from(_numbered(table, 0), sample, declared)  # The rows before the first class are ignored ones.
-
-
-def _fitted_from(entries: list[LegendEntry], sample: _Sample, declared: Declared) -> Legend:
-    if min(entry.value for entry in entries) == 1:  # As in ADE20K.
-        entries.insert(0, LegendEntry(0, "background") if declared.first == 0 else _NOT_LISTED)
-    given = [entry for entry in entries if not declared.ignore_is_given or entry.value != declared.ignore]
-    classes = [entry for entry in given if not _VOID.fullmatch(entry.name.casefold().strip("_<>"))]
-    classes = given if declared.count == len(given) else classes
-    if declared.count not in (None, len(classes)) or not 2 <= len(classes) <= MOST_CLASSES:
-        raise NoTable(f"it has {len(classes):,} classes, and not {declared.count or f'2 to {MOST_CLASSES:,}'}")
-    if declared.first not in (None, least := min(entry.value for entry in classes)):
-        raise NoTable(f"its first class is {least}, and not {declared.first}")
-    counts = Counter(entry.name for entry in classes)
-    legend = Legend(
-        tuple(x._replace(name=f"{x.name} ({x.value})") if counts[x.name] > 1 else x for x in sorted(classes)),
-        tuple(entry for entry in entries if entry not in classes),
-    )
-    legend = replace(legend, by_colour=_shows_colours(legend, sample))
-    colours = Counter(entry.colour for entry in classes)
-    if legend.by_colour and (shared := [x for x in classes if colours[x.colour] > 1 and x.colour]):
-        raise NoTable(f"{shared[0].name} has the colour of another class, {shared[0].colour}")
-    for content, name in sample:
-        try:
-            read_classes(legend, content, name, ignored_by(legend, declared))
-        except WrongLabel as error:
-            raise NoTable(f"{name} {error}") from None
-    return legend
-
-
-def ignored_by(legend: Legend, declared: Declared) -> float | None:
-    """The usual 255 is not ignored where it is a class."""
-    return None if declared.ignore in legend.values.tolist() else declared.ignore
-
-
-def _shows_colours(legend: Legend, sample: _Sample) -> bool:
-    """Grey and palette masks do if the table lists all their colours."""
-    if not (listed := [x.colour for x in (*legend.classes, *legend.ignored) if x.colour]):
-        return False
-    if any(_is_coloured(*file) for file in sample):
-        return True
-    try:
-        shown = [read_label(*file, "colours").colours() for file in sample]
-    except WrongLabel:
-        return False
-    seen = {int(x) for colours, unknown in shown for x in np.unique(colours[~unknown])}
-    return len(seen) > 1 and seen <= set(packed(np.array(listed)).tolist())
-
-
-def refuse_other_numbers(legend: Legend, tables: FoundTables, location: object) -> None:
-    """For further data that is read by `legend`, and has `tables` of its own."""
-    first = min(entry.value for entry in (*legend.classes, *legend.ignored) if entry != _NOT_LISTED)
-    has_two_tones = legend.values.tolist() == [0, WHITE]
-
-    def code(entry: LegendEntry) -> object:
-        if legend.by_colour:
-            return entry.colour
-        return min(entry.value, 1) if has_two_tones else entry.value
-
-    def conflict(table: ClassTable) -> str | None:
-        stored = {entry.name: code(entry) for entry in _numbered(table, first)}
-        for entry in legend.classes:
-            if stored.get(entry.name) not in (code(entry), None):
-                return f"{entry.name} as {stored[entry.name]}, and not as {code(entry)}"
+def _two_tone_legend(masks: Images, declared: Declared) -> Legend | None:
+    """Return the two classes of black and white masks, unless white is declared unlabelled."""
+    if declared.count not in (None, 2) or declared.first or declared.explicitly_ignores(WHITE):
         return None
+    # A sample rules most masks out, before all are counted.
+    sampled_values = values_in(sample_masks(masks))
+    if sampled_values != [0] and WHITE not in sampled_values:
+        return None
+    return black_and_white(count_values(masks))
 
-    conflicts = [conflict(table) for table in tables.values() if not isinstance(table, NoTable)]
-    if conflicts and all(conflicts):
-        raise UserError(f"{location} stores {conflicts[0]} as the training data does. Give both the same classes.")
+
+def _fit_two_tones(table: ClassTable, two_tones: Callable[[], Legend | None], declared: Declared) -> Legend | None:
+    """Return the legend for a table of two classes and black and white masks, and None in any other case.
+
+    The second class is then white, even if the table counts it as 1.
+    """
+    values = [entry.value for entry in table]
+    if values not in ([UNNUMBERED, UNNUMBERED], [0, 1], [0, WHITE]) or declared.ignore == 0:
+        return None
+    background, foreground = table
+    lists_black_and_white = background.colour == (0, 0, 0) and foreground.colour == (WHITE, WHITE, WHITE)
+    if background.colour is not None and not lists_black_and_white:
+        return None
+    with suppress(UserError):  # Masks in colour cannot be counted.
+        legend = two_tones()
+        if legend is not None and (legend.has_soft_edges or not lists_black_and_white):
+            return replace(legend, classes=(background._replace(value=0), foreground._replace(value=WHITE)))
+    return None
 
 
-def tell_classes(subject: str, origin: str, legend: Legend) -> None:
-    names = ", ".join(legend.names[:_NAMES_SHOWN]) + (", ..." if len(legend.names) > _NAMES_SHOWN else "")
-    how = ", read by their colours" if legend.by_colour else ""
-    sentences = [f"{subject} {len(legend.names):,} classes, from {origin}{how}: {names}."]
-    if legend.has_soft_edges:
-        sentences.append("A grey pixel at an edge counts as the nearer of black and white.")
-    if legend.ignored:
-        ignored = ", ".join(dict.fromkeys(entry.name for entry in legend.ignored))
-        values = ", ".join(str(entry.value) for entry in legend.ignored[: 2 * _NAMES_SHOWN])
-        sentences.append(f"Ignored: {ignored} ({values}).")
-    log.info(" ".join(sentences))
+def _refuse_unlisted_zero(name: str, legend: Legend, sample: Sequence[MaskFile], declared: Declared) -> None:
+    """Refuse masks with a 0 that the table lacks, unless it is known what that means.
+
+    Some data sets leave their background out of the table, and others their unlabelled pixels, as ADE20K does.
+    """
+    is_settled = declared.first is not None or declared.ignore == 0 or _ADE20K_TABLE.search(name)
+    if UNLISTED_ZERO in legend.ignored and not is_settled and not legend.by_colour and 0 in values_in(sample):
+        remedy = declared.remedies.for_unlisted_zero
+        raise UserError(f"The masks hold 0, which the table of classes {name} does not list. {remedy}")

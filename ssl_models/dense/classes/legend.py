@@ -1,6 +1,6 @@
-"""A task's classes with their names, stored numbers and colours."""
+"""A task's classes, with their names, the numbers that masks store for them, and their colours."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ WHITE = 255
 
 
 class LegendEntry(NamedTuple):
+    """One class, or one value that is ignored."""
+
     value: int
     """The number that masks store for it."""
     name: str
@@ -22,9 +24,12 @@ class LegendEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Legend:
+    """What each number or colour of a task's masks stands for. It is stored with the weights."""
+
     classes: tuple[LegendEntry, ...]
-    """In the order of the network's outputs."""
+    """The classes, in the order of the network's outputs."""
     ignored: tuple[LegendEntry, ...] = ()
+    """The entries that mark unlabelled pixels."""
     by_colour: bool = False
     """Whether the masks show the colours, and not the numbers."""
     has_soft_edges: bool = False
@@ -32,55 +37,68 @@ class Legend:
 
     @classmethod
     def numbered(cls, first: int, count: int) -> "Legend":
+        """Return a legend of `count` consecutive numbers from `first` on, each of which is its own name."""
         return cls(tuple(LegendEntry(value, str(value)) for value in range(first, first + count)))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Legend":
-        entries = {
-            part: tuple(LegendEntry(value, name, colour and tuple(colour)) for value, name, colour in stored[part])
-            for part in ("classes", "ignored")
-        }
+        """Rebuild a legend from its fields as JSON holds them, with lists in place of tuples."""
+        entries = {part: _entries_from_json(stored[part]) for part in ("classes", "ignored")}
         return cls(**{**stored, **entries})
 
     @property
     def names(self) -> list[str]:
+        """The name of each class."""
         return [entry.name for entry in self.classes]
 
     @property
     def values(self) -> np.ndarray:
+        """The number that masks store for each class."""
         return np.array([entry.value for entry in self.classes])
 
     @cached_property
     def colours(self) -> np.ndarray:
-        """(classes, 3) uint8. A class without one has Pascal VOC's for its number."""
-        usual = voc_colours(self.values).tolist()
-        return np.array([entry.colour or other for entry, other in zip(self.classes, usual, strict=True)], np.uint8)
+        """The (classes, 3) uint8 colours. A class without one has Pascal VOC's colour for its number."""
+        defaults = voc_colours(self.values).tolist()
+        colours = [entry.colour or default for entry, default in zip(self.classes, defaults, strict=True)]
+        return np.array(colours, np.uint8)
 
     def describe(self) -> list[dict[str, Any]]:
-        """For other programs."""
+        """Return each class's name, stored number and colour, as JSON for other programs."""
         rows = zip(self.classes, self.colours.tolist(), strict=True)
         return [{"name": entry.name, "value": entry.value, "colour": colour} for entry, colour in rows]
 
     @cached_property
     def lookup(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sorted numbers or packed colours, and the class of each."""
-        found = [*((entry, np.nan) for entry in self.ignored), *((x, at) for at, x in enumerate(self.classes))]
+        """The sorted numbers or packed colours that masks may hold, and the class index of each (NaN if ignored)."""
+        # The classes come last, so that a class wins over an ignored entry of the same colour.
+        meanings = [(entry, np.nan) for entry in self.ignored]
+        meanings += [(entry, index) for index, entry in enumerate(self.classes)]
         if self.by_colour:
-            places = {int(packed(np.array(entry.colour))): at for entry, at in found if entry.colour}
+            class_of = {int(packed(np.array(entry.colour))): index for entry, index in meanings if entry.colour}
         elif self.has_soft_edges:
-            places = {level: int(2 * level > WHITE) for level in range(WHITE + 1)}
+            class_of = {level: 1 if level > WHITE / 2 else 0 for level in range(WHITE + 1)}
         else:
-            places = {entry.value: at for entry, at in found}
-        return np.array(sorted(places)), np.array([places[key] for key in sorted(places)], np.float32)
+            class_of = {entry.value: index for entry, index in meanings}
+        keys = sorted(class_of)
+        return np.array(keys), np.array([class_of[key] for key in keys], np.float32)
 
 
 def packed(colours: np.ndarray) -> np.ndarray:
-    """(..., 3) -> 0xRRGGBB."""
+    """Pack (..., 3) colours into (...) integers of the form 0xRRGGBB."""
     red, green, blue = np.moveaxis(colours.astype(np.int32), -1, 0)
     return red << 16 | green << 8 | blue
 
 
 def voc_colours(numbers: np.ndarray) -> np.ndarray:
-    """PASCAL VOC's palette deals a number's bits to red, green and blue in turn, from their highest bit down."""
+    """Return the (..., 3) uint8 colours of class numbers in PASCAL VOC's palette.
+
+    The palette deals a number's bits to red, green and blue in turn, and fills each from its highest bit down.
+    """
     bits = (numbers[..., None] >> np.arange(24)).reshape(*numbers.shape, 8, 3) & 1
-    return (bits << np.arange(7, -1, -1)[:, None]).sum(-2).astype(np.uint8)
+    shifts = np.arange(7, -1, -1)[:, None]
+    return (bits << shifts).sum(-2).astype(np.uint8)
+
+
+def _entries_from_json(rows: Iterable[Any]) -> tuple[LegendEntry, ...]:
+    return tuple(LegendEntry(value, name, colour and tuple(colour)) for value, name, colour in rows)

@@ -1,4 +1,4 @@
-"""Classes that name a side, such as left_arm. In a mirror image each of them is its partner."""
+"""Classes that name a side, such as left_arm. In a mirror image, each of them becomes its partner."""
 
 import re
 from collections.abc import Sequence
@@ -22,53 +22,62 @@ class Sides(NamedTuple):
     partners: dict[str, tuple[int, ...]]
     """For each task with a left and a right class, the class that each of its classes becomes."""
     unpaired: list[str]
-    """The names that have a side, or may have one, and no certain partner. No mirror image has right labels."""
+    """The names that have a side, or may have one, and no certain partner. With any, a mirror makes labels wrong."""
 
 
 def find_sides(tasks: Sequence[Task]) -> Sides:
+    """Find the left and right classes of the tasks, by their names."""
     partners = {}
     unpaired = []
     for task in tasks:
         if task.kind in MASK_KINDS:
             unpaired += [name for name in dict.fromkeys((task.name, task.source)) if _has_side(_words(name))]
         if task.has_classes:
-            mirrored, lone = _pair_up(task.full_legend.names)
-            unpaired += lone
-            if mirrored != sorted(mirrored):
+            mirrored, without_partner = _pair_up(task.full_legend.names)
+            unpaired += without_partner
+            swaps_classes = mirrored != sorted(mirrored)
+            if swaps_classes:
                 partners[task.name] = tuple(mirrored)
     return Sides(partners, unpaired)
 
 
 def _pair_up(names: Sequence[str]) -> tuple[list[int], list[str]]:
-    """Return the index of each name's partner, or its own, and the names that lack a partner."""
+    """Return the index that each name has in a mirror image, and the sided names that lack a partner."""
     spelled = [_words(name) for name in names]
-    places = {words: at for at, words in enumerate(spelled) if spelled.count(words) == 1}
+    index_of = {words: index for index, words in enumerate(spelled) if spelled.count(words) == 1}
     mirrored = list(range(len(names)))
-    lone = []
-    for at, words in enumerate(spelled):
+    without_partner = []
+    for index, words in enumerate(spelled):
         opposite = tuple(_OPPOSITE.get(word, word) for word in words)
-        is_a_letter = len("".join(words)) == 1  # As in an alphabet.
-        if _has_side(words) and opposite in places and words in places and not is_a_letter:
-            mirrored[at] = places[opposite]
-        elif _has_side(words) or _with_other_initial(words) in places:
-            lone.append(names[at])
-    return mirrored, lone
+        is_a_letter = len("".join(words)) == 1  # In an alphabet, L and R are no sides.
+        if _has_side(words) and opposite in index_of and words in index_of and not is_a_letter:
+            mirrored[index] = index_of[opposite]
+        elif _has_side(words) or _with_other_initial(words) in index_of:
+            without_partner.append(names[index])
+    return mirrored, without_partner
 
 
 def _words(name: str) -> _Words:
-    """LeftArm, left-arm and leftarm all give left and arm."""
+    """Split a name into lower-case words: LeftArm, left-arm and leftarm all give left and arm."""
     words: list[str] = []
     for word in _WORD.findall(_CAMEL_CASE.sub(" ", name).casefold()):
-        words += [word] if word in _WITHOUT_A_SIDE else _JOINED_SIDE.sub(r" \g<0> ", word).split()
+        if word in _WITHOUT_A_SIDE:
+            words.append(word)
+        else:
+            words += _JOINED_SIDE.sub(r" \g<0> ", word).split()
     return tuple(words)
 
 
 def _has_side(words: _Words) -> bool:
-    return not _OPPOSITE.keys().isdisjoint(words)
+    return any(word in _OPPOSITE for word in words)
 
 
 def _with_other_initial(words: _Words) -> _Words | None:
-    """Names that differ only in a first l or r may be sides, as leye and reye are, or not, as lamp and ramp."""
+    """Return the name with a first l changed to r or the reverse, or None if it begins otherwise.
+
+    Names that differ only in that letter may be sides, as leye and reye are, or not, as lamp and ramp.
+    """
     if not words or words[0][0] not in "lr":
         return None
-    return (_OPPOSITE[words[0][0]] + words[0][1:], *words[1:])
+    first_word = words[0]
+    return (_OPPOSITE[first_word[0]] + first_word[1:], *words[1:])

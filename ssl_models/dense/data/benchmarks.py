@@ -10,92 +10,117 @@ from ssl_models.core.errors import UserError
 from ssl_models.data.formats.csv_files import decode_text
 from ssl_models.data.images import MISSING, plain_images
 from ssl_models.data.sources.folders import FileStore
-from ssl_models.dense.data import derived_labels as made
+from ssl_models.dense.data import derived_labels
 from ssl_models.dense.data.dense_images import DenseImages, LabelFiles
+from ssl_models.dense.data.derived_labels import Derivation
 from ssl_models.dense.tasks import BENCHMARKS, Task
 
 BOUNDARIES = "boundaries"
 """The source of the edges that odsF is scored on, which are not those that a network is trained on."""
 
-_LISTS = {"nyud": "gt_sets", "pascalcontext": "ImageSets/Context"}
+_SPLIT_LISTS = {"nyud": "gt_sets", "pascalcontext": "ImageSets/Context"}
 _IMAGES = {"nyud": "images/{}.png", "pascalcontext": "JPEGImages/{}.jpg"}
 _LABEL_MAP = "pascal-context/trainval/{}.mat"
-_LABELS: dict[str, dict[str, tuple[str, ...] | made.Derived]] = {
+_LABELS: dict[str, dict[str, tuple[str, ...] | Derivation]] = {
     "nyud": {
         "semseg": ("segmentation/{}.png",),
         "normals": ("normals/{}.png",),
         "edge": ("edge/{}.png",),
         "depth": ("depth/{}.npy",),
-        BOUNDARIES: made.Derived(made.nyud_boundaries, ("edge_mat/{}.mat",)),
+        BOUNDARIES: Derivation(derived_labels.nyud_boundaries, ("edge_mat/{}.mat",)),
     },
     "pascalcontext": {
         "semseg": ("semseg/VOC12/{}.png", "semseg/pascal-context/{}.png"),
-        "human_parts": made.Derived(made.pascal_parts, ("human_parts/{}.mat",)),
-        "normals": made.Derived(
-            made.pascal_normals,
+        "human_parts": Derivation(derived_labels.pascal_parts, ("human_parts/{}.mat",)),
+        "normals": Derivation(
+            derived_labels.pascal_normals,
             ("normals_distill/{}.png", _LABEL_MAP, "json/context_classes.json", "json/nyu_classes.json"),
         ),
-        "edge": made.Derived(made.pascal_edges, (_LABEL_MAP,)),
+        "edge": Derivation(derived_labels.pascal_edges, (_LABEL_MAP,)),
         "sal": ("sal_distill/{}.png",),
-        BOUNDARIES: made.Derived(made.pascal_boundaries, (_LABEL_MAP,)),
+        BOUNDARIES: Derivation(derived_labels.pascal_boundaries, (_LABEL_MAP,)),
     },
 }
-"""A label is the first that exists of some files, or is derived."""
+"""Each benchmark's sources. A label is the first of some files that exists, with {} for the id, or is derived."""
 
 
 def find_benchmark(location: Path, wanted: str | None) -> "BenchmarkFolder | None":
-    """`location` is a benchmark's own folder, or the one that its archive was unpacked in."""
-    found = [
+    """Return the benchmark whose own folder `location` is, or whose archive was unpacked there.
+
+    `wanted` is the name that --dataset gave, and it is an error if that benchmark is not there.
+    """
+    folders = [
         BenchmarkFolder(name, folder)
         for name, benchmark in BENCHMARKS.items()
         for folder in (location, location / benchmark.folder)
-        if wanted in (None, name) and (folder / _LISTS[name]).is_dir()
+        if wanted in (None, name) and (folder / _SPLIT_LISTS[name]).is_dir()
     ]
-    if wanted is not None and not found:
+    if wanted is not None and not folders:
         raise UserError(
-            f"--dataset is {wanted}, but {location} has no {BENCHMARKS[wanted].folder}/{_LISTS[wanted]}. "
+            f"--dataset is {wanted}, but {location} has no {BENCHMARKS[wanted].folder}/{_SPLIT_LISTS[wanted]}. "
             "Give the folder that the archive was unpacked in as --data."
         )
-    if len({folder.name for folder in found}) > 1:
+    if len({folder.name for folder in folders}) > 1:
         raise UserError(f"{location} holds both benchmarks. Choose with --dataset {' or '.join(BENCHMARKS)}.")
-    return found[0] if found else None
+    return folders[0] if folders else None
 
 
 class BenchmarkFolder:
+    """A `DenseSource` of one benchmark's unpacked archive."""
+
     def __init__(self, name: str, root: Path) -> None:
-        self.name, self._root, self.sources = name, root, list(_LABELS[name])
+        self.name = name
+        self.sources = list(_LABELS[name])
+        self._root = root
 
     def splits(self, tasks: Sequence[Task]) -> dict[str, partial[DenseImages]]:
-        lists = {split: self._root / _LISTS[self.name] / f"{split}.txt" for split in ("train", "val")}
-        if not any(file.is_file() for file in lists.values()):
-            raise UserError(f"{lists['train'].parent} has neither train.txt nor val.txt. Unpack the archive again.")
-        return {split: partial(self._select, file, tasks) for split, file in lists.items() if file.is_file()}
+        """Return a function for each split that opens its images with the labels of these tasks."""
+        folder = self._root / _SPLIT_LISTS[self.name]
+        lists = {split: folder / f"{split}.txt" for split in ("train", "val")}
+        splits = {split: partial(self._open_split, file, tasks) for split, file in lists.items() if file.is_file()}
+        if not splits:
+            raise UserError(f"{folder} has neither train.txt nor val.txt. Unpack the archive again.")
+        return splits
 
-    def _select(self, file: Path, tasks: Sequence[Task]) -> DenseImages:
-        try:
-            ids = decode_text(file.read_bytes()).split()
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"{file} cannot be read as UTF-8 text, with one id on each line: {error}") from None
-        if not ids:
-            raise UserError(f"{file} lists no image.")
-        rows, maps = np.arange(len(ids)), {}
-        images = FileStore(self._root, [self._existing([_IMAGES[self.name]], each, file) for each in ids])
-        for task in tasks:
-            how = _LABELS[self.name][task.source]
-            if isinstance(how, made.Derived):
-                inputs = [[self._root / self._existing([one], each, file) for one in how.inputs] for each in ids]
-                store = FileStore(self._root, made.prepared(how, inputs))
-                maps[task] = LabelFiles.at(store, np.where(store.byte_sizes(rows) > 0, rows, MISSING))
-            else:
-                store = FileStore(self._root, [self._existing(how, each, file) for each in ids])
-                maps[task] = LabelFiles.at(store, rows)
-        return DenseImages.of(plain_images(images, rows), maps, str(file))
+    def _open_split(self, list_file: Path, tasks: Sequence[Task]) -> DenseImages:
+        image_ids = _read_ids(list_file)
+        paths = [self._first_existing([_IMAGES[self.name]], image_id, list_file) for image_id in image_ids]
+        images = plain_images(FileStore(self._root, paths), np.arange(len(image_ids)))
+        maps = {task: self._label_files(task, image_ids, list_file) for task in tasks}
+        return DenseImages.of(images, maps, str(list_file))
 
-    def _existing(self, patterns: Sequence[str], name: str, listed_in: Path) -> str:
-        for pattern in patterns:
-            if (self._root / pattern.format(name)).is_file():
-                return pattern.format(name)
+    def _label_files(self, task: Task, image_ids: Sequence[str], list_file: Path) -> LabelFiles:
+        rows = np.arange(len(image_ids))
+        origin = _LABELS[self.name][task.source]
+        if not isinstance(origin, Derivation):
+            paths = [self._first_existing(origin, image_id, list_file) for image_id in image_ids]
+            return LabelFiles.at(FileStore(self._root, paths), rows)
+
+        inputs = [
+            [self._root / self._first_existing([pattern], image_id, list_file) for pattern in origin.inputs]
+            for image_id in image_ids
+        ]
+        store = FileStore(self._root, derived_labels.cached_label_files(origin, inputs))
+        has_label = store.byte_sizes(rows) > 0
+        return LabelFiles.at(store, np.where(has_label, rows, MISSING))
+
+    def _first_existing(self, patterns: Sequence[str], image_id: str, list_file: Path) -> str:
+        """Return the first of the patterns, filled in with an image's id, that is a file."""
+        paths = [pattern.format(image_id) for pattern in patterns]
+        for path in paths:
+            if (self._root / path).is_file():
+                return path
         raise UserError(
-            f"{self._root / patterns[-1].format(name)} is missing, and {listed_in.name} lists {name!r}. "
+            f"{self._root / paths[-1]} is missing, and {list_file.name} lists {image_id!r}. "
             "Unpack the archive again, or leave out the task that needs it."
         )
+
+
+def _read_ids(list_file: Path) -> list[str]:
+    try:
+        image_ids = decode_text(list_file.read_bytes()).split()
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{list_file} cannot be read as UTF-8 text, with one id on each line: {error}") from None
+    if not image_ids:
+        raise UserError(f"{list_file} lists no image.")
+    return image_ids

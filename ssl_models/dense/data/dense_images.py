@@ -1,4 +1,4 @@
-"""A set of images with their label files, and what each label means for its task, with NaN where it is unknown."""
+"""A set of images with a label file for each task, and the samples that are decoded from them."""
 
 import hashlib
 import json
@@ -16,205 +16,184 @@ from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, pla
 from ssl_models.data.pixels.levels import Decoded
 from ssl_models.data.sources.tiles import TileStore, scene_shapes, tiled
 from ssl_models.data.splits.fingerprints import fingerprint, migrated_fingerprint
+from ssl_models.dense.labels.decoding import decode_label
 from ssl_models.dense.labels.drawn_masks import as_stored
-from ssl_models.dense.labels.files import Label, WrongLabel, check_shape, nearest_places, read_classes, read_label
+from ssl_models.dense.labels.files import WrongLabel, check_shape, nearest_pixels
+from ssl_models.dense.labels.index import number_present
 from ssl_models.dense.labels.tiles import LabelTiles
 from ssl_models.dense.tasks import Task
 
 log = logging.getLogger(__name__)
 
-_ABOUT_UNIT = (0.5, 1.5)
-
 
 class Sample(NamedTuple):
+    """A decoded image with the labels of all its tasks, at the same size."""
+
     image: Decoded
     labels: np.ndarray
-    """(H, W, L) float32: the channels of one task after another."""
+    """(H, W, L) float32: the channels of one task after another, with NaN where a label is unknown."""
 
 
 @dataclass(frozen=True)
 class LabelFiles:
+    """One task's label files for a set of images, of which some may have none."""
+
     files: Images
-    places: Rows
+    file_indices: Rows
     """For each image, an index into `files`, or MISSING."""
 
     @classmethod
     def at(cls, store: Store, rows: Rows) -> "LabelFiles":
-        """`rows` of the store, one for each image, or MISSING."""
-        present = rows != MISSING
-        return cls(plain_images(store, rows[present]), np.where(present, present.cumsum() - 1, MISSING))
+        """Return the labels in these `rows` of a store: one row for each image, or MISSING."""
+        is_present = rows != MISSING
+        return cls(plain_images(store, rows[is_present]), number_present(is_present))
 
-    def take(self, indices: Rows) -> "LabelFiles":
-        return self.at(self.files.store, np.append(self.files.rows, MISSING)[self.places[indices]])
+    def labelled_images(self) -> Rows:
+        """Return the indices of the images that have a label."""
+        return np.flatnonzero(self.file_indices != MISSING)
+
+    def has_label(self, image: int) -> bool:
+        """Return whether the image with this index has a label."""
+        return bool(self.file_indices[image] != MISSING)
+
+    def read(self, image: int) -> bytes:
+        """Return the content of an image's label file."""
+        return self.files.read(self.file_indices[image])
+
+    def name(self, image: int) -> str:
+        """Return the name of an image's label file."""
+        return self.files.name(self.file_indices[image])
+
+    def take(self, images: Rows) -> "LabelFiles":
+        """Return the labels of the images with these indices."""
+        rows = np.append(self.files.rows, MISSING)  # MISSING, being -1, picks the last.
+        return self.at(self.files.store, rows[self.file_indices[images]])
 
 
 @dataclass(frozen=True, eq=False)
 class DenseImages(Images):
+    """Images with dense labels. Training, evaluation and the dense probe all read them through this class."""
+
     maps: Mapping[Task, LabelFiles]
+    """Each task's label files, in the order of the tasks."""
 
     @classmethod
     def of(cls, images: Images, maps: Mapping[Task, LabelFiles], location: str) -> "DenseImages":
-        """Those of `images` that have a label."""
-        whole = cls(images.store, images.rows, np.full(len(images), UNLABELLED), [], maps, groups=images.groups)
-        labelled = np.flatnonzero(np.any([files.places != MISSING for files in maps.values()], 0))
+        """Return those of `images` that have a label for at least one task. `location` is for messages."""
+        has_label = [labels.file_indices != MISSING for labels in maps.values()]
+        labelled = np.flatnonzero(np.any(has_label, 0))
         if not len(labelled):
             raise UserError(f"No image of {location} has a label. That of images/a.jpg is TASK/a.png or TASK/a.npy.")
         if len(labelled) < len(images):
             log.info(f"{len(images) - len(labelled):,} image(s) of {location} have no label at all, and are left out.")
-        return whole.take(labelled)
+        no_classes = np.full(len(images), UNLABELLED)
+        return cls(images.store, images.rows, no_classes, [], maps, groups=images.groups).take(labelled)
 
     @property
     def tasks(self) -> tuple[Task, ...]:
+        """The tasks, in the order of their channels in a sample."""
         return tuple(self.maps)
 
     def with_tasks(self, tasks: Sequence[Task]) -> Self:
-        """The same labels, for tasks that stand for its own in their order."""
+        """Return the same images and label files, with each task replaced by the one at its position in `tasks`."""
         return replace(self, maps=dict(zip(tasks, self.maps.values(), strict=True)))
 
+    def for_task(self, task: Task) -> Self:
+        """Return the same images with the labels of one task alone."""
+        return replace(self, maps={task: self.maps[task]})
+
     def take(self, indices: Rows) -> Self:
-        return replace(super().take(indices), maps={task: x.take(indices) for task, x in self.maps.items()})
+        """Return the images with these indices, and their labels."""
+        maps = {task: labels.take(indices) for task, labels in self.maps.items()}
+        return replace(super().take(indices), maps=maps)
 
     def in_memory(self, copies: int) -> Self:
-        maps = {task: replace(x, files=x.files.in_memory(copies)) for task, x in self.maps.items()}
+        """Return the same images and labels, read once. `copies` processes on this machine do the same."""
+        maps = {task: replace(labels, files=labels.files.in_memory(copies)) for task, labels in self.maps.items()}
         return replace(super().in_memory(copies), maps=maps)
 
     def tiled(self, size: int) -> "DenseImages":
-        """The labels are cut with their images. All processes call it."""
-        tiles, maps = tiled(replace(plain_images(self.store, self.rows), groups=self.groups), size), {}
-        store = tiles.store
-        assert isinstance(store, TileStore)
-        for task, labels in self.maps.items():
-            labelled = np.flatnonzero(labels.places != MISSING)
-            files = labels.files.take(labels.places[labelled])
-            shapes, wanted = scene_shapes(files, size), store.shapes[labelled]
-            if len(wrong := np.flatnonzero((shapes != wanted).any(1) & shapes.all(1) & wanted.all(1))):
-                raise UserError(
-                    f"{files.name(wrong[0])} has another size than {self.name(labelled[wrong[0]])}. "
-                    "With --tile-size, a label must have the size of its image."
-                )
-            has_label = (labels.places != MISSING).repeat(store.counts)
-            is_in_colour = task.legend is not None and task.legend.by_colour
-            label_tiles = (TileStore if is_in_colour else LabelTiles)(files, size, wanted)
-            maps[task] = LabelFiles.at(label_tiles, np.where(has_label, has_label.cumsum() - 1, MISSING))
-        return DenseImages(store, tiles.rows, tiles.labels, [], maps)
+        """Return the images cut into tiles of that side, with their labels cut alike. All processes call it."""
+        scenes = replace(plain_images(self.store, self.rows), groups=self.groups)
+        tiles = tiled(scenes, size)
+        assert isinstance(tiles.store, TileStore)
+        maps = {task: self._label_tiles(task, tiles.store, size) for task in self.maps}
+        return DenseImages(tiles.store, tiles.rows, tiles.labels, [], maps)
 
     def fingerprint(self, stored: str | None = None) -> str:
-        """Cover the images, their label files, and which class each stored number or colour stands for."""
+        """Return a digest of the images, their label files, and the class that each number or colour stands for.
+
+        If `stored` is an earlier release's digest of the same data, that is returned.
+        """
         digest = hashlib.sha256(fingerprint(self).encode())
         for task, labels in self.maps.items():
-            digest.update(labels.places.tobytes() + fingerprint(as_stored(labels.files)).encode())
+            digest.update(labels.file_indices.tobytes() + fingerprint(as_stored(labels.files)).encode())
             if task.legend is not None:
                 keys, classes = task.legend.lookup
                 digest.update(json.dumps([keys.tolist(), classes.tolist(), task.legend.names]).encode())
         current = digest.hexdigest()
         if stored in (None, current):
             return current
-        of_tasks = [(labels.places, migrated_fingerprint(labels.files)) for labels in self.maps.values()]
+        of_tasks = [(labels.file_indices, migrated_fingerprint(labels.files)) for labels in self.maps.values()]
         return stored if stored == earlier_dense_fingerprint(migrated_fingerprint(self), of_tasks) else current
 
     def sample(self, index: int, longest: int) -> Sample:
-        """With no side above `longest`. Raises `BrokenImage`, or a `UserError` for a label that cannot be right."""
-        image, (width, height) = self.decode(index, longest, exact=True)
-        labels = np.full((image.height, image.width, sum(x.label_channels for x in self.maps)), np.nan, np.float32)
-        first = 0
+        """Decode an image and its labels, with no side above `longest`.
+
+        A file that cannot be read raises `BrokenImage`, and a label that cannot be right a `UserError`.
+        """
+        image, (stored_width, stored_height) = self.decode(index, longest, exact=True)
+        channel_count = sum(task.label_channels for task in self.maps)
+        labels = np.full((image.height, image.width, channel_count), np.nan, np.float32)
+        first_channel = 0
         for task, files in self.maps.items():
-            if files.places[index] != MISSING:
-                label = self.label(task, index, (height, width))
-                if label.shape[:2] != labels.shape[:2]:
-                    rows = nearest_places(label.shape[0], image.height)
-                    label = label[rows][:, nearest_places(label.shape[1], image.width)]
-                labels[..., first : first + task.label_channels] = label
-            first += task.label_channels
+            if files.has_label(index):
+                label = self.label(task, index, (stored_height, stored_width))
+                channels = slice(first_channel, first_channel + task.label_channels)
+                labels[..., channels] = _resized(label, image.height, image.width)
+            first_channel += task.label_channels
         return Sample(image, labels)
 
     def label(self, task: Task, index: int, size: tuple[int, int]) -> np.ndarray:
-        """At its own size, for an image of that height and width."""
-        files, place = self.maps[task].files, self.maps[task].places[index]
+        """Decode one label at its own size, as (H, W, channels). `size` is its image's height and width."""
+        files = self.maps[task]
+        name = files.name(index)
         try:
-            content = files.read(place)
+            content = files.read(index)
         except BrokenImage as error:
-            raise BrokenImage(f"its label {files.name(place)}: {error}") from None
+            raise BrokenImage(f"its label {name}: {error}") from None
         try:
-            label = decode_label(task, content, files.name(place))
+            label = decode_label(task, content, name)
             check_shape(label.shape[:2], size, self.name(index))
         except WrongLabel as error:
-            raise UserError(f"The {task.name} label {files.name(place)} {error}.") from None
+            raise UserError(f"The {task.name} label {name} {error}.") from None
         return label
 
-
-def decode_label(task: Task, content: bytes, name: str) -> np.ndarray:
-    """A file that cannot be read raises `BrokenImage`, and one that does not suit the task `WrongLabel`."""
-    if task.kind == "normals":
-        return _normals(task, read_label(content, name, "colours").values)
-    if task.legend is not None:
-        return read_classes(task.legend, content, name, task.ignore)[..., None]
-    if task.has_classes:
-        return _classes(task, read_label(content, name))[..., None]
-    label = read_label(content, name, "levels")
-    return (_depth(task, label) if task.kind == "depth" else _shares(task, label))[..., None]
-
-
-def _unknown(task: Task, label: Label, values: np.ndarray) -> np.ndarray:
-    return label.has_no_data(values) | (False if task.ignore is None else values == task.ignore)
-
-
-def _classes(task: Task, label: Label) -> np.ndarray:
-    values = label.classes()
-    classes = np.where(_unknown(task, label, values), np.float32("nan"), values.astype(np.float32) - task.first)
-    if (wrong := (classes < 0) | (classes >= task.classes) | (np.floor(classes) < classes)).any():
-        ignored = "nothing" if task.ignore is None else task.ignore
-        raise WrongLabel(
-            f"holds {values[wrong][0]:g}, but the classes are {task.first} to {task.first + task.classes - 1} "
-            f"and {ignored} is ignored. Fix the file, or the task's classes, first or ignore"
-        )
-    return classes
+    def _label_tiles(self, task: Task, image_tiles: TileStore, size: int) -> LabelFiles:
+        """Return a task's label for each of the images' tiles."""
+        labels = self.maps[task]
+        labelled = labels.labelled_images()
+        files = labels.files.take(labels.file_indices[labelled])
+        label_shapes = scene_shapes(files, size)
+        image_shapes = image_tiles.shapes[labelled]
+        are_readable = label_shapes.all(1) & image_shapes.all(1)
+        mismatches = np.flatnonzero((label_shapes != image_shapes).any(1) & are_readable)
+        if len(mismatches):
+            first = mismatches[0]
+            raise UserError(
+                f"{files.name(first)} has another size than {self.name(labelled[first])}. "
+                "With --tile-size, a label must have the size of its image."
+            )
+        is_in_colour = task.legend is not None and task.legend.by_colour
+        store_class = TileStore if is_in_colour else LabelTiles
+        tile_has_label = (labels.file_indices != MISSING).repeat(image_tiles.counts)
+        return LabelFiles.at(store_class(files, size, image_shapes), number_present(tile_has_label))
 
 
-def _depth(task: Task, label: Label) -> np.ndarray:
-    values = label.grey()
-    unknown = _unknown(task, label, values) | (values <= 0)
-    if label.nodata is not None:
-        unknown |= values == label.nodata
-    return np.where(unknown, np.float32("nan"), values.astype(np.float32) * np.float32(task.scale or 1))
-
-
-def _shares(task: Task, label: Label) -> np.ndarray:
-    """Edges and saliency, from 0 to 1. Without a scale, a file's own values show whether 1 or white means "on"."""
-    values = label.coverage()
-    unknown = _unknown(task, label, values)
-    known, scale = np.where(unknown, 0, values), task.scale
-    if scale is None and task.kind == "saliency" and _numbers_objects(known):
-        known, scale = known > 0, 1
-    elif scale is None:
-        white = 1 if known.max() <= 1 else 65535 if values.dtype == np.uint16 and known.max() > 255 else 255
-        if white == 255 and (known == 1).any() and not ((known > 1) & (known < 255)).any():
-            raise WrongLabel("holds both 1 and 255. If 255 marks unlabelled pixels, add ignore=255 to the task")
-        scale = 1 / white
-    shares = (known * np.float64(scale)).astype(np.float32)
-    if shares.min() < 0 or shares.max() > 1.001:
-        raise WrongLabel(f"holds values from {known.min():g} to {known.max():g}. Give the task a scale or ignore value")
-    shares = (shares > 0.5).astype(np.float32) if task.kind == "saliency" else shares.clip(max=1)
-    shares[unknown] = np.nan
-    return shares
-
-
-def _numbers_objects(values: np.ndarray) -> bool:
-    """An instance mask has flat regions of numbers below white, where a faint map of chances has slopes."""
-    top = values.max()
-    if top < 2 or top in (255, 65535) or (values != values.round()).any() or not (top < 128 or (values == 1).any()):
-        return False
-    inside = (values[:, 1:] > 0) & (values[:, :-1] > 0)
-    return bool(5 * (inside & (values[:, 1:] != values[:, :-1])).sum() <= inside.sum())
-
-
-def _normals(task: Task, values: np.ndarray) -> np.ndarray:
-    if values.shape[2] not in (3, 4):
-        raise WrongLabel(f"has {values.shape[2]} channel(s), and normals need x, y and z")
-    vectors: np.ndarray = values[..., :3].astype(np.float32)
-    if values.dtype.kind == "u":
-        vectors = 2 * vectors / np.iinfo(values.dtype).max - 1
-    lengths = np.sqrt(np.einsum("hwc,hwc->hw", vectors, vectors))
-    known = (lengths > _ABOUT_UNIT[0]) & (lengths < _ABOUT_UNIT[1]) if task.rescale else lengths > 0
-    if values.shape[2] == 4:
-        known &= values[..., 3] > 0
-    return vectors / np.where(known, lengths if task.rescale else np.float32(1), np.float32("nan"))[..., None]
+def _resized(label: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize an (H, W, channels) label by the nearest neighbour."""
+    if label.shape[:2] == (height, width):
+        return label
+    rows = nearest_pixels(label.shape[0], height)
+    columns = nearest_pixels(label.shape[1], width)
+    return label[rows][:, columns]

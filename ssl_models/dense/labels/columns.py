@@ -1,9 +1,9 @@
-"""A table with a column of images and columns of labels. Imported only when one is opened."""
+"""A table with a column of images and columns of labels. It is imported only when such a table is opened."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -19,50 +19,52 @@ from ssl_models.data.sources.table_index import column_texts, file_names, split_
 from ssl_models.data.sources.tables import IMAGE_NAMES, TableStore, datasets
 from ssl_models.dense.classes.tables import FoundTables
 
-_ARRAYS = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)
-_PLAIN = (datasets.Value, datasets.ClassLabel)
-_LOOKED_AT = 8
+_ARRAY_FEATURES = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)
+_SCALAR_FEATURES = (datasets.Value, datasets.ClassLabel)
+_CELLS_SAMPLED = 8
+_ROWS_AT_ONCE = 10_000
+_ABOUT_ONE = 1.001
+"""An array of floats that stay below this holds shares of white, and not levels up to 255."""
+
+
+class _SplitRows(NamedTuple):
+    """Where the rows of a split are."""
+
+    table: str
+    """The name of the stored table that holds them."""
+    rows: Rows | slice
 
 
 class LabelColumns:
-    """A `LabelReader`. The images' column has a usual name, or else is the only one of images beside `masks`."""
+    """A `LabelReader` of a table. Its splits are the stored tables, or the values of a column named split.
+
+    The images' column has a usual name, or else is the only column of images that is not among `mask_names`.
+    """
 
     kind = "column"
 
-    def __init__(self, tables: TableSplits, image_column: str | None, masks: Collection[str]) -> None:
-        self._tables = tables
-        self._open = cache(lambda split: tables.splits[split]().with_format(None))
+    def __init__(self, tables: TableSplits, image_column: str | None, mask_names: Collection[str]) -> None:
         self.location: object = tables.location
-        table = self._open(min(tables.splits))
-        features = table.features
-        plain = {name.lower(): name for name, kind in features.items() if isinstance(kind, _PLAIN)}
-        self._group = next((plain[name] for name in GROUP_NAMES if name in plain), None)
-        self.has_groups = self._group is not None
-        self._members: dict[str, tuple[str, Rows | slice]] = {name: (name, slice(None)) for name in tables.splits}
-        """For each split, that of the stored tables which holds it, and its rows there."""
-        column = split_column(table, plain.get("split")) if len(tables.splits) == 1 else None
-        if column is not None:
-            names = sorted(set(column.tolist()) - {WHOLE})
-            self._members = {name: (min(tables.splits), np.flatnonzero(column == name)) for name in names}
-        self.splits: Collection[str] = self._members.keys()
-        features = {name: kind for name, kind in features.items() if name not in (self._group, plain.get("split"))}
-        self._columns = {name.casefold(): name for name, kind in features.items() if _may_hold_maps(kind)}
-        typed = [
-            x for x, name in self._columns.items() if isinstance(features[name], datasets.Image) and x not in masks
-        ]
-        wanted = (
-            (*IMAGE_NAMES, "rgb", *typed * (len(typed) == 1)) if image_column is None else (image_column.casefold(),)
-        )
-        self._images = next((name for name in wanted if name in self._columns), "")
-        if not self._images:
-            raise UserError(
-                f"{tables.location} has no column of images named {wanted[0]}. "
-                f"Name it with --image-column: {', '.join(self._columns.values())}."
-            )
+        self._tables = tables
+        self._open = cache(lambda name: tables.splits[name]().with_format(None))
+
+        features = self._open(min(tables.splits)).features
+        scalar_columns = {name.lower(): name for name, kind in features.items() if isinstance(kind, _SCALAR_FEATURES)}
+        self._group_column = next((scalar_columns[name] for name in GROUP_NAMES if name in scalar_columns), None)
+        self.has_groups = self._group_column is not None
+        self._split_rows = self._find_splits(scalar_columns.get("split"))
+        self.splits: Collection[str] = self._split_rows.keys()
+
+        reserved = (self._group_column, scalar_columns.get("split"))
+        self._columns = {
+            name.casefold(): name for name, kind in features.items() if name not in reserved and _may_hold_maps(kind)
+        }
+        """The columns that may hold images or labels, by their names in lower case."""
+        self._image_column = self._find_image_column(features, image_column, mask_names)
 
     @property
     def sources(self) -> list[str]:
-        return [name for name in self._columns if name != self._images]
+        return [name for name in self._columns if name != self._image_column]
 
     def why_absent(self, source: str) -> None:
         return None
@@ -70,38 +72,69 @@ class LabelColumns:
     def class_tables(self, source: str) -> FoundTables:
         return {}
 
-    def stored_images(self, stored: str) -> Images:
-        """Return all rows of one of the stored tables."""
-        table, title = self._open(stored), self._tables.title(stored)
+    def stored_images(self, table_name: str) -> Images:
+        """Return the images in all rows of one of the stored tables."""
+        table = self._open(table_name)
+        title = self._tables.title(table_name)
         if not len(table):
             raise UserError(f"{title} has no rows.")
-        return plain_images(self._store(table, self._columns[self._images], title), np.arange(len(table)))
+        return plain_images(self._store(table, self._columns[self._image_column], title), np.arange(len(table)))
 
     def images(self, split: str) -> Images:
-        stored, rows = self._members[split]
-        images = self.stored_images(stored)
+        table_name, rows = self._split_rows[split]
+        images = self.stored_images(table_name)
         return images.take(images.rows[rows])
 
     def paths(self, split: str) -> list[str]:
-        stored, rows = self._members[split]
-        names = file_names(self._open(stored), self._columns[self._images])
+        table_name, rows = self._split_rows[split]
+        names = file_names(self._open(table_name), self._columns[self._image_column])
         return texts(name or f"row {row}" for row, name in enumerate(names))[rows].tolist()
 
     def groups(self, split: str) -> list[str]:
-        stored, rows = self._members[split]
-        column = column_texts(self._open(stored), self._group)
-        return [] if column is None else column[rows].tolist()
+        table_name, rows = self._split_rows[split]
+        groups = column_texts(self._open(table_name), self._group_column)
+        return [] if groups is None else groups[rows].tolist()
 
     def labels(self, split: str, source: str, task: str) -> tuple[Store, Rows]:
-        stored, rows = self._members[split]
-        table, column = self._open(stored), self._columns[source]
-        store = self._store(table, column, f"{self._tables.title(stored)}, column {column}")
-        return store, np.where(_filled(table, column), np.arange(len(table)), MISSING)[rows]
+        table_name, rows = self._split_rows[split]
+        table = self._open(table_name)
+        column = self._columns[source]
+        store = self._store(table, column, f"{self._tables.title(table_name)}, column {column}")
+        label_rows = np.where(_is_filled(table, column), np.arange(len(table)), MISSING)
+        return store, label_rows[rows]
+
+    def _find_splits(self, column: str | None) -> dict[str, _SplitRows]:
+        table_names = list(self._tables.splits)
+        split_of_row = split_column(self._open(table_names[0]), column) if len(table_names) == 1 else None
+        if split_of_row is None:
+            return {name: _SplitRows(name, slice(None)) for name in table_names}
+        splits = sorted(set(split_of_row.tolist()) - {WHOLE})
+        return {split: _SplitRows(table_names[0], np.flatnonzero(split_of_row == split)) for split in splits}
+
+    def _find_image_column(self, features: Mapping[str, Any], given: str | None, mask_names: Collection[str]) -> str:
+        if given is not None:
+            candidates = [given.casefold()]
+        else:
+            candidates = [*IMAGE_NAMES, "rgb"]
+            of_images = [
+                name
+                for name, column in self._columns.items()
+                if isinstance(features[column], datasets.Image) and name not in mask_names
+            ]
+            if len(of_images) == 1:
+                candidates += of_images
+        for name in candidates:
+            if name in self._columns:
+                return name
+        raise UserError(
+            f"{self.location} has no column of images named {candidates[0]}. "
+            f"Name it with --image-column: {', '.join(self._columns.values())}."
+        )
 
     def _store(self, table: Any, column: str, title: str) -> Store:
         table = table.select_columns([column])
-        if isinstance(table.features[column], _ARRAYS):
-            as_image = column.casefold() == self._images
+        if isinstance(table.features[column], _ARRAY_FEATURES):
+            as_image = column.casefold() == self._image_column
             store = _ArrayStore(table, column, title, as_image)
             if not as_image or store.holds_photos():
                 return store
@@ -110,48 +143,33 @@ class LabelColumns:
         return TableStore(table, [column], title, self._tables.root)
 
 
-def _may_hold_maps(kind: Any) -> bool:
-    is_file = str(getattr(kind, "dtype", "")).endswith(("binary", "string")) or isinstance(kind, dict)
-    return is_file or isinstance(kind, (datasets.Image, *_ARRAYS))
-
-
-def _filled(table: Any, column: str) -> np.ndarray:
-    parts = []
-    for part in table.select_columns([column]).with_format("arrow").iter(batch_size=10_000):
-        cells = part.column(0)
-        is_text = str(cells.type).endswith(("binary", "string"))
-        parts.append((pc.binary_length(cells).fill_null(0) if is_text else pc.is_valid(cells)).to_numpy() > 0)
-    return np.concatenate(parts)
-
-
 class _ArrayStore:
-    """Gives each cell as a .npy file or, for images in 0..1 or 0..255, as an image file."""
+    """A `Store` that gives each cell as a .npy file or, for images in 0..1 or 0..255, as an image file."""
 
     def __init__(self, table: Any, column: str, title: str, as_image: bool) -> None:
-        self._table, self._column, self._title, self._as_image = table.with_format("numpy"), column, title, as_image
+        self._table = table.with_format("numpy")
+        self._column = column
+        self._title = title
+        self._as_image = as_image
 
     def read(self, row: int) -> bytes:
-        values, file = np.asarray(self._table[row][self._column]), io.BytesIO()
-        if values.dtype.kind not in "biuf" or values.ndim not in (2, 3):
+        values = self._cell(row)
+        if not _is_map(values):
             raise BrokenImage("it is no array of rows and columns")
-        if not self._as_image:
+        file = io.BytesIO()
+        if self._as_image:
+            _as_picture(values).save(file, "BMP")
+        else:
             np.save(file, values)
-            return file.getvalue()
-        levels = values * 255 if values.dtype.kind == "f" and values.max() <= 1.001 else values
-        if not -0.5 < levels.min() <= levels.max() < 255.5:
-            raise BrokenImage(f"its values run from {values.min():g} to {values.max():g}, not from 0 to 1 or 255")
-        pixels = np.atleast_3d(levels.transpose(1, 2, 0) if levels.ndim == 3 and len(levels) <= 4 else levels)
-        Image.fromarray(pixels.round().astype(np.uint8)[..., [0, 1, 2] if pixels.shape[2] > 2 else 0]).save(file, "BMP")
         return file.getvalue()
 
     def holds_photos(self) -> bool:
-        """Whether a few of its cells have up to three bands, of bytes or of shares from 0 to 1."""
-        for row in np.linspace(0, len(self._table) - 1, _LOOKED_AT).round().astype(int).tolist():
-            values = np.asarray(self._table[row][self._column])
-            if values.dtype.kind in "biuf" and values.ndim in (2, 3) and values.size:
-                levels = values * 255 if values.dtype.kind == "f" and values.max() <= 1.001 else values
-                has_more_bands = values.ndim == 3 and min(len(values), values.shape[2]) not in (1, 3)
-                if has_more_bands or not -0.5 < levels.min() <= levels.max() < 255.5:
+        """Return whether a few of its cells have one or three bands, of bytes or of shares from 0 to 1."""
+        for row in np.linspace(0, len(self._table) - 1, _CELLS_SAMPLED).round().astype(int).tolist():
+            values = self._cell(row)
+            if _is_map(values) and values.size:
+                has_other_bands = values.ndim == 3 and min(len(values), values.shape[2]) not in (1, 3)
+                if has_other_bands or not _fit_in_bytes(_as_levels(values)):
                     return False
         return True
 
@@ -159,5 +177,52 @@ class _ArrayStore:
         return f"{self._title}, row {row}"
 
     def byte_sizes(self, rows: Rows) -> Rows:
-        """Taken to be all alike, as reading each would be slow."""
-        return np.full(len(rows), len(self.read(int(rows[0]))) if len(rows) else 0)
+        """Return the first row's size for all of them, as reading each would be slow."""
+        size = len(self.read(int(rows[0]))) if len(rows) else 0
+        return np.full(len(rows), size)
+
+    def _cell(self, row: int) -> np.ndarray:
+        return np.asarray(self._table[row][self._column])
+
+
+def _may_hold_maps(feature: Any) -> bool:
+    """Return whether a column of this type may hold files, their paths, or arrays."""
+    is_bytes_or_text = str(getattr(feature, "dtype", "")).endswith(("binary", "string"))
+    return is_bytes_or_text or isinstance(feature, (dict, datasets.Image, *_ARRAY_FEATURES))
+
+
+def _is_filled(table: Any, column: str) -> np.ndarray:
+    """Return for each row whether its cell is neither null nor empty."""
+    parts = []
+    for batch in table.select_columns([column]).with_format("arrow").iter(batch_size=_ROWS_AT_ONCE):
+        cells = batch.column(0)
+        if str(cells.type).endswith(("binary", "string")):
+            parts.append(pc.binary_length(cells).fill_null(0).to_numpy() > 0)
+        else:
+            parts.append(pc.is_valid(cells).to_numpy())
+    return np.concatenate(parts)
+
+
+def _is_map(values: np.ndarray) -> bool:
+    return values.dtype.kind in "biuf" and values.ndim in (2, 3)
+
+
+def _as_levels(values: np.ndarray) -> np.ndarray:
+    """Scale shares from 0 to 1 up to 255, and leave other values as they are."""
+    return values * 255 if values.dtype.kind == "f" and values.max() <= _ABOUT_ONE else values
+
+
+def _fit_in_bytes(levels: np.ndarray) -> bool:
+    return bool(-0.5 < levels.min() <= levels.max() < 255.5)
+
+
+def _as_picture(values: np.ndarray) -> Image.Image:
+    """Return an array with its bands first, last or absent as an RGB or grey image."""
+    levels = _as_levels(values)
+    if not _fit_in_bytes(levels):
+        raise BrokenImage(f"its values run from {values.min():g} to {values.max():g}, not from 0 to 1 or 255")
+    has_bands_first = levels.ndim == 3 and len(levels) <= 4
+    if has_bands_first:
+        levels = levels.transpose(1, 2, 0)
+    pixels = np.atleast_3d(levels).round().astype(np.uint8)  # (H, W, bands)
+    return Image.fromarray(pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0])

@@ -10,6 +10,7 @@ from ssl_models.data.images import Images, PackedBytes, Rows
 from ssl_models.dense.labels.files import MOST_PIXELS_KEPT
 
 MOST_PIXELS = 1 << 28
+"""No larger mask is drawn, as a size in a file of outlines may be damaged."""
 
 
 class Outlines:
@@ -36,6 +37,7 @@ class DrawnMasks:
         self.outlines = outlines
 
     def read(self, row: int) -> bytes:
+        """Draw one image's mask, and return it as a .npy file."""
         raise NotImplementedError
 
     def name(self, row: int) -> str:
@@ -47,11 +49,14 @@ class DrawnMasks:
 
 def as_stored(labels: Images) -> Images:
     """Return drawn masks as their outlines, which are far quicker to compare, and other labels as they are."""
-    return replace(labels, store=labels.store.outlines) if isinstance(labels.store, DrawnMasks) else labels
+    if isinstance(labels.store, DrawnMasks):
+        return replace(labels, store=labels.store.outlines)
+    return labels
 
 
 def mask_type(height: int, width: int, highest: int) -> type[np.uint8] | type[np.uint16]:
     """Return the type for a mask of that size with values up to `highest`. Raises `BrokenImage` beyond the limit."""
     if min(height, width) < 1 or height * width > MOST_PIXELS:
         raise BrokenImage(f"its size is {width}x{height}, and a mask may have 1 to {MOST_PIXELS:,} pixels")
-    return np.uint8 if height * width > MOST_PIXELS_KEPT and highest < 256 else np.uint16
+    is_huge = height * width > MOST_PIXELS_KEPT
+    return np.uint8 if is_huge and highest <= np.iinfo(np.uint8).max else np.uint16

@@ -1,20 +1,22 @@
-"""The images and masks of the dense probe."""
+"""The dense probe's flags as a task of the kind `classes`, whose images and masks are opened as for training."""
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import refuse_unused
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
+from ssl_models.data.images import MISSING, Images
 from ssl_models.data.index import Index, texts
 from ssl_models.data.sources.folders import Listing, suffix
 from ssl_models.data.sources.label_names import (
     MASK_NAMES,
+    Parts,
     below_shared_folder,
     is_mask_name,
     likely_masks,
@@ -25,171 +27,187 @@ from ssl_models.data.sources.locating import locate
 from ssl_models.data.sources.opening import Source, every_image, open_source, refuse_table_settings
 from ssl_models.data.sources.split_names import evaluation_split, scored_split, training_split
 from ssl_models.data.splits.division import without_copies
-from ssl_models.dense.classes.choice import Declared, choose_table, ignored_by, refuse_other_numbers, tell_classes
-from ssl_models.dense.classes.legend import WHITE, Legend
+from ssl_models.dense.classes.cells import MOST_VALUE
+from ssl_models.dense.classes.choice import FROM_LABELS, choose_classes, log_classes
+from ssl_models.dense.classes.declared import Declared, Remedies
+from ssl_models.dense.classes.fitting import refuse_other_numbers
+from ssl_models.dense.classes.legend import WHITE
 from ssl_models.dense.classes.tables import FoundTables, tables_in
-from ssl_models.dense.classes.values import (
-    black_and_white,
-    count_values,
-    is_white_a_class,
-    refuse_mixed_values,
-    stored_classes,
-)
-from ssl_models.dense.labels.files import WrongLabel, check_palettes, check_shape, read_classes
-from ssl_models.dense.labels.index import open_labelled
+from ssl_models.dense.data.dense_images import DenseImages, LabelFiles
+from ssl_models.dense.data.user_data import UserData
+from ssl_models.dense.labels.index import LabelSource
+from ssl_models.dense.labels.opening import open_labelled
 from ssl_models.dense.labels.pairing import LABEL_SUFFIXES
+from ssl_models.dense.labels.palettes import check_palettes
+from ssl_models.dense.tasks import Task
 from ssl_models.evaluation.config import EvaluationConfig, MasksConfig
 
 log = logging.getLogger(__name__)
 
-MASK_VALUES = 1 << 16
-_NO_VALUE = -1
+MASK_VALUES = MOST_VALUE + 1
+"""How many different numbers a mask may store."""
+
+_TASK = Task(name="segmentation", kind="classes", source="masks", weight=1.0, classes=MASK_VALUES)
+"""The probe's task until its classes are chosen. Without a legend, every number is a class as it is stored."""
+
+_REMEDIES = Remedies(
+    table_flag="--class-table ",
+    for_unlisted_zero="Add a row for it if it is a background to learn, or give --ignore-value 0.",
+    for_mixed_values="To score them as they are, list them in a --class-table.",
+)
 
 
-@dataclass(frozen=True)
-class MaskedImages:
-    images: Images
-    masks: Images
-    """In the same order."""
+class _MaskedSource(NamedTuple):
+    """The images of one location with their masks."""
+
+    splits: Collection[str]
+    open_split: Callable[[str], DenseImages]
     tables: FoundTables
-    """Those that come with the masks."""
-    legend: Legend | None = None
-    ignore: int = _NO_VALUE
-    """The value of pixels without a class."""
-
-    @classmethod
-    def of(cls, images: Images, store: Store, rows: Rows, location: str, tables: FoundTables) -> "MaskedImages":
-        """Those of `images` whose row in the masks' store is not MISSING."""
-        if not len(kept := np.flatnonzero(rows != MISSING)):
-            raise UserError(f"No image has a mask in {location}. The mask of a.jpg is a.png, a_mask.png or a.npy.")
-        if len(kept) < len(images):
-            log.info(
-                f"{len(images) - len(kept):,} of {len(images):,} images have no mask in {location}, and are left out."
-            )
-        return cls(images.take(kept), plain_images(store, rows[kept]), tables)
-
-    def without_copies_of(self, learned: Images) -> "MaskedImages":
-        """All processes call it."""
-        images, _ = without_copies(learned, self.images)
-        return replace(self, images=images, masks=self.masks.take(np.isin(self.images.rows, images.rows).nonzero()[0]))
-
-    def mask(self, index: int, image_size: tuple[int, int]) -> np.ndarray:
-        """(H, W) classes, at the mask's own size."""
-        name = self.masks.name(index)
-        try:
-            if self.legend is not None:
-                found = read_classes(
-                    self.legend, self.masks.read(index), name, self.ignore if self.ignore >= 0 else None
-                )
-                check_shape(found.shape, image_size, self.images.name(index))
-                return np.append(self.legend.values, self.ignore)[np.nan_to_num(found, nan=-1).astype(np.intp)]
-            values = stored_classes(self.masks.read(index), name)
-            check_shape(values.shape, image_size, self.images.name(index))
-            if ((values < 0) | (values >= MASK_VALUES) | (np.floor(values) < values)).any():
-                raise WrongLabel(f"must hold whole numbers from 0 to {MASK_VALUES - 1:,}")
-        except BrokenImage as error:
-            raise UserError(f"The mask {name} cannot be read: {error}. Fix or remove it.") from None
-        except WrongLabel as error:
-            raise UserError(f"The mask {name} {error}.") from None
-        return np.nan_to_num(values, nan=self.ignore).astype(np.int64)
 
 
-_Splits = tuple[Collection[str], Callable[[str], MaskedImages]]
-"""Their names, and what opens one."""
-
-
-def open_masked(config: EvaluationConfig) -> tuple[MaskedImages, MaskedImages]:
-    data, location = config.data, str(config.data.data)
+def open_masked(config: EvaluationConfig) -> tuple[DenseImages, DenseImages]:
+    """Return the images to learn from and those to score on, each with the one task. All processes call it."""
+    data = config.data
+    train_location = str(data.data)
+    eval_location = data.eval_data or train_location
 
     @cache
-    def source(place: str, masks: str | None) -> _Splits:
-        flag = "--data" if place == location else "--eval-data"
-        return _beside(config, place, flag) if masks is None else _apart(config, place, flag, masks)
+    def open_location(location: str, masks_location: str | None) -> _MaskedSource:
+        flag = "--data" if location == train_location else "--eval-data"
+        if masks_location is None:
+            return _with_masks_inside(config, location, flag)
+        return _with_masks_elsewhere(config, location, flag, masks_location)
 
-    held_location = data.eval_data or location
-    splits, open_train = source(location, config.masks.masks)
-    held_splits, open_held = source(held_location, config.masks.eval_masks or config.masks.masks)
-    held_split = (scored_split if data.eval_data else evaluation_split)(held_splits, data.eval_split, held_location)
-    if held_split is None:
+    train_source = open_location(train_location, config.masks.masks)
+    eval_source = open_location(eval_location, config.masks.eval_masks or config.masks.masks)
+    choose_eval_split = scored_split if data.eval_data else evaluation_split
+    eval_split = choose_eval_split(eval_source.splits, data.eval_split, eval_location)
+    if eval_split is None:
         raise UserError(
-            f"Give images and masks to score on as --eval-data; {location} has no validation or test split."
+            f"Give images and masks to score on as --eval-data; {train_location} has no validation or test split."
         )
-    train, held = open_train(training_split(splits, data.split, location)), open_held(held_split)
-    log.info(f"Data: {len(train.images):,} images with masks to learn from; {len(held.images):,} to score on.")
-    legend, ignore = _classes_of(train, config.masks)
-    if legend is not None:
-        refuse_other_numbers(legend, held.tables, held_location)
-    if legend is None or not legend.by_colour:
-        check_palettes(train.masks, held.masks)
-    train, held = (replace(x, legend=legend, ignore=ignore) for x in (train, held))
-    return train, held.without_copies_of(train.images)
+    train = train_source.open_split(training_split(train_source.splits, data.split, train_location))
+    scored = eval_source.open_split(eval_split)
+    log.info(f"Data: {len(train):,} images with masks to learn from; {len(scored):,} to score on.")
+
+    task = _task_for(train.maps[_TASK].files, train_source.tables, config.masks)
+    if task.legend is not None:
+        refuse_other_numbers(task.legend, eval_source.tables, eval_location)
+    if task.legend is None or not task.legend.by_colour:
+        check_palettes(train.maps[_TASK].files, scored.maps[_TASK].files)
+    scored, _ = without_copies(train, scored)
+    return train.with_tasks([task]), scored.with_tasks([task])
 
 
-def _classes_of(train: MaskedImages, config: MasksConfig) -> tuple[Legend | None, int]:
-    """Return the masks' legend, unless their numbers are the classes as they are, and the value of unknown pixels."""
-    is_given = config.ignore_value is not None
-    ignore = WHITE if config.ignore_value is None else config.ignore_value
+def ignored_value(task: Task) -> int:
+    """Return the value that `stored_mask` gives to pixels without a class."""
+    return -1 if task.ignore is None else int(task.ignore)
+
+
+def stored_mask(images: DenseImages, index: int, image_size: tuple[int, int]) -> np.ndarray:
+    """Return an image's (H, W) mask at its own size, with each class as the number under which it is reported."""
+    (task,) = images.tasks
+    try:
+        classes = images.label(task, index, image_size)[..., 0]
+    except BrokenImage as error:
+        raise UserError(f"The mask of {images.name(index)} cannot be read: {error}. Fix or remove it.") from None
+    is_known = ~np.isnan(classes)
+    indices = np.nan_to_num(classes).astype(np.int64)
+    values = indices if task.legend is None else task.legend.values[indices]
+    return np.where(is_known, values, ignored_value(task))
+
+
+def _task_for(masks: Images, tables: FoundTables, config: MasksConfig) -> Task:
+    """Return the task with the classes that --class-table, --ignore-value and the masks give."""
     declared = Declared(
-        how="--class-table ",
-        how_for_zero="Add a row for it if it is a background to learn, or give --ignore-value 0.",
+        remedies=_REMEDIES,
         table=config.class_table,
-        ignore=ignore,
-        ignore_is_given=is_given,
+        ignore=WHITE if config.ignore_value is None else config.ignore_value,
+        ignore_is_given=config.ignore_value is not None,
     )
-    found = choose_table(train.masks, train.tables, declared)
-    if found is None:
-        counts = count_values(train.masks)
-        two_tones = None if config.ignore_value in (0, WHITE) else black_and_white(counts)
-        if two_tones is None:
-            refuse_mixed_values(counts, train.masks.name(0), "To score them as they are, list them in a --class-table.")
-            return None, _NO_VALUE if not is_given and is_white_a_class(counts) else ignore
-        found = "their values", two_tones
-    origin, legend = found
-    tell_classes("The masks have", origin, legend)
-    return legend, _NO_VALUE if ignored_by(legend, declared) is None else ignore
+    chosen = choose_classes(masks, tables, declared)
+    if chosen.legend is None:
+        # Training would now list the numbers in use. The probe needs no list, and so scores even a class that only
+        # the masks to score on have.
+        return replace(_TASK, ignore=chosen.ignore)
+    log_classes("The masks have", "their values" if chosen.origin == FROM_LABELS else chosen.origin, chosen.legend)
+    return replace(_TASK, classes=len(chosen.legend.classes), ignore=chosen.ignore, legend=chosen.legend)
 
 
-def _beside(config: EvaluationConfig, location: str, flag: str) -> _Splits:
-    """Where the masks lie in a folder or column beside the images'."""
-    found, column = open_labelled(location, flag, config.data, for_masks=True), config.masks.mask_column
-    if column is None:
-        names = list(filter(is_mask_name, found.sources)) or likely_masks(found.sources)
-        names = names or list(found.sources if found.kind == "folder" else ())
+def _with_masks_inside(config: EvaluationConfig, location: str, flag: str) -> _MaskedSource:
+    """Open a location whose masks lie in a folder or column beside the images."""
+    index = open_labelled(location, flag, config.data, for_masks=True)
+    source = _source_of_masks(index, config.masks.mask_column, location)
+    log.info(f"The masks of {location} are those of the {index.kind} {source}.")
+    task_of_source = replace(_TASK, name=source)  # A label's name may end in its task's.
+
+    def open_split(split: str) -> DenseImages:
+        return UserData(index).open_split(split, {task_of_source: source}).with_tasks([_TASK])
+
+    return _MaskedSource(index.splits, open_split, index.class_tables(source))
+
+
+def _source_of_masks(index: LabelSource, mask_column: str | None, location: str) -> str:
+    """Return the folder or column that --mask-column names or, without it, the one that is named like masks."""
+    if mask_column is not None:
+        candidates = [source for source in index.sources if source == mask_column.casefold()]
     else:
-        names = [x for x in found.sources if x == column.casefold()]
-    if not names and (reason := next(filter(None, map(found.why_absent, ("masks", "annotations", "labels"))), None)):
-        raise UserError(reason)
-    if not names or (len(names) > 1 and found.kind != "column"):
-        raise UserError(
-            f"{location} needs one {found.kind} named {column or 'masks'}. Choose with --mask-column: "
-            f"{', '.join(names or found.sources) or 'it has none'}.{' Or give --masks.' * (found.kind == 'folder')}"
-        )
-    name = next((x for x in MASK_NAMES if x in names), names[0])
-    log.info(f"The masks of {location} are those of the {found.kind} {name}.")
-    return found.splits, lambda split: MaskedImages.of(
-        found.images(split), *found.labels(split, name, name), location, found.class_tables(name)
+        candidates = list(filter(is_mask_name, index.sources)) or likely_masks(index.sources)
+        if not candidates and index.kind == "folder":
+            candidates = index.sources
+
+    if len(candidates) == 1 or (candidates and index.kind == "column"):
+        return next((name for name in MASK_NAMES if name in candidates), candidates[0])
+    if not candidates:
+        for name in ("masks", "annotations", "labels"):
+            reason = index.why_absent(name)
+            if reason:
+                raise UserError(reason)
+    choices = ", ".join(candidates or index.sources) or "it has none"
+    other_remedy = " Or give --masks." if index.kind == "folder" else ""
+    raise UserError(
+        f"{location} needs one {index.kind} named {mask_column or 'masks'}. "
+        f"Choose with --mask-column: {choices}.{other_remedy}"
     )
 
 
-def _apart(config: EvaluationConfig, location: str, flag: str, masks: str) -> _Splits:
-    """Where --masks gives their place."""
-    source = open_source(location, config.data, flag)
-    if source.is_table:
-        raise UserError(f"{location} is a table, so its masks come from --mask-column. Leave out {masks}.")
-    refuse_table_settings(config.data, source)
+def _with_masks_elsewhere(config: EvaluationConfig, location: str, flag: str, masks_location: str) -> _MaskedSource:
+    """Open a location of images whose masks are in the place that --masks or --eval-masks gives."""
+    image_source = open_source(location, config.data, flag)
+    if image_source.is_table:
+        raise UserError(f"{location} is a table, so its masks come from --mask-column. Leave out {masks_location}.")
+    refuse_table_settings(config.data, image_source)
     refuse_unused(config.masks, "mask_column", "masks within --data, and no --masks")
-    files = locate(masks, streaming=False, flag="--masks")
-    if isinstance(files, Listing) and (rows := [at for at, x in enumerate(files.paths) if suffix(x) in LABEL_SUFFIXES]):
-        index = Index(location=masks, store=files.store, rows=np.array(rows), paths=texts(files.paths[x] for x in rows))
-        found = Source(splits_of(index.sorted_by_path()))
-    else:
-        found = open_source(masks, replace(config.data, name_pattern=None), "--masks")
+    mask_source, tables = _open_masks(config, masks_location)
 
-    def open_split(split: str) -> MaskedImages:
-        images, labels = source.splits[split](), found.splits[split]() if split in found.splits else every_image(found)
-        keys = [below_shared_folder([x.name(at).replace(":", "/") for at in range(len(x))]) for x in (images, labels)]
-        places = match_labels(keys[0], keys[1], labels.name)
-        tables = tables_in(files) if isinstance(files, Listing) else {}
-        return MaskedImages.of(images, labels.store, np.append(labels.rows, MISSING)[places], masks, tables)
+    def open_split(split: str) -> DenseImages:
+        images = image_source.splits[split]()
+        masks = mask_source.splits[split]() if split in mask_source.splits else every_image(mask_source)
+        mask_indices = match_labels(_path_parts(images), _path_parts(masks), masks.name)
+        labels = LabelFiles(masks, mask_indices).take(np.arange(len(images)))  # Without the masks that no image has.
+        if (mask_indices == MISSING).all():
+            raise UserError(
+                f"No image has a mask in {masks_location}. The mask of a.jpg is a.png, a_mask.png or a.npy."
+            )
+        return DenseImages.of(images, {_TASK: labels}, location)
 
-    return source.splits, open_split
+    return _MaskedSource(image_source.splits, open_split, tables)
+
+
+def _open_masks(config: EvaluationConfig, location: str) -> tuple[Source, FoundTables]:
+    """Return the splits of a location that holds only masks, and the tables of classes among them."""
+    located = locate(location, streaming=False, flag="--masks")
+    tables: FoundTables = {}
+    if isinstance(located, Listing):
+        tables = tables_in(located)
+        rows = [row for row, path in enumerate(located.paths) if suffix(path) in LABEL_SUFFIXES]
+        if rows:
+            paths = texts(located.paths[row] for row in rows)
+            index = Index(location=location, store=located.store, rows=np.array(rows), paths=paths)
+            return Source(splits_of(index.sorted_by_path())), tables
+    return open_source(location, replace(config.data, name_pattern=None), "--masks"), tables
+
+
+def _path_parts(files: Images) -> list[Parts]:
+    """Return each file's path below their shared folder. An archive, which a colon follows, counts as a folder."""
+    return below_shared_folder([files.name(index).replace(":", "/") for index in range(len(files))])
