@@ -14,7 +14,7 @@ from plain import Files, autocast, load, pick_device
 from torch import Tensor
 from torchvision import transforms
 
-from ssl_models.methods.barlow_twins.build import build_barlow_twins
+from ssl_models.methods.barlow_twins import BarlowTwins, set_up_barlow_twins
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 
 
@@ -70,7 +70,8 @@ class LoopedLars(torch.optim.Optimizer):
 
 def train(files: Sequence[str], config: BarlowTwinsConfig, precision: str) -> None:
     device = pick_device()
-    model = build_barlow_twins(config)[0].to(device)
+    setup = set_up_barlow_twins(config)
+    model = BarlowTwins(setup.backbone, setup.width, config.model).to(device)
     optimizer = LoopedLars(list(model.parameters()))
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for twins in batches(files, config):

@@ -15,7 +15,7 @@ from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Trans
 from plain import Files, autocast, load, pick_device
 from torch import nn
 
-from ssl_models.methods.barlow_twins.build import build_barlow_twins
+from ssl_models.methods.barlow_twins import set_up_barlow_twins
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 
 
@@ -25,7 +25,8 @@ def batches(files: Sequence[str], config: BarlowTwinsConfig) -> Iterator[Any]:
 
 
 def train(files: Sequence[str], config: BarlowTwinsConfig, precision: str) -> None:
-    device, backbone = pick_device(), build_barlow_twins(config)[0].backbone
+    device = pick_device()
+    backbone = set_up_barlow_twins(config).backbone
     # BarlowTwinsProjectionHead is this class with one hidden width.
     *hidden, last = pairwise([backbone.num_features, *config.model.projector_widths])
     layers: list[Any] = [(*widths, nn.BatchNorm1d(widths[1]), nn.ReLU()) for widths in hidden]  # type: ignore[arg-type]

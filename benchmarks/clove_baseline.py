@@ -16,7 +16,7 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 from ssl_models.core.settings.pretraining import MultiCropConfig
-from ssl_models.methods.clove.build import build_clove
+from ssl_models.methods.clove import Clove, set_up_clove
 from ssl_models.methods.clove.config import CloveConfig
 
 
@@ -118,7 +118,8 @@ class LoopedLars(torch.optim.Optimizer):
 
 def train(files: Sequence[str], config: CloveConfig, precision: str) -> None:
     device = pick_device()
-    model = build_clove(config)[0].to(device)
+    setup = set_up_clove(config)
+    model = Clove(setup.backbone, setup.width, config.model).to(device)
     optimizer = LoopedLars([x for x in model.parameters() if x.requires_grad])
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     student = [*model.backbone.parameters(), *model.projector.parameters()]

@@ -22,8 +22,6 @@ from ssl_models.training.command import run_command
 class Benchmark:
     method: MethodName = "clove"
     """Whose network is compiled."""
-    regional: bool | None = None
-    """Block by block, or as one graph. Unset: both."""
     backend: Literal["inductor", "aot_eager"] = "inductor"
     """aot_eager only traces, which is the same work for any device."""
 
@@ -33,15 +31,14 @@ def main(benchmark: Benchmark) -> None:
     if not torch.cuda.is_available():
         given |= {"batch_size": 4, "num_workers": 0}
         given |= {"backbone": "resnet50"} if benchmark.method in ("clove", "barlow_twins") else {}
-    for regional in (True, False) if benchmark.regional is None else (benchmark.regional,):
-        with tempfile.TemporaryDirectory() as cache:
-            environment = {"TORCHINDUCTOR_CACHE_DIR": cache}
-            settings = choose_settings(benchmark.method, {**given, "regional": regional, "environment": environment})
-            cold, warm = (apart(partial(train, "ours"), settings) for _ in range(2))
-        print(
-            f"{'by regions' if regional else 'whole'}: {cold['seconds_to_first_step']:.0f} s cold, "
-            f"{warm['seconds_to_first_step']:.0f} s on a resume, then {warm['ms_per_step']:,.0f} ms a step"
-        )
+    with tempfile.TemporaryDirectory() as cache:
+        settings = choose_settings(benchmark.method, {**given, "environment": {"TORCHINDUCTOR_CACHE_DIR": cache}})
+        cold = apart(partial(train, "ours"), settings)
+        warm = apart(partial(train, "ours"), settings)
+    print(
+        f"{cold['seconds_to_first_step']:.0f} s cold, {warm['seconds_to_first_step']:.0f} s on a resume, "
+        f"then {warm['ms_per_step']:,.0f} ms a step"
+    )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from ssl_models.backbones.features import features
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.teacher import open_teacher
-from ssl_models.pretraining.backbone_start import BackboneStart
+from ssl_models.pretraining import set_up
 
 
 def batches(files: Sequence[str], config: DistillConfig) -> Iterator[Any]:
@@ -40,10 +40,11 @@ def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def train(files: Sequence[str], config: DistillConfig, precision: str) -> None:
-    device, start = pick_device(), BackboneStart(config, config.views.image_size)
-    teacher, student = open_teacher(config).network.to(device), start.backbone.to(device)
+    device = pick_device()
+    setup = set_up(config, config.views.image_size)
+    teacher, student = open_teacher(config).network.to(device), setup.backbone.to(device)
     example = features(teacher, torch.zeros(1, 3, config.views.image_size, config.views.image_size, device=device))
-    heads = nn.ModuleList(nn.Linear(start.width, x.shape[-1]) for x in (example.pooled, example.map)).to(device)
+    heads = nn.ModuleList(nn.Linear(setup.width, x.shape[-1]) for x in (example.pooled, example.map)).to(device)
     queue = torch.zeros(config.loss.queue_size or 0, example.pooled.shape[-1], device=device)
     parameters = [*student.parameters(), *heads.parameters()]
     optimizer, scaler = (

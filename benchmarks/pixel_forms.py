@@ -16,7 +16,7 @@ from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.loading.training_data import fixed_subset
 from ssl_models.data.pixels.levels import array_of
-from ssl_models.data.sources.opening import open_splits
+from ssl_models.data.sources.opening import open_train_and_evaluation
 from ssl_models.training.command import run_command
 
 _RANDOM = np.random.default_rng(0)
@@ -43,7 +43,7 @@ class Benchmark:
 
 
 def main(benchmark: Benchmark) -> None:
-    _, *splits = open_splits(DataConfig(data=benchmark.data, eval_data=benchmark.eval_data))
+    _, *splits = open_train_and_evaluation(DataConfig(data=benchmark.data, eval_data=benchmark.eval_data))
     for split, images in zip(("train", "test"), (fixed_subset(x, benchmark.images) for x in splits), strict=True):
         for index, label in enumerate(images.labels):
             pixels = array_of(images.decode(index, 512)[0])

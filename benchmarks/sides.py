@@ -39,7 +39,7 @@ MethodName = Literal["clove", "barlow_twins", "dinov2", "distill", "pgt", "tit",
 ON_GPU = {"backbone": "resnet50", "image_size": 224, "num_workers": 8, "warmup_steps": 24, "steps": 48, "compile": True}
 ON_CPU = {"backbone": "resnet18", "image_size": 128, "batch_size": 64, "num_workers": 2, "warmup_steps": 1}
 ON_CPU |= {"steps": 4, "precision": "no", "compile": False}
-_USUAL = {"data": None, "loader_images": 896, "seconds": 15, "regional": False, "cuda_graphs": False, "seed": 0}
+_USUAL = {"data": None, "loader_images": 896, "seconds": 15, "cuda_graphs": False, "seed": 0}
 _GIB_FOR_A_SAMPLE = 0.17
 _CROPS = {"image_size": 224, "batch_size": 32}
 _DENSE_CROPS = {"image_size": (448, 576), "batch_size": 2}
@@ -125,7 +125,6 @@ def run_ours(settings: dict[str, Any], scratch: Path) -> Callable[[], Any]:
     os.environ["ACCELERATE_MIXED_PRECISION"] = settings["precision"]
     os.environ["ACCELERATE_DYNAMO_BACKEND"] = settings.get("backend", "INDUCTOR") if settings["compile"] else "NO"
     os.environ["ACCELERATE_DYNAMO_USE_DYNAMIC"] = "False"
-    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = str(settings["regional"])
     os.environ["ACCELERATE_DYNAMO_MODE"] = "reduce-overhead" if settings["cuda_graphs"] else "default"
     script, (_, config) = (
         import_module(f"ssl_models.scripts.{METHODS[settings['method']].script}"),

@@ -76,8 +76,6 @@ class Benchmark:
     """Of every side."""
     compile: bool | None = None
     """Whether ours is compiled."""
-    regional: bool | None = None
-    """Whether it is compiled block by block."""
     cuda_graphs: bool | None = None
     """Unset: only pgt and tit."""
     decode_on_device: bool | None = None

@@ -5,39 +5,38 @@ accelerate launch scripts/distill.py --data FOLDER --backbone resnet18
 Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
 """
 
-import sys
-
-from ssl_models.core.settings.command_line import parse_config
-from ssl_models.methods.distill.config import RECIPES, DistillConfig
-from ssl_models.training.command import TrainingResult, run_command
+from ssl_models.methods.distill import RECIPES, DistillConfig
+from ssl_models.training import TrainingResult, run_script
 
 
 def main(config: DistillConfig) -> TrainingResult:
-    from ssl_models.methods.distill.build import build_student
-    from ssl_models.methods.distill.monitor import DistillMonitor
-    from ssl_models.methods.distill.targets import Targets
-    from ssl_models.methods.distill.teacher import TeacherFeatures
-    from ssl_models.training.hardware import make_accelerator
-    from ssl_models.training.optimizers import build_optimizer
-    from ssl_models.training.run import Run
-    from ssl_models.training.schedules import warmup_cosine
+    # These import torch, for which --help need not wait.
+    from ssl_models.methods.distill import DistillMonitor, Student, Targets, TeacherFeatures, set_up_distillation
+    from ssl_models.training import Run, build_optimizer, make_accelerator, warmup_cosine
 
     accelerator = make_accelerator(config.run)
-    model, teacher, data, description, config = build_student(config)
 
-    with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
+    setup = set_up_distillation(config)
+    config = setup.config  # It now has the defaults that follow from the data and the weights.
+
+    model = Student(setup.backbone, setup.student_widths, setup.teacher_widths, config.loss)
+    setup.load_weights(model, heads=["global_head", "dense_head"])
+    optimizer = build_optimizer(model, config.optimizer)
+
+    with Run(accelerator, config, model, optimizer, setup.data, setup.metadata) as run:
         schedule = warmup_cosine(config.optimizer, run.plan)
-        stored = TeacherFeatures(teacher, config, data, run.folder, run.loading)
-        targets = Targets(config, description.preprocessing, teacher, stored, accelerator)
-        monitor = DistillMonitor(model, stored, data, config, description.preprocessing, run.loading)
+        teacher_features = TeacherFeatures(setup, run.folder, run.loading)
+        teach = Targets(setup, teacher_features, accelerator)
+        monitor = DistillMonitor(model, setup, teacher_features, run.loading)
 
         for step in run.steps(monitor):
-            examples, of_step = targets(step.batches)
-            while examples:
-                run.backward(*examples.pop(0), of_step)
-            model.remember(of_step, applied=run.optimizer_step(**schedule(step.index)))
+            lesson = teach(step.batches)
+            for images, targets in lesson.micro_batches():
+                run.backward(images, targets, lesson.step_features)
+            applied = run.optimizer_step(**schedule(step.index))
+            model.remember(lesson.step_features, applied)
         return run.finish()
 
 
 if __name__ == "__main__":
-    run_command(main, lambda: parse_config(DistillConfig, sys.argv[1:], RECIPES, __doc__))
+    run_script(main, DistillConfig, RECIPES, __doc__)

@@ -7,31 +7,28 @@ accelerate launch scripts/pretrain_barlow_twins.py --data FOLDER_OF_IDENTITIES -
 Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
 """
 
-import sys
-
-from ssl_models.core.settings.command_line import parse_config
-from ssl_models.methods.barlow_twins.config import RECIPES, BarlowTwinsConfig
-from ssl_models.training.command import TrainingResult, run_command
+from ssl_models.methods.barlow_twins import RECIPES, BarlowTwinsConfig
+from ssl_models.training import TrainingResult, run_script
 
 
 def main(config: BarlowTwinsConfig) -> TrainingResult:
-    from ssl_models.methods.barlow_twins.build import build_barlow_twins
-    from ssl_models.methods.barlow_twins.monitor import TwinMonitor
-    from ssl_models.methods.barlow_twins.views import TwinViews
-    from ssl_models.training.compiling import prepare_views
-    from ssl_models.training.hardware import make_accelerator
-    from ssl_models.training.optimizers import build_optimizer
-    from ssl_models.training.run import Run
-    from ssl_models.training.schedules import cosine_from_zero
+    # These import torch, for which --help need not wait.
+    from ssl_models.methods.barlow_twins import BarlowTwins, TwinMonitor, TwinViews, set_up_barlow_twins
+    from ssl_models.training import Run, build_optimizer, cosine_from_zero, make_accelerator, prepare_views
 
     accelerator = make_accelerator(config.run)
-    model, data, description, config = build_barlow_twins(config)
-    preprocessing = description.preprocessing
-    views = prepare_views(TwinViews(config.views, preprocessing), accelerator)
 
-    with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
+    setup = set_up_barlow_twins(config)
+    config = setup.config  # It now has the defaults that follow from the data and the weights.
+    views = prepare_views(TwinViews(config.views, setup.preprocessing), accelerator)
+
+    model = BarlowTwins(setup.backbone, setup.width, config.model)
+    setup.load_weights(model, heads=["projector"])
+    optimizer = build_optimizer(model, config.optimizer)
+
+    with Run(accelerator, config, model, optimizer, setup.data, setup.metadata) as run:
         schedule = cosine_from_zero(config.optimizer, run.plan)
-        monitor = TwinMonitor(model, data, config, preprocessing, run.loading, run.plan.batch_size)
+        monitor = TwinMonitor(model, setup, run.loading, run.plan.batch_size)
 
         for step in run.steps(monitor):
             run.backward_whole(step.batches, views.twins)
@@ -40,4 +37,4 @@ def main(config: BarlowTwinsConfig) -> TrainingResult:
 
 
 if __name__ == "__main__":
-    run_command(main, lambda: parse_config(BarlowTwinsConfig, sys.argv[1:], RECIPES, __doc__))
+    run_script(main, BarlowTwinsConfig, RECIPES, __doc__)

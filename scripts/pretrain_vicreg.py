@@ -5,33 +5,31 @@ accelerate launch scripts/pretrain_vicreg.py --data FOLDER
 Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
 """
 
-import sys
-
-from ssl_models.core.settings.command_line import parse_config
-from ssl_models.methods.vicreg.config import RECIPES, VicregConfig
-from ssl_models.training.command import TrainingResult, run_command
+from ssl_models.methods.vicreg import RECIPES, VicregConfig
+from ssl_models.training import TrainingResult, run_script
 
 
 def main(config: VicregConfig) -> TrainingResult:
-    from ssl_models.data.views.random_views import RandomViews, two_views
-    from ssl_models.methods.vicreg.build import build_vicreg
-    from ssl_models.pretraining.monitor import FeatureMonitor
-    from ssl_models.training.compiling import prepare_views
-    from ssl_models.training.hardware import make_accelerator
-    from ssl_models.training.optimizers import build_optimizer
-    from ssl_models.training.run import Run
-    from ssl_models.training.schedules import warmup_cosine
+    # These import torch, for which --help need not wait.
+    from ssl_models.methods.vicreg import Vicreg, set_up_vicreg
+    from ssl_models.pretraining import FeatureMonitor, RandomViews, two_views
+    from ssl_models.training import Run, build_optimizer, make_accelerator, prepare_views, warmup_cosine
 
     accelerator = make_accelerator(config.run)
-    model, data, description, config = build_vicreg(config)
-    preprocessing = description.preprocessing
-    pair = two_views(config.views, config.views.image_size, config.views.crop_area)
-    views = prepare_views(RandomViews([pair], preprocessing), accelerator)
 
-    with Run(accelerator, config, model, build_optimizer(model, config.optimizer), data, description) as run:
+    setup = set_up_vicreg(config)
+    config = setup.config  # It now has the defaults that follow from the data and the weights.
+    view_pair = two_views(config.views, config.views.image_size, config.views.crop_area)
+    views = prepare_views(RandomViews([view_pair], setup.preprocessing), accelerator)
+    scored_views = RandomViews([view_pair], setup.preprocessing)  # Not compiled, since their batch size differs.
+
+    model = Vicreg(setup.backbone, setup.width, config.model)
+    setup.load_weights(model, heads=["projector"])
+    optimizer = build_optimizer(model, config.optimizer)
+
+    with Run(accelerator, config, model, optimizer, setup.data, setup.metadata) as run:
         schedule = warmup_cosine(config.optimizer, run.plan)
-        scored = RandomViews([pair], preprocessing)  # Not the compiled ones: the batch sizes differ.
-        monitor = FeatureMonitor(model.backbone, data, config.monitor, preprocessing, run.loading, pooled_views=scored)
+        monitor = FeatureMonitor(model.backbone, setup, run.loading, pooled_views=scored_views)
 
         for step in run.steps(monitor):
             run.backward_whole(step.batches, lambda batch: views(batch).views[0])
@@ -40,4 +38,4 @@ def main(config: VicregConfig) -> TrainingResult:
 
 
 if __name__ == "__main__":
-    run_command(main, lambda: parse_config(VicregConfig, sys.argv[1:], RECIPES, __doc__))
+    run_script(main, VicregConfig, RECIPES, __doc__)

@@ -174,7 +174,7 @@ def test_the_first_job_covers_every_script_and_gives_a_broken_ones_own_error(tmp
         ("gpu_check.py --rehearse --only cold_tca baseline_dinov2 device_jpeg stem", "folded_ms"),
         pytest.param("gpu_counts.py --rows pgt:eager", "host-bound |", marks=pytest.mark.stub),
         ("collectives.py --method barlow_twins --backbone test_resnet", "| barlow_twins |"),
-        ("compile_time.py --method tca --backend aot_eager --regional", "on a resume"),
+        ("compile_time.py --method tca --backend aot_eager", "on a resume"),
     ],
 )
 def test_the_other_speed_benchmarks_run(command, words):

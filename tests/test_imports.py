@@ -18,7 +18,7 @@ LAYERS = [
     {"evaluation"},
     {"pretraining", "dense", "video"},
     {"methods"},
-    {"library"},
+    {"library", "loading"},
 ]
 """From the lowest up. The parts of one layer do not import each other."""
 
@@ -35,7 +35,7 @@ DATA_STAGES = [
     {"checking"},
 ]
 
-FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file.parent != PACKAGE or file.name == "library.py"]
+FILES = [file for file in sorted(PACKAGE.rglob("*.py")) if file.parent != PACKAGE or not file.name.startswith("__")]
 
 
 def is_module(parts):

@@ -1,4 +1,7 @@
-"""What a training script is made of. The names in `__init__.pyi` are public, and are imported on first use."""
+"""What every training script is made of.
+
+The names in `__init__.pyi` are public, and are imported on first use.
+"""
 
 import lazy_loader
 

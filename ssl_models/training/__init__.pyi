@@ -6,6 +6,7 @@ from .hardware import make_accelerator as make_accelerator
 from .monitor import Monitor as Monitor
 from .optimizers import build_optimizer as build_optimizer
 from .run import Run as Run
+from .run import Step as Step
 from .schedules import Cosine as Cosine
 from .schedules import cosine_from_zero as cosine_from_zero
 from .schedules import epoch_cosine as epoch_cosine

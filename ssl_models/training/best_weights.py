@@ -24,11 +24,15 @@ FALLBACK_FILE = "best-scored.safetensors"
 
 
 def read_description(folder: Path) -> ModelMetadata | None:
+    """Return the metadata of the weights in a folder, or None if it has none."""
     file = folder / FILE_NAME
-    return ModelMetadata.from_metadata(read_metadata(file), file) if file.is_file() else None
+    if not file.is_file():
+        return None
+    return ModelMetadata.from_metadata(read_metadata(file), file)
 
 
 def read_best(run_folder: Path) -> ModelMetadata | None:
+    """Return the metadata of the weights in a run's `best/`, or None if it has none."""
     return read_description(run_folder / BEST_FOLDER)
 
 
@@ -38,27 +42,35 @@ class BestWeights:
     def __init__(self, run_folder: Path) -> None:
         self._run_folder = run_folder
         self._leader: ModelMetadata | None = None
-        self._waiting: dict[str, Tensor] | None = None
+        self._unwritten: dict[str, Tensor] | None = None
 
     def restore(self) -> None:
+        """Read the score to beat from the folder."""
         self._leader = read_best(self._run_folder)
 
-    def offer(self, model: nn.Module, description: ModelMetadata, by: Best, score: float) -> None:
-        record = getattr(self._leader, by.name, None)
-        if by.sign * score > (-math.inf if record is None else by.sign * record):
-            filled: dict[str, Any] = {by.name: score}
-            self._leader, self._waiting = replace(description, **filled), on_cpu(model.state_dict())
+    def offer(self, model: nn.Module, metadata: ModelMetadata, criterion: Best, score: float) -> None:
+        """Keep the model's weights if `score` beats the leader's."""
+        leading_score = getattr(self._leader, criterion.name, None)
+        to_beat = -math.inf if leading_score is None else criterion.sign * leading_score
+        if criterion.sign * score > to_beat:
+            named_score: dict[str, Any] = {criterion.name: score}
+            self._leader = replace(metadata, **named_score)
+            self._unwritten = on_cpu(model.state_dict())
 
     def write(self) -> None:
-        if self._waiting is not None and self._leader is not None:
-            export_run(self._run_folder / BEST_FOLDER, self._waiting, self._leader)
-            self._waiting = None
+        """Write the leader, unless the folder has it already."""
+        if self._unwritten is not None and self._leader is not None:
+            export_run(self._run_folder / BEST_FOLDER, self._unwritten, self._leader)
+            self._unwritten = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scored:
+class ScoredWeights:
+    """A model's tensors at one step."""
+
     tensors: Mapping[str, Tensor]
     step: int
+
     scores: dict[str, Scores]
     """Under "first" those of the starting weights, and under "last" those of these."""
 
@@ -66,11 +78,11 @@ class Scored:
 class Fallback:
     """The best weights that a run has scored, which it delivers in place of last ones that are worse or collapsed."""
 
-    def __init__(self, checkpoints_folder: Path, description: ModelMetadata) -> None:
+    def __init__(self, checkpoints_folder: Path, metadata: ModelMetadata) -> None:
+        self.kept: ScoredWeights | None = None
         self._file = checkpoints_folder / FALLBACK_FILE
-        self._description = description
+        self._metadata = metadata
         self._is_written = True
-        self.kept: Scored | None = None
 
     def restore(self, checkpoint: Path, starting_model: nn.Module, first_scores: Scores) -> None:
         """Take the run's own file, or that beside a `checkpoint` of another folder. Without one, begin anew."""
@@ -81,7 +93,7 @@ class Fallback:
                     self._keep(tensors, stored.step, stored.scores)
                     self._is_written = file == self._file
                     return
-        if self._description.kind == "backbone":
+        if self._metadata.kind == "backbone":
             self._keep(starting_model.state_dict(), 0, {"first": first_scores, "last": first_scores})
         else:  # These runs need not have read their starting weights again, but their best/ began with those.
             self._restore_from_best(checkpoint.parent.parent / BEST_FOLDER / FILE_NAME, first_scores)
@@ -92,9 +104,10 @@ class Fallback:
             self._keep(model.state_dict(), step, scores)
 
     def write(self) -> None:
+        """Write the kept weights, unless the file has them already."""
         if self.kept is not None and not self._is_written:
-            description = replace(self._description, step=self.kept.step, scores=self.kept.scores)
-            write_atomically(self._file, serialize(self.kept.tensors, description))
+            metadata = replace(self._metadata, step=self.kept.step, scores=self.kept.scores)
+            write_atomically(self._file, serialize(self.kept.tensors, metadata))
             self._is_written = True
 
     def _restore_from_best(self, file: Path, first_scores: Scores) -> None:
@@ -104,5 +117,5 @@ class Fallback:
                 self._keep(tensors, stored.step, {"first": first_scores, "last": {"overall": stored.overall}})
 
     def _keep(self, tensors: Mapping[str, Tensor], step: int, scores: dict[str, Scores]) -> None:
-        self.kept = Scored(tensors=on_cpu(self._description.exported(tensors)), step=step, scores=scores)
+        self.kept = ScoredWeights(tensors=on_cpu(self._metadata.exported(tensors)), step=step, scores=scores)
         self._is_written = False

@@ -16,7 +16,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from ssl_models.core.console import showing_messages
 from ssl_models.core.signals import stop_request
 from ssl_models.training.compile_cache import compile_cache
-from ssl_models.training.hardware import return_freed_memory
+from ssl_models.training.cores import return_freed_memory
 from ssl_models.training.launcher import chosen_in_python
 
 _TORCH_SETTINGS = (
@@ -27,17 +27,19 @@ _TORCH_SETTINGS = (
     "backends.cudnn.allow_tf32",  # The older spelling. It is put back first, since it also sets the newer ones.
     "backends.cudnn.benchmark",
     "_dynamo.config.optimize_ddp",
-    "_dynamo.config.recompile_limit",
     "_inductor.config.graph_partition",
     "_inductor.config.post_grad_custom_post_pass",
     "_inductor.config.triton.cudagraph_skip_dynamic_graphs",
 )
-_QUIETENED = ("accelerate", "datasets", "tensorboard", "torch.utils.cpp_extension")
+_SILENCED_LOGGERS = ("accelerate", "datasets", "tensorboard", "torch.utils.cpp_extension")
 
 
 @contextmanager
 def borrowing_the_process(variables: Mapping[str, str]) -> Iterator[None]:
-    """`variables` lie over the environment, as a launcher's would."""
+    """Undo, after the block, all that a script changes in its process.
+
+    Inside the block, `variables` lie over the environment, as a launcher's would.
+    """
     with ExitStack() as undo:
         undo.callback(_restore, os.environ, dict(os.environ))
         undo.enter_context(chosen_in_python(variables))
@@ -45,7 +47,7 @@ def borrowing_the_process(variables: Mapping[str, str]) -> Iterator[None]:
         for state in (AcceleratorState, GradientState, PartialState):  # Accelerate allows a process one precision.
             undo.callback(_restore, state._shared_state, dict(state._shared_state))
             state._shared_state.clear()
-        for logger in map(logging.getLogger, _QUIETENED):
+        for logger in map(logging.getLogger, _SILENCED_LOGGERS):
             undo.callback(logger.setLevel, logger.level)
         _keep_torch_settings(undo)
         if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO":
@@ -58,6 +60,7 @@ def borrowing_the_process(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep_torch_settings(undo: ExitStack) -> None:
+    """Have `undo` restore torch's global settings and random generators."""
     for name in _TORCH_SETTINGS:
         owner, _, attribute = name.rpartition(".")
         with suppress(RuntimeError):  # torch refuses the older spelling to a program that uses the newer.
@@ -69,10 +72,12 @@ def _keep_torch_settings(undo: ExitStack) -> None:
         torch.use_deterministic_algorithms, warn_only=torch.is_deterministic_algorithms_warn_only_enabled()
     )
     undo.callback(deterministic, torch.are_deterministic_algorithms_enabled())
-    undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
+    gpus_in_use = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    undo.enter_context(torch.random.fork_rng(range(gpus_in_use)))
 
 
 def _restore(mapping: Any, saved: Mapping[str, Any]) -> None:
+    """Give `mapping` the `saved` content again, in place."""
     for key in mapping.keys() - saved.keys():
         del mapping[key]
     mapping.update(saved)

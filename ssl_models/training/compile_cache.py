@@ -28,12 +28,14 @@ _RESERVATION_SECONDS = 14 * 86_400
 
 @dataclass(frozen=True)
 class _Claim:
+    """A folder, and the open file whose lock keeps other jobs out of it."""
+
     folder: Path
     lock: IO[bytes]
 
 
 class CompileCache:
-    """Only the first process on each machine holds a claim, and the others use its folder."""
+    """The compiler's folder. Only the first process on each machine holds a claim, and the others use its folder."""
 
     def __init__(self) -> None:
         self._claim: _Claim | None = None
@@ -61,6 +63,7 @@ class CompileCache:
                 (self._claim.folder / _RESERVATION_FILE).write_bytes(_name_of(run_folder))
 
     def end_reservation(self) -> None:
+        """Let other jobs have the folder once this one ends."""
         if self._claim is not None:
             with suppress(OSError):
                 (self._claim.folder / _RESERVATION_FILE).unlink()
@@ -71,6 +74,7 @@ class CompileCache:
             self._claim = None
 
     def _take_first(self, folders: Iterator[Path]) -> None:
+        """Claim the first of the folders that no other job has locked."""
         for folder in folders:
             if self._claim is not None and folder == self._claim.folder:
                 return
@@ -81,6 +85,7 @@ class CompileCache:
                 return
 
     def _tell_the_machine(self) -> None:
+        """Point every process at the folder that the first one of its machine has claimed."""
         claimed = None if self._claim is None else str(self._claim.folder)
         for machine, folder in gather_json((_machine(), claimed)):
             if machine == _machine() and folder is not None:
@@ -96,6 +101,7 @@ def _name_of(run_folder: Path) -> bytes:
 
 
 def _reservation(folder: Path) -> bytes | None:
+    """Return the name of the run that has reserved the folder, if any has."""
     with suppress(OSError):
         return (folder / _RESERVATION_FILE).read_bytes()
     return None

@@ -18,13 +18,13 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from ssl_models.core import distributed
 from ssl_models.core.errors import UserError
-from ssl_models.nn.blocks import compile_apart, repeated_blocks
 from ssl_models.training.installation import require_compiler
 
 log = logging.getLogger(__name__)
 
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-_MOST_FORMS_OF_A_BLOCK = 256
+"""For each of Inductor's modes that uses CUDA graphs, the same one without them."""
+
 _SECONDS_BETWEEN_REPORTS = 15
 
 
@@ -38,19 +38,23 @@ V = TypeVar("V", bound=_Views)
 
 
 def is_compiled(accelerator: Accelerator) -> bool:
+    """Return whether the accelerate config asks for compilation."""
     return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
 
 
 class _ChainCollectives(CustomGraphPass):
+    """Keeps the collectives in their order. Inductor could otherwise order them differently on each process."""
+
     def __call__(self, graph: torch.fx.Graph) -> None:
         distributed.chain_collectives(graph)
 
     def uuid(self) -> str:
-        """Part of the cache's key, which would not notice a change in the collectives' backward pass either."""
+        """Return this pass's part of the cache's key. It also covers the collectives' backward pass."""
         return inspect.getsource(distributed)
 
 
 def configure_compiler() -> None:
+    """Set the options of Dynamo and Inductor that our models need."""
     # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
     torch._dynamo.config.optimize_ddp = False
     inductor_config.post_grad_custom_post_pass = _ChainCollectives()
@@ -62,47 +66,53 @@ def configure_compiler() -> None:
     inductor_config.graph_partition = False
 
 
-def _options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:
-    """A CUDA graph overwrites its outputs when it runs again, so only a step's one pass through the model takes one."""
+def _compile_options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:
+    """Return the arguments of `torch.compile` that the accelerate config asks for, once this machine can compile.
+
+    A CUDA graph overwrites its outputs when it runs again, so only a step's one pass through the model takes one.
+    """
+    plugin = accelerator.state.dynamo_plugin
+    if plugin.use_regional_compilation:
+        raise UserError(
+            "The accelerate config asks for regional compilation, which these scripts do not offer: a model is "
+            "compiled whole. Leave out dynamo_use_regional_compilation."
+        )
     configure_compiler()
-    if accelerator.state.dynamo_plugin.backend == DynamoBackend.INDUCTOR:
+    if plugin.backend == DynamoBackend.INDUCTOR:
         require_compiler(accelerator.device)
-    options = accelerator.state.dynamo_plugin.to_kwargs()
+    options = plugin.to_kwargs()
     if not cuda_graphs and options.get("mode") in _WITHOUT_CUDA_GRAPHS:
         options["mode"] = _WITHOUT_CUDA_GRAPHS[options["mode"]]
     return options
 
 
-def compiled_if_wanted(work: Callable[..., Any], accelerator: Accelerator) -> Callable[..., Any]:
-    return torch.compile(work, **_options(accelerator)) if is_compiled(accelerator) else work
+def compiled_if_wanted(function: Callable[..., Any], accelerator: Accelerator) -> Callable[..., Any]:
+    """Return `function`, compiled if the accelerate config asks for compilation."""
+    if not is_compiled(accelerator):
+        return function
+    return torch.compile(function, **_compile_options(accelerator))
 
 
 def prepare_views(views: V, accelerator: Accelerator) -> V:
-    """On the device, and compiled if the model is. They stay outside autocast, which has too few digits for pixels."""
+    """Move the views to the device, and compile them if the model is compiled.
+
+    They stay outside autocast, which has too few digits for pixels.
+    """
     if is_compiled(accelerator):
-        views.compile_rendering(**_options(accelerator))
+        views.compile_rendering(**_compile_options(accelerator))
     return views.to(accelerator.device)
 
 
-def prepare_model(model: nn.Module, accelerator: Accelerator, accumulation_steps: int, recomputes: bool) -> Any:
-    """As Accelerate's. Its regional compilation finds no ResNet's blocks, so ours takes its place."""
-    plugin = accelerator.state.dynamo_plugin
+def prepare_model(model: nn.Module, accelerator: Accelerator, accumulation_steps: int) -> Any:
+    """Return `model` as Accelerate prepares it, with CUDA graphs only where a step is one pass through it."""
     if not is_compiled(accelerator):
         return accelerator.prepare_model(model)
-    if plugin.use_regional_compilation and recomputes:
-        # A block's own graph would need its running statistics as they were, after a later pass has changed them.
-        log.info("With --activation-checkpointing the model is compiled whole, and not by regions.")
-    elif plugin.use_regional_compilation:
-        if plugin.fullgraph:
-            raise UserError("The accelerate config asks for one full graph and for regional compilation. Keep one.")
-        torch._dynamo.config.recompile_limit = _MOST_FORMS_OF_A_BLOCK
-        for block in repeated_blocks(model):
-            compile_apart(block)
-    one_pass = accumulation_steps == accelerator.num_processes == 1
-    if plugin.mode in _WITHOUT_CUDA_GRAPHS and not one_pass:
+    plugin = accelerator.state.dynamo_plugin
+    is_one_pass = accumulation_steps == 1 and accelerator.num_processes == 1
+    if plugin.mode in _WITHOUT_CUDA_GRAPHS and not is_one_pass:
         log.info("CUDA graphs are not used, as they need one process and no gradient accumulation.")
-    mode = _options(accelerator, cuda_graphs=one_pass).get("mode", plugin.mode)
-    accelerator.state.dynamo_plugin = replace(plugin, mode=mode, use_regional_compilation=False)
+    mode = _compile_options(accelerator, cuda_graphs=is_one_pass).get("mode", plugin.mode)
+    accelerator.state.dynamo_plugin = replace(plugin, mode=mode)
     try:
         return accelerator.prepare_model(model)
     finally:
@@ -111,8 +121,9 @@ def prepare_model(model: nn.Module, accelerator: Accelerator, accumulation_steps
 
 @contextmanager
 def showing_compilation(show: Callable[[str], None]) -> Iterator[None]:
-    """Around a process's first step."""
-    began, ended = perf_counter(), threading.Event()
+    """Call `show` with the compiler's progress while the block runs, since a first step can take minutes."""
+    began = perf_counter()
+    ended = threading.Event()
 
     def report() -> None:
         while not ended.wait(_SECONDS_BETWEEN_REPORTS):

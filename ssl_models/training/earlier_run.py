@@ -34,7 +34,7 @@ def stored_identity(config: TrainingConfig) -> dict[str, Any] | None:
 
     This only looks ahead. `open_run` checks the files, and refuses a run that is no longer the same.
     """
-    for file in _records(config):
+    for file in _identity_files(config):
         with suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads(file.read_bytes())
             check_format_version(record["format_version"], FORMAT_VERSION, file)
@@ -44,7 +44,8 @@ def stored_identity(config: TrainingConfig) -> dict[str, Any] | None:
     return None
 
 
-def _records(config: TrainingConfig) -> Iterator[Path]:
+def _identity_files(config: TrainingConfig) -> Iterator[Path]:
+    """Yield the files that may hold the run's identity, in the order in which a resume would take them."""
     if config.output.resume is not None:
         yield Path(config.output.resume).expanduser() / STATE_FILE
     folder = choose_folder(config)

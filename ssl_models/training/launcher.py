@@ -22,8 +22,17 @@ from ssl_models.core.settings.training import TrainingConfig
 
 C = TypeVar("C", bound=TrainingConfig)
 
-_NAMES = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli"}
-_NAMES |= {"torchrun", "torch.distributed.run"}
+_LAUNCHER_NAMES = {
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
+    "torchrun",
+    "torch.distributed.run",
+}
+_WORDS_BEFORE_FLAGS = 4
+"""A launcher's name is among the first words of its command, as in `python -u -m accelerate.commands.launch`."""
+
 _SHARDED_KINDS = ("FSDP", "DEEPSPEED", "MEGATRON_LM")
 _RUN_SETTINGS = {
     "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
@@ -34,42 +43,50 @@ _RUN_SETTINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """What the user has said about the hardware, to a launcher or through the environment."""
+
     has_launcher: bool
     chose_precision: bool
     chose_threads: bool
+
     run_settings: Mapping[str, str]
-    """The values that it was given for those of `_RUN_SETTINGS`, by flag or by variable."""
+    """The values that were given for the flags of `_RUN_SETTINGS`, by flag or by variable."""
+
     sharding: str | None
-    """The name of the way to shard a network that it was asked for."""
+    """The way to shard a network that was asked for, such as "FSDP"."""
 
 
-_in_python: list[Launch] = []
+_python_calls: list[Launch] = []
+"""The launches of the calls from Python that are under way, such as `ssl_models.train`."""
 
 
 def how_launched() -> Launch:
-    return _in_python[-1] if _in_python else _from_the_process()
+    """Return what the running job was told."""
+    return _python_calls[-1] if _python_calls else _from_the_process()
 
 
 @contextmanager
 def chosen_in_python(variables: Mapping[str, str]) -> Iterator[None]:
-    """For one call, whose `variables` lie over the launcher's. The caller puts the environment back."""
+    """Lay `variables` over the launcher's for one call from Python. The caller must put the environment back."""
     environ.update(variables)
     launch = _from_the_process()
-    _in_python.append(
-        replace(launch, chose_precision=launch.chose_precision or "ACCELERATE_MIXED_PRECISION" in variables)
-    )
+    if "ACCELERATE_MIXED_PRECISION" in variables:
+        launch = replace(launch, chose_precision=True)
+    _python_calls.append(launch)
     try:
         yield
     finally:
-        _in_python.pop()
+        _python_calls.pop()
 
 
 def _from_the_process() -> Launch:
+    """Read the parent process if it is a launcher, and otherwise this one's environment."""
     try:
         parent = psutil.Process(psutil.Process().ppid())
         words = parent.cmdline()
-        if any(Path(word).name in _NAMES for word in words[:4]):
-            return _read(words[: len(words) - len(sys.argv)], parent.environ())
+        if any(Path(word).name in _LAUNCHER_NAMES for word in words[:_WORDS_BEFORE_FLAGS]):
+            launcher_words = words[: len(words) - len(sys.argv)]
+            return _read(launcher_words, parent.environ())
     except psutil.Error:
         pass
     return Launch(
@@ -82,10 +99,11 @@ def _from_the_process() -> Launch:
 
 
 def _read(words: list[str], environment: dict[str, str]) -> Launch:
+    """Read a launcher's command, up to the script's name, and its environment."""
     from accelerate.commands.config.config_args import default_config_file
 
     flags = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    is_accelerate = any("accelerate" in Path(word).name for word in words[:4])
+    is_accelerate = any("accelerate" in Path(word).name for word in words[:_WORDS_BEFORE_FLAGS])
     values = _flag_values(words, ["config_file", *_RUN_SETTINGS])
     config_file = values.pop("config_file", None)
     if config_file is None and is_accelerate and "cpu" not in flags and Path(default_config_file).is_file():
@@ -120,7 +138,7 @@ def _sharding_in(environment: Mapping[str, str]) -> str | None:
 
 
 def _sharding_in_file(config_file: str | None) -> str | None:
-    """With --cpu, the launcher passes on nothing of such a config."""
+    """Read the sharding from the config itself, since with --cpu the launcher passes on nothing of it."""
     if config_file is None or not Path(config_file).is_file():
         return None
     kind = str(yaml.safe_load(Path(config_file).read_bytes()).get("distributed_type")).upper()
@@ -131,13 +149,14 @@ def with_launcher_settings(config: C) -> C:
     """Return `config` with the accumulation and clipping that the launcher was given. Accelerate would ignore them."""
     run = config.run
     for launcher_name, text in how_launched().run_settings.items():
-        name, kind = _RUN_SETTINGS[launcher_name]
+        name, number_type = _RUN_SETTINGS[launcher_name]
         given = f"The launcher's --{launcher_name} (or ACCELERATE_{launcher_name.upper()}) is {text}"
         try:
-            value = kind(text)
+            value = number_type(text)
         except ValueError:
             raise UserError(f"{given}. Give a number, or leave it out.") from None
-        if getattr(run, name) not in (value, getattr(type(run), name)):
+        default = getattr(type(run), name)
+        if getattr(run, name) not in (value, default):
             raise UserError(f"{given}, and the script's {flag(name)} is {getattr(run, name)}. Keep one.")
         run = replace(run, **{name: value})
     return replace(config, run=run)

@@ -1,142 +1,138 @@
-"""Optimizers whose multi-tensor updates never read a value back to the host."""
+"""Building an optimizer from its settings, with a group for each way in which parameters are treated.
+
+Beside torch's own keys, each group has "rate", the name of the `Schedule`'s learning rate that it takes; "rate_share",
+its share of that; and "no_decay".
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from timm.models import group_parameters
-from torch import Tensor, nn
-from torch.optim.sgd import sgd
+from torch import nn
 
+from ssl_models.backbones.adapters import adapt
+from ssl_models.backbones.interface import Backbone
 from ssl_models.core.errors import UserError
-from ssl_models.core.settings.optimizer import ADAPTIVE, USUAL_MOMENTUM, OptimizerConfig
+from ssl_models.core.settings.optimizer import ADAPTIVE, USUAL_MOMENTUM, Grouping, OptimizerConfig
+from ssl_models.training.lars import Lars
+
+_ADAM_BETA2 = 0.999
 
 
-class Lars(torch.optim.Optimizer):
-    """SGD with momentum and layer-wise learning rates (You, Gitman and Ginsburg 2017).
+class _Treatment(NamedTuple):
+    """What the parameters of one group have in common."""
 
-    With g = gradient + weight_decay * w, each tensor's g is scaled by trust * |w| / (|g| + eps) where
-    both norms are positive. A group whose `trust` is None is plain SGD. With `clip`, that factor is divided by the
-    learning rate and kept at or below 1.
-
-    As with torch's fused optimizers, a step changes nothing while the attribute `found_inf` holds 1.
-    """
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        lr: float,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
-        trust: float | None = 0.001,
-        eps: float = 1e-8,
-        clip: bool = False,
-    ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust, "eps": eps}
-        super().__init__(params, defaults | {"clip": clip})
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._update()
-        return loss
-
-    @torch.no_grad()
-    def _update(self) -> None:
-        for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if not weights:
-                continue
-            directions = list(torch._foreach_add([w.grad for w in weights], weights, alpha=group["weight_decay"]))
-            if group["trust"] is not None:
-                limit = max(group["lr"], 1e-30) if group.get("clip") else None
-                _scale_to_trust(directions, weights, group["trust"], group["eps"], limit)
-            sgd(
-                weights,
-                directions,
-                [self._velocity(weight) if group["momentum"] else None for weight in weights],
-                fused=True,
-                found_inf=getattr(self, "found_inf", None),
-                weight_decay=0.0,
-                momentum=group["momentum"],
-                lr=group["lr"],
-                dampening=0.0,
-                nesterov=False,
-                maximize=False,
-            )
-
-    def _velocity(self, weight: Tensor) -> Tensor:
-        state = self.state[weight]
-        if "velocity" not in state:
-            state["velocity"] = torch.zeros_like(weight)
-        elif state["velocity"].stride() != weight.stride():
-            # The fused kernel walks raw memory, and a loaded state is not channels-last.
-            state["velocity"] = torch.empty_like(weight).copy_(state["velocity"])
-        return state["velocity"]
-
-
-def _scale_to_trust(
-    directions: list[Tensor], weights: list[Tensor], trust: float, eps: float, limit: float | None
-) -> None:
-    weight_norm, direction_norm = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, directions))
-    scale = trust * weight_norm / (direction_norm + eps)
-    scale = scale if limit is None else scale.clamp(max=limit) / limit
-    scale = torch.where((weight_norm > 0) & (direction_norm > 0), scale, 1)
-    torch._foreach_mul_(directions, list(scale.unbind()))
+    rate: str
+    rate_share: float
+    no_decay: bool
 
 
 def build_optimizer(
     model: nn.Module, config: OptimizerConfig, in_backbone: Callable[[str], bool] = lambda name: True
 ) -> torch.optim.Optimizer:
-    """Each group's "rate" names the value of a `Schedule` that it takes, and "rate_share" its share of that.
+    """Return the optimizer that the settings ask for, over the model's trainable parameters.
 
-    The backbone is `model.backbone`, less the parameters whose names `in_backbone` refuses, such as new adapters.
+    Args:
+        model: Its attribute `backbone`, if it has one, gets the backbone's learning rate and layer-wise decay.
+        config: The optimizer's settings.
+        in_backbone: Says of a parameter's name, as in "backbone.conv1.weight", whether it counts as the backbone's.
+            New adapters inside a trained backbone do not.
     """
-    grouping, backbone = config.grouping(), getattr(model, "backbone", nn.Identity())
-    shares = _layer_shares(backbone, grouping.layer_decay)
-    # timm lists the tokens and position embeddings that it would not decay. The published LARS recipes do.
-    tokens: Collection[str] = getattr(backbone, "no_weight_decay", set)() if config.optimizer in ADAPTIVE else ()
-    members = defaultdict(list)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            own = name.removeprefix("backbone.") if name.startswith("backbone.") and in_backbone(name) else ""
-            is_spared = grouping.no_decay_on_biases and (parameter.ndim <= 1 or own in tokens)
-            wanted = ["backbone_bias_learning_rate"] * bool(own and is_spared) + ["bias_learning_rate"] * is_spared
-            wanted += ["backbone_learning_rate"] * bool(own)
-            learning_rate = next((x for x in wanted if x in grouping.learning_rates), "learning_rate")
-            members[learning_rate, shares.get(own, 1.0), is_spared].append(parameter)
-    groups = [
-        {"params": found, "rate": learning_rate, "rate_share": share, "is_spared": spared}
-        | ({"weight_decay": 0.0, "trust": None} if spared else {})
-        for (learning_rate, share, spared), found in members.items()
-    ]
-    momentum, decay = USUAL_MOMENTUM if config.momentum is None else config.momentum, grouping.weight_decay
-    if config.optimizer in ADAPTIVE:  # Only torch's fused forms skip a step with no read from the device.
-        kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-        return kind(groups, lr=0.0, betas=(float(momentum), 0.999), weight_decay=decay, fused=True)
-    return Lars(groups, 0.0, momentum, decay, grouping.lars_trust, grouping.lars_eps, grouping.lars_clip)
+    grouping = config.grouping()
+    groups = _parameter_groups(model, config, in_backbone)
+    momentum = USUAL_MOMENTUM if config.momentum is None else config.momentum
+    if config.optimizer in ADAPTIVE:
+        adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+        # Only torch's fused forms skip a step with no read from the device.
+        return adam(
+            groups, lr=0.0, betas=(float(momentum), _ADAM_BETA2), weight_decay=grouping.weight_decay, fused=True
+        )
+    return Lars(
+        groups,
+        lr=0.0,
+        momentum=momentum,
+        weight_decay=grouping.weight_decay,
+        trust=grouping.lars_trust,
+        eps=grouping.lars_eps,
+        clip=grouping.lars_clip,
+    )
+
+
+def apply_schedule(optimizer: torch.optim.Optimizer, scheduled: Mapping[str, float]) -> None:
+    """Give each group its learning rate for this step, and any scheduled "weight_decay"."""
+    for group in optimizer.param_groups:
+        group["lr"] = scheduled[group["rate"]] * group["rate_share"]
+        if "weight_decay" in scheduled and not group["no_decay"]:
+            group["weight_decay"] = scheduled["weight_decay"]
 
 
 def set_apart(
     optimizer: torch.optim.Optimizer, part: nn.Module, learning_rate: str | None = None, share: float = 1
 ) -> None:
-    """The parameters of `part` take another of a `Schedule`'s learning rates, or a share of their own."""
-    chosen, groups = set(part.parameters()), []
+    """Give the parameters of `part` another of a `Schedule`'s learning rates, or a `share` of the one they have."""
+    chosen = set(part.parameters())
+    groups = []
     for group in optimizer.param_groups:
-        apart = {**group, "rate": learning_rate or group["rate"], "rate_share": group["rate_share"] * share}
-        for own, is_chosen in ((group, False), (apart, True)):
-            if members := [x for x in group["params"] if (x in chosen) == is_chosen]:
-                groups.append({**own, "params": members})
+        staying = [weight for weight in group["params"] if weight not in chosen]
+        leaving = [weight for weight in group["params"] if weight in chosen]
+        if staying:
+            groups.append({**group, "params": staying})
+        if leaving:
+            rate = learning_rate or group["rate"]
+            groups.append({**group, "params": leaving, "rate": rate, "rate_share": group["rate_share"] * share})
     optimizer.param_groups = groups
 
 
-def _layer_shares(backbone: Any, decay: float) -> dict[str, float]:
-    """By parameter: 1 for the last of timm's layers, and `decay` times less for each one before (Clark et al. 2020)."""
+def _parameter_groups(
+    model: nn.Module, config: OptimizerConfig, in_backbone: Callable[[str], bool]
+) -> list[dict[str, Any]]:
+    grouping = config.grouping()
+    backbone = adapt(getattr(model, "backbone", nn.Identity()))
+    layer_shares = _layer_shares(backbone, grouping.layer_decay)
+    # timm would not decay tokens and position embeddings. The published LARS recipes do.
+    no_decay_names: Collection[str] = backbone.no_decay_names if config.optimizer in ADAPTIVE else ()
+
+    members: dict[_Treatment, list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        is_in_backbone = name.startswith("backbone.") and in_backbone(name)
+        name_in_backbone = name.removeprefix("backbone.") if is_in_backbone else ""
+        no_decay = grouping.no_decay_on_biases and (parameter.ndim <= 1 or name_in_backbone in no_decay_names)
+        rate = _rate_name(grouping, is_in_backbone, no_decay)
+        members[_Treatment(rate, layer_shares.get(name_in_backbone, 1.0), no_decay)].append(parameter)
+
+    groups = []
+    for treatment, parameters in members.items():
+        group = {"params": parameters, **treatment._asdict()}
+        if treatment.no_decay:
+            group |= {"weight_decay": 0.0, "trust": None}
+        groups.append(group)
+    return groups
+
+
+def _rate_name(grouping: Grouping, is_in_backbone: bool, no_decay: bool) -> str:
+    """Return the most specific of the method's learning rates that applies to a parameter."""
+    candidates = []
+    if is_in_backbone and no_decay:
+        candidates.append("backbone_bias_learning_rate")
+    if no_decay:
+        candidates.append("bias_learning_rate")
+    if is_in_backbone:
+        candidates.append("backbone_learning_rate")
+    return next((name for name in candidates if name in grouping.learning_rates), "learning_rate")
+
+
+def _layer_shares(backbone: Backbone, decay: float) -> dict[str, float]:
+    """Return each parameter's share of the learning rate: 1 in the last layer, and `decay` times less in each before.
+
+    That is the layer-wise decay of Clark et al. 2020.
+    """
     if decay == 1:
         return {}
-    matcher = backbone.group_matcher(coarse=False) if hasattr(backbone, "group_matcher") else {}
-    layers = group_parameters(backbone, matcher, reverse=True)
-    if not (last := max(layers.values())):
+    layer_ids = backbone.layer_ids
+    last_layer = max(layer_ids.values())
+    if last_layer == 0:
         raise UserError("--layer-decay needs a backbone whose layers timm can tell apart. Leave it out.")
-    return {name: decay ** (last - layer) for name, layer in layers.items()}
+    return {name: decay ** (last_layer - layer) for name, layer in layer_ids.items()}

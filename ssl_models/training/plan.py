@@ -9,29 +9,45 @@ from ssl_models.core.settings.training import OutputConfig, RunConfig
 DEFAULT_EPOCHS = 100
 DEFAULT_BATCH_SIZE = 64
 
+_SMALLEST_BATCH = 2
+"""BatchNorm needs two samples, over all processes."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A run's batch and length."""
+
     batch_size: int
+    """The samples of one optimizer step, over all processes and micro-batches."""
+
     accumulation_steps: int
+    """The micro-batches that each process takes in a step."""
+
     processes: int
     steps_per_epoch: int
     total_steps: int
 
     @property
     def micro_batch_size(self) -> int:
-        """What one process takes at once."""
+        """The samples that one process takes at once."""
         return self.batch_size // (self.processes * self.accumulation_steps)
 
     @property
     def smaller_micro_batch(self) -> int | None:
-        """The largest micro-batch of at most half the size that divides a step, if there is one."""
-        share, sizes = self.batch_size // self.processes, range(self.micro_batch_size // 2, 0, -1)
-        return next((size for size in sizes if share % size == 0 and size * self.processes >= 2), None)
+        """The largest micro-batch of at most half the present size that divides a step, if there is one."""
+        batch_size_per_process = self.batch_size // self.processes
+        for size in range(self.micro_batch_size // 2, 0, -1):
+            if batch_size_per_process % size == 0 and size * self.processes >= _SMALLEST_BATCH:
+                return size
+        return None
 
     @property
     def epochs(self) -> float:
         return self.total_steps / self.steps_per_epoch
+
+    def ends_epoch(self, step: int) -> bool:
+        """Return whether that many steps complete an epoch, or the run."""
+        return step % self.steps_per_epoch == 0 or step == self.total_steps
 
 
 def make_plan(
@@ -41,7 +57,15 @@ def make_plan(
     earlier_accumulation: int | None = None,
     unit: str = "images",
 ) -> Plan:
-    """`samples` is None for a stream, whose run counts as 100 epochs. A resume keeps its accumulation if it can."""
+    """Return the plan that the settings give for this data and these processes.
+
+    Args:
+        config: The length and the batch that the user asked for.
+        samples: How many an epoch has. It is None for a stream, whose run counts as 100 epochs.
+        processes: How many share each batch.
+        earlier_accumulation: That of the run which is continued. It is kept if it still fits.
+        unit: What the samples are, for messages.
+    """
     if config.epochs is not None and config.max_steps is not None:
         raise UserError(f"--epochs {config.epochs} and --max-steps {config.max_steps} both set the length. Keep one.")
     if samples is None:
@@ -62,12 +86,12 @@ def make_plan(
 
 
 def usual_batch_size(samples: int, most: int = DEFAULT_BATCH_SIZE) -> int:
-    """`most` or, for tiny data, the largest power of two that it fills."""
-    return min(most, 1 << (samples.bit_length() - 1))
+    """Return `most` or, for tiny data, the largest power of two that the samples fill."""
+    return min(most, 2 ** (samples.bit_length() - 1))
 
 
 def _batch_size(config: RunConfig, samples: int, unit: str) -> int:
-    if samples < 2:
+    if samples < _SMALLEST_BATCH:
         raise UserError(f"--data holds {samples} image to train on, and a batch needs at least 2. Add more images.")
     batch_size = config.batch_size or usual_batch_size(samples)
     if batch_size > samples:
@@ -76,22 +100,26 @@ def _batch_size(config: RunConfig, samples: int, unit: str) -> int:
 
 
 def _accumulation_steps(config: RunConfig, batch_size: int, processes: int, earlier: int | None) -> int:
-    share, rest = divmod(batch_size, processes)
+    """Return the number of micro-batches: as given, else as earlier, else the fewest that fit a device."""
+    per_process, rest = divmod(batch_size, processes)
     if rest:
         raise UserError(
             f"--batch-size is {batch_size}, which {processes} processes cannot share equally. "
-            f"Use a multiple of {processes}, such as {(share + 1) * processes}."
+            f"Use a multiple of {processes}, such as {(per_process + 1) * processes}."
         )
-    # BatchNorm needs two samples, over all processes.
-    possible = [steps for steps in range(1, share + 1) if share % steps == 0 and batch_size // steps >= 2]
-    if (steps := config.gradient_accumulation_steps) is not None:
-        if steps not in possible:
+    divisors = [steps for steps in range(1, per_process + 1) if per_process % steps == 0]
+    possible = [steps for steps in divisors if batch_size // steps >= _SMALLEST_BATCH]
+
+    given = config.gradient_accumulation_steps
+    if given is not None:
+        if given not in possible:
             raise UserError(
-                f"--gradient-accumulation-steps is {steps}, which cannot split the {share} samples that each process "
-                f"takes of --batch-size {batch_size}. Use one of: {', '.join(map(str, possible))}."
+                f"--gradient-accumulation-steps is {given}, which cannot split the {per_process} samples that each "
+                f"process takes of --batch-size {batch_size}. Use one of: {', '.join(map(str, possible))}."
             )
-        return steps
-    fitting = [steps for steps in possible if share // steps <= config.max_batch_per_device]
+        return given
+
+    fitting = [steps for steps in possible if per_process // steps <= config.max_batch_per_device]
     if not fitting:
         raise UserError(
             f"--batch-size {batch_size} cannot be split into equal micro-batches of 2 or more that respect "
@@ -102,16 +130,17 @@ def _accumulation_steps(config: RunConfig, batch_size: int, processes: int, earl
 
 def resolve_output(config: OutputConfig, plan: Plan) -> OutputConfig:
     """Fill in the intervals that follow the run's length."""
-    evaluate, keep = config.eval_every_steps, config.keep_every_epochs
-    return replace(
-        config,
-        eval_every_steps=max(200, math.ceil(plan.total_steps / 10)) if evaluate is None else evaluate,
-        keep_every_epochs=max(10, math.ceil(plan.epochs / 10)) if keep is None else keep,
-    )
+    if config.eval_every_steps is None:
+        config = replace(config, eval_every_steps=max(200, math.ceil(plan.total_steps / 10)))
+    if config.keep_every_epochs is None:
+        config = replace(config, keep_every_epochs=max(10, math.ceil(plan.epochs / 10)))
+    return config
 
 
 @dataclass(frozen=True)
 class Intervals:
+    """Says what is due once a number of steps is complete."""
+
     config: OutputConfig
     plan: Plan
 
@@ -122,12 +151,14 @@ class Intervals:
         return step in (0, self.plan.total_steps) or _falls_on(step, self.config.eval_every_steps)
 
     def keeps(self, step: int) -> bool:
+        """Return whether this step's checkpoint is kept for good."""
         return _falls_on(step, (self.config.keep_every_epochs or 0) * self.plan.steps_per_epoch)
 
     def saves(self, step: int) -> bool:
-        """A save comes before each evaluation, so a signal need not wait for the evaluation to end."""
+        """Return whether a checkpoint is due. One comes before each evaluation, so a signal need not wait for that."""
         return self.evaluates(step) or self.keeps(step) or _falls_on(step, self.config.save_every_steps)
 
 
 def _falls_on(step: int, interval: int | None) -> bool:
+    """Return whether `step` is a multiple of `interval`. An interval of 0 or None means never."""
     return bool(interval and step % interval == 0)

@@ -1,9 +1,12 @@
-"""Settings with which no method would learn what its user expects. A run checks them once, when it begins."""
+"""The cases in which a run of any method stops, since it would not learn what its user expects."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ssl_models.core.errors import UserError
+from ssl_models.core.settings.fields import flatten
+from ssl_models.core.settings.training import TrainingConfig
+from ssl_models.training.running_means import Streaks
 
 
 def refuse_frozen_random_weights(settings: Mapping[str, Any]) -> None:
@@ -23,3 +26,23 @@ def refuse_frozen_random_weights(settings: Mapping[str, Any]) -> None:
                 f"{setting} keeps the backbone, or a part of it, as it starts, and without --weights it starts "
                 "untrained. Give --weights, or leave that setting out."
             )
+
+
+def refuse_divergence(streaks: Streaks, step: int, total_steps: int, config: TrainingConfig) -> None:
+    """Stop a run in which too many steps in a row were not finite."""
+    # A run shorter than the limit must not pass for a success either.
+    ends_failing = step == total_steps and streaks.current >= min(2, step)
+    if streaks.longest < config.run.max_nonfinite_steps and not ends_failing:
+        return
+    is_still_failing = streaks.current == streaks.longest
+    when = f"since step {step - streaks.current + 1}" if is_still_failing else f"before step {step}"
+    raise UserError(
+        f"Stopped at step {step}: the loss or its gradient was not finite for {streaks.longest} step(s) in a row, "
+        f"{when}. Those steps changed no weights. {remedy_for_divergence(flatten(config))}"
+    )
+
+
+def remedy_for_divergence(settings: Mapping[str, Any]) -> str:
+    """Return the advice for a run whose numbers are no longer finite, with the flag that its script has."""
+    rate_flag = "--learning-rate" if "learning_rate" in settings else "--base-learning-rate"
+    return f"Lower {rate_flag}, and start again in another --output-dir."

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.05
 
 
 def is_thread_safe(device: torch.device) -> bool:
-    """Whether one thread may read from the device while another computes on it. Apple's GPU does not allow that."""
+    """Return whether one thread may read from the device while another computes on it. Apple's GPU forbids that."""
     return device.type != "mps"
 
 
@@ -49,7 +49,10 @@ class Rescue:
             self._watching.enter_context(on_stop_signal(self._save_what_is_offered))
 
     def offer(self, capture: Callable[[], Snapshot], is_slow: bool) -> None:
-        """`capture` must give the same state until `withdraw`. `is_slow` says whether the last step took seconds."""
+        """Offer a state to be saved. `capture` must give that same state until `withdraw`.
+
+        Where a second thread cannot read the device, the state is copied now, and only if the work ahead `is_slow`.
+        """
         if self._save is None:
             return
         if is_thread_safe(self._device):
@@ -61,13 +64,13 @@ class Rescue:
                 self._capture = lambda: copy
 
     def withdraw(self) -> None:
-        """Call it before the state changes. It waits for a save that is under way."""
+        """Take the offer back, before the state changes. This waits for a save that is under way."""
         with self._lock:
             self._capture = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No save overlaps the block, and a later one sees what the block has asked of the device."""
+        """Keep a save from overlapping the block. A later save sees what the block has asked of the device."""
         with self._lock:
             yield
             if self._state_is_written is not None:
@@ -100,7 +103,7 @@ class Rescue:
             self._is_closed.wait(_POLL_SECONDS)
 
     def _beside_the_step(self) -> torch.cuda.StreamContext | nullcontext[None]:
-        """On a stream of their own, copies from a GPU do not queue behind the step's kernels and collectives."""
+        """Return a stream on which copies from a GPU do not queue behind the step's kernels and collectives."""
         if self._state_is_written is None:
             return nullcontext()
         stream = torch.cuda.Stream(self._device)

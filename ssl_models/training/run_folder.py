@@ -8,23 +8,23 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ssl_models import __version__
 from ssl_models.core.settings.data import is_demo
 from ssl_models.core.settings.training import TrainingConfig
 from ssl_models.core.settings.yaml_files import dump_settings
 from ssl_models.core.storage import write_atomically
+from ssl_models.core.version import __version__
 
-_PACKAGE = Path(__file__).parents[1]
+PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
 _LONGEST_NAME = 200
 _LIBRARIES = ("torch", "torchvision", "accelerate", "timm", "pillow", "numpy", "datasets", "safetensors")
 
 
 def choose_folder(config: TrainingConfig) -> Path:
+    """Return --output-dir, else the run that --resume lies in, else the default folder."""
     if config.output.output_dir is not None:
         return Path(config.output.output_dir).expanduser().absolute()
     if config.output.resume is not None:
@@ -35,11 +35,14 @@ def choose_folder(config: TrainingConfig) -> Path:
 
 
 def default_folder(job: str, data: str | None) -> Path:
-    name = "demo" if is_demo(data) else Path(data or "").absolute().name
-    return Path.cwd() / "runs" / re.sub(r"[^\w.]+", "-", f"{job.lower()}-{name}").strip("-")[:_LONGEST_NAME]
+    """Return runs/JOB-DATA in the working directory, with a name that any file system takes."""
+    data_name = "demo" if is_demo(data) else Path(data or "").absolute().name
+    name = re.sub(r"[^\w.]+", "-", f"{job.lower()}-{data_name}").strip("-")
+    return Path.cwd() / "runs" / name[:_LONGEST_NAME]
 
 
 def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[str, Any]) -> None:
+    """Write the versions, the hardware, the settings and the source with which a run begins or resumes."""
     environment = {
         "ssl_models": __version__,
         "commit": _commit(),
@@ -55,21 +58,25 @@ def record_setup(folder: Path, settings: Mapping[str, Any], hardware: Mapping[st
 
 
 def _commit() -> str | None:
-    """None unless the package runs from its own repository."""
-    if (_PACKAGE.parent / ".git").exists():
-        with suppress(OSError, subprocess.SubprocessError):
-            command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40"]
-            return subprocess.check_output(
-                command, cwd=_PACKAGE, text=True, stderr=subprocess.DEVNULL, timeout=10
-            ).strip()
-    return None
+    """Return the package's git commit, or None unless it runs from its own repository."""
+    if not (PACKAGE_FOLDER.parent / ".git").exists():
+        return None
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40"]
+    try:
+        output = subprocess.check_output(command, cwd=PACKAGE_FOLDER, text=True, stderr=subprocess.DEVNULL, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return output.strip()
 
 
 def _source() -> bytes:
+    """Return a zip file of the package's source and recipes, and of the running script."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for file in sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.yaml")]):
-            archive.write(file, file.relative_to(_PACKAGE.parent))
-        if (script := Path(sys.argv[0])).is_file():
+        for file in sorted(PACKAGE_FOLDER.rglob("*")):
+            if file.suffix in (".py", ".pyi", ".yaml"):
+                archive.write(file, file.relative_to(PACKAGE_FOLDER.parent))
+        script = Path(sys.argv[0])
+        if script.is_file():
             archive.write(script, f"scripts/{script.name}")
     return content.getvalue()

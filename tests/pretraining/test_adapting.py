@@ -15,12 +15,12 @@ import ssl_models
 from ssl_models.core.settings.command_line import config_from_keywords
 from ssl_models.core.settings.fields import flatten
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
-from ssl_models.pretraining.backbone_start import BackboneStart
+from ssl_models.pretraining.setting_up import set_up
 from ssl_models.training.refusals import refuse_frozen_random_weights
 
 
 def started(weights, flags="", script="pretrain_barlow_twins"):
-    return BackboneStart(
+    return set_up(
         parse(ROOT / f"scripts/{script}.py", f"--data builtin:digits --weights {weights} {flags}".split()), 32
     )
 

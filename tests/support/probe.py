@@ -140,7 +140,7 @@ class Probe:
             yield from stream(*arguments)
             failing = False
 
-        features = import_module("ssl_models.methods.distill.teacher").TeacherFeatures
+        features = import_module("ssl_models.methods.distill.teacher_features").TeacherFeatures
         read, stream, failing = BatchReader.read, features._stream, False
         BatchReader.read, features._stream = read_or_fail, stream_with_errors
 
@@ -155,7 +155,7 @@ class Probe:
         for name in ("convolution", "convolution_backward"):
             kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
             self.library.impl(name, partial(widened, kernel), "CPU", with_keyset=True)
-        Updater.__init__ = lambda own, *arguments: (fold_stems(arguments[1]), begin(own, *arguments))[1]
+        Updater.__init__ = lambda self, *arguments: (fold_stems(arguments[1]), begin(self, *arguments))[1]
 
     def begin_step(self, step):
         self.step = step.index + 1

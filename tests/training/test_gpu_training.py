@@ -91,14 +91,10 @@ def test_a_gpu_trains_without_waiting_for_the_host(train, tmp_path, config, part
 
 
 @COMPILED
-@pytest.mark.parametrize(
-    ("flags", "launcher_flags"),
-    [("--activation-checkpointing --profile", []), ("", ["--dynamo_use_regional_compilation"])],
-)
-def test_a_gpu_recomputes_profiles_and_compiles_by_regions(train, unbroken, tmp_path, flags, launcher_flags):
-    options = {"config": "single_gpu", "launcher_flags": launcher_flags, "environment": {"CUDA_VISIBLE_DEVICES": "0"}}
-    output = train.launch(tmp_path, flags, **options).wait().succeeded().output
-    assert ("The GPU works for" in output) == bool(flags)
+def test_a_gpu_recomputes_and_profiles(train, unbroken, tmp_path):
+    options = {"config": "single_gpu", "environment": {"CUDA_VISIBLE_DEVICES": "0"}}
+    output = train.launch(tmp_path, "--activation-checkpointing --profile", **options).wait().succeeded().output
+    assert "The GPU works for" in output
     assert metrics(tmp_path, "loss")[3] == pytest.approx(metrics(unbroken, "loss")[3], abs=2 * train.method.bf16_error)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 from support.files import assert_same_run
+from support.methods import METHODS, Trainer
 from support.processes import ROOT
 from support.scripts import parse
 
@@ -61,3 +62,8 @@ def test_a_sharded_config_is_refused_on_a_cpu(launched_with, monkeypatch, tmp_pa
     launched_with(f"--cpu --config_file {tmp_path}/sharded.yaml")
     with pytest.raises(UserError, match=f"asks for {kind}"):
         hardware.make_accelerator(RunConfig())
+
+
+def test_regional_compilation_is_refused(images, tmp_path):
+    environment = {"ACCELERATE_DYNAMO_BACKEND": "eager", "ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION": "true"}
+    Trainer(METHODS[0], images)(tmp_path, environment=environment).refused("regional compilation", "compiled whole")

@@ -78,9 +78,9 @@ def test_compiled_gradients_equal_eager_ones_without_a_graph_break(train, alone,
     [(2, "aot_eager"), (1, "inductor")],
 )
 @pytest.mark.slow
-def test_compiling_by_regions_gives_the_eager_gradients(train, alone, tmp_path, processes, backend):
+def test_compiling_for_cuda_graphs_gives_the_eager_gradients(train, alone, tmp_path, processes, backend):
     environment = {"ACCELERATE_DYNAMO_BACKEND": backend, "ACCELERATE_DYNAMO_MODE": "reduce-overhead"}
-    environment |= {"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION": "true", "ACCELERATE_DYNAMO_USE_DYNAMIC": "false"}
+    environment |= {"ACCELERATE_DYNAMO_USE_DYNAMIC": "false"}
     probe = {"float64": True, "gradients": tmp_path / "gradients"}
     output = train(tmp_path, SHORT, processes=processes, environment=environment, **probe).succeeded().output
     assert "CUDA graphs are not used" in output

@@ -2,17 +2,17 @@
 
 import pytest
 
-from ssl_models.training import reporting
+from ssl_models.training import progress as progress_module
 from ssl_models.training.plan import Plan
 
 
 @pytest.mark.parametrize(("seconds", "left"), [(30, "49.0 minutes"), (2, "3.2 minutes")])
 def test_the_estimate_omits_the_first_step(monkeypatch, seconds, left):
     now, said = 0, []
-    monkeypatch.setattr(reporting, "perf_counter", lambda: now)
-    monkeypatch.setattr(reporting.log, "info", said.append)
+    monkeypatch.setattr(progress_module, "perf_counter", lambda: now)
+    monkeypatch.setattr(progress_module.log, "info", said.append)
     plan = Plan(batch_size=4, accumulation_steps=1, processes=1, steps_per_epoch=10, total_steps=100)
-    progress = reporting.RunProgress(plan, 0, "images")
+    progress = progress_module.RunProgress(plan, 0, "images")
     for step in range(6):
         progress.begin_step()
         now += seconds if step else 1000

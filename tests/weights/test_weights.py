@@ -12,14 +12,17 @@ from torch.testing import assert_close
 import ssl_models
 from ssl_models.backbones.building import BackboneSpec, create_backbone
 from ssl_models.core.settings.fields import build
-from ssl_models.methods.clove.build import build_clove
+from ssl_models.methods.clove import Clove, set_up_clove
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.weights.delivery import export_run
 
 
 def start(**settings):
-    model, _, *others = build_clove(build(CloveConfig, {"image_size": 64, "projector_width": 8, **settings}))
-    return model, *others
+    setup = set_up_clove(build(CloveConfig, {"image_size": 64, "projector_width": 8, **settings}))
+    model = Clove(setup.backbone, setup.width, setup.config.model)
+    setup.load_weights(model, heads=["projector", "predictor"])
+    model.reset_teacher()
+    return model, setup.metadata, setup.config
 
 
 @pytest.mark.slow

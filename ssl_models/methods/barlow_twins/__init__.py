@@ -1,1 +1,8 @@
-"""Barlow Twins (Zbontar et al. 2021), on augmented views and on pairs of one identity."""
+"""Barlow Twins (Zbontar et al. 2021), on augmented views and on pairs of one identity.
+
+The names in `__init__.pyi` are public, and are imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -103,10 +103,14 @@ class TwinsOptimizerConfig(PretrainingOptimizerConfig):
         return filled(super().resolved(batch_size), bias_learning_rate=None if self.optimizer in ADAPTIVE else 0.0048)
 
     def grouping(self) -> Grouping:
-        shared, biases = super().grouping(), self.resolved().bias_learning_rate
-        names = ["bias_learning_rate", *["backbone_bias_learning_rate"] * bool(shared.heads_first)]
-        learning_rates = shared.learning_rates | ({} if biases is None else dict.fromkeys(names, biases))
-        return shared._replace(learning_rates=learning_rates, no_decay_on_biases=True, lars_eps=0)
+        grouping = super().grouping()
+        learning_rates = dict(grouping.learning_rates)
+        bias_rate = self.resolved().bias_learning_rate
+        if bias_rate is not None:
+            learning_rates["bias_learning_rate"] = bias_rate
+            if grouping.heads_first:  # The backbone's biases wait with its weights.
+                learning_rates["backbone_bias_learning_rate"] = bias_rate
+        return grouping._replace(learning_rates=learning_rates, no_decay_on_biases=True, lars_eps=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +127,8 @@ class ValidationConfig(MonitorConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class BarlowTwinsConfig(PretrainingConfig):
+    """The settings of pretrain_barlow_twins.py."""
+
     views: TwinsConfig = field(default_factory=TwinsConfig)
     model: BarlowTwinsModelConfig = field(default_factory=BarlowTwinsModelConfig)
     optimizer: TwinsOptimizerConfig = field(default_factory=TwinsOptimizerConfig)

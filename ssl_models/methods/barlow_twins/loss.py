@@ -10,8 +10,12 @@ from ssl_models.nn.precision import at_least_float32
 
 
 def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float = 0.0051) -> dict[str, Tensor]:
-    """`correlation_loss` of two raw (B, D) embeddings. With several processes, all call it, and it covers them all."""
-    twins, processes = at_least_float32(torch.stack([first, second])), process_count()
+    """Return the scalar "loss" and its terms, from two raw (B, D) embeddings; see `correlation_loss`.
+
+    With several processes, all call it, and it covers the batches of all.
+    """
+    twins = at_least_float32(torch.stack([first, second]))
+    processes = process_count()
     centred = twins - all_sum(twins.mean(1, keepdim=True)) / processes
     variance = all_sum(centred.square().mean(1, keepdim=True)) / processes
     first, second = centred * (variance + 1e-5).rsqrt()
@@ -19,16 +23,17 @@ def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float 
 
 
 def standardize(embeddings: Tensor) -> Tensor:
-    """(B, D) by the batch's own mean and biased variance, in at least float32."""
+    """Standardise (B, D) embeddings by the batch's own mean and biased variance, in at least float32."""
     return F.batch_norm(at_least_float32(embeddings), None, None, training=True)
 
 
 def correlation_loss(
     first: Tensor, second: Tensor, off_diagonal_weight: float, processes: int = 1
 ) -> dict[str, Tensor]:
-    """With C the cross-correlation of the two embeddings over the global batch, the scalars
+    """Return the scalars "invariance_loss", "redundancy_loss" and their sum, "loss".
 
-    "invariance_loss", the sum of (C_ii - 1)^2; "redundancy_loss", the weighted sum of the other C_ij^2; and "loss".
+    With C the cross-correlation of the two embeddings over the global batch, the first is the sum of (C_ii - 1)^2, and
+    the second the weighted sum of the other C_ij^2.
 
     Args:
         first: (B, D) this process's embeddings, standardised over the global batch.
@@ -39,5 +44,6 @@ def correlation_loss(
     # The squares of 2,048 dimensions already pass float16's range.
     with torch.autocast(first.device.type, enabled=False):
         diagonal, other_squares = mean_products(at_least_float32(first), at_least_float32(second), processes)
-        invariance, redundancy = (diagonal - 1).square().sum(), off_diagonal_weight * other_squares
+        invariance = (diagonal - 1).square().sum()
+        redundancy = off_diagonal_weight * other_squares
     return {"loss": invariance + redundancy, "invariance_loss": invariance, "redundancy_loss": redundancy}

@@ -31,20 +31,31 @@ class BarlowTwins(nn.Module):
         self.train()
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep a frozen backbone and frozen BatchNorm layers in eval mode."""
         super().train(mode)
-        frozen = not any(parameter.requires_grad for parameter in self.backbone.parameters())
-        for part in self.backbone.modules():
-            if frozen or (self.config.freeze_batch_norm and isinstance(part, _BatchNorm)):
-                part.training = False
+        is_frozen = not any(parameter.requires_grad for parameter in self.backbone.parameters())
+        for layer in self.backbone.modules():
+            if is_frozen or (self.config.freeze_batch_norm and isinstance(layer, _BatchNorm)):
+                layer.training = False
         return self
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        """Return the scalar "loss" and its terms, for the twins that `embed` takes."""
         return self.loss(self.embed(inputs))
 
-    def embed(self, views: Tensor) -> Tensor:
-        return torch.stack([self.backbone(half) for half in views.chunk(2)], dim=1)
+    def embed(self, twins: Tensor) -> Tensor:
+        """Return the backbone's (B, 2, width) features of (2 * B, C, S, S) twins: the first ones, then the second.
+
+        Each half is one batch for BatchNorm.
+        """
+        return torch.stack([self.backbone(half) for half in twins.chunk(2)], dim=1)
 
     def loss(self, features: Tensor) -> dict[str, Tensor]:
-        embeddings = [at_least_float32(self.projector(twins)) for twins in features.unbind(1)]
-        first, second = map(self.bn if self.training else standardize, embeddings)
-        return correlation_loss(first, second, self.config.off_diagonal_weight, process_count() if self.training else 1)
+        """Return the scalar "loss" and its terms, from (B, 2, width) features; see `correlation_loss`.
+
+        In training it covers the batches of all processes, and in eval mode this one's alone.
+        """
+        first, second = (at_least_float32(self.projector(twins)) for twins in features.unbind(1))
+        if self.training:
+            return correlation_loss(self.bn(first), self.bn(second), self.config.off_diagonal_weight, process_count())
+        return correlation_loss(standardize(first), standardize(second), self.config.off_diagonal_weight)

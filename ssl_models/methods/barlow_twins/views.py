@@ -14,30 +14,37 @@ class TwinViews(RandomViews):
     """Two views of each image or, where a batch holds pairs side by side, one of each image of a pair."""
 
     def __init__(self, config: TwinsConfig, preprocessing: Preprocessing) -> None:
-        super().__init__([_specs(config)], preprocessing)
-        self._of_pairs, self._augment = config.pairs != "views", config.augment
+        super().__init__([_view_specs(config)], preprocessing)
+        self._has_pairs = config.pairs != "views"
+        self._augments = config.augment
 
     def twins(self, batch: ImageBatch) -> Tensor:
-        """(2 * B, 3, S, S): the first twins, then the second."""
+        """Return (2 * B, C, S, S): the first twins, then the second."""
         return self(batch).views[0]
 
     def draw(self, keys: Tensor, sizes: Tensor) -> Draws:
         draws = super().draw(keys, sizes)
-        if not self._of_pairs:
+        if not self._has_pairs:
             return draws
-        draws = Draws(*(torch.stack([x[0, 0::2], x[1, 1::2]], dim=1).flatten(0, 1)[None] for x in draws))
-        return (
-            draws
-            if self._augment
-            else draws._replace(crops=centre_crops(sizes, self.preprocessing)[None].to(self.area))
-        )
+        draws = Draws(*(_one_view_of_each(values) for values in draws))
+        if self._augments:
+            return draws
+        return draws._replace(crops=centre_crops(sizes, self.preprocessing)[None].to(self.area))
 
     def render(self, canvas: Tensor, draws: Draws) -> list[Tensor]:
         (views,) = super().render(canvas, draws)
-        return [torch.cat([views[0::2], views[1::2]]) if self._of_pairs else views]
+        if self._has_pairs:
+            views = torch.cat([views[0::2], views[1::2]])
+        return [views]
 
 
-def _specs(config: TwinsConfig) -> list[ViewSpec]:
-    if not config.augment:
-        return [ViewSpec(size=config.image_size, area=(1, 1), flip=0, jitter=0, greyscale=0)] * 2
-    return two_views(config.augmentation, config.image_size, config.augmentation.crop_area)
+def _one_view_of_each(draws: Tensor) -> Tensor:
+    """From (2 views, B, ...) draws to (1, B, ...): the first view for a pair's first image, the second for its twin."""
+    return torch.stack([draws[0, 0::2], draws[1, 1::2]], dim=1).flatten(0, 1)[None]
+
+
+def _view_specs(config: TwinsConfig) -> list[ViewSpec]:
+    if config.augment:
+        return two_views(config.augmentation, config.image_size, config.augmentation.crop_area)
+    unchanged = ViewSpec(size=config.image_size, area=(1, 1), flip=0, jitter=0, greyscale=0)
+    return [unchanged, unchanged]

@@ -1,1 +1,8 @@
-"""CLoVE: contextualized local visual embeddings (Silva, Pedrini and Ramírez Rivera, ICCV Workshops 2023)."""
+"""CLoVE: contextualized local visual embeddings (Silva, Pedrini and Ramírez Rivera, ICCV Workshops 2023).
+
+The names in `__init__.pyi` are public, and are imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

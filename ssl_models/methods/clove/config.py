@@ -57,11 +57,16 @@ class CloveModelConfig:
 
     @property
     def temperature(self) -> float | None:
-        return (self.attention_temperature or 0.2) if self.attention == "normalized" else None
+        """The temperature of normalized attention, or None for standard attention."""
+        if self.attention != "normalized":
+            return None
+        return self.attention_temperature or 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
 class CloveConfig(PretrainingConfig):
+    """The settings of pretrain_clove.py."""
+
     views: MultiCropConfig = field(default_factory=MultiCropConfig)
     model: CloveModelConfig = field(default_factory=CloveModelConfig)
     optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)

@@ -1,6 +1,7 @@
 """CLoVE's ranking loss, with all pairs of views in one batched computation."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,46 +41,72 @@ def clove_loss(
     dtype = torch.promote_types(teacher.dtype, torch.float32)
     view_counts = [len(maps) // images for maps in students]
     with torch.autocast(teacher.device.type, enabled=False):
-        group_boxes = boxes.to(dtype).split(view_counts)
-        groups = [_flatten(maps.to(dtype), box) for maps, box in zip(students, group_boxes, strict=True)]
-        student = torch.cat([embeddings for embeddings, _ in groups], dim=1)  # (B, N, D): the cells of all views
-        student_cells = Cells(*(torch.cat(parts, dim=1) for parts in zip(*(cells for _, cells in groups), strict=True)))
-        target, target_cells = _flatten(teacher.to(dtype), group_boxes[0])
+        boxes_by_group = boxes.to(dtype).split(view_counts)
+        groups = [_flatten(maps.to(dtype), box) for maps, box in zip(students, boxes_by_group, strict=True)]
+        student = _join(groups)
+        target = _flatten(teacher.to(dtype), boxes_by_group[0])
 
-        by_view = (len(teacher) // images, -1)
-        distance = (-2 * student @ target.mT).unflatten(2, by_view)  # (B, N, teacher views, teacher cells)
-        positive = same_place(student_cells, target_cells, positive_ratio).unflatten(2, by_view)
-        negative, has_negatives = _hard_negatives(distance, positive)
-        per_cell = torch.stack(
-            [(distance * positive).sum(3), positive.sum(3), positive.to(dtype).mean(3), negative, has_negatives]
+        # Both are (B, student cells, teacher views, teacher cells).
+        by_teacher_view = (len(teacher) // images, -1)
+        distance = (-2 * student.embeddings @ target.embeddings.mT).unflatten(2, by_teacher_view)
+        is_positive = same_place(student.places, target.places, positive_ratio).unflatten(2, by_teacher_view)
+        negative, has_negatives = _hard_negatives(distance, is_positive)
+
+        # Five figures for each student cell are stacked, so that few kernels reduce them all.
+        by_cell = torch.stack(
+            [
+                (distance * is_positive).sum(3),
+                is_positive.sum(3),
+                is_positive.to(dtype).mean(3),
+                negative,
+                has_negatives,
+            ]
         )
+        by_group = by_cell.split([group.embeddings.shape[1] for group in groups], dim=2)
+        by_view = [part.unflatten(2, (views, -1)) for part, views in zip(by_group, view_counts, strict=True)]
 
-        parts = per_cell.split([embeddings.shape[1] for embeddings, _ in groups], dim=2)
-        by_term = [part.unflatten(2, (views, -1)) for part, views in zip(parts, view_counts, strict=True)]
-        positive_sum, pairs, _, negative_sum, cells = torch.cat([part.sum(3) for part in by_term], dim=2)
-        share = torch.cat([part[2].mean(2) for part in by_term], dim=1)  # like the sums, (B, V, teacher views)
-        positive_distance = positive_sum / (pairs + 1e-6)
-        negative_distance = negative_sum / cells.clamp(min=1)
+        # Each of these is (B, student views, teacher views).
+        sums = torch.cat([part.sum(3) for part in by_view], dim=2)
+        positive_sum, positive_pairs, _, negative_sum, cells_with_negatives = sums
+        positive_share = torch.cat([part[2].mean(2) for part in by_view], dim=1)
+        positive_distance = positive_sum / (positive_pairs + 1e-6)
+        negative_distance = negative_sum / cells_with_negatives.clamp(min=1)
 
-        is_term = 1 - torch.eye(*share.shape[1:], dtype=dtype, device=share.device)
-        values = {
+        terms = {
             "loss": (positive_weight * positive_distance - negative_distance + margin).clamp(min=0),
             "positive_distance": positive_distance.detach(),
             "negative_distance": negative_distance.detach(),
-            "positive_share": share.detach(),
+            "positive_share": positive_share.detach(),
         }
-        return {name: (value.mean(0) * is_term).sum() / is_term.sum() for name, value in values.items()}
+        term_weights = 1 - torch.eye(*positive_share.shape[1:], dtype=dtype, device=teacher.device)
+        return {name: (values.mean(0) * term_weights).sum() / term_weights.sum() for name, values in terms.items()}
 
 
-def _flatten(maps: Tensor, boxes: Tensor) -> tuple[Tensor, Cells]:
-    """(views * B, D, H, W) -> (B, views * H * W, D), with the cells' places in the same order."""
+class _EmbeddedCells(NamedTuple):
+    """The cells of some views of each image."""
+
+    embeddings: Tensor
+    """(B, N, D)."""
+
+    places: Cells
+    """Where each lies in its image."""
+
+
+def _flatten(maps: Tensor, boxes: Tensor) -> _EmbeddedCells:
+    """Return the views * H * W cells of each image, from (views * B, D, H, W) maps and their (views, B, 4) boxes."""
     embeddings = maps.unflatten(0, boxes.shape[:2]).permute(1, 0, 3, 4, 2).flatten(1, 3)
-    cells = locate_cells(boxes.transpose(0, 1), *maps.shape[2:])
-    return embeddings, Cells(*(values.flatten(1) for values in cells))
+    places = locate_cells(boxes.transpose(0, 1), *maps.shape[2:])
+    return _EmbeddedCells(embeddings, Cells(*(values.flatten(1) for values in places)))
+
+
+def _join(groups: Sequence[_EmbeddedCells]) -> _EmbeddedCells:
+    embeddings = torch.cat([group.embeddings for group in groups], dim=1)
+    fields_of_places = zip(*(group.places for group in groups), strict=True)
+    return _EmbeddedCells(embeddings, Cells(*(torch.cat(parts, dim=1) for parts in fields_of_places)))
 
 
 def _hard_negatives(distance: Tensor, positive: Tensor) -> tuple[Tensor, Tensor]:
-    """For each student cell, the mean distance of its 2nd to 10th nearest non-matching cells, and if it has any.
+    """Return each student cell's mean distance to its 2nd to 10th nearest non-matching cells, and whether it has any.
 
     The nearest is skipped as a likely false negative. A small map averages those that exist.
     """

@@ -1,1 +1,8 @@
-"""DINOv2 (Oquab et al. 2024): a ViT learns from its own moving average, by DINO, iBOT and KoLeo."""
+"""DINOv2 (Oquab et al. 2024): a ViT learns from its own moving average, by DINO, iBOT and KoLeo.
+
+The names in `__init__.pyi` are public, and are imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

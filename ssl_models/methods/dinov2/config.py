@@ -61,10 +61,10 @@ class Dinov2ModelConfig:
     so that the teacher lags by a twentieth of it."""
 
     ibot_weight: float = 1.0
-    """Of the loss on masked patches, against DINO's on whole views."""
+    """Weight of the loss on masked patches, against DINO's on whole views."""
 
     koleo_weight: float = 0.1
-    """Of the loss that spreads a batch's features apart."""
+    """Weight of the loss that spreads a batch's features apart."""
 
     def __post_init__(self) -> None:
         require_range(self, "prototypes", low=2, high=2**20)
@@ -99,6 +99,8 @@ class Dinov2RunConfig(RunConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Dinov2Config(PretrainingConfig):
+    """The settings of pretrain_dinov2.py."""
+
     run: Dinov2RunConfig = field(default_factory=Dinov2RunConfig)
     views: Dinov2ViewsConfig = field(default_factory=Dinov2ViewsConfig)
     model: Dinov2ModelConfig = field(default_factory=Dinov2ModelConfig)

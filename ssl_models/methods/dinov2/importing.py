@@ -48,7 +48,7 @@ def _read(tensors: Tensors) -> Imported:
     mask_token = nn.ParameterList([converted.pop("mask_token").flatten().float()])
     vit = create_backbone(spec)
     load_exactly(vit, _neutral_values(vit, converted) | converted, allow_spare=False)
-    description = ModelMetadata(
+    metadata = ModelMetadata(
         method="DINOv2",
         citation=CITATION,
         backbone=spec,
@@ -56,7 +56,7 @@ def _read(tensors: Tensors) -> Imported:
         preprocessing=Preprocessing.for_size(vit.patch_embed.img_size[0]),
         settings={ANTIALIAS_POSITIONS: "reg_token" in converted},  # As the authors have it for their released files.
     )
-    return Imported(nn.ModuleDict({"teacher_backbone": vit, "mask_token": mask_token}), description)
+    return Imported(nn.ModuleDict({"teacher_backbone": vit, "mask_token": mask_token}), metadata)
 
 
 def _infer(tensors: Tensors, is_gated: bool) -> BackboneSpec:

@@ -13,41 +13,56 @@ _SINKHORN_ROUNDS = 3
 
 
 def dino_loss(student: Tensor, targets: Tensor) -> Tensor:
-    """For each image, the mean cross-entropy between each of the teacher's views and every other view of the student.
+    """Return, for each image, the mean cross-entropy between each teacher view and every other view of the student.
 
-    `student` is (B, V, K) logits, the two global views first, and `targets` is (B, 2, K) probabilities.
+    Args:
+        student: (B, V, K) logits, the two global views first.
+        targets: (B, 2, K) the teacher's probabilities for the global views.
     """
-    logs = F.log_softmax(student / STUDENT_TEMPERATURE, dim=-1)
-    of_others = logs.sum(1, keepdim=True) - logs[:, :2]
-    return -(targets * of_others).sum((1, 2)) / (2 * (student.shape[1] - 1))
+    log_probabilities = F.log_softmax(student / STUDENT_TEMPERATURE, dim=-1)
+    of_other_views = log_probabilities.sum(1, keepdim=True) - log_probabilities[:, :2]
+    pairs = 2 * (student.shape[1] - 1)
+    return -(targets * of_other_views).sum((1, 2)) / pairs
 
 
 def ibot_loss(student: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
-    """For each view, the mean cross-entropy over those of its (B, M, K) patches whose (B, M) `counts` is 1."""
-    entropies = -(targets * F.log_softmax(student / STUDENT_TEMPERATURE, dim=-1)).sum(2)
-    return (entropies * counts).sum(1) / counts.sum(1).clamp(min=1)
+    """Return, for each image, the mean cross-entropy over its patches.
+
+    Args:
+        student: (B, M, K) logits.
+        targets: (B, M, K) the teacher's probabilities.
+        counts: (B, M) 1 for a patch that counts, and 0 for padding.
+    """
+    cross_entropies = -(targets * F.log_softmax(student / STUDENT_TEMPERATURE, dim=-1)).sum(2)
+    return (cross_entropies * counts).sum(1) / counts.sum(1).clamp(min=1)
 
 
 def koleo_loss(features: Tensor) -> Tensor:
-    """The mean of -log(distance to the nearest other row), for (N, D) unit vectors. Duplicates get no gradient."""
+    """Return the mean of -log(distance to the nearest other row) of (N, D) unit vectors. Duplicates get no gradient."""
     with torch.no_grad():
-        own = torch.eye(len(features), dtype=torch.bool, device=features.device)
-        nearest = (features @ features.T).masked_fill(own, -2).argmax(1)
-    return -(features - features[nearest]).square().sum(1).clamp(min=1e-10).log().mean() / 2
+        is_itself = torch.eye(len(features), dtype=torch.bool, device=features.device)
+        nearest = (features @ features.T).masked_fill(is_itself, -2).argmax(1)  # No cosine is as low as -2.
+    squared_distances = (features - features[nearest]).square().sum(1)
+    return -squared_distances.clamp(min=1e-10).log().mean() / 2
 
 
 def sinkhorn_offsets(blocks: Callable[[], Iterable[tuple[Tensor, Tensor]]], processes: int) -> Tensor:
-    """The (K,) to add before a softmax, so that the prototypes are used equally (Caron et al. 2020).
+    """Return the (K,) to add before a softmax, so that the prototypes are used equally (Caron et al. 2020).
 
-    `blocks` gives this process's (B, M, K) logits over their temperature, with their (B, M) counts of 1 or 0.
+    Args:
+        blocks: Gives this process's (B, M, K) logits over their temperature, with their (B, M) counts of 1 or 0.
+        processes: How many call this together.
     """
-    offsets = None
-    for _ in range(_SINKHORN_ROUNDS):
-        sums = []
+
+    def log_usage(offsets: Tensor | None) -> Tensor:
+        """Return the log of each prototype's total, over all rows that count."""
+        of_blocks = []
         for logits, counts in blocks():
-            logs = logits if offsets is None else F.log_softmax(logits + offsets, dim=-1)
-            sums.append((logs + counts.log()[..., None]).logsumexp((0, 1)))
-        total = all_stack(torch.stack(sums).logsumexp(0), processes).logsumexp(0)
-        offsets = -total if offsets is None else offsets - total
-    assert offsets is not None
+            log_shares = logits if offsets is None else F.log_softmax(logits + offsets, dim=-1)
+            of_blocks.append((log_shares + counts.log()[..., None]).logsumexp((0, 1)))
+        return all_stack(torch.stack(of_blocks).logsumexp(0), processes).logsumexp(0)
+
+    offsets = -log_usage(None)
+    for _ in range(_SINKHORN_ROUNDS - 1):
+        offsets = offsets - log_usage(offsets)
     return offsets

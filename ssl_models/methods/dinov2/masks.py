@@ -1,42 +1,69 @@
 """Which patches the student does not see. An image's key decides, and every shape is fixed."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
-from ssl_models.methods.dinov2.model import Masks
 
-_RECTANGLES, _LEAST_AREA, _MOST_ASPECT = 12, 4, 3.3
+_RECTANGLES = 12
+_SMALLEST_AREA = 4
+_LARGEST_ASPECT = 3.3
+
+
+class Masks(NamedTuple):
+    """The hidden patches of a batch's global views, and those of them that the loss scores."""
+
+    hidden: Tensor
+    """(2 * B, h, w): true where the student does not see a global view."""
+
+    scored: Tensor
+    """(B, M) indices into the patches of an image's two views: a random sample of the hidden ones, padded."""
+
+    counts: Tensor
+    """(B, M): false for the padding."""
 
 
 def draw_masks(keys: Tensor, side: int, shares: tuple[float, float]) -> Masks:
-    """One of each image's two views of `side` x `side` patches is covered by rectangles, up to a drawn share."""
-    cells, places = side * side, torch.arange(side, device=keys.device)
-    view, share, rectangles, noise = uniform(keys, FIRST_OWN_DRAW, 2 + 4 * _RECTANGLES + cells).split(
-        [1, 1, 4 * _RECTANGLES, cells], dim=1
-    )
-    count = (cells * (shares[0] + share * (shares[1] - shares[0]))).round().clamp(min=1)
-    area, aspect, top, left = rectangles.chunk(4, dim=1)
-    area = _LEAST_AREA + area * (count - _LEAST_AREA).clamp(min=0)
-    aspect = _MOST_ASPECT ** (2 * aspect - 1)
+    """Cover one of each image's two views of `side` x `side` patches by rectangles, up to a share drawn in `shares`."""
+    cells = side * side
+    draws = uniform(keys, FIRST_OWN_DRAW, 2 + 4 * _RECTANGLES + cells)
+    view_draw, share_draw, rectangle_draws, cell_draws = draws.split([1, 1, 4 * _RECTANGLES, cells], dim=1)
+    least_share, most_share = shares
+    hidden_count = (cells * (least_share + share_draw * (most_share - least_share))).round().clamp(min=1)
 
-    def span(length: Tensor, place: Tensor) -> Tensor:
-        length = length.round().clamp(1, side)[..., None]
-        first = (place[..., None] * (side - length + 1)).floor()
-        return (first <= places) & (places < first + length)
-
-    rows, columns = span((area * aspect).sqrt(), top), span((area / aspect).sqrt(), left)
-    covers = (rows[..., None] & columns[:, :, None]).flatten(2)  # (B, rectangles, cells)
+    is_covered = _draw_rectangles(rectangle_draws, side, hidden_count)
     # Cells take turns by the first rectangle that covers them, so the last rectangle that counts is cut short.
-    turn = (covers.cumsum(1) == 0).sum(1)
-    hidden = turn.argsort(dim=1, stable=True).argsort(dim=1) < count
+    first_cover = (is_covered.cumsum(1) == 0).sum(1)
+    turn = first_cover.argsort(dim=1, stable=True).argsort(dim=1)
+    hidden = turn < hidden_count
 
-    scored = (noise + ~hidden).argsort(dim=1, stable=True)[:, : math.ceil(cells * sum(shares) / 2)]
-    is_second = view >= 0.5
+    # The visible cells get 1 added to their draw, and so sort behind all hidden ones.
+    shuffled = (cell_draws + ~hidden).argsort(dim=1, stable=True)
+    scored = shuffled[:, : math.ceil(cells * sum(shares) / 2)]
+    masks_second_view = view_draw >= 0.5
+    first_patch_of_view = cells * masks_second_view  # One kernel, where `torch.where` on two numbers takes three.
     return Masks(
-        hidden=torch.cat([hidden & ~is_second, hidden & is_second]).unflatten(1, (side, side)),
-        scored=scored + cells * is_second,
+        hidden=torch.cat([hidden & ~masks_second_view, hidden & masks_second_view]).unflatten(1, (side, side)),
+        scored=scored + first_patch_of_view,
         counts=hidden.gather(1, scored),
     )
+
+
+def _draw_rectangles(draws: Tensor, side: int, largest_area: Tensor) -> Tensor:
+    """Return (B, rectangles, cells): which cells each rectangle covers, from four draws for each."""
+    area_draw, aspect_draw, top_draw, left_draw = draws.chunk(4, dim=1)
+    area = _SMALLEST_AREA + area_draw * (largest_area - _SMALLEST_AREA).clamp(min=0)
+    aspect = _LARGEST_ASPECT ** (2 * aspect_draw - 1)
+    positions = torch.arange(side, device=draws.device)
+
+    def span(length: Tensor, position_draw: Tensor) -> Tensor:
+        length = length.round().clamp(1, side)[..., None]
+        first = (position_draw[..., None] * (side - length + 1)).floor()
+        return (first <= positions) & (positions < first + length)
+
+    rows = span((area * aspect).sqrt(), top_draw)
+    columns = span((area / aspect).sqrt(), left_draw)
+    return (rows[..., None] & columns[:, :, None]).flatten(2)

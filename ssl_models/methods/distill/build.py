@@ -1,60 +1,82 @@
-"""From the settings of distillation to its student and data."""
+"""From the settings of distillation to its data, its teacher and the student's backbone."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
+from torch import nn
 
-from ssl_models.backbones.features import features
+from ssl_models.backbones.adapters import adapt
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import filled
-from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.methods.distill.config import DistillConfig
-from ssl_models.methods.distill.model import Student
+from ssl_models.methods.distill.model import FeatureWidths
 from ssl_models.methods.distill.teacher import Teacher, for_input, open_teacher
-from ssl_models.pretraining.backbone_start import BackboneStart
-from ssl_models.weights.files import ModelMetadata
+from ssl_models.pretraining.setting_up import Setup, set_up
 
-_CITATION = "Beyer et al., Knowledge Distillation: A Good Teacher Is Patient and Consistent, 2022"
+C = TypeVar("C", bound=DistillConfig)
+
+CITATION = "Beyer et al., Knowledge Distillation: A Good Teacher Is Patient and Consistent, 2022"
 
 
-def build_student(config: DistillConfig) -> tuple[Student, Teacher, TrainingData, ModelMetadata, DistillConfig]:
-    """Both networks, the data and description, and `config` with the unset settings filled in."""
+@dataclass(frozen=True, kw_only=True)
+class DistillSetup(Setup[C]):
+    """A `Setup` whose backbone is the student's, with the teacher beside it."""
+
+    teacher: Teacher
+    student_widths: FeatureWidths
+    teacher_widths: FeatureWidths
+
+
+def set_up_distillation(config: C) -> DistillSetup[C]:
+    """Open the teacher and the data, and build the student's backbone."""
     teacher = open_teacher(config)
-    size, teachers_size = config.views.image_size, teacher.preprocessing.image_size
-    is_live = not config.teaching.cache_teacher
-    config = replace(config, data=filled(config.data, canvas_size=config.data.canvas_for(max(size, teachers_size))))
-    start = BackboneStart(config, size, whole_patches=True, values=teacher.preprocessing.values)
-    data, channels = start.data, start.preprocessing.channels
+    student_size = config.views.image_size
+    teacher_size = teacher.preprocessing.image_size
+    canvas_size = config.data.canvas_for(max(student_size, teacher_size))
+    config = replace(config, data=filled(config.data, canvas_size=canvas_size))
+    setup = set_up(config, student_size, citation=CITATION, whole_patches=True, value_map=teacher.preprocessing.values)
+
+    config = _with_defaults(setup.config, teacher, queue_size=setup.data.power_of_two(0.5, 16, 8192))
+    teacher = for_input(teacher, setup.preprocessing, config.teaching.teacher_bands)
+    channels = setup.preprocessing.channels
+    is_dense = bool(config.loss.dense_weight)
+    return DistillSetup(
+        config=config,
+        data=setup.data,
+        backbone=setup.backbone,
+        width=setup.width,
+        metadata=replace(setup.metadata, origins=teacher.origins + setup.metadata.origins),
+        starting_weights=setup.starting_weights,
+        teacher=teacher,
+        student_widths=_measure_widths(setup.backbone, channels, student_size, is_dense, "--image-size"),
+        teacher_widths=_measure_widths(teacher.network, channels, teacher_size, is_dense, "--teacher-image-size"),
+    )
+
+
+def _with_defaults(config: C, teacher: Teacher, queue_size: int) -> C:
+    """Note which teacher it is, and fill in the settings that depend on whether it sees every view."""
     teaching = replace(
-        config.teaching, teacher=teacher.location, teacher_image_size=teachers_size, teacher_digest=teacher.digest
+        config.teaching,
+        teacher=teacher.location,
+        teacher_image_size=teacher.preprocessing.image_size,
+        teacher_digest=teacher.digest,
     )
-    teacher = for_input(teacher, start.preprocessing, teaching.teacher_bands)
-    loss = filled(config.loss, dense_weight=float(is_live))
-    pooled, cells = zip(
-        _widths(start.backbone, channels, size, bool(loss.dense_weight), "--image-size"),
-        _widths(teacher.network, channels, teachers_size, bool(loss.dense_weight), "--teacher-image-size"),
-        strict=True,
-    )
-    loss = filled(
-        loss, queue_size=data.power_of_two(0.5, 16, 8192), dense_loss="relations" if loss.dense_weight else None
-    )
-    model = Student(start.backbone, pooled, cells if loss.dense_weight else None, loss)
-    start.load_weights(model, ["global_head", *["dense_head"] * bool(loss.dense_weight)])
-
-    description = start.describe(_CITATION)
-    config = replace(start.config, teaching=teaching, views=filled(config.views, mixup=is_live), loss=loss)
-    return model, teacher, data, replace(description, origins=teacher.origins + description.origins), config
+    sees_every_view = not teaching.cache_teacher
+    loss = filled(config.loss, dense_weight=1.0 if sees_every_view else 0.0, queue_size=queue_size)
+    if loss.dense_weight:
+        loss = filled(loss, dense_loss="relations")
+    return replace(config, teaching=teaching, views=filled(config.views, mixup=sees_every_view), loss=loss)
 
 
-def _widths(network: Any, channels: int, size: int, is_dense: bool, flag: str) -> tuple[int, int]:
-    """Of its pooled features and, if it is needed, of its map."""
+def _measure_widths(network: nn.Module, channels: int, size: int, is_dense: bool, size_flag: str) -> FeatureWidths:
+    """Return the widths of a network's features, from one blank image. Its map is needed only if `is_dense`."""
     try:
         with evaluating(network):
-            found = features(network, torch.zeros(1, channels, size, size))
-            return found.pooled.shape[-1], found.map.shape[-1] if is_dense else 0
+            features = adapt(network).features(torch.zeros(1, channels, size, size))
+            return FeatureWidths(pooled=features.pooled.shape[-1], map=features.map.shape[-1] if is_dense else None)
     except (RuntimeError, AssertionError) as error:
-        raise UserError(f"{flag} is {size}, which that network cannot take ({error}). Change it.") from None
+        raise UserError(f"{size_flag} is {size}, which that network cannot take ({error}). Change it.") from None
     except UserError as error:
         raise UserError(f"{error} Or leave out the dense loss, with --dense-weight 0.") from None

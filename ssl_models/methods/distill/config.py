@@ -72,7 +72,7 @@ class DistillLossConfig:
     """The student predicts the teacher's feature map, or the similarities between its cells. Unset: relations."""
 
     dense_weight: float | None = None
-    """Of the dense loss against the global one; 0 leaves it out. Unset: 1, or 0 if the teacher is cached."""
+    """Weight of the dense loss against the global one; 0 leaves it out. Unset: 1, or 0 if the teacher is cached."""
 
     queue_size: int | None = None
     """Earlier features of the teacher that join the batch's, as the other images and for the centre. Unset: up to half
@@ -95,6 +95,8 @@ class DistillRunConfig(RunConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DistillConfig(PretrainingConfig):
+    """The settings of distill.py."""
+
     run: DistillRunConfig = field(default_factory=DistillRunConfig)
     teaching: TeacherConfig = field(default_factory=TeacherConfig)
     views: DistillViewsConfig = field(default_factory=DistillViewsConfig)
@@ -107,8 +109,13 @@ class DistillConfig(PretrainingConfig):
 
     def check_together(self) -> None:
         super().check_together()
-        live = {"mixup": self.views.mixup, "dense_weight": self.loss.dense_weight, "dense_loss": self.loss.dense_loss}
-        for name, value in {**live, "streaming": self.data.streaming}.items():
+        needs_live_teacher = {
+            "mixup": self.views.mixup,
+            "dense_weight": self.loss.dense_weight,
+            "dense_loss": self.loss.dense_loss,
+            "streaming": self.data.streaming,
+        }
+        for name, value in needs_live_teacher.items():
             if value and self.teaching.cache_teacher:
                 raise UserError(f"{flag(name)} needs a teacher that sees every view. Add --no-cache-teacher.")
 
@@ -120,5 +127,5 @@ class DistillConfig(PretrainingConfig):
             "weights": [*shared.get("weights", ()), "backbone", "base_learning_rate"],
             "teacher": ["teacher_image_size"],
             "cache_teacher": ["mixup", "dense_weight", "dense_loss"],
-            "dense_weight": ["dense_loss"] * (flags.get("dense_weight") == 0),
+            "dense_weight": ["dense_loss"] if flags.get("dense_weight") == 0 else [],
         }

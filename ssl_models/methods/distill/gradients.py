@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 NAME = "builtin:gradients"
-_DIRECTIONS, _CELLS = 8, 4
+_DIRECTIONS = 8
+_CELLS = 4
 
 
 def _cell_means(values: Tensor, dim: int) -> Tensor:
-    """Adaptive average pooling along one axis. On Apple's GPU, torch's own refuses a length that does not divide."""
+    """Average one axis into cells. On Apple's GPU, torch's adaptive pooling refuses a length that does not divide."""
     length = values.shape[dim]
     means = []
     for cell in range(_CELLS):
@@ -31,10 +32,11 @@ class GradientHistograms(nn.Module):
         self.register_buffer("directions", torch.stack([angles.cos(), angles.sin()], dim=1))
 
     def forward_features(self, images: Tensor) -> Tensor:
+        """Return (B, directions, cells, cells): the root mean square of the slope along each direction."""
         grey = images.mean(1, keepdim=True)
         slopes = torch.stack([grey.diff(dim=2)[..., 1:], grey.diff(dim=3)[:, :, 1:]], dim=2)
-        along = (slopes * self.directions[..., None, None]).sum(2).relu()
-        return _cell_means(_cell_means(along.square(), dim=-1), dim=-2).sqrt()
+        slopes_along = (slopes * self.directions[..., None, None]).sum(2).relu()
+        return _cell_means(_cell_means(slopes_along.square(), dim=-1), dim=-2).sqrt()
 
     def forward_head(self, cells: Tensor) -> Tensor:
         return cells.flatten(1)

@@ -8,33 +8,54 @@ from ssl_models.nn.precision import unit_length
 
 TEMPERATURE = 0.07
 
-
-def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
-    """The mean over rows of KL(teacher || student), from similarities."""
-    found, wanted = (F.log_softmax(x / TEMPERATURE, dim=-1) for x in (student, teacher))
-    return (wanted.exp() * (wanted - found)).sum(-1).mean()
+_NO_SIMILARITY = -100
+"""Stands for the similarity to an unfilled row. It gets no probability."""
 
 
 def global_features_loss(student: Tensor, teacher: Tensor, others: Tensor) -> Tensor:
-    """1 - cosine between (B, D) and the teacher's (B, D) less their centre, which says nothing about an image.
+    """Return the mean of 1 - cosine. The teacher's centre says nothing about an image, and is removed first.
 
-    `others` are (N, D) features of the teacher, these among them. Its rows of zeros do not count.
+    Args:
+        student: (B, D).
+        teacher: (B, D).
+        others: (N, D) features of the teacher, these among them. Its rows of zeros do not count.
     """
     centre = others.sum(0) / others.any(1).sum().clamp(min=1)
-    return (1 - (unit_length(student) * unit_length(teacher - centre)).sum(1)).mean()
+    cosines = (unit_length(student) * unit_length(teacher - centre)).sum(1)
+    return (1 - cosines).mean()
 
 
 def global_relations_loss(student: Tensor, teacher: Tensor, others: Tensor) -> Tensor:
-    """Compares their similarities to `others`, as CompRess does (Abbasi Koohpayegani, Tejankar and Pirsiavash 2020)."""
-    keys, is_filled = unit_length(others).T, others.any(1)
-    return _divergence(*(torch.where(is_filled, unit_length(x) @ keys, -100) for x in (student, teacher)))
+    """Compare their similarities to `others`, as CompRess does (Abbasi Koohpayegani, Tejankar and Pirsiavash 2020).
+
+    The arguments are those of `global_features_loss`.
+    """
+    keys = unit_length(others).T
+    is_filled = others.any(1)
+
+    def similarities(features: Tensor) -> Tensor:
+        return torch.where(is_filled, unit_length(features) @ keys, _NO_SIMILARITY)
+
+    return _divergence(similarities(student), similarities(teacher))
 
 
 def dense_features_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """The mean squared error between (B, M, D) cells."""
+    """Return the mean squared error between (B, M, D) cells."""
     return F.mse_loss(student, teacher)
 
 
 def dense_relations_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Compares the similarities between each image's (B, M, D) cells, so a rotation of the features costs nothing."""
-    return _divergence(*(cells @ cells.mT for cells in map(unit_length, (student, teacher))))
+    """Compare the similarities between each image's (B, M, D) cells, so a rotation of the features costs nothing."""
+
+    def similarities(cells: Tensor) -> Tensor:
+        directions = unit_length(cells)
+        return directions @ directions.mT
+
+    return _divergence(similarities(student), similarities(teacher))
+
+
+def _divergence(student_similarities: Tensor, teacher_similarities: Tensor) -> Tensor:
+    """Return the mean over rows of KL(teacher || student), between the softmaxes of their similarities."""
+    log_student = F.log_softmax(student_similarities / TEMPERATURE, dim=-1)
+    log_teacher = F.log_softmax(teacher_similarities / TEMPERATURE, dim=-1)
+    return (log_teacher.exp() * (log_teacher - log_student)).sum(-1).mean()

@@ -2,77 +2,85 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.data.loading.loader import Loading
-from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.evaluation.knn import Neighbours
-from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.model import Student
-from ssl_models.methods.distill.teacher import TeacherFeatures, is_known
+from ssl_models.methods.distill.teacher_features import TeacherFeatures, is_known
 from ssl_models.pretraining.monitor import FeatureMonitor
-from ssl_models.training.monitor import Scores
+from ssl_models.pretraining.setting_up import Setup
+from ssl_models.training.verdicts import Scores
 
-_NEIGHBOURS = 10
-
-
-def neighbour_matches(student: Tensor, teacher: Tensor) -> Tensor:
-    """For each row of features, whether its nearest other row for the teacher is among the student's ten nearest."""
-    rows, nearest = torch.arange(len(student)), []
-    for own, count in ((teacher, 1), (student, _NEIGHBOURS)):
-        neighbours = Neighbours(own, count, rows)
-        neighbours.add(rows, own)
-        nearest.append(neighbours.indices)
-    return (nearest[0] == nearest[1]).any(1).cpu()
+_STUDENT_NEIGHBOURS = 10
 
 
 class DistillMonitor(FeatureMonitor):
+    """Adds how well the student finds the teacher's neighbours, and the teacher's own k-NN accuracy."""
+
     titles: ClassVar[Mapping[str, str]] = {
         **FeatureMonitor.titles,
         "neighbour_match": "matching of the teacher's neighbours",
     }
 
-    def __init__(
-        self,
-        model: Student,
-        teacher: TeacherFeatures,
-        data: TrainingData,
-        config: DistillConfig,
-        preprocessing: Preprocessing,
-        loading: Loading,
-    ) -> None:
-        super().__init__(model.backbone, data, config.monitor, preprocessing, loading)
-        self._teacher = teacher
+    def __init__(self, model: Student, setup: Setup[Any], teacher_features: TeacherFeatures, loading: Loading) -> None:
+        super().__init__(model.backbone, setup, loading)
+        self._teacher_features = teacher_features
 
-    @cached_property
-    def _taught(self) -> Tensor:
-        of = self._teacher.of_some_training if self._on_training_images else self._teacher.of
-        return self._loading.for_scoring(of(self._images, "evaluation"))
-
-    @cached_property
-    def _teachers_scores(self) -> dict[str, float]:
-        if self._bank is None:
-            return {}
-        bank = self._teacher.of_some_training(self._bank, "labelled")
-        queries, known = (is_known(rows).nonzero()[:, 0].cpu() for rows in (self._taught, bank))
-        if not len(queries) or not len(known):
-            return {}
-        hits = self._knn_hits(self._bank, queries, self._taught[queries], (known, bank[known]))
-        return {"teacher_knn_top1": 100 * float(hits.double().mean())} if len(hits) else {}
-
-    def _more_scores(self, indices: Tensor, pooled: Tensor) -> dict[str, float]:
-        taught = self._taught[indices]
-        known = is_known(taught)
+    def more_scores(self, indices: Tensor, pooled: Tensor) -> dict[str, float]:
+        teacher_pooled = self._teacher_pooled[indices]
+        known = is_known(teacher_pooled)
         if not known.any():
-            return self._teachers_scores
-        matches = neighbour_matches(pooled[known], taught[known])
-        return self._percent("neighbour_match", indices[known.cpu()], matches) | self._teachers_scores
+            return self._teacher_scores
+        matches = neighbour_matches(pooled[known], teacher_pooled[known])
+        return self.percent_score("neighbour_match", indices[known.cpu()], matches) | self._teacher_scores
 
     @classmethod
     def show(cls, scores: Scores) -> str:
-        teachers = scores.get("teacher_knn_top1")
-        return super().show(scores) + ("" if teachers is None else f"; the teacher's k-NN accuracy is {teachers:.1f}%")
+        text = super().show(scores)
+        if "teacher_knn_top1" in scores:
+            text += f"; the teacher's k-NN accuracy is {scores['teacher_knn_top1']:.1f}%"
+        return text
+
+    @cached_property
+    def _teacher_pooled(self) -> Tensor:
+        """The teacher's features of the evaluation images."""
+        if self._has_unseen_images:
+            rows = self._teacher_features.of(self._images, "evaluation")
+        else:
+            rows = self._teacher_features.of_some_training(self._images, "evaluation")
+        return self._loading.for_scoring(rows)
+
+    @cached_property
+    def _teacher_scores(self) -> dict[str, float]:
+        if self._bank is None:
+            return {}
+        bank_features = self._teacher_features.of_some_training(self._bank, "labelled")
+        queries = _known_rows(self._teacher_pooled)
+        voters = _known_rows(bank_features)
+        if len(queries) == 0 or len(voters) == 0:
+            return {}
+        voter_labels = self._bank.labels[voters.numpy()]
+        hits = self._knn_hits(queries, self._teacher_pooled[queries], voter_labels, bank_features[voters])
+        if len(hits) == 0:
+            return {}
+        return {"teacher_knn_top1": 100 * float(hits.double().mean())}
+
+
+def neighbour_matches(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return, for each row of features, whether the teacher's nearest other row is among the student's ten nearest."""
+    return (_nearest_others(teacher, 1) == _nearest_others(student, _STUDENT_NEIGHBOURS)).any(1).cpu()
+
+
+def _nearest_others(features: Tensor, count: int) -> Tensor:
+    rows = torch.arange(len(features))
+    neighbours = Neighbours(features, count, rows)
+    neighbours.add(rows, features)
+    return neighbours.indices
+
+
+def _known_rows(features: Tensor) -> Tensor:
+    return is_known(features).nonzero()[:, 0].cpu()

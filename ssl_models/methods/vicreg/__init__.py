@@ -1,1 +1,8 @@
-"""VICReg (Bardes, Ponce and LeCun 2022): pretraining by variance, invariance and covariance."""
+"""VICReg (Bardes, Ponce and LeCun 2022): pretraining by variance, invariance and covariance.
+
+The names in `__init__.pyi` are public, and are imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -31,13 +31,13 @@ class VicregModelConfig:
     """The width after each of the projector's layers."""
 
     invariance_weight: float = 25.0
-    """Of the mean squared difference between the two views' embeddings."""
+    """Weight of the mean squared difference between the two views' embeddings."""
 
     variance_weight: float = 25.0
-    """Of the amount by which a dimension's standard deviation over the batch falls short of 1."""
+    """Weight of the amount by which a dimension's standard deviation over the batch falls short of 1."""
 
     covariance_weight: float = 1.0
-    """Of the squared covariances between dimensions."""
+    """Weight of the squared covariances between dimensions."""
 
     def __post_init__(self) -> None:
         require_range(self, "invariance_weight", "variance_weight", "covariance_weight", low=0)
@@ -47,6 +47,8 @@ class VicregModelConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class VicregConfig(PretrainingConfig):
+    """The settings of pretrain_vicreg.py."""
+
     views: VicregViewsConfig = field(default_factory=VicregViewsConfig)
     model: VicregModelConfig = field(default_factory=VicregModelConfig)
     optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)

@@ -18,7 +18,7 @@ import ssl_models
 from ssl_models.backbones.building import BackboneSpec, create_backbone
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_config
-from ssl_models.methods.barlow_twins.build import build_barlow_twins
+from ssl_models.methods.barlow_twins.build import set_up_barlow_twins
 from ssl_models.methods.barlow_twins.config import RECIPES, BarlowTwinsConfig
 
 TINY = next(method.tiny for method in METHODS if method.script == "pretrain_barlow_twins")
@@ -181,12 +181,11 @@ def test_vggface2s_file_gets_its_own_form_and_colour_order(people, tmp_path):
     rgb = 255 * torch.rand(1, 3, 244, 244)
 
     def features(flags):
-        model, _, description, _ = build_barlow_twins(parse(flags))
-        mean, std = (
-            torch.tensor(x).view(3, 1, 1) for x in (description.preprocessing.mean, description.preprocessing.std)
-        )
-        assert model.projector[0].in_features == 8192
-        return model.backbone.eval()((rgb / 255 - mean) / std)
+        setup = set_up_barlow_twins(parse(flags))
+        setup.load_weights(torch.nn.Module())
+        mean, std = (torch.tensor(x).view(3, 1, 1) for x in (setup.preprocessing.mean, setup.preprocessing.std))
+        assert setup.width == 8192
+        return setup.backbone.eval()((rgb / 255 - mean) / std)
 
     bgr = theirs(rgb.flip(1) - torch.tensor([91.4953, 103.8827, 131.0912]).view(3, 1, 1))
     mean, std = torch.tensor([[0.5360, 0.4703, 0.4324], [0.2720, 0.2469, 0.2537]]).view(2, 3, 1, 1)

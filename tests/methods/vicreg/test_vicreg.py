@@ -4,7 +4,7 @@ from lightly.loss import VICRegLoss
 from torch.testing import assert_close
 
 from ssl_models.core.settings.fields import build
-from ssl_models.methods.vicreg.build import build_vicreg
+from ssl_models.methods.vicreg.build import set_up_vicreg
 from ssl_models.methods.vicreg.config import VicregConfig, VicregModelConfig
 from ssl_models.methods.vicreg.loss import vicreg_loss
 
@@ -30,5 +30,5 @@ def test_half_precision_embeddings_do_not_overflow():
 @pytest.mark.parametrize(("optimizer", "rate"), [("lars", 4), ("sgd", 0.03)])
 def test_the_default_rate_suits_the_optimizer(optimizer, rate):
     settings = {"optimizer": optimizer, "backbone": "test_resnet", "projector_widths": (8,)}
-    *_, resolved = build_vicreg(build(VicregConfig, settings))
+    resolved = set_up_vicreg(build(VicregConfig, settings)).config
     assert resolved.optimizer.base_learning_rate == rate

@@ -5,7 +5,7 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.pretraining.monitor import dense_matches, effective_rank
+from ssl_models.pretraining.measures import dense_matches, effective_rank
 
 
 def test_knn_agrees_with_scikit_learn():

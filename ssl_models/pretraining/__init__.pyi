@@ -1,0 +1,17 @@
+from .monitor import FeatureMonitor as FeatureMonitor
+from .parts import ImageBatch as ImageBatch
+from .parts import RandomViews as RandomViews
+from .parts import ViewSpec as ViewSpec
+from .parts import adapt as adapt
+from .parts import all_sum as all_sum
+from .parts import create_projector as create_projector
+from .parts import multi_crop as multi_crop
+from .parts import process_count as process_count
+from .parts import random_numbers as random_numbers
+from .parts import two_views as two_views
+from .setting_up import Setup as Setup
+from .setting_up import set_up as set_up
+from .settings import AugmentationConfig as AugmentationConfig
+from .settings import CosineOptimizerConfig as CosineOptimizerConfig
+from .settings import MultiCropConfig as MultiCropConfig
+from .settings import PretrainingConfig as PretrainingConfig
