@@ -1,7 +1,6 @@
 """A network's blocks: the units that are frozen, or recomputed to save memory, one at a time."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -54,16 +53,3 @@ def _keeping_statistics(block: nn.Module) -> Iterator[None]:
     finally:
         for buffer, value in zip(buffers, before, strict=True):
             buffer.copy_(value)
-
-
-def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """Those that have a twin of the same shapes and settings."""
-    blocks = find_blocks(model)
-    forms = Counter(map(repr, blocks))
-    return [block for block in blocks if forms[repr(block)] > 1]
-
-
-def compile_apart(block: nn.Module) -> None:
-    """Inside a compiled model the block becomes a graph of its own, which its twins reuse. Elsewhere it stays eager."""
-    forward: Callable[..., Any] = block.forward
-    block.forward = torch.compiler.disable(lambda *inputs, **options: forward(*inputs, **options), recursive=False)

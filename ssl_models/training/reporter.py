@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ssl_models.core.console import log_to
 from ssl_models.core.settings.fields import flatten
+from ssl_models.core.settings.resolution import shaping_settings
 from ssl_models.core.settings.training import TrainingConfig
 from ssl_models.data.loading.training_data import RunData
-from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.monitor import Scores
 from ssl_models.training.plan import Plan
 from ssl_models.training.progress import RunProgress

@@ -10,11 +10,11 @@ from typing import Any, TypedDict
 from ssl_models.core.distributed import on_main, process_count
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.migrations.runs import upgrade_summary
+from ssl_models.core.settings.resolution import shaping_settings
 from ssl_models.core.settings.training import OutputConfig, TrainingConfig
 from ssl_models.data.loading.training_data import RunData, TrainingData
 from ssl_models.data.sources.locating import absolute
 from ssl_models.training.checkpoints import FORMAT_VERSION, SUMMARY_FILE, Checkpoints, DamagedCheckpoint, read_state
-from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.plan import DEFAULT_EPOCHS, Plan, make_plan, resolve_output
 from ssl_models.training.powersgd import powersgd_rank
 from ssl_models.training.same_run import ANOTHER_FOLDER, check_same_run, tell_if_script_changed

@@ -48,7 +48,7 @@ def check_same_run(
 
 def tell_if_script_changed(earlier: Identity, now: Identity) -> None:
     """Say so if a run goes on under a changed script, as it may after an upgrade or with --resume."""
-    if now["script"] and not is_same_script(earlier.get("script"), now["script"]):
+    if now["script"] and not is_same_script(earlier["script"], now["script"]):
         log.info(
             f"{now['script']['name']} has changed since this run began. The steps and scores so far are those of the "
             "earlier code."
@@ -56,7 +56,7 @@ def tell_if_script_changed(earlier: Identity, now: Identity) -> None:
 
 
 def _check_script(earlier: Identity, now: Identity, folder: Path, checkpoint: str | None) -> None:
-    earlier_script = earlier.get("script")
+    earlier_script = earlier["script"]
     if is_same_script(earlier_script, now["script"]) or is_upgrade(earlier_script, now["script"]):
         return
     name = earlier_script["name"] if earlier_script else "another script"

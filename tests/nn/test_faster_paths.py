@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from PIL import Image
 from support.files import picture
 from support.processes import in_processes
-from timm.models.resnet import BasicBlock
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import get_worker_info
@@ -26,7 +25,7 @@ from ssl_models.data.loading.device_jpeg import JpegReader, as_plain_jpeg
 from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.readers import BatchReader, StreamReader
 from ssl_models.nn.batch_norm import CrossProcessBatchNorm, share_batch_norm
-from ssl_models.nn.blocks import compile_apart, find_blocks, recompute_in_backward, repeated_blocks
+from ssl_models.nn.blocks import find_blocks, recompute_in_backward
 from ssl_models.nn.fusion import FoldedStem, fold_stems
 
 CPU = torch.device("cpu")
@@ -56,13 +55,13 @@ def test_only_plain_rgb_convolutions_are_folded():
 
 
 @pytest.mark.parametrize(
-    ("name", "blocks", "repeated"),
-    [("resnet50", 16, 12), ("convnext_tiny", 18, 18), ("vit_tiny_patch16_224", 12, 12), ("vgg11", 0, 0)],
+    ("name", "blocks"),
+    [("resnet50", 16), ("convnext_tiny", 18), ("vit_tiny_patch16_224", 12), ("vgg11", 0)],
 )
-def test_blocks_are_found(name, blocks, repeated):
+def test_blocks_are_found(name, blocks):
     with torch.device("meta"):
         model = timm.create_model(name)
-    assert (len(find_blocks(model)), len(repeated_blocks(model))) == (blocks, repeated)
+    assert len(find_blocks(model)) == blocks
 
 
 def test_recomputed_blocks_keep_less_and_give_the_same_gradients_and_statistics():
@@ -81,19 +80,6 @@ def test_recomputed_blocks_keep_less_and_give_the_same_gradients_and_statistics(
     (more, *expected), (less, *found) = train(plain), train(lean)
     assert less < more / 2
     assert_close(found, expected, rtol=0, atol=0)
-
-
-@pytest.mark.compiled
-def test_twin_blocks_share_a_graph_and_stay_eager_outside_the_compiled_model():
-    graphs = []
-    model = nn.Sequential(*(BasicBlock(4, 4) for _ in range(5)))
-    plain, images = copy.deepcopy(model), torch.randn(2, 4, 8, 8)
-    for block in repeated_blocks(model):
-        compile_apart(block)
-    compiled = torch.compile(lambda x: model(x), backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    assert_close(compiled(images.requires_grad_() * 1), plain(images))
-    assert_close(model.eval()(images[:1]), plain.eval()(images[:1]))
-    assert len(graphs) == 1
 
 
 def _count_collectives(rank, processes):

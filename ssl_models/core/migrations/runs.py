@@ -42,7 +42,7 @@ def _upgrade_identity(identity: dict[str, Any]) -> dict[str, Any]:
     """Return the identity of a run of format 1 in today's form.
 
     Format 1 does not say which settings the user chose, so any that a resume leaves out keep their stored values.
-    Nor does it store its split, which `splits.stored_split` supplies once the data is open.
+    Nor does it store its split, which `splits.stored_split` supplies once the data is open, or its script.
     """
     upgraded_settings = settings.upgrade(identity["method"], identity["settings"])
-    return {**identity, "settings": upgraded_settings, "chosen": [], "split": None}
+    return {**identity, "settings": upgraded_settings, "chosen": [], "split": None, "script": None}

@@ -10,11 +10,11 @@ from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import filled, flag
 from ssl_models.core.settings.optimizer import TOO_HIGH_FOR_ADAM, PretrainingOptimizerConfig
+from ssl_models.core.settings.resolution import shaping_settings
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.evaluation.backbone import BackboneWithPreprocessing
 from ssl_models.evaluation.config import ClassesConfig, EvaluationConfig
 from ssl_models.nn.frozen import has_batch_norm
-from ssl_models.training.earlier_run import shaping_settings
 from ssl_models.training.plan import usual_batch_size
 
 _DEFAULT_EPOCHS = {"linear": 100, "finetune": 20}

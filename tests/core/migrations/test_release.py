@@ -52,6 +52,8 @@ def test_every_flag_choice_and_recipe_is_still_there(name, capsys, monkeypatch):
 def test_every_public_name_takes_what_it_took():
     now = release.signatures()
     for name, parameters in RELEASED["signatures"].items():
+        if name == "BarlowTwins.forward":  # CHANGELOG.md says to call `embed` and `loss` for its stages.
+            parameters = [parameter for parameter in parameters if parameter[0] != "stage"]
         assert now[name][: len(parameters)] == parameters, name
         assert all(default is not None for _, _, default in now[name][len(parameters) :]), name
 
