@@ -85,7 +85,7 @@ def batches(files: Sequence[str], config: MultiTaskConfig) -> Iterator[Any]:
 
 def train(files: Sequence[str], config: MultiTaskConfig, precision: str) -> None:
     device, (data, config) = pick_device(), open_dense_data(config)
-    network = build_multitask(config, data)[0].to(device)
+    network = build_multitask(config, data).model.to(device)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, weight_decay=1e-4)
     scaler, totals = torch.amp.GradScaler(device.type, enabled=precision == "fp16"), dict.fromkeys(network.tasks, 0.0)
     for batch in batches(files, config):

@@ -18,10 +18,15 @@ def main(config: DenseEvaluationConfig) -> None:
     from ssl_models.core.distributed import on_main
     from ssl_models.dense.evaluation.job import evaluate
     from ssl_models.evaluation.report import report
+    from ssl_models.methods.multitask.config import read_run_config
+    from ssl_models.methods.multitask.loading import open_multitask_network
     from ssl_models.training.hardware import make_accelerator
 
     check_report(config.json)
-    subject, scores = evaluate(config, make_accelerator(RunConfig(), exact=True))
+    accelerator = make_accelerator(RunConfig(), exact=True)
+    network = open_multitask_network(config.weights)
+    single_task_networks = {run: open_multitask_network(run, "--single-task") for run in config.single_task_runs}
+    subject, scores = evaluate(config, accelerator, network, single_task_networks, read_run_config)
     on_main(lambda: report(subject, scores, config.json))
 
 

@@ -13,9 +13,12 @@ from ssl_models.training.command import run_command
 
 def main(config: PredictionConfig) -> None:
     from ssl_models.dense.prediction.job import predict
+    from ssl_models.methods.multitask.loading import open_multitask_network
     from ssl_models.training.hardware import make_accelerator
 
-    predict(config, make_accelerator(RunConfig(), exact=True))
+    accelerator = make_accelerator(RunConfig(), exact=True)
+    network, metadata, _ = open_multitask_network(config.weights)
+    predict(config, accelerator, network, metadata)
 
 
 if __name__ == "__main__":

@@ -7,45 +7,50 @@ accelerate launch scripts/train_multitask.py --config nyud_pgt --data FOLDER_WIT
 Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
 """
 
-import sys
-
-from ssl_models.core.settings.command_line import parse_config
-from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
-from ssl_models.training.command import TrainingResult, run_command
+from ssl_models.methods.multitask import RECIPES, MultiTaskConfig
+from ssl_models.training import TrainingResult, run_script
 
 
 def main(config: MultiTaskConfig) -> TrainingResult:
-    from ssl_models.dense.data.views import DenseViews
-    from ssl_models.dense.evaluation.training_images import record_training_images
-    from ssl_models.dense.scores.monitor import DenseMonitor
-    from ssl_models.methods.multitask.build import build_multitask, learning_rates, open_dense_data, task_turns
-    from ssl_models.methods.multitask.start import is_shared_encoder
-    from ssl_models.methods.multitask.step import train_step
-    from ssl_models.training.compiling import prepare_views
-    from ssl_models.training.hardware import make_accelerator
-    from ssl_models.training.optimizers import build_optimizer
-    from ssl_models.training.run import Run
+    # These import torch, so they wait until the flags have been parsed. That keeps --help quick.
+    from ssl_models.methods.multitask import (
+        DenseMonitor,
+        DenseViews,
+        MultiTask,
+        build_multitask,
+        is_shared_encoder,
+        learning_rates,
+        open_dense_data,
+        record_training_images,
+        task_turns,
+        train_step,
+    )
+    from ssl_models.training import Run, build_optimizer, make_accelerator, prepare_views
 
     accelerator = make_accelerator(config.run)
+
     data, config = open_dense_data(config)
-    model, description, config = build_multitask(config, data)
-    tasks, preprocessing = model.spec.tasks, description.preprocessing
-    data = data.read_as(preprocessing.reading)
-    views = prepare_views(
-        DenseViews(tasks, preprocessing, data.cropping.size, config.views.colour_probability), accelerator
-    )
+    tasks = data.train.tasks
+    views = DenseViews(tasks, data.preprocessing, data.cropping.size, config.views.colour_probability)
+    views = prepare_views(views, accelerator)
+
+    built = build_multitask(config, data, model_class=MultiTask)
+    config = built.config
+    model = built.model
     optimizer = build_optimizer(model, config.optimizer, is_shared_encoder)
 
-    with Run(accelerator, config, model, optimizer, data, description) as run:
+    with Run(accelerator, config, model, optimizer, data, built.metadata) as run:
         schedule = learning_rates(config.optimizer, run.plan)
-        monitor = DenseMonitor(model, data, config.monitor, preprocessing, run.loading)
+        monitor = DenseMonitor(model, data, config.monitor, data.preprocessing, run.loading)
         record_training_images(run, data, config.encoder.weights)
 
         for step in run.steps(monitor):
-            turns = task_turns(len(tasks), config.run.seed, step.index // run.plan.steps_per_epoch, accelerator.device)
-            train_step(run, model, [views(batch) for batch in step.batches], turns, schedule(step.index))
+            epoch = step.index // run.plan.steps_per_epoch
+            turns = task_turns(len(tasks), config.run.seed, epoch, accelerator.device)
+            micro_batches = [views(batch) for batch in step.batches]
+            train_step(run, model, micro_batches, turns, schedule(step.index))
         return run.finish()
 
 
 if __name__ == "__main__":
-    run_command(main, lambda: parse_config(MultiTaskConfig, sys.argv[1:], RECIPES, __doc__))
+    run_script(main, MultiTaskConfig, RECIPES, __doc__)

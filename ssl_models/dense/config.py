@@ -1,14 +1,67 @@
-"""The settings of evaluate_multitask and predict_multitask."""
+"""The settings of densely labelled data, and of scoring and applying a network that is trained on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+import tyro
+
 from ssl_models.core.errors import UserError
-from ssl_models.core.settings.fields import refuse_unused, require_range
+from ssl_models.core.settings.data import DataConfig
+from ssl_models.core.settings.fields import FREE, UNUSED, refuse_unused, require_range
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseDataConfig(DataConfig):
+    """The images and their labels."""
+
+    data: str | None = field(default=None, metadata=FREE)
+    """A folder or archive of images with their labels, as it was downloaded or exported, or a table with a column for
+    each task. Unset: the built-in demo."""
+
+    tasks: tuple[str, ...] = ()
+    """Each as NAME or NAME:OPTION=VALUE,... such as `rooms:classes=13,ignore=255 depth:weight=2 normals`. The
+    options: kind (classes, parts, saliency, edges, normals, depth), source, weight, priority, classes, first, ignore,
+    table, class_weights, dice, scale, unit, max_depth, positive_weight, tolerance, rescale. Unset: all of a
+    benchmark's."""
+
+    dataset: Literal["nyud", "pascalcontext"] | None = None
+    """The benchmark in --data. Unset: known by its folders."""
+
+    image_column: str | None = field(default=None, metadata=FREE)
+    """The column, folder or file ending of the images. Unset: found by its name."""
+
+    canvas_size: int | None = None
+    """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset:
+    --tile-size, else 16/7 of the image size's longer side."""
+
+    label_column: tyro.conf.Suppress[str | None] = field(default=None, metadata=UNUSED)
+    streaming: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseMonitorConfig:
+    """The evaluations made during training. The weights of the best one are kept in best/."""
+
+    eval_every_epochs: int | None = field(default=None, metadata=FREE)
+    """Epochs between evaluations, in place of --eval-every-steps."""
+
+    eval_samples: int | None = None
+    """The most evaluation images used. Unset: all."""
+
+    eval_batch_size: int = field(default=4, metadata=FREE)
+    """Images that one device scores at once."""
+
+    paper_scores: tyro.conf.Suppress[bool] = False
+    """Whether a stored run scores all masks by the papers' rules, which a resume keeps."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "eval_every_epochs", "eval_samples", "eval_batch_size", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseEvaluationConfig:
+    """The settings of evaluate_multitask."""
+
     weights: str
     """A run of train_multitask or an imported checkpoint: its folder, its best/, a checkpoint or a safetensors file."""
 
@@ -80,11 +133,24 @@ class DenseEvaluationConfig:
 
     @property
     def adjusts_edges(self) -> bool:
+        """Whether a flag changes how odsF is computed."""
         return self.edge_tolerance is not None or not self.edge_suppression
+
+    @property
+    def single_task_files(self) -> list[str]:
+        """The entries of --single-task that are JSON files of scores."""
+        return [location for location in self.single_task if location.lower().endswith(".json")]
+
+    @property
+    def single_task_runs(self) -> list[str]:
+        """The entries of --single-task that are networks to score."""
+        return [location for location in self.single_task if location not in self.single_task_files]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictionConfig:
+    """The settings of predict_multitask."""
+
     weights: str
     """A run of train_multitask or an imported checkpoint: its folder, its best/, a checkpoint or a safetensors file."""
 

@@ -16,7 +16,8 @@ from ssl_models.dense.scores.edges import edge_counts, most_matches, ods_f, supp
 from ssl_models.dense.scores.maps import voc_colours
 from ssl_models.dense.scores.metrics import class_scores, overall, task_scores, task_sums
 from ssl_models.dense.scores.monitor import DenseMonitor
-from ssl_models.dense.scores.passes import Predicted, Sums
+from ssl_models.dense.scores.predicted import Predicted
+from ssl_models.dense.scores.sums import Sums
 from ssl_models.dense.tasks import BENCHMARKS, parse_tasks
 from ssl_models.training.monitor import paired_errors
 

@@ -1,17 +1,15 @@
 """The work of evaluate_multitask: every score, and delta-m beside single-task networks."""
 
-import json
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from accelerate import Accelerator
+from torch import Tensor
 
 from ssl_models.core.distributed import gather_json
 from ssl_models.core.errors import UserError
@@ -19,156 +17,194 @@ from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.loading.loader import Loading
 from ssl_models.data.workers import in_parallel
 from ssl_models.dense.config import DenseEvaluationConfig
-from ssl_models.dense.evaluation.scored_images import TRUTH, OpenedNetwork, ScoredImages
+from ssl_models.dense.evaluation.scored_images import BOUNDARIES_SUFFIX, ReadRunConfig, ScoredImages
+from ssl_models.dense.evaluation.single_task import compare, read_scores
+from ssl_models.dense.network import OpenedNetwork
 from ssl_models.dense.prediction.folder import WORST, PredictionFolder
 from ssl_models.dense.scores.edges import THRESHOLDS, edge_counts, ods_f
 from ssl_models.dense.scores.examples import WorstImages, worst_sheet
 from ssl_models.dense.scores.maps import as_levels, as_map
-from ssl_models.dense.scores.metrics import MAIN, class_scores, delta_m
-from ssl_models.dense.scores.passes import Predicted, Sums, predictions
+from ssl_models.dense.scores.metrics import class_scores
+from ssl_models.dense.scores.passes import predictions
+from ssl_models.dense.scores.predicted import Predicted
+from ssl_models.dense.scores.sums import Sums
 from ssl_models.dense.tasks import Task
-from ssl_models.methods.multitask.loading import open_multitask_network
-from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.training.hardware import cores_per_process, count_workers
-from ssl_models.weights.files import ModelMetadata
 
 log = logging.getLogger(__name__)
 
-_WORST = 8
-EdgeJob = tuple[str, np.ndarray, np.ndarray, float, bool]
-"""A task's name, and the arguments of `edge_counts`."""
+_DEFAULT_WORST_IMAGES = 8
 
 
-def evaluate(config: DenseEvaluationConfig, accelerator: Accelerator) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What was scored, and the scores. All processes call it."""
-    opened = OpenedNetwork(*open_multitask_network(config.weights))
-    network, description, _ = opened
-    if config.adjusts_edges and not any(task.kind == "edges" for task in network.spec.tasks):
-        raise UserError("This network predicts no edges. Leave out --edge-tolerance and --no-edge-suppression.")
-    files = {name: read_scores(name) for name in config.single_task if name.lower().endswith(".json")}
-    runs = {
-        name: OpenedNetwork(*open_multitask_network(name, "--single-task"))
-        for name in config.single_task
-        if name not in files
-    }
-    data = ScoredImages.choose(config, [opened, *runs.values()])
-    with ExitStack() as resources:
-        scores = _score(config, accelerator, data, network, description, resources)
-    if config.single_task:
-        alone = {name: _score(config, accelerator, data, run.network, run.description) for name, run in runs.items()}
-        scores |= compare(network.spec.tasks, scores, files | alone)
-    return {"protocol": "multitask", "weights": config.weights, "data": data.place.eval_data or data.place.data}, scores
-
-
-def _score(
+def evaluate(
     config: DenseEvaluationConfig,
     accelerator: Accelerator,
-    data: ScoredImages,
-    network: MultiTaskNetwork,
-    description: ModelMetadata,
-    saving: ExitStack | None = None,
-) -> dict[str, Any]:
-    """With `saving`, which holds the folder's lock, the predictions go to any --output-dir."""
-    tasks, images = data.open(network.spec.tasks, config.odsf, description.settings.get("tile_size"))
-    images = images.read_as(description.preprocessing.reading)
-    loading = Loading(
-        workers=count_workers(data.place.num_workers, accelerator),
-        device=accelerator.device,
-        autocast=accelerator.autocast,
-        broken=BrokenFiles(config.max_broken_share, "It is left out."),
-    )
-    folder = None
-    if saving is not None and config.output_dir is not None:
-        folder = saving.enter_context(closing(PredictionFolder(config.output_dir, network, description, images)))
-    sums, share = Sums(tasks, accelerator.device), math.ceil(config.batch_size / accelerator.num_processes)
-    edges = [task for task in tasks if task.kind == "edges" and config.odsf]
+    opened: OpenedNetwork,
+    single_task_networks: Mapping[str, OpenedNetwork],
+    read_run_config: ReadRunConfig,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Score a network on images that it has not seen. All processes call it.
 
-    worst = WorstImages(tasks if folder else ())
-    predict = partial(
-        predictions,
-        network.to(accelerator.device),
-        preprocessing=description.preprocessing,
-        loading=loading,
-        batch_size=share,
-        canvas_size=config.canvas_size or network.spec.canvas_size,
-    )
+    Args:
+        config: The flags.
+        accelerator: Gives the device and its precision.
+        opened: The network of --weights.
+        single_task_networks: The network of each of `config.single_task_runs`.
+        read_run_config: Reads the settings of the run that a network came from, which name its images.
 
-    def edge_jobs() -> Iterator[EdgeJob]:
-        for found in predict(images=images):
-            sums.add(found)
-            worst.add(found)
-            for member, index in enumerate(found.indices):
+    Returns:
+        A description of what was scored, and the scores.
+    """
+    tasks = opened.network.spec.tasks
+    if config.adjusts_edges and not any(task.kind == "edges" for task in tasks):
+        raise UserError("This network predicts no edges. Leave out --edge-tolerance and --no-edge-suppression.")
+    baselines = {location: read_scores(location) for location in config.single_task_files}
+    data = ScoredImages.choose(config, [opened, *single_task_networks.values()], read_run_config)
+
+    scores = _Evaluation(config, accelerator, data, opened).score(config.output_dir)
+    if config.single_task:
+        for location, network in single_task_networks.items():
+            baselines[location] = _Evaluation(config, accelerator, data, network).score()
+        scores |= compare(tasks, scores, baselines)
+    scored_data = data.data_config.eval_data or data.data_config.data
+    return {"protocol": "multitask", "weights": config.weights, "data": scored_data}, scores
+
+
+class _EdgeJob(NamedTuple):
+    """One image's edges to match, in a worker process: a task's name, and the arguments of `edge_counts`."""
+
+    task_name: str
+    levels: np.ndarray
+    label: np.ndarray
+    tolerance: float
+    suppressed: bool
+
+
+class _Evaluation:
+    """One network's pass over the scored images."""
+
+    def __init__(
+        self, config: DenseEvaluationConfig, accelerator: Accelerator, data: ScoredImages, opened: OpenedNetwork
+    ) -> None:
+        network, metadata, _ = opened
+        self._config = config
+        self._opened = opened
+        self._is_main_process = accelerator.is_main_process
+        self._tasks, images = data.open(network.spec.tasks, config.odsf, metadata.settings.get("tile_size"))
+        self._edge_tasks = [task for task in self._tasks if task.kind == "edges" and config.odsf]
+        self._images = images.read_as(metadata.preprocessing.reading)
+        self._loading = Loading(
+            workers=count_workers(data.data_config.num_workers, accelerator),
+            device=accelerator.device,
+            autocast=accelerator.autocast,
+            broken=BrokenFiles(config.max_broken_share, "It is left out."),
+        )
+        self._predict = partial(
+            predictions,
+            network.to(accelerator.device),
+            preprocessing=metadata.preprocessing,
+            loading=self._loading,
+            batch_size=math.ceil(config.batch_size / accelerator.num_processes),
+            canvas_size=config.canvas_size or network.spec.canvas_size,
+        )
+
+    def score(self, output_dir: str | None = None) -> dict[str, Any]:
+        """Return all scores. The predictions, and a picture of each task's worst images, go into any `output_dir`."""
+        if output_dir is None:
+            return self._score(folder=None)
+        network, metadata, _ = self._opened
+        with closing(PredictionFolder(output_dir, network, metadata, self._images)) as folder:
+            return self._score(folder)
+
+    def _score(self, folder: PredictionFolder | None) -> dict[str, Any]:
+        sums = Sums(self._tasks, self._loading.device)
+        worst = WorstImages(self._tasks if folder else ())
+        # The pass is a generator, so that other processes match the edges while the network goes on predicting.
+        counts = _count_all_edges(self._edge_tasks, self._predict_all(sums, worst, folder))
+
+        scores: dict[str, Any] = sums.finish(self._loading, len(self._images))
+        scores |= _odsf_scores(counts)
+        if not all(map(math.isfinite, scores.values())):
+            raise UserError("The network's predictions are not finite, so there are no scores.")
+        if folder is not None:
+            self._draw_worst(worst, folder)
+        for task in self._tasks:
+            table = _class_table(task, sums.by_task[task])
+            if table:
+                scores[f"{task.name}_classes"] = table
+        return scores
+
+    def _predict_all(self, sums: Sums, worst: WorstImages, folder: PredictionFolder | None) -> Iterator[_EdgeJob]:
+        """Add this process's images to `sums`, `worst` and `folder`, and yield the edges that are to be matched."""
+        for batch in self._predict(images=self._images):
+            sums.add(batch)
+            worst.add(batch)
+            for member, index in enumerate(batch.indices):
                 if folder is not None:
-                    folder.write(index, {task: _map(task, found, member) for task in tasks})
-                for task in edges:
-                    label = found.view.labels.get(task.name + TRUTH, found.view.labels[task.name])
-                    if not (truth := found.unpadded(label, member)[0].cpu()).isnan().all():
-                        levels, tolerance = as_levels(task, _map(task, found, member)), config.edge_tolerance
-                        yield task.name, levels, truth.numpy(), tolerance or task.tolerance, config.edge_suppression
+                    folder.write(index, {task: _predicted_map(task, batch, member) for task in self._tasks})
+                yield from self._edge_jobs(batch, member)
 
-    counts = {task.name: np.zeros((3, len(THRESHOLDS)), np.int64) for task in edges}
-    for name, one in in_parallel(
-        _count_edges, edge_jobs(), cores_per_process() if edges and cores_per_process() > 1 else 0
-    ):
-        counts[name] += one
-    scores: dict[str, Any] = sums.finish(loading, len(images))
-    for name, own in counts.items():
-        if (pooled := np.sum(gather_json(own.tolist()), 0))[2].any():
-            scores[f"{name}_odsF"] = ods_f(pooled)
-    if not all(map(math.isfinite, scores.values())):
-        raise UserError("The network's predictions are not finite, so there are no scores.")
-    for task, chosen in worst.gather(_WORST if config.worst is None else config.worst).items():
-        if folder is not None and accelerator.is_main_process:
-            folder.keep_worst(task, worst_sheet(task, chosen, images, predict, description.preprocessing))
-            log.info(f"{folder.folder / WORST / task.name}.jpg shows the {len(chosen)} worst image(s) of {task.name}.")
-    by_class = {f"{task.name}_classes": _by_class(task, sums.by_task[task]) for task in tasks}
-    return scores | {name: rows for name, rows in by_class.items() if rows}
+    def _edge_jobs(self, batch: Predicted, member: int) -> Iterator[_EdgeJob]:
+        """Yield a job for each task of edges that this member of the batch has a label for."""
+        labels = batch.view.labels
+        for task in self._edge_tasks:
+            padded_labels = labels.get(task.name + BOUNDARIES_SUFFIX, labels[task.name])
+            label = batch.unpadded(padded_labels, member)[0].cpu()
+            if label.isnan().all():
+                continue
+            yield _EdgeJob(
+                task_name=task.name,
+                levels=as_levels(task, _predicted_map(task, batch, member)),
+                label=label.numpy(),
+                tolerance=self._config.edge_tolerance or task.tolerance,
+                suppressed=self._config.edge_suppression,
+            )
 
-
-def _map(task: Task, found: Predicted, member: int) -> torch.Tensor:
-    return as_map(task, found.unpadded(found.outputs[task.name], member))
-
-
-def _count_edges(job: EdgeJob) -> tuple[str, np.ndarray]:
-    return job[0], edge_counts(*job[1:])
+    def _draw_worst(self, worst: WorstImages, folder: PredictionFolder) -> None:
+        count = _DEFAULT_WORST_IMAGES if self._config.worst is None else self._config.worst
+        worst_by_task = worst.gather(count)
+        if not self._is_main_process:
+            return
+        for task, errors in worst_by_task.items():
+            sheet = worst_sheet(task, errors, self._images, self._predict, self._opened.metadata.preprocessing)
+            folder.write_worst(task, sheet)
+            log.info(f"{folder.folder / WORST / task.name}.jpg shows the {len(errors)} worst image(s) of {task.name}.")
 
 
-def _by_class(task: Task, sums: torch.Tensor) -> dict[str, dict[str, Any]]:
+def _predicted_map(task: Task, batch: Predicted, member: int) -> Tensor:
+    return as_map(task, batch.unpadded(batch.outputs[task.name], member))
+
+
+def _count_all_edges(edge_tasks: Sequence[Task], jobs: Iterator[_EdgeJob]) -> dict[str, np.ndarray]:
+    """Run through all `jobs`, and return the sum of each task's `edge_counts`."""
+    cores = cores_per_process()
+    workers = cores if edge_tasks and cores > 1 else 0
+    totals = {task.name: np.zeros((3, len(THRESHOLDS)), np.int64) for task in edge_tasks}
+    for task_name, counts in in_parallel(_count_edges, jobs, workers):
+        totals[task_name] += counts
+    return totals
+
+
+def _count_edges(job: _EdgeJob) -> tuple[str, np.ndarray]:
+    return job.task_name, edge_counts(job.levels, job.label, job.tolerance, job.suppressed)
+
+
+def _odsf_scores(counts_by_task: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """Pool the processes' counts, and return odsF for each task whose labels have an edge. All processes call it."""
+    scores = {}
+    for task_name, counts in counts_by_task.items():
+        pooled = np.sum(gather_json(counts.tolist()), 0)
+        true_pixels = pooled[2]
+        if true_pixels.any():
+            scores[f"{task_name}_odsF"] = ods_f(pooled)
+    return scores
+
+
+def _class_table(task: Task, sums: Tensor) -> dict[str, dict[str, Any]]:
+    """Return each class's name, IoU and labelled pixels, by the value that the labels store for it."""
     has_names = task.legend is not None or task.kind == "saliency"
-    return {
-        str(entry.value): ({"name": entry.name} if has_names else {}) | {"IoU": iou, "pixels": pixels}
-        for entry, iou, pixels in class_scores(task, sums)
-    }
-
-
-def read_scores(location: str) -> dict[str, Any]:
-    try:
-        stored = json.loads(Path(location).expanduser().read_bytes())
-        return {str(name): value for name, value in stored.items()}
-    except (OSError, ValueError, AttributeError, RecursionError) as error:
-        raise UserError(
-            f'--single-task is {location}, which is no JSON such as {{"semseg_mIoU": 41.2}}: {error}'
-        ) from None
-
-
-def compare(tasks: Sequence[Task], scores: Mapping[str, Any], alone: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    baselines: dict[str, float] = {}
-    for name in (f"{task.name}_{MAIN[task.kind]}" for task in tasks):
-        found = [(where, x) for where, own in alone.items() for key, x in own.items() if key.lower() == name.lower()]
-        if len(found) > 1:
-            raise UserError(f"--single-task {found[0][0]} and {found[1][0]} both give {name}. Keep one.")
-        if not found or name not in scores:
-            log.info(f"delta-m leaves out {name}, as {'this run' if found else '--single-task'} has no such score.")
-        elif (
-            isinstance(found[0][1], bool) or not isinstance(found[0][1], int | float) or not 0 < found[0][1] < math.inf
-        ):
-            raise UserError(f"--single-task {found[0][0]} gives {found[0][1]!r} for {name}, and no number above 0.")
-        else:
-            baselines[name] = found[0][1]
-    if not baselines:
-        raise UserError("--single-task has no score for any of this network's tasks. Their names must be the same.")
-    table = {
-        name: {"this": scores[name], "alone": x, "delta_m": delta_m(scores, {name: x})} for name, x in baselines.items()
-    }
-    title = "delta_m" if len(baselines) == len(tasks) else "partial_delta_m"
-    return {"single_task": table, title: delta_m(scores, baselines)}
+    table = {}
+    for entry, iou, pixels in class_scores(task, sums):
+        row: dict[str, Any] = {"name": entry.name} if has_names else {}
+        table[str(entry.value)] = row | {"IoU": iou, "pixels": pixels}
+    return table

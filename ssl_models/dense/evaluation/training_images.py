@@ -23,39 +23,41 @@ FORMAT_VERSION = 1
 RECORD_FILE = "training_images.json"
 
 
-def record_training_images(run: Run, data: TrainingData, start: str | None) -> None:
-    """Write the run's record, unless it is continued and has one. All processes call it.
+def record_training_images(run: Run, data: TrainingData, starting_weights: str | None) -> None:
+    """Write the checksums of the training images into the run's folder, so that evaluation can leave them out.
 
-    `start` is its --weights. If those are another run's, the images that they have learned from count too.
+    All processes call it, before the first step. A run that is continued keeps the record that it has.
+
+    Args:
+        run: The open run.
+        data: What it trains on.
+        starting_weights: Its --weights. If those are another run's, the images that they learned from count too.
     """
     file = run.folder / RECORD_FILE
     images = (data.division or data).train
 
     def write() -> None:
-        if run.step == 0 or (run.step < run.plan.total_steps and not file.exists()):
-            seen = set(file_checksums(images)) | _seen_by(start)
+        has_steps_left = run.step < run.plan.total_steps
+        if run.step == 0 or (has_steps_left and not file.exists()):
+            seen = set(file_checksums(images)) | _checksums_seen_by(starting_weights)
             record = {"format_version": FORMAT_VERSION, "checksums": sorted(seen - {""})}
             write_atomically(file, json.dumps(record).encode())
 
     on_main(write)
 
 
-def _seen_by(start: str | None) -> set[str]:
-    if start is None or not Path(start).expanduser().exists():
-        return set()
-    return recorded_checksums(folder_of_run(find_weights(start))) or set()
-
-
 def folder_of_run(weights: Path) -> Path:
-    """A file of weights lies in a run's folder, or in its backbone/, best/, checkpoints/ or checkpoints/step-N/."""
+    """Return the run's folder for a file in it, or in its backbone/, best/, checkpoints/ or checkpoints/step-N/."""
     folder = weights.resolve().parent
     if folder.parent.name == "checkpoints":
         return folder.parent.parent
-    return folder.parent if folder.name in (BEST_FOLDER, BACKBONE_FOLDER, "checkpoints") else folder
+    if folder.name in (BEST_FOLDER, BACKBONE_FOLDER, "checkpoints"):
+        return folder.parent
+    return folder
 
 
 def recorded_checksums(folder: Path) -> set[str] | None:
-    """Return None for a run's folder without a record."""
+    """Return the checksums that the run in `folder` has recorded, or None if it has no record."""
     file = folder / RECORD_FILE
     if not file.exists():
         return None
@@ -68,16 +70,26 @@ def recorded_checksums(folder: Path) -> set[str] | None:
 
 
 def file_checksums(images: Images) -> list[str]:
-    """Return one for each image, or "" if it cannot be read. A tile has its scene's, unless that is too large."""
+    """Return each image's checksum, or "" if it cannot be read. A tile has its scene's, unless that is too large."""
     if isinstance(images.store, TileStore):
-        scenes, places = np.unique(images.store.scenes_of(images.rows), return_inverse=True)
-        of_scenes = file_checksums(images.store.scenes.take(scenes))
-        return [of_scenes[place] or images.checksum(index) for index, place in enumerate(places.tolist())]
+        scenes, scene_of_tile = np.unique(images.store.scenes_of(images.rows), return_inverse=True)
+        scene_checksums = file_checksums(images.store.scenes.take(scenes))
+        return [scene_checksums[scene] or images.checksum(tile) for tile, scene in enumerate(scene_of_tile.tolist())]
     return list(with_progress(checksums(images, np.arange(len(images))), len(images), "Images noted"))
 
 
-def places_among(images: Images, known: Collection[str]) -> list[int]:
-    """Return the indices of the images that have one of the `known` checksums. All processes call it."""
-    if not known:
+def indices_with_checksums(images: Images, wanted: Collection[str]) -> list[int]:
+    """Return the indices of the images that have one of the `wanted` checksums. All processes call it."""
+    if not wanted:
         return []
-    return on_main(lambda: [index for index, found in enumerate(file_checksums(images)) if found and found in known])
+
+    def search() -> list[int]:
+        return [index for index, checksum in enumerate(file_checksums(images)) if checksum and checksum in wanted]
+
+    return on_main(search)
+
+
+def _checksums_seen_by(weights: str | None) -> set[str]:
+    if weights is None or not Path(weights).expanduser().exists():
+        return set()
+    return recorded_checksums(folder_of_run(find_weights(weights))) or set()

@@ -13,26 +13,52 @@ from ssl_models.dense.tasks import Task
 def stitch(
     shape: tuple[int, int], size: int, tasks: Sequence[Task], predict: Callable[[int, int], dict[str, Tensor]]
 ) -> dict[Task, Tensor]:
-    """Each task's map, as `as_map` gives it. `predict` gives the (K, h, w) outputs for the tile at a top and left.
+    """Return each task's map of a whole scene, as `as_map` gives it.
 
     Tiles overlap by at least a quarter. Their outputs are averaged with weights that fall towards a tile's edges, where
-    the network sees least. Only one row of tiles is held as outputs.
+    the network sees least. Only one strip of the scene, as high as a tile, is held as outputs.
+
+    Args:
+        shape: The scene's height and width.
+        size: The side of a tile.
+        tasks: The tasks to predict.
+        predict: Returns each task's (K, h, w) output for the tile at a top and left.
     """
-    tops, lefts = (tile_starts(side, size, max(size * 3 // 4, 1)).tolist() for side in shape)
-    height, width = (min(side, size) for side in shape)
-    ramps = [torch.arange(side).minimum(torch.arange(side).flip(0)) + 1.0 for side in (height, width)]
-    weight = torch.outer(*ramps)
-    sums = {task: torch.zeros(task.outputs, height, shape[1]) for task in tasks}
-    weights, maps = torch.zeros(1, height, shape[1]), {task: torch.empty(task.label_channels, *shape) for task in tasks}
-    for top, following in zip(tops, [*tops[1:], shape[0]], strict=True):
+    height, width = shape
+    stride = max(size * 3 // 4, 1)
+    tops = tile_starts(height, size, stride).tolist()
+    lefts = tile_starts(width, size, stride).tolist()
+    tile_height = min(height, size)
+    tile_width = min(width, size)
+    tile_weights = torch.outer(_ramp_to_middle(tile_height), _ramp_to_middle(tile_width))
+
+    strip_sums = {task: torch.zeros(task.outputs, tile_height, width) for task in tasks}
+    strip_weights = torch.zeros(1, tile_height, width)
+    maps = {task: torch.empty(task.label_channels, height, width) for task in tasks}
+    for top, next_top in zip(tops, [*tops[1:], height], strict=True):
         for left in lefts:
             outputs = predict(top, left)
-            weights[..., left : left + width] += weight
+            columns = slice(left, left + tile_width)
+            strip_weights[..., columns] += tile_weights
             for task in tasks:
-                sums[task][..., left : left + width] += outputs[task.name].float().cpu() * weight
-        done = following - top
+                strip_sums[task][..., columns] += outputs[task.name].float().cpu() * tile_weights
+        finished_rows = next_top - top  # No later tile covers them.
         for task in tasks:
-            maps[task][:, top:following] = as_map(task, sums[task][:, :done] / weights[:, :done])
-        for rows in (weights, *sums.values()):
-            rows[:, : height - done], rows[:, height - done :] = rows[:, done:].clone(), 0
+            mean_output = strip_sums[task][:, :finished_rows] / strip_weights[:, :finished_rows]
+            maps[task][:, top:next_top] = as_map(task, mean_output)
+        for strip in (strip_weights, *strip_sums.values()):
+            _scroll_up(strip, finished_rows)
     return maps
+
+
+def _ramp_to_middle(length: int) -> Tensor:
+    """Return weights that rise as 1, 2, 3, ... from both ends."""
+    positions = torch.arange(length)
+    return positions.minimum(positions.flip(0)) + 1.0
+
+
+def _scroll_up(strip: Tensor, rows: int) -> None:
+    """Drop the first `rows` of a (C, H, W) strip in place, and fill its end with zeros."""
+    remaining = strip.shape[1] - rows
+    strip[:, :remaining] = strip[:, rows:].clone()
+    strip[:, remaining:] = 0

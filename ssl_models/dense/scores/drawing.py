@@ -13,65 +13,92 @@ from ssl_models.core.console import printable
 from ssl_models.dense.scores.maps import as_colours
 from ssl_models.dense.tasks import Task
 
-_LINE, _MARGIN, _FONT_SIZE = 20, 4, 14
-_LONGEST_NAME, _MOST_IN_LEGEND = 24, 60
-_TILE_WIDTH = 320
+_LINE_HEIGHT = 20
+_MARGIN = 4
+_FONT_SIZE = 14
+_MAX_NAME_LENGTH = 24
+_MAX_LEGEND_CLASSES = 60
+_PANEL_WIDTH = 320
+_MAX_PANEL_HEIGHT = 2 * _PANEL_WIDTH
 
 
-def resized(values: Tensor, size: tuple[int, int]) -> Tensor:
-    """A map (C, h, w), with no value that it did not have."""
+def resize_nearest(values: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize a (C, h, w) map to a height and width, without making up values between its own."""
     return F.interpolate(values[None], size, mode="nearest-exact")[0]
 
 
 def overlay(task: Task, image: Image.Image, values: Tensor) -> Image.Image:
-    """The map at half opacity over its image, above a legend of the classes that it shows."""
-    colours = to_pil_image(as_colours(task, resized(values, (image.height, image.width))))
-    return stacked([Image.blend(image.convert("RGB"), colours, 0.5), *legend(task, [values], image.width)])
+    """Draw a map at half opacity over its image, above a legend of the classes that it shows."""
+    colours = as_colours(task, resize_nearest(values, (image.height, image.width)))
+    blended = Image.blend(image.convert("RGB"), to_pil_image(colours), 0.5)
+    return stack_vertically([blended, *legend_rows(task, [values], image.width)])
 
 
 def comparison(task: Task, image: Tensor, truth: Tensor, predicted: Tensor) -> Image.Image:
-    """The three side by side. `image` is (3, H, W) in 0..1."""
-    size = min(max(1, round(_TILE_WIDTH * image.shape[1] / image.shape[2])), 2 * _TILE_WIDTH), _TILE_WIDTH
-    photo = F.interpolate(image[None], size, mode="bilinear", antialias=True)[0].clamp(0, 1)
-    maps = (as_colours(task, resized(x, size), like=truth).expand(3, -1, -1) for x in (truth, predicted))
-    return to_pil_image(torch.cat([photo, *maps], 2))
+    """Draw a (3, H, W) image in 0..1, its label and its predicted map side by side."""
+    height = max(1, round(_PANEL_WIDTH * image.shape[1] / image.shape[2]))
+    size = (min(height, _MAX_PANEL_HEIGHT), _PANEL_WIDTH)
+    panels = [F.interpolate(image[None], size, mode="bilinear", antialias=True)[0].clamp(0, 1)]
+    for values in (truth, predicted):
+        colours = as_colours(task, resize_nearest(values, size), like=truth)
+        panels.append(colours.expand(3, -1, -1))
+    return to_pil_image(torch.cat(panels, 2))
 
 
 def caption(text: str, width: int) -> Image.Image:
-    line = Image.new("RGB", (width, _LINE + _MARGIN), "white")
-    ImageDraw.Draw(line).text((_MARGIN, _MARGIN), printable(text), "black", ImageFont.load_default(_FONT_SIZE))
-    return line
+    """Draw one line of text."""
+    row = _blank_row(width)
+    ImageDraw.Draw(row).text((_MARGIN, _MARGIN), printable(text), "black", ImageFont.load_default(_FONT_SIZE))
+    return row
 
 
-def legend(task: Task, maps: Iterable[Tensor], width: int) -> list[Image.Image]:
-    """Rows with the colour and name of the commonest classes in `maps`. Other kinds of task have none."""
+def legend_rows(task: Task, maps: Iterable[Tensor], width: int) -> list[Image.Image]:
+    """Draw the colour and name of the commonest classes in `maps`. A task without classes has no rows."""
     if not task.has_classes:
         return []
-    pixels = torch.stack([x[~x.isnan()].long().bincount(minlength=task.classes) for x in maps]).sum(0)
-    shown = sorted(pixels.argsort(descending=True)[: min(int(pixels.count_nonzero()), _MOST_IN_LEGEND)].tolist())
-    font, rows, left = ImageFont.load_default(_FONT_SIZE), [], width
-    for at in shown:
-        name = printable(task.full_legend.classes[at].name)[:_LONGEST_NAME]
-        if left + (length := _LINE + round(font.getlength(name)) + 3 * _MARGIN) > width:
-            rows.append(Image.new("RGB", (width, _LINE + _MARGIN), "white"))
+    font = ImageFont.load_default(_FONT_SIZE)
+    rows = []
+    left = width  # The first entry then begins a row.
+    for class_index in _commonest_classes(task, maps):
+        name = printable(task.full_legend.classes[class_index].name)[:_MAX_NAME_LENGTH]
+        entry_width = _LINE_HEIGHT + round(font.getlength(name)) + 3 * _MARGIN
+        if left + entry_width > width:
+            rows.append(_blank_row(width))
             left = _MARGIN
         draw = ImageDraw.Draw(rows[-1])
-        colour = tuple(task.full_legend.colours[at].tolist())
-        draw.rectangle((left, _MARGIN, left + _LINE - _MARGIN, _LINE), colour, "black")
-        draw.text((left + _LINE, _MARGIN), name, "black", font)
-        left += length
+        colour = tuple(task.full_legend.colours[class_index].tolist())
+        draw.rectangle((left, _MARGIN, left + _LINE_HEIGHT - _MARGIN, _LINE_HEIGHT), colour, "black")
+        draw.text((left + _LINE_HEIGHT, _MARGIN), name, "black", font)
+        left += entry_width
     return rows
 
 
-def stacked(parts: Sequence[Image.Image]) -> Image.Image:
-    whole, top = Image.new("RGB", (max(x.width for x in parts), sum(x.height for x in parts)), "white"), 0
+def stack_vertically(parts: Sequence[Image.Image]) -> Image.Image:
+    """Put pictures one below another, on white."""
+    width = max(part.width for part in parts)
+    height = sum(part.height for part in parts)
+    sheet = Image.new("RGB", (width, height), "white")
+    top = 0
     for part in parts:
-        whole.paste(part, (0, top))
+        sheet.paste(part, (0, top))
         top += part.height
-    return whole
+    return sheet
 
 
 def as_jpeg(picture: Image.Image) -> bytes:
+    """Encode a picture as a JPEG file that keeps its colours at full resolution."""
     content = io.BytesIO()
     picture.save(content, "JPEG", quality=92, subsampling=0)
     return content.getvalue()
+
+
+def _blank_row(width: int) -> Image.Image:
+    return Image.new("RGB", (width, _LINE_HEIGHT + _MARGIN), "white")
+
+
+def _commonest_classes(task: Task, maps: Iterable[Tensor]) -> list[int]:
+    """Return the sorted indices of the classes that cover the most pixels."""
+    counts = [values[~values.isnan()].long().bincount(minlength=task.classes) for values in maps]
+    pixels = torch.stack(counts).sum(0)
+    shown = min(int(pixels.count_nonzero()), _MAX_LEGEND_CLASSES)
+    return sorted(pixels.argsort(descending=True)[:shown].tolist())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -11,67 +12,89 @@ from ssl_models.core.distributed import gather_json
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.data.views.random_views import Standardize
 from ssl_models.dense.data.dense_images import DenseImages
-from ssl_models.dense.scores.drawing import caption, comparison, legend, stacked
+from ssl_models.dense.scores.drawing import caption, comparison, legend_rows, stack_vertically
 from ssl_models.dense.scores.maps import as_map
 from ssl_models.dense.scores.metrics import image_error
-from ssl_models.dense.scores.passes import Predicted
-from ssl_models.dense.tasks import Task
+from ssl_models.dense.scores.predicted import Predicted
+from ssl_models.dense.tasks import MASK_KINDS, Task
 
-_NAME_LENGTH = 70
+_MAX_NAME_LENGTH = 70
+
+
+class ImageError(NamedTuple):
+    """How wrong the prediction for one image is."""
+
+    image_index: int
+    error: float
 
 
 def example_sheets(
-    found: Iterable[Predicted], tasks: Sequence[Task], preprocessing: Preprocessing, captions: Mapping[int, str] = {}
+    batches: Iterable[Predicted], tasks: Sequence[Task], preprocessing: Preprocessing, captions: Mapping[int, str] = {}
 ) -> dict[Task, Image.Image]:
-    """For each task, a row of input, label and prediction for each image, in the images' order."""
+    """Draw a sheet for each task, with a row of input, label and prediction for each image, in the images' order.
+
+    `captions` is empty, or has a text for each image's index.
+    """
+    standardize = Standardize(preprocessing)
     rows: dict[Task, dict[int, Image.Image]] = defaultdict(dict)
-    maps: dict[Task, list[Tensor]] = defaultdict(list)
-    for batch in found:
+    class_maps: dict[Task, list[Tensor]] = defaultdict(list)
+    for batch in batches:
         for member, index in enumerate(batch.indices):
-            image = Standardize(preprocessing).undo(batch.unpadded(batch.view.images, member).cpu()).float()
+            image = standardize.undo(batch.unpadded(batch.view.images, member).cpu()).float()
             for task in tasks:
                 truth = batch.unpadded(batch.view.labels[task.name], member).cpu()
                 predicted = as_map(task, batch.unpadded(batch.outputs[task.name], member))
                 row = comparison(task, image, truth, predicted)
-                rows[task][index] = stacked([caption(captions[index], row.width), row]) if captions else row
-                maps[task] += [truth, predicted] * task.has_classes
-    ordered = {task: [own[index] for index in sorted(own)] for task, own in rows.items()}
-    return {task: stacked([*own, *legend(task, maps[task], own[0].width)]) for task, own in ordered.items()}
+                if captions:
+                    row = stack_vertically([caption(captions[index], row.width), row])
+                rows[task][index] = row
+                if task.has_classes:
+                    class_maps[task] += [truth, predicted]
+
+    sheets = {}
+    for task, row_by_index in rows.items():
+        ordered = [row_by_index[index] for index in sorted(row_by_index)]
+        legend = legend_rows(task, class_maps[task], ordered[0].width)
+        sheets[task] = stack_vertically([*ordered, *legend])
+    return sheets
 
 
 class WorstImages:
-    """Notes each image's error. All processes call `add` with their own images, and then `gather`."""
+    """Finds the images with the largest errors. All processes call `add` with their own images, and then `gather`."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._errors: dict[Task, list[tuple[int, Tensor]]] = {task: [] for task in tasks}
 
-    def add(self, found: Predicted) -> None:
+    def add(self, batch: Predicted) -> None:
+        """Note the error of each image of a batch, without reading it from the device."""
         for task, errors in self._errors.items():
-            outputs, labels = found.outputs[task.name].split(1), found.view.labels[task.name].split(1)
-            errors += [(at, image_error(task, *maps)) for at, *maps in zip(found.indices, outputs, labels, strict=True)]
+            for index, output, label in batch.each_image(task):
+                errors.append((index, image_error(task, output, label)))
 
-    def gather(self, count: int) -> dict[Task, list[tuple[int, float]]]:
-        """For each task, the indices and errors of the `count` worst, the very worst first."""
+    def gather(self, count: int) -> dict[Task, list[ImageError]]:
+        """Return the `count` worst images of each task that has any, the very worst first."""
         worst = {}
         for task, errors in self._errors.items():
-            own = [(index, float(error)) for index, error in errors if error.isfinite()]
-            pooled = [(index, error) for part in gather_json(own) for index, error in part]
-            worst[task] = sorted(pooled, key=lambda x: (-x[1], x[0]))[:count]
-        return {task: own for task, own in worst.items() if own}
+            local_errors = [(index, float(error)) for index, error in errors if error.isfinite()]
+            pooled = [ImageError(*pair) for pairs in gather_json(local_errors) for pair in pairs]
+            pooled.sort(key=lambda image: (-image.error, image.image_index))
+            if pooled[:count]:
+                worst[task] = pooled[:count]
+        return worst
 
 
 def worst_sheet(
     task: Task,
-    worst: Sequence[tuple[int, float]],
+    worst: Sequence[ImageError],
     images: DenseImages,
     predict: Callable[..., Iterable[Predicted]],
     preprocessing: Preprocessing,
 ) -> Image.Image:
-    """`predict` is `predictions`, with all but its images given."""
-    shown = images.take(np.array([index for index, _ in worst]))
-    is_mask = task.has_classes or task.kind == "saliency"
-    errors = (f"{error:.1%} of the pixels are wrong" if is_mask else f"error {error:.3g}" for _, error in worst)
-    captions = {
-        at: f"{shown.name(at)[-_NAME_LENGTH:]}: {text}. Input, label, prediction." for at, text in enumerate(errors)
-    }
-    return example_sheets(predict(images=shown, shared=False), [task], preprocessing, captions)[task]
+    """Draw the `worst` of `images` with their names and errors. `predict` is `predictions`, bound but for images."""
+    shown = images.take(np.array([image.image_index for image in worst]))
+    captions = {}
+    for position, (_, error) in enumerate(worst):
+        name = shown.name(position)[-_MAX_NAME_LENGTH:]
+        error_text = f"{error:.1%} of the pixels are wrong" if task.kind in MASK_KINDS else f"error {error:.3g}"
+        captions[position] = f"{name}: {error_text}. Input, label, prediction."
+    return example_sheets(predict(images=shown, sharded=False), [task], preprocessing, captions)[task]

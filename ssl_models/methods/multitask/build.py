@@ -1,257 +1,216 @@
-"""From the settings of train_multitask to its data, network and schedule."""
+"""From the settings of train_multitask to its data, and then to its model."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
-from ssl_models.backbones.building import BackboneSpec
-from ssl_models.backbones.swins import SHORT_NAMES, SWINS
-from ssl_models.core.console import quietly
+from ssl_models.backbones.swins import SWINS
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
-from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.core.settings.data import DEMO_SHAPES
-from ssl_models.core.settings.fields import filled, flag, refuse_unused
 from ssl_models.data.loading.training_data import cached_if_wanted
 from ssl_models.data.pixels.given_values import with_given_reading
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.dense.classes.of_tasks import find_class_weights
-from ssl_models.dense.classes.sides import Sides, find_sides
 from ssl_models.dense.data.benchmarks import BenchmarkFolder
-from ssl_models.dense.data.reader import Cropping
+from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.data.sources import DenseData, choose_tasks, divide_dense, open_dense_source
 from ssl_models.dense.data.survey import check_labels, survey
 from ssl_models.dense.tasks import BENCHMARKS, Task
-from ssl_models.methods.multitask.config import (
-    ONLY_WITH,
-    ArchitectureConfig,
-    DenseOptimizerConfig,
-    DenseViewsConfig,
-    EncoderConfig,
-    MultiTaskConfig,
-)
+from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTask
-from ssl_models.methods.multitask.resuming import as_the_run_began
-from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec, usual_decoder_heads
-from ssl_models.methods.multitask.start import find_start, load_start
+from ssl_models.methods.multitask.network_settings import choose_backbone, network_spec
+from ssl_models.methods.multitask.resuming import tasks_of_continued_run
+from ssl_models.methods.multitask.spec import STRIDE
+from ssl_models.methods.multitask.start import EncoderStart, load_start
+from ssl_models.methods.multitask.view_settings import check_turns, make_cropping, resolve_mirrors
 from ssl_models.nn.frozen import freeze
 from ssl_models.training.checkpoints import Checkpoints
 from ssl_models.training.earlier_run import stored_identity
-from ssl_models.training.plan import Plan, usual_batch_size
+from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.run_folder import choose_folder
-from ssl_models.training.schedules import Schedule, late_cosine, polynomial
-from ssl_models.weights import start
 from ssl_models.weights.files import ModelMetadata
+from ssl_models.weights.start import StartingWeights, choose_preprocessing, resolved
 
 log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 8
-_FLIP_PROBABILITY = 0.5
+_DEFAULT_BATCH_SIZE = 8
+_MIN_DEFAULT_BATCH_SIZE = 2
+_DEFAULT_LEARNING_RATE = 5e-4
+_TRAINED_SWIN_LEARNING_RATE = 1e-4
+_SGD_LEARNING_RATE_FACTOR = 20
 
 
-def open_dense_data(config: MultiTaskConfig) -> tuple[DenseData, MultiTaskConfig]:
-    """The data, and `config` with the settings that follow from it filled in."""
-    place, views, location = config.data, config.views, config.data.data or DEMO_SHAPES
+@dataclass(frozen=True, kw_only=True)
+class MultiTaskData(DenseData):
+    """The images and labels of a run. `train.tasks` are its tasks, and `cropping.size` is the size of a view."""
+
+    preprocessing: Preprocessing
+    """How stored values become the network's inputs. Its `image_size` has no part in that."""
+    encoder_start: EncoderStart
+    """The weights that the run starts from, which have a say in the preprocessing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltMultiTask:
+    """A model with its first weights, and what `Run` needs beside it."""
+
+    model: MultiTask
+    metadata: ModelMetadata
+    """Stored with the weights, so that the network can be rebuilt."""
+    config: MultiTaskConfig
+    """The settings, with all that were unset filled in."""
+
+
+def open_dense_data(config: MultiTaskConfig) -> tuple[MultiTaskData, MultiTaskConfig]:
+    """Open and check the labelled images of --data, and hold some out if none are set apart. All processes call it.
+
+    Returns:
+        The data, and `config` with the settings that follow from it filled in, such as the image and batch sizes.
+    """
+    location = config.data.data or DEMO_SHAPES
     if location == DEMO_SHAPES:
         log.info("This is the built-in demo, on drawn shapes. To train on your own images, add --data FOLDER.")
-    source = open_dense_source(location, "--data", place.dataset, place)
-    tasks = choose_tasks(place.tasks, source, location)
+    source = open_dense_source(location, "--data", config.data.dataset, config.data)
+    benchmark = source.name if isinstance(source, BenchmarkFolder) else None
+    folder = choose_folder(config)
+
+    tasks = choose_tasks(config.data.tasks, source, location)
     _check_weighting(config.optimizer.task_weighting, tasks)
-    earlier = stored_identity(config)
-    if earlier is not None:
-        tasks = as_the_run_began(tasks, choose_folder(config), config.output, earlier)
-    views, partners = _settle_mirrors(views, tasks)
-    division = divide_dense(place, source, tasks, earlier)
-    train, evaluation = cached_if_wanted(place, division.train, division.evaluation)
-    with quietly():  # The mapping that the run takes depends on the weights, and comes later.
-        values = fit_to_data(Preprocessing(image_size=STRIDE), train, place.pixels).reading
-    dataset = source.name if isinstance(source, BenchmarkFolder) else None
-    usual, depth_units = survey(train.read_as(values))
-    if dataset is None:
-        tasks = tuple(_with_unit(task, depth_units) for task in tasks)
-    train = train.read_as(values).with_tasks(tasks)
-    evaluation = evaluation and evaluation.read_as(values).with_tasks(tasks)
-    if not views.turn_probability or all(task.kind != "normals" for task in tasks):
-        refuse_unused(views, "normals_y", "--turn-probability and a task of normals")
-    elif views.normals_y is None:
-        raise UserError("To turn the normals, say where their y points in an image: --normals-y up, or down.")
-    if not Checkpoints(choose_folder(config)).newest_first():
+    earlier_run = stored_identity(config)
+    if earlier_run is not None:
+        tasks = tasks_of_continued_run(tasks, folder, config.output, earlier_run)
+    views, mirror_partners = resolve_mirrors(config.views, tasks)
+    check_turns(views, tasks)
+
+    division = divide_dense(config.data, source, tasks, earlier_run)
+    train, evaluation = cached_if_wanted(config.data, division.train, division.evaluation)
+    encoder_start = EncoderStart(config)
+    preprocessing = _fit_preprocessing(config, train, encoder_start.weights)
+    train = train.read_as(preprocessing.reading)
+
+    default_size, depth_units = survey(train)
+    if benchmark is None:
+        tasks = tuple(_with_depth_unit(task, depth_units) for task in tasks)
+    else:
+        default_size = BENCHMARKS[benchmark].image_size
+    train = train.with_tasks(tasks)
+    if evaluation:
+        evaluation = evaluation.read_as(preprocessing.reading).with_tasks(tasks)
+    if not Checkpoints(folder).newest_first():
         check_labels(train, evaluation)
-    sides = views.image_size or (usual if dataset is None else BENCHMARKS[dataset].image_size)
-    cropping = Cropping(
-        size=(sides[0], sides[-1]),
-        zoom_range=views.zoom_range,
-        flip_probability=views.flip_probability or 0,
-        partners=partners,
-        largest_class_share=views.largest_class_share,
-        vertical_flip_probability=views.vertical_flip_probability,
-        turn_probability=views.turn_probability,
-        is_y_up=views.normals_y == "up",
-    )
-    batch_size = config.run.batch_size or max(2, usual_batch_size(len(train), _BATCH_SIZE))
-    epochs, interval = config.monitor.eval_every_epochs, config.output.eval_every_steps
-    of_the_data: dict[str, Any] = {"tasks": tuple(map(str, tasks)), "dataset": dataset}
-    canvas_size = place.canvas_for(max(sides))
-    data = DenseData(
+
+    cropping = make_cropping(views, default_size, mirror_partners)
+    data = MultiTaskData(
         train=train,
         evaluation=evaluation,
         samples=division.samples,
         division=division,
-        canvas_size=canvas_size,
+        canvas_size=config.data.canvas_for(max(cropping.size)),
         cropping=cropping,
         class_weights=find_class_weights(train),
+        preprocessing=preprocessing,
+        encoder_start=encoder_start,
     )
-    return data, replace(
-        config,
-        data=replace(place, canvas_size=canvas_size, **of_the_data),
-        views=replace(views, image_size=cropping.size),
-        run=replace(config.run, batch_size=batch_size),
-        output=replace(config.output, eval_every_steps=epochs * (len(train) // batch_size) if epochs else interval),
-        monitor=replace(config.monitor, eval_every_epochs=None),
-    )
+    return data, _with_settings_of_data(replace(config, views=views), data, benchmark)
 
 
-def _with_unit(task: Task, depth_units: Mapping[str, float]) -> Task:
-    return task if "unit" in task.given else replace(task, unit=depth_units.get(task.name, task.unit))
+def build_multitask(
+    config: MultiTaskConfig, data: MultiTaskData, model_class: type[MultiTask] = MultiTask
+) -> BuiltMultiTask:
+    """Build the model for the data's tasks, and load the weights that it starts from.
 
+    Args:
+        config: The settings that `open_dense_data` returned.
+        data: The data that it returned.
+        model_class: `MultiTask`, or a subclass with a loss of your own.
 
-def _settle_mirrors(
-    views: DenseViewsConfig, tasks: Sequence[Task]
-) -> tuple[DenseViewsConfig, Mapping[str, Sequence[int]]]:
-    """Return the views with their chance of a flip, and what each class becomes in a mirror."""
-    partners, unpaired = find_sides(tasks) if views.swap_sides else Sides({}, [])
-    if not unpaired:
-        return filled(views, flip_probability=_FLIP_PROBABILITY), partners
-    problem = f"The name {unpaired[0]} may mean a side, and has no certain partner to be swapped with in a mirror"
-    for name in ("flip_probability", "vertical_flip_probability"):
-        if getattr(views, name):
-            raise UserError(f"{problem}. Give {flag(name)} 0, or --no-swap-sides if its labels hold in a mirror.")
-    log.info(f"{problem}, so no view is mirrored.")
-    return replace(views, flip_probability=0.0), partners
+    Returns:
+        The `model`, its `metadata`, and the `config` with the remaining unset settings filled in. `Run` takes all.
+    """
+    weights = data.encoder_start.take_weights()
+    encoder = replace(config.encoder, backbone=data.encoder_start.backbone_name(weights))
+    backbone = choose_backbone(encoder, weights, config.network, data.cropping.size)
+    backbone = replace(backbone, channels=data.preprocessing.channels)
+    spec, network_settings = network_spec(config, backbone.name, data.train.tasks, data.cropping.size)
 
-
-def _check_weighting(weighting: str, tasks: Sequence[Task]) -> None:
-    if weighting == "fixed":
-        if found := next((task for task in tasks if task.priority != 1), None):
-            raise UserError(f"Task {found.name}: priority needs --task-weighting uncertainty or famo. Give a weight.")
-    elif len(tasks) == 1:
-        raise UserError(f"--task-weighting {weighting} balances several tasks, and there is only one. Leave it out.")
-    else:
-        log.info(
-            f"The {weighting} weights cancel each task's own weight. To favour a task, give it priority=2 or more."
-        )
-
-
-def build_multitask(config: MultiTaskConfig, data: DenseData) -> tuple[MultiTask, ModelMetadata, MultiTaskConfig]:
-    """The network with its first weights, its description, and `config` with the unset settings filled in."""
-    architecture, size, encoder = config.network.architecture, data.cropping.size, config.encoder
-    encoder = replace(encoder, backbone=SHORT_NAMES.get((encoder.backbone or "").lower(), encoder.backbone))
-    usual = start.DEFAULT_BACKBONE if architecture == "multi_decoder" else SHORT_NAMES["swin_t"]
-    weights = find_start(encoder, encoder.backbone or usual, choose_folder(config), config.output)
-    name = encoder.backbone or (weights.backbone.name if weights and weights.backbone else usual)
-    backbone = _choose_backbone(replace(encoder, backbone=name), weights, config.network, size)
-    preprocessing = with_given_reading(start.choose_preprocessing(weights, min(size)), config.data.pixels)
-    if weights is None or weights.tensors:  # Otherwise it continues from a checkpoint, which has its preprocessing.
-        preprocessing = fit_to_data(preprocessing, data.train, config.data.pixels)
-    backbone = replace(backbone, channels=preprocessing.channels)
-    spec, parts = network_spec(config, name, data.train.tasks, size)
-    model = MultiTask(backbone, spec, config.optimizer.task_weighting, data.class_weights)
+    model = model_class(backbone, spec, config.optimizer.task_weighting, data.class_weights)
     if weights is not None and weights.tensors:
-        load_start(model, name, weights, preprocessing)
+        load_start(model, backbone.name, weights, data.preprocessing)
     elif weights is None and config.data.data != DEMO_SHAPES:
         log.info("The encoder starts from random weights. It learns much sooner with --pretrained or --weights.")
-
     if config.optimizer.freezes_backbone:
         if not spec.has_plain_encoder:
             raise UserError("--backbone-learning-rate 0 would freeze the prompts or adapters too. Give a small one.")
         freeze(model.backbone)
 
-    learning_rate = (1e-4 if weights and name in SWINS else 5e-4) * (20 if config.optimizer.optimizer == "sgd" else 1)
-    resolved = replace(
+    learning_rate = config.optimizer.learning_rate or _default_learning_rate(config, backbone.name, weights)
+    return BuiltMultiTask(
+        model=model,
+        metadata=describe(config.network.architecture, backbone, spec, data.preprocessing),
+        config=replace(
+            config,
+            encoder=replace(resolved(encoder, backbone, weights), pretrained=False, drop_path=spec.drop_path),
+            network=replace(config.network, **network_settings),
+            optimizer=replace(config.optimizer, learning_rate=learning_rate),
+        ),
+    )
+
+
+def _check_weighting(weighting: str, tasks: Sequence[Task]) -> None:
+    """Refuse a priority without automatic weights, and automatic weights for a single task."""
+    if weighting == "fixed":
+        for task in tasks:
+            if task.priority != 1:
+                raise UserError(
+                    f"Task {task.name}: priority needs --task-weighting uncertainty or famo. Give a weight."
+                )
+        return
+    if len(tasks) == 1:
+        raise UserError(f"--task-weighting {weighting} balances several tasks, and there is only one. Leave it out.")
+    log.info(f"The {weighting} weights cancel each task's own weight. To favour a task, give it priority=2 or more.")
+
+
+def _fit_preprocessing(config: MultiTaskConfig, train: DenseImages, weights: StartingWeights | None) -> Preprocessing:
+    """Survey the pixels, and return the preprocessing that suits both them and the starting weights."""
+    # Any size will do. That of the views is chosen later, from images that are read with this preprocessing.
+    preprocessing = with_given_reading(choose_preprocessing(weights, STRIDE), config.data.pixels)
+    comes_from_checkpoint = weights is not None and not weights.tensors
+    if comes_from_checkpoint:
+        return preprocessing
+    return fit_to_data(preprocessing, train, config.data.pixels)
+
+
+def _with_depth_unit(task: Task, depth_units: Mapping[str, float]) -> Task:
+    """Give a task the unit that was found for its depths, unless the user gave one."""
+    if "unit" in task.given:
+        return task
+    return replace(task, unit=depth_units.get(task.name, task.unit))
+
+
+def _with_settings_of_data(config: MultiTaskConfig, data: DenseData, benchmark: str | None) -> MultiTaskConfig:
+    """Fill in the settings that follow from the data, so that the stored ones give the same run again."""
+    default_batch_size = max(_MIN_DEFAULT_BATCH_SIZE, usual_batch_size(len(data.train), _DEFAULT_BATCH_SIZE))
+    batch_size = config.run.batch_size or default_batch_size
+    eval_every_steps = config.output.eval_every_steps
+    if config.monitor.eval_every_epochs:
+        steps_per_epoch = len(data.train) // batch_size
+        eval_every_steps = config.monitor.eval_every_epochs * steps_per_epoch
+    task_texts = tuple(map(str, data.train.tasks))
+    return replace(
         config,
-        encoder=replace(start.resolved(encoder, backbone, weights), pretrained=False, drop_path=spec.drop_path),
-        network=replace(config.network, **parts),
-        optimizer=replace(config.optimizer, learning_rate=config.optimizer.learning_rate or learning_rate),
+        data=replace(config.data, canvas_size=data.canvas_size, tasks=task_texts, dataset=benchmark),  # type: ignore[arg-type]
+        views=replace(config.views, image_size=data.cropping.size),
+        run=replace(config.run, batch_size=batch_size),
+        output=replace(config.output, eval_every_steps=eval_every_steps),
+        monitor=replace(config.monitor, eval_every_epochs=None),
     )
-    return model, describe(architecture, backbone, spec, preprocessing), resolved
 
 
-def _choose_backbone(
-    config: EncoderConfig, weights: start.StartingWeights | None, network: ArchitectureConfig, size: tuple[int, int]
-) -> BackboneSpec:
-    if config.backbone in SWINS:
-        refuse_unused(config, "output_stride", "a convolutional --backbone")
-        if config.small_stem:
-            raise UserError("--small-stem needs a convolutional --backbone. Leave it out.")
-        if weights and weights.backbone and weights.backbone.arguments:
-            raise UserError(
-                f"--weights {weights.location} need timm's model_args {weights.backbone.arguments}, and a multi-task "
-                "Swin has only the standard form."
-            )
-        return BackboneSpec(name=config.backbone)
-    spec = start.choose_backbone(config, weights, size[0], dense=False)
-    if (parts := network.parts())["prompts"] or parts["adapter"] != "none":
-        raise UserError(
-            f"--architecture {network.architecture} puts prompts or adapters into a Swin, and the backbone is "
-            f"{spec.name}. Use --backbone {', '.join(SHORT_NAMES)} or swin_narrow, or the multi-decoder."
-        )
-    if spec.image_size is not None and size[0] != size[1]:
-        raise UserError(f"{spec.name} is built for square images. Give one number as --image-size.")
-    return spec
-
-
-def network_spec(
-    config: MultiTaskConfig, backbone: str, tasks: tuple[Task, ...], size: tuple[int, int]
-) -> tuple[NetworkSpec, dict[str, Any]]:
-    """And the settings of `config.network` that it has filled in."""
-    parts, drop_path = _network_settings(config.network, backbone), config.encoder.drop_path
-    spec = NetworkSpec(
-        tasks=tasks,
-        image_size=size,
-        canvas_size=config.data.canvas_for(max(size)),
-        conditional=config.network.architecture != "multi_decoder",
-        drop_path=0.3 * (backbone in SWINS and not config.optimizer.freezes_backbone)
-        if drop_path is None
-        else drop_path,
-        whole_patches=config.encoder.whole_patches,
-        **parts,
-    )
-    return spec, parts
-
-
-def _network_settings(config: ArchitectureConfig, backbone: str) -> dict[str, Any]:
-    """Those that apply, with their defaults, under the names that `NetworkSpec` has too."""
-    width = config.decoder_width or (SWINS[backbone].width if backbone in SWINS else NetworkSpec.decoder_width)
-    head = config.head or ("transpose" if backbone in SWINS else "base")
-    settings = {**config.parts(), "decoder_width": width, "head": head}
-    if config.architecture != "multi_decoder":
-        settings["task_statistics"] = config.task_statistics is not False
-    usual = {
-        "decoder_heads": usual_decoder_heads(width),
-        "decoder_prompts": 10 * (config.architecture != "multi_decoder"),
-    }
-    for name, (part, *values) in ONLY_WITH.items():
-        if settings[part] in values:
-            given = getattr(config, name)
-            settings[name] = usual.get(name, getattr(NetworkSpec, name)) if given is None else given
-    heads, depths = settings.get("decoder_heads", ()), settings.get("decoder_depths", ())
-    if len(heads) != len(depths) or any(width % count for count in heads):
-        raise UserError(
-            f"{flag('decoder_heads')} is {' '.join(map(str, heads))}. Give one number for each of the {len(depths)} "
-            f"stage(s) of --decoder-depths, each of which divides the decoder's width, {width}."
-        )
-    return settings
-
-
-def learning_rates(config: DenseOptimizerConfig, plan: Plan) -> Schedule:
-    return late_cosine(config, plan) if config.schedule == "cosine" else polynomial(config, plan, config.decay_steps)
-
-
-def task_turns(tasks: int, seed: int, epoch: int, device: torch.device) -> Tensor:
-    """Each task's place in an epoch's order, the same on all processes."""
-    return torch.from_numpy(permutation(tasks, Purpose.TASKS, seed, epoch)).to(device, non_blocking=True)
+def _default_learning_rate(config: MultiTaskConfig, backbone: str, weights: StartingWeights | None) -> float:
+    is_trained_swin = weights is not None and backbone in SWINS
+    learning_rate = _TRAINED_SWIN_LEARNING_RATE if is_trained_swin else _DEFAULT_LEARNING_RATE
+    if config.optimizer.optimizer == "sgd":
+        return learning_rate * _SGD_LEARNING_RATE_FACTOR
+    return learning_rate

@@ -8,55 +8,20 @@ from typing import Any, Literal
 import tyro
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.settings.data import DEMO_SHAPES, DataConfig
-from ssl_models.core.settings.fields import FREE, UNUSED, flag, refuse_unused, require_range
+from ssl_models.core.settings.data import DEMO_SHAPES
+from ssl_models.core.settings.fields import build, refuse_unused, require_range
 from ssl_models.core.settings.optimizer import BackboneOptimizerConfig, Grouping
 from ssl_models.core.settings.training import BackboneConfig, RunConfig, TrainingConfig
+from ssl_models.core.settings.yaml_files import read_settings
+from ssl_models.dense.config import DenseDataConfig, DenseMonitorConfig
+from ssl_models.methods.multitask.architecture import METHODS, PART_NAMES, REQUIRED_PART, ArchitectureConfig
 from ssl_models.methods.multitask.sections import flatten_sections
 from ssl_models.methods.multitask.spec import STRIDE
 
-METHODS = {"multi_decoder": "Multi-decoder", "pgt": "PGT", "tit": "TIT"}
 RECIPES = Path(__file__).with_name("recipes")
-_OF_THE_ARCHITECTURE = ("prompts", "adapter", "decoder")
-ONLY_WITH = {
-    "down_ratio": ("adapter", "plain", "mix"),
-    "reduction_ratio": ("adapter", "mix"),
-    **{
-        f"decoder_{name}": ("decoder", "prompt")
-        for name in ("prompts", "depths", "heads", "window", "mlp_ratio", "drop_path", "dropout", "attention_dropout")
-    },
-    "task_vector_size": ("decoder", "gate"),
-    "task_map_channels": ("decoder", "gate"),
-}
-"""Settings that need another one to have one of some values."""
+"""The folder of the YAML files that --config can name."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class DenseDataConfig(DataConfig):
-    """The images and their labels."""
-
-    data: str | None = field(default=None, metadata=FREE)
-    """A folder or archive of images with their labels, as it was downloaded or exported, or a table with a column for
-    each task. Unset: the built-in demo."""
-
-    tasks: tuple[str, ...] = ()
-    """Each as NAME or NAME:OPTION=VALUE,... such as `rooms:classes=13,ignore=255 depth:weight=2 normals`. The
-    options: kind (classes, parts, saliency, edges, normals, depth), source, weight, priority, classes, first, ignore,
-    table, class_weights, dice, scale, unit, max_depth, positive_weight, tolerance, rescale. Unset: all of a
-    benchmark's."""
-
-    dataset: Literal["nyud", "pascalcontext"] | None = None
-    """The benchmark in --data. Unset: known by its folders."""
-
-    image_column: str | None = field(default=None, metadata=FREE)
-    """The column, folder or file ending of the images. Unset: found by its name."""
-
-    canvas_size: int | None = None
-    """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset:
-    --tile-size, else 16/7 of the image size's longer side."""
-
-    label_column: tyro.conf.Suppress[str | None] = field(default=None, metadata=UNUSED)
-    streaming: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
+_MAX_IMAGE_SIDE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,12 +60,16 @@ class DenseViewsConfig:
 
     def __post_init__(self) -> None:
         require_range(self, "zoom_range", low=0.05, high=16)
-        require_range(self, *(f"{x}_probability" for x in ("flip", "vertical_flip", "turn", "colour")), low=0, high=1)
+        probabilities = ("flip_probability", "vertical_flip_probability", "turn_probability", "colour_probability")
+        require_range(self, *probabilities, low=0, high=1)
         require_range(self, "largest_class_share", low=0, high=1, above=True)
-        size = self.image_size
-        if size is not None and (len(size) not in (1, 2) or any(x % STRIDE or not 0 < x <= 4096 for x in size)):
+        if self.image_size is None:
+            return
+        are_sides_valid = all(side % STRIDE == 0 and 0 < side <= _MAX_IMAGE_SIDE for side in self.image_size)
+        if len(self.image_size) not in (1, 2) or not are_sides_valid:
+            given = " ".join(map(str, self.image_size))
             raise UserError(
-                f"--image-size is {' '.join(map(str, size))}; give one or two multiples of {STRIDE}, up to 4,096."
+                f"--image-size is {given}; give one or two multiples of {STRIDE}, up to {_MAX_IMAGE_SIDE:,}."
             )
 
 
@@ -128,105 +97,6 @@ class EncoderConfig(BackboneConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "drop_path", low=0, high=0.9)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ArchitectureConfig:
-    """How the network tells its tasks apart."""
-
-    architecture: Literal["multi_decoder", "pgt", "tit"] = "multi_decoder"
-    """One encoding and a decoder for each task; or one decoder, and an encoding for each task by prompts (PGT) or by
-    adapters (TIT)."""
-
-    prompts: int | None = None
-    """Learned tokens for each task in each block of the encoder. Unset: 10 for PGT, else 0."""
-
-    adapter: Literal["none", "plain", "mix"] | None = None
-    """Two in each block of the encoder: wholly the task's own, or mostly shared. Unset: mix for TIT, else none."""
-
-    down_ratio: int | None = None
-    """An adapter is this many times narrower than its block. Unset: 4."""
-
-    reduction_ratio: int | None = None
-    """The mix adapter's factors are this many times narrower again. Unset: 2."""
-
-    decoder: Literal["fusion", "prompt", "gate"] | None = None
-    """Fusion alone, or followed by PGT's blocks or TIT's gate. Unset: the architecture's own."""
-
-    decoder_width: int | None = None
-    """Channels of the decoder. Unset: those of a Swin's first stage; for other backbones 96."""
-
-    decoder_prompts: int | None = None
-    """As --prompts, in the prompt decoder. Unset: 10, or 0 in a multi-decoder."""
-
-    decoder_depths: tuple[int, ...] | None = None
-    """Blocks in each stage of the prompt decoder. Unset: 2 2."""
-
-    decoder_heads: tuple[int, ...] | None = None
-    """Attention heads in each of those stages. Unset: 6 3 or, where 6 does not divide the width, heads of 16 and
-    32 channels."""
-
-    decoder_window: int | None = None
-    """Side of its attention windows. Unset: 7."""
-
-    decoder_mlp_ratio: float | None = None
-    """Its MLPs are this many times wider than its blocks. Unset: 4."""
-
-    decoder_drop_path: float | None = None
-    """As --drop-path, for its first block, falling to 0 at the last. Unset: 0.1."""
-
-    decoder_dropout: float | None = None
-    """Dropout after its attention and in its MLPs. Unset: 0."""
-
-    decoder_attention_dropout: float | None = None
-    """Dropout of its attention weights. Unset: 0."""
-
-    task_vector_size: int | None = None
-    """Length of each task's learned vector in the gate decoder. Unset: 64."""
-
-    task_map_channels: int | None = None
-    """Channels of the map that the gate decoder makes of that vector. Unset: 16."""
-
-    head: Literal["transpose", "base"] | None = None
-    """Two transposed convolutions and a 1x1 one; or a 1x1 convolution and a bilinear enlargement, which learns sooner.
-    Unset: transpose for a Swin, as published, else base."""
-
-    task_statistics: bool | None = None
-    """Keep the running statistics of PGT's and TIT's BatchNorm apart for each task. The authors keep one average, which
-    scores worse. Unset: apart."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "prompts", "decoder_prompts", low=0, high=256)
-        require_range(self, "down_ratio", "reduction_ratio", "task_vector_size", "task_map_channels", low=1, high=1024)
-        require_range(self, "decoder_width", low=4, high=4096)
-        require_range(self, "decoder_window", low=2, high=32)
-        require_range(self, "decoder_mlp_ratio", low=0.25, high=16)
-        require_range(self, "decoder_drop_path", "decoder_dropout", "decoder_attention_dropout", low=0, high=0.9)
-        for name in ("decoder_depths", "decoder_heads"):
-            if (values := getattr(self, name)) is not None and not (values and all(0 < x <= 64 for x in values)):
-                raise UserError(f"{flag(name)} is {values}; give one or more numbers from 1 to 64.")
-
-    def parts(self) -> dict[str, Any]:
-        """The prompts, adapter and decoder, as given or as the architecture has them."""
-        usual = {"pgt": (10, "none", "prompt"), "tit": (0, "mix", "gate")}.get(self.architecture, (0, "none", "fusion"))
-        given = ((name, getattr(self, name)) for name in _OF_THE_ARCHITECTURE)
-        return {name: own if value is None else value for (name, value), own in zip(given, usual, strict=True)}
-
-    def check_parts(self) -> None:
-        parts = self.parts()
-        for name, (part, *values) in ONLY_WITH.items():
-            if parts[part] not in values:
-                refuse_unused(self, name, f"{flag(part)} {' or '.join(values)}")
-        if self.architecture != "multi_decoder":
-            if parts["decoder"] == "fusion":
-                raise UserError(f"--architecture {self.architecture} needs --decoder prompt or gate, and not fusion.")
-        elif self.task_statistics is not None:
-            raise UserError("The multi-decoder has a BatchNorm for each task. Leave out --task-statistics.")
-        elif parts["prompts"] or self.decoder_prompts or parts["adapter"] != "none" or parts["decoder"] == "gate":
-            raise UserError(
-                "The multi-decoder encodes once for all tasks, so it takes no --prompts, --decoder-prompts, --adapter "
-                "or --decoder gate. Leave them out, or choose --architecture pgt or tit."
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +128,7 @@ class DenseOptimizerConfig(BackboneOptimizerConfig):
         require_range(self, "learning_rate", "decay_steps", low=0, above=True)
 
     def grouping(self) -> Grouping:
+        """Return the learning rates and weight decay of the optimizer's parameter groups."""
         return Grouping(self.learning_rates_with(self.learning_rate), self.decay, layer_decay=self.layer_decay)
 
 
@@ -270,27 +141,9 @@ class DenseRunConfig(RunConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseMonitorConfig:
-    """The evaluations made during training. The weights of the best one are kept in best/."""
-
-    eval_every_epochs: int | None = field(default=None, metadata=FREE)
-    """Epochs between evaluations, in place of --eval-every-steps."""
-
-    eval_samples: int | None = None
-    """The most evaluation images used. Unset: all."""
-
-    eval_batch_size: int = field(default=4, metadata=FREE)
-    """Images that one device scores at once."""
-
-    paper_scores: tyro.conf.Suppress[bool] = False
-    """Whether a stored run scores all masks by the papers' rules, which a resume keeps."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "eval_every_epochs", "eval_samples", "eval_batch_size", low=1)
-
-
-@dataclass(frozen=True, kw_only=True)
 class MultiTaskConfig(TrainingConfig):
+    """All settings of a multi-task run. Each field of each group is a flag, and a subclass may add groups."""
+
     data: DenseDataConfig = field(default_factory=DenseDataConfig)
     run: DenseRunConfig = field(default_factory=DenseRunConfig)
 
@@ -302,22 +155,27 @@ class MultiTaskConfig(TrainingConfig):
 
     @property
     def method(self) -> str:
+        """The name under which the run and its weights are stored."""
         return METHODS[self.network.architecture]
 
     @classmethod
     def flatten_file(cls, entries: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Turn a YAML file's sections, and the names that the authors' program uses, into our settings."""
         return flatten_sections(entries, path)
 
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
-        of_backbone = ("decoder_width", "decoder_heads", "output_stride", "small_stem")
+        """Return, for each flag, the recipe's settings that no longer apply once that flag changes it."""
+        backbone_settings = ("decoder_width", "decoder_heads", "output_stride", "small_stem")
+        weights_settings = ["pretrained"]
+        if flags.get("weights"):
+            weights_settings += ["backbone", *backbone_settings]
         return {
-            "architecture": (*_OF_THE_ARCHITECTURE, *ONLY_WITH, "task_statistics"),
-            **{
-                part: [name for name, needs in ONLY_WITH.items() if needs[0] == part] for part in ("adapter", "decoder")
-            },
-            "backbone": of_backbone,
-            "weights": ("pretrained", *(("backbone", *of_backbone) if flags.get("weights") else ())),
+            "architecture": (*PART_NAMES, *REQUIRED_PART, "task_statistics"),
+            "adapter": [name for name, required in REQUIRED_PART.items() if required.part == "adapter"],
+            "decoder": [name for name, required in REQUIRED_PART.items() if required.part == "decoder"],
+            "backbone": backbone_settings,
+            "weights": weights_settings,
             "pretrained": ("weights",) if flags.get("pretrained") else (),
             "image_size": ("canvas_size",),
             "schedule": ("decay_steps",),
@@ -327,6 +185,7 @@ class MultiTaskConfig(TrainingConfig):
         }
 
     def check_together(self) -> None:
+        """Refuse settings that contradict each other, or that would have no effect."""
         self.network.check_parts()
         self.optimizer.check_frozen(self.encoder.drop_path)
         if self.data.dataset is not None and self.data.data == DEMO_SHAPES:
@@ -335,5 +194,13 @@ class MultiTaskConfig(TrainingConfig):
             refuse_unused(self.encoder, "weights", "--no-pretrained")
         if self.optimizer.schedule != "poly":
             refuse_unused(self.optimizer, "decay_steps", "--schedule poly")
-        if None not in (self.monitor.eval_every_epochs, self.output.eval_every_steps):
+        if self.monitor.eval_every_epochs is not None and self.output.eval_every_steps is not None:
             raise UserError("--eval-every-epochs and --eval-every-steps both say when to evaluate. Keep one.")
+
+
+def read_run_config(folder: Path) -> MultiTaskConfig | None:
+    """Return the settings of the run in `folder`, or None if it holds no run."""
+    file = folder / "config.yaml"
+    if not file.is_file():
+        return None
+    return build(MultiTaskConfig, read_settings(file, MultiTaskConfig) | {"output_dir": str(folder)})

@@ -1,4 +1,4 @@
-"""All that is needed to rebuild a multi-task network, beside its backbone's name. Stored with its weights."""
+"""All that is needed to rebuild a multi-task network, beside its backbone's name. It is stored with the weights."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -12,18 +12,21 @@ STRIDE = 32
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
+    """A network's tasks, sizes and parts. `ArchitectureConfig` explains the fields that are also its flags."""
+
     tasks: tuple[Task, ...]
     image_size: tuple[int, int]
     """The height and width that it is trained at."""
     canvas_size: int
     """Images with a longer side are shrunk."""
     conditional: bool = False
-    """One decoder that is told the task, in place of one for each task."""
+    """Whether it has one decoder that is told the task, in place of one for each task."""
     prompts: int = 0
     adapter: str = "none"
     down_ratio: int = 4
     reduction_ratio: int = 2
     drop_path: float = 0.0
+    """The probability that a sample skips a branch of the encoder's last block."""
     decoder: str = "fusion"
     decoder_width: int = 96
     decoder_prompts: int = 0
@@ -44,26 +47,27 @@ class NetworkSpec:
 
     @property
     def has_plain_encoder(self) -> bool:
+        """Whether the encoder has neither prompts nor adapters, and so gives all tasks the same maps."""
         return not self.prompts and self.adapter == "none"
 
     def to_json(self) -> dict[str, Any]:
+        """Return the form in which it is stored."""
         return asdict(self) | {"tasks": tuple(task.to_json() for task in self.tasks)}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "NetworkSpec":
-        values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
-        return cls(**{**values, "tasks": tuple(map(Task.from_json, stored["tasks"]))})
+        """Read what `to_json` gave, after JSON has made lists of its tuples."""
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
+        }
+        fields["tasks"] = tuple(map(Task.from_json, stored["tasks"]))
+        return cls(**fields)
 
     def frame(self, height: int, width: int) -> tuple[int, int]:
-        """The size that an image is padded to when it is scored: the trained one, or as little more as holds it."""
+        """Return the size that a scored image is padded to: the trained one, or as little more as holds the image."""
         return max(self.image_size[0], round_up(height)), max(self.image_size[1], round_up(width))
 
 
 def round_up(length: int) -> int:
-    """Without dividing a negative number, which ONNX rounds the other way."""
+    """Round up to a multiple of `STRIDE`, without dividing a negative number, which ONNX rounds the other way."""
     return (length + STRIDE - 1) // STRIDE * STRIDE
-
-
-def usual_decoder_heads(width: int) -> tuple[int, int]:
-    """The paper's 6 and 3 do not divide Swin-B's 128. Then the heads are as wide as they are in Swin-T."""
-    return (6, 3) if width % 6 == 0 else (max(width // 16, 1), max(width // 32, 1))

@@ -3,25 +3,27 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import timm
 from torch import Tensor
 
 from ssl_models.backbones.building import check_name
-from ssl_models.backbones.swins import NARROW, SWINS, with_fitted_windows
+from ssl_models.backbones.swins import NARROW, SHORT_NAMES, SWINS, with_fitted_windows
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.fields import flag
-from ssl_models.core.settings.training import OutputConfig
-from ssl_models.methods.multitask.config import EncoderConfig
+from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
-from ssl_models.methods.multitask.weighting import PREFIX
+from ssl_models.methods.multitask.weighting import WEIGHTING_PREFIX
 from ssl_models.training.checkpoints import Checkpoints, DamagedCheckpoint, read_state
+from ssl_models.training.run_folder import choose_folder
 from ssl_models.weights.files import FILE_NAME, ModelMetadata, absolute_or_hub_id, read_metadata, with_prefix
 from ssl_models.weights.matching import refuse_misfit, refuse_nonfinite
 from ssl_models.weights.start import (
+    DEFAULT_BACKBONE,
     StartingWeights,
     load_matching,
     offered_backbone,
@@ -31,33 +33,52 @@ from ssl_models.weights.start import (
 
 log = logging.getLogger(__name__)
 
-
-def find_start(config: EncoderConfig, backbone: str, folder: Path, output: OutputConfig) -> StartingWeights | None:
-    """For a run that continues from a checkpoint they are neither read nor fetched again, and have no tensors."""
-    location = _imagenet_name(backbone) if config.pretrained else config.weights
-    if location is None:
-        return None
-    candidates = [Path(output.resume).expanduser()] if output.resume else [*Checkpoints(folder).newest_first()]
-    for checkpoint in candidates:
-        with suppress(UserError, DamagedCheckpoint):
-            # The weights' own settings have only the last name of a path.
-            began_with = read_state(checkpoint)["identity"]["settings"].get("weights")
-            file = checkpoint / FILE_NAME
-            earlier = ModelMetadata.from_metadata(read_metadata(file), file)
-            if earlier and began_with in (location, absolute_or_hub_id(location)):
-                return StartingWeights(
-                    location=began_with, tensors={}, backbone=earlier.backbone, preprocessing=earlier.preprocessing
-                )
-    return read_starting_weights(location)
+_NOT_SHARED = (".adapters_", ".all_prompt_embeddings.", ".attn_mask", ".relative_position_index")
+"""Parts of the names of the encoder's tensors that belong to the tasks, or that follow from its shape."""
+_MIN_UNIT_RATIO = 0.09
+_MAX_UNIT_RATIO = 11
+"""Depth units are powers of ten, so between these two ratios they are at most one step apart."""
 
 
-def _imagenet_name(backbone: str) -> str:
-    check_name(backbone)
-    if backbone in SWINS and backbone not in NARROW:
-        return f"{backbone}.ms_in22k"
-    if not timm.is_model(backbone) or not timm.is_model_pretrained(backbone):
-        raise UserError(f"timm has no trained weights for --backbone {backbone}. Add --no-pretrained, or --weights.")
-    return f"{backbone}.{timm.get_pretrained_cfg(backbone).tag}".removesuffix(".")
+class EncoderStart:
+    """The backbone and the weights that a run's flags name.
+
+    The weights decide how the images are read, so they are found before the model that they go into is built.
+    """
+
+    def __init__(self, config: MultiTaskConfig) -> None:
+        self._config = config
+        given = config.encoder.backbone
+        self._given_backbone = SHORT_NAMES.get((given or "").lower(), given)
+        is_multi_decoder = config.network.architecture == "multi_decoder"
+        self._default_backbone = DEFAULT_BACKBONE if is_multi_decoder else SHORT_NAMES["swin_t"]
+
+    @cached_property
+    def weights(self) -> StartingWeights | None:
+        """The weights of --weights or --pretrained, or None for a random start.
+
+        For a run that continues from a checkpoint they are neither read nor fetched again, and have no tensors.
+        """
+        location = self._config.encoder.weights
+        if self._config.encoder.pretrained:
+            location = _imagenet_name(self._given_backbone or self._default_backbone)
+        if location is None:
+            return None
+        return _recall_from_checkpoint(location, self._config) or read_starting_weights(location)
+
+    def take_weights(self) -> StartingWeights | None:
+        """Return `weights` and let go of them, so that they do not stay in memory for the whole run."""
+        weights = self.weights
+        del self.weights
+        return weights
+
+    def backbone_name(self, weights: StartingWeights | None) -> str:
+        """Return the full name of --backbone, else that of the weights' backbone, else the architecture's default."""
+        if self._given_backbone:
+            return self._given_backbone
+        if weights and weights.backbone:
+            return weights.backbone.name
+        return self._default_backbone
 
 
 def load_start(
@@ -70,6 +91,43 @@ def load_start(
         load_matching(network.backbone, weights, preprocessing)
     if _is_multitask(weights):
         _load_task_parts(network, weights)
+
+
+def is_shared_encoder(name: str) -> bool:
+    """Return whether the model's tensor of that name belongs to the backbone proper, and not to a prompt or adapter.
+
+    Give it to `build_optimizer`, which applies --backbone-learning-rate to those tensors.
+    """
+    return name.startswith("backbone.") and not any(part in name for part in _NOT_SHARED)
+
+
+def _imagenet_name(backbone: str) -> str:
+    """Return timm's name for the ImageNet weights of a backbone."""
+    check_name(backbone)
+    if backbone in SWINS and backbone not in NARROW:
+        return f"{backbone}.ms_in22k"
+    if not timm.is_model(backbone) or not timm.is_model_pretrained(backbone):
+        raise UserError(f"timm has no trained weights for --backbone {backbone}. Add --no-pretrained, or --weights.")
+    return f"{backbone}.{timm.get_pretrained_cfg(backbone).tag}".removesuffix(".")
+
+
+def _recall_from_checkpoint(location: str, config: MultiTaskConfig) -> StartingWeights | None:
+    """Return the weights without their tensors, if the run has a checkpoint that began with them."""
+    if config.output.resume:
+        checkpoints = [Path(config.output.resume).expanduser()]
+    else:
+        checkpoints = list(Checkpoints(choose_folder(config)).newest_first())
+    for checkpoint in checkpoints:
+        with suppress(UserError, DamagedCheckpoint):
+            # The settings in the file of weights have only the last name of a path, so these come from the state.
+            began_with = read_state(checkpoint)["identity"]["settings"].get("weights")
+            file = checkpoint / FILE_NAME
+            metadata = ModelMetadata.from_metadata(read_metadata(file), file)
+            if metadata and began_with in (location, absolute_or_hub_id(location)):
+                return StartingWeights(
+                    location=began_with, tensors={}, backbone=metadata.backbone, preprocessing=metadata.preprocessing
+                )
+    return None
 
 
 def _is_multitask(weights: StartingWeights) -> bool:
@@ -85,73 +143,70 @@ def _load_swin(network: MultiTaskNetwork, backbone: str, weights: StartingWeight
         offered = offered_backbone(weights, network.backbone)
         # The last norm comes after the maps that an encoder gives, and serves only the classifier.
         offered = {name: tensor for name, tensor in offered.items() if not name.startswith("norm.")}
-    offered = with_fitted_channels(with_fitted_windows(offered, wanted), wanted, weights, channels)
+    offered = with_fitted_windows(offered, wanted)
+    offered = with_fitted_channels(offered, wanted, weights, channels)
     refuse_misfit(offered, wanted, weights.location, backbone)
     network.backbone.load_state_dict(offered, strict=False)
     log.info(f"Starting from {weights.location}: all of the backbone's {len(wanted)} tensors matched.")
 
 
 def _shared_encoder(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors of the backbone proper, under the backbone's own names."""
     return with_prefix({name: tensor for name, tensor in tensors.items() if is_shared_encoder(name)}, "backbone.")
 
 
 def _load_task_parts(network: MultiTaskNetwork, weights: StartingWeights) -> None:
     """Load the prompts, adapters, decoders and heads that have the same name and shape in `network`."""
-    _refuse_other_conditioning(network, weights)
+    assert weights.description is not None
+    trained_spec = NetworkSpec.from_json(weights.description.network)
+    lost_settings = _lost_conditioning(trained_spec, network.spec)
+    if lost_settings:
+        flags = " ".join(f"{flag(name)} {getattr(trained_spec, name)}" for name in lost_settings)
+        raise UserError(
+            f"--weights {weights.location} hold a {weights.description.method} network, whose encoder would lose its "
+            f"prompts or adapters in this one. Give its --architecture, with {flags}."
+        )
+
     wanted = network.state_dict()
     offered = {
         name: tensor
         for name, tensor in weights.tensors.items()
-        if not is_shared_encoder(name) and not name.startswith(PREFIX)
+        if not is_shared_encoder(name) and not name.startswith(WEIGHTING_PREFIX)
     }
     matched = {
         name: tensor for name, tensor in offered.items() if name in wanted and tensor.shape == wanted[name].shape
     }
     refuse_nonfinite(matched, weights.location)
-    network.load_state_dict(matched | _in_new_units(matched, network, weights), strict=False)
+    network.load_state_dict(matched | _heads_in_new_units(matched, trained_spec, network.spec), strict=False)
     log.info(
         f"{len(matched)} of the {len(offered)} tensors that serve its tasks matched too. Any for other tasks or parts "
         "are left out."
     )
 
 
-def _in_new_units(
-    tensors: Mapping[str, Tensor], network: MultiTaskNetwork, weights: StartingWeights
-) -> dict[str, Tensor]:
-    """Return the last layers of the depth heads, scaled so that they predict what they did.
+def _lost_conditioning(trained: NetworkSpec, new: NetworkSpec) -> list[str]:
+    """Return the settings of the trained encoder's prompts and adapters that the new one does not share.
 
-    That is for units that are a step apart. A larger change means that the labels are now in another unit.
+    An encoder that has learned with prompts or adapters gives other features without them.
     """
-    assert weights.description is not None
-    units = {task.name: task.unit for task in NetworkSpec.from_json(weights.description.network).tasks}
-    scaled: dict[str, Tensor] = {}
-    for task in network.spec.tasks:
-        factor = units.get(task.name, task.unit) / task.unit
-        if 0.09 < factor < 11:
-            layer = f"heads.{task.name}.last_conv."
-            scaled |= {name: tensor * factor for name, tensor in tensors.items() if name.startswith(layer)}
-    return scaled
-
-
-def _refuse_other_conditioning(network: MultiTaskNetwork, weights: StartingWeights) -> None:
-    """An encoder that has learned with prompts or adapters gives other features without them."""
-    assert weights.description is not None
-    trained = NetworkSpec.from_json(weights.description.network)
     names = ["prompts"] if trained.prompts else []
     if trained.adapter != "none":
         names += ["adapter", "down_ratio"]
     if trained.adapter == "mix":
         names.append("reduction_ratio")
-    differing = [name for name in names if getattr(trained, name) != getattr(network.spec, name)]
-    if differing:
-        flags = " ".join(f"{flag(name)} {getattr(trained, name)}" for name in differing)
-        raise UserError(
-            f"--weights {weights.location} hold a {weights.description.method} network, whose encoder would lose its "
-            f"prompts or adapters in this one. Give its --architecture, with {flags}."
-        )
+    return [name for name in names if getattr(trained, name) != getattr(new, name)]
 
 
-def is_shared_encoder(name: str) -> bool:
-    """Whether a tensor belongs to the backbone proper, and not to the prompts or adapters in it."""
-    others = (".adapters_", ".all_prompt_embeddings.", ".attn_mask", ".relative_position_index")
-    return name.startswith("backbone.") and not any(part in name for part in others)
+def _heads_in_new_units(tensors: Mapping[str, Tensor], trained: NetworkSpec, new: NetworkSpec) -> dict[str, Tensor]:
+    """Return the last layers of the depth heads, scaled so that they predict what they did.
+
+    That is for units that are a step apart. A larger change means that the labels are now in another unit.
+    """
+    trained_units = {task.name: task.unit for task in trained.tasks}
+    scaled: dict[str, Tensor] = {}
+    for task in new.tasks:
+        ratio = trained_units.get(task.name, task.unit) / task.unit
+        if _MIN_UNIT_RATIO < ratio < _MAX_UNIT_RATIO:
+            last_layer = f"heads.{task.name}.last_conv."
+            scaled |= {name: tensor * ratio for name, tensor in tensors.items() if name.startswith(last_layer)}
+    return scaled

@@ -23,13 +23,14 @@ from ssl_models.dense.data.dense_images import DenseImages, Sample
 from ssl_models.dense.data.derived_labels import laplacian_edges
 from ssl_models.dense.data.reader import Crop, CropSpan, DenseReader
 from ssl_models.dense.data.views import DenseViews
-from ssl_models.dense.scores.metrics import MAIN, delta_m, task_scores, task_sums
+from ssl_models.dense.scores.metrics import MAIN_METRIC, delta_m, task_scores, task_sums
 from ssl_models.dense.tasks import BENCHMARKS
-from ssl_models.methods.multitask.build import learning_rates, network_spec
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
 from ssl_models.methods.multitask.importing import READERS
 from ssl_models.methods.multitask.loss import count_pixels, task_loss
 from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.network_settings import network_spec
+from ssl_models.methods.multitask.schedules import learning_rates
 from ssl_models.training.plan import Plan
 from ssl_models.weights.importing import recognise
 
@@ -177,7 +178,7 @@ def test_metrics(dataset, name):
 def test_delta_m():
     case, tasks = GOLDEN["delta_m"], BENCHMARKS["nyud"].tasks
     both = (
-        {f"{name}_{MAIN[tasks[name].kind]}": x for name, x in case[side].items()}
+        {f"{name}_{MAIN_METRIC[tasks[name].kind]}": x for name, x in case[side].items()}
         for side in ("multi_task", "single_task")
     )
     assert delta_m(*both) == pytest.approx(case["percent"], abs=case["atol"])

@@ -5,8 +5,9 @@ import pytest
 from ssl_models import UserError
 from ssl_models.core.settings.command_line import parse_config
 from ssl_models.dense.tasks import BENCHMARKS, parse_tasks
-from ssl_models.methods.multitask.build import learning_rates, network_spec
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
+from ssl_models.methods.multitask.network_settings import network_spec
+from ssl_models.methods.multitask.schedules import learning_rates
 from ssl_models.training.plan import Plan
 
 THEIRS = """

@@ -1,5 +1,10 @@
-"""From a pyramid to one map of (T * B, H / 4, W / 4, C), one task after another, and on to each task's output."""
+"""The decoders, which turn an encoder's pyramid into one map of (T * B, H / 4, W / 4, C), one task after another.
 
+All are called with the pyramid's channels-last maps, the height and width of their result, the tasks' names, and the
+`turns` of `TaskBatchNorm`.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,186 +12,156 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssl_models.core.distributed import process_count
 from ssl_models.methods.multitask.network.attention import WindowAttention
-from ssl_models.methods.multitask.network.swin import Block, Prompts, Stage, reset_linear_layers, task_vectors
+from ssl_models.methods.multitask.network.batch_norm import TaskBatchNorm
+from ssl_models.methods.multitask.network.conditioning import Prompts, task_vectors
+from ssl_models.methods.multitask.network.heads import DECODER_STRIDE
+from ssl_models.methods.multitask.network.swin import Block, Stage, reset_linear_layers
 from ssl_models.methods.multitask.spec import STRIDE, NetworkSpec
-from ssl_models.nn.batch_norm import normalize_globally
-
-_MOMENTUM, _EPS = 0.1, 1e-5
-
-
-def _add_statistics(module: nn.Module, width: int) -> nn.Module:
-    module.register_buffer("running_mean", torch.zeros(width))
-    module.register_buffer("running_var", torch.ones(width))
-    return module
-
-
-class TaskBatchNorm(nn.Module):
-    """BatchNorm over all processes, as if each task's maps had passed through it alone.
-
-    In training, each task is normalised by its own statistics. Each of the tasks `apart` also has its own running
-    average. Without those, all update one in the order of `turns`, as the authors' do, though it then fits no task.
-    """
-
-    def __init__(self, width: int, apart: Sequence[str] = ()) -> None:
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
-        self.tasks = nn.ModuleDict({task: _add_statistics(nn.Module(), width) for task in apart})
-        if not apart:
-            _add_statistics(self, width)
-
-    def forward(self, x: Tensor, tasks: Sequence[str], turns: Tensor | None) -> Tensor:
-        """x: (T * B, H, W, C). turns: (T,), each task's place in the order."""
-        groups, owners = len(tasks), [self.tasks[task] for task in tasks] if self.tasks else [self]
-        means, variances = ([owner.get_buffer(name) for owner in owners] for name in ("running_mean", "running_var"))
-        if not self.training:
-            scale = self.weight * (torch.stack(variances) + _EPS).rsqrt()
-            shift, rows = self.bias - torch.stack(means) * scale, x.reshape(len(owners), -1, x.shape[-1])
-            return torch.addcmul(shift[:, None], rows, scale[:, None]).to(x.dtype).view(x.shape)
-        columns = x.reshape(groups, -1, x.shape[-1]).transpose(0, 1).flatten(1)  # (B * H * W, groups * C)
-        y, *statistics = normalize_globally(
-            columns, self.weight.repeat(groups), self.bias.repeat(groups), _EPS, process_count()
-        )
-        with torch.no_grad():
-            turns = torch.arange(groups, device=x.device) if turns is None else turns
-            shares = _MOMENTUM * (1 - _MOMENTUM) ** (groups - 1 - turns[:, None]).to(means[0].dtype)
-            for running, values in zip((means, variances), (x.view(groups, -1) for x in statistics), strict=True):
-                if self.tasks:
-                    for average, own in zip(running, values, strict=True):
-                        average.mul_(1 - _MOMENTUM).add_(_MOMENTUM * own)
-                else:
-                    running[0].mul_((1 - _MOMENTUM) ** groups).add_((shares * values).sum(0))
-        return y.unflatten(1, (groups, -1)).transpose(0, 1).reshape(x.shape)
 
 
 class Fusion(nn.Module):
+    """Projects each level to `width` channels, enlarges them, and mixes them by a 1x1 convolution and BatchNorm.
+
+    Args:
+        widths: The channels of each level of the pyramid.
+        width: The channels of the result.
+        tasks_apart: The tasks that have running statistics of their own.
+    """
+
     def __init__(self, widths: Sequence[int], width: int, tasks_apart: Sequence[str] = ()) -> None:
         super().__init__()
-        self.linears = nn.ModuleList(nn.Linear(inputs, width) for inputs in widths)
+        self.linears = nn.ModuleList(nn.Linear(level_width, width) for level_width in widths)
         self.linear_fuse = nn.ModuleList([nn.Conv2d(len(widths) * width, width, 1), TaskBatchNorm(width, tasks_apart)])
 
     def forward(
         self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None
     ) -> Tensor:
-        """Everything before the norm is linear. So each level meets one matrix, at its own size, and they are added."""
+        """Return the fused (N, *size, width) map.
+
+        Everything before the norm is linear. So each level meets one matrix, at its own size, and they are added.
+        """
         mix, norm = self.linear_fuse
-        parts = mix.get_parameter("weight").flatten(1).chunk(len(maps), 1)
+        mix_weights = mix.get_parameter("weight").flatten(1).chunk(len(maps), 1)
         levels: list[Tensor] = []
-        for x, linear, part in zip(maps, self.linears, parts, strict=True):
-            with torch.autocast(x.device.type, enabled=False):
-                weight, bias = part @ linear.get_parameter("weight"), part @ linear.get_parameter("bias")
-                bias = bias if levels else bias + mix.get_parameter("bias")
-            levels.append(resized(F.linear(x, weight, bias), size))
-        return F.leaky_relu(norm(sum(levels[1:], levels[0]), tasks, turns))
+        for level, linear, mix_weight in zip(maps, self.linears, mix_weights, strict=True):
+            with torch.autocast(level.device.type, enabled=False):
+                weight = mix_weight @ linear.get_parameter("weight")
+                bias = mix_weight @ linear.get_parameter("bias")
+                if not levels:  # The convolution's own bias counts once.
+                    bias = bias + mix.get_parameter("bias")
+            levels.append(resized(F.linear(level, weight, bias), size))
+        mixed = sum(levels[1:], levels[0])
+        return F.leaky_relu(norm(mixed, tasks, turns))
 
 
-def resized(x: Tensor, size: tuple[int, int]) -> Tensor:
-    """(N, h, w, C) -> (N, H, W, C)."""
-    return (
-        x if x.shape[1:3] == size else F.interpolate(x.permute(0, 3, 1, 2), size, mode="bilinear").permute(0, 2, 3, 1)
-    )
+class _ConditionalDecoder(nn.Module):
+    """A decoder that all tasks share, and that begins with `Fusion`."""
 
-
-class _AfterFusion(nn.Module):
     def __init__(self, widths: Sequence[int], spec: NetworkSpec) -> None:
         super().__init__()
-        apart = [task.name for task in spec.tasks if spec.task_statistics]
-        self.transform, self.is_shared = Fusion(widths, spec.decoder_width, apart), spec.has_plain_encoder
+        tasks_apart = [task.name for task in spec.tasks] if spec.task_statistics else []
+        self.transform = Fusion(widths, spec.decoder_width, tasks_apart)
+        self.has_plain_encoder = spec.has_plain_encoder
 
     def fuse(self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None) -> Tensor:
-        if self.is_shared and len(tasks) > 1:
-            maps = [x.repeat(len(tasks), 1, 1, 1) for x in maps]
+        """Return the fused (T * B, *size, C) map. A plain encoder's maps are first copied for each task."""
+        if self.has_plain_encoder and len(tasks) > 1:
+            maps = [level.repeat(len(tasks), 1, 1, 1) for level in maps]
         return self.transform(maps, size, tasks, turns)
 
 
-class PromptDecoder(_AfterFusion):
-    """PGT's: Swin blocks with prompts of their own."""
+class PromptDecoder(_ConditionalDecoder):
+    """PGT's decoder: fusion, and then Swin blocks with prompts of their own."""
 
     def __init__(self, widths: Sequence[int], spec: NetworkSpec) -> None:
         super().__init__(widths, spec)
-        width, depths, blocks = spec.decoder_width, spec.decoder_depths, sum(spec.decoder_depths)
-        drop_paths = (spec.decoder_drop_path * (1 - index / max(blocks - 1, 1)) for index in range(blocks))
-        shape, dropouts = (
-            (spec.decoder_window, min(spec.image_size) // 4),
-            (spec.decoder_dropout, spec.decoder_attention_dropout),
-        )
+        width = spec.decoder_width
+        depths = spec.decoder_depths
+        block_count = sum(depths)
+        drop_paths = (spec.decoder_drop_path * (1 - index / max(block_count - 1, 1)) for index in range(block_count))
+
         self.layers = nn.ModuleList()
         for depth, heads in zip(depths, spec.decoder_heads, strict=True):
-            attentions = (WindowAttention(width, heads, *shape, index % 2 == 1, *dropouts) for index in range(depth))
-            self.layers.append(
-                Stage([Block(x, next(drop_paths), spec.decoder_mlp_ratio, spec.decoder_dropout) for x in attentions])
-            )
-        names = [task.name for task in spec.tasks]
-        self.all_prompt_embeddings = Prompts(names, spec.decoder_prompts, depths, [width] * len(depths))
+            blocks = []
+            for index in range(depth):
+                attention = WindowAttention(
+                    width,
+                    heads,
+                    spec.decoder_window,
+                    side=min(spec.image_size) // DECODER_STRIDE,
+                    shifted=index % 2 == 1,
+                    dropout=spec.decoder_dropout,
+                    attention_dropout=spec.decoder_attention_dropout,
+                )
+                blocks.append(Block(attention, next(drop_paths), spec.decoder_mlp_ratio, spec.decoder_dropout))
+            self.layers.append(Stage(blocks))
+        task_names = [task.name for task in spec.tasks]
+        self.all_prompt_embeddings = Prompts(task_names, spec.decoder_prompts, depths, [width] * len(depths))
         reset_linear_layers(self)
 
     def forward(
         self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None
     ) -> Tensor:
-        x = self.fuse(maps, size, tasks, turns)
+        """Return the (T * B, *size, C) features of all `tasks`."""
+        features = self.fuse(maps, size, tasks, turns)
         for stage, layer in enumerate(self.layers):
-            x = layer(x, self.all_prompt_embeddings(stage, tasks), tasks)
-        return x
+            features = layer(features, self.all_prompt_embeddings(stage, tasks), tasks)
+        return features
 
 
-class GateDecoder(_AfterFusion):
-    """TIT's: one step of a convolutional GRU, whose input is a learned map of the task."""
+class GateDecoder(_ConditionalDecoder):
+    """TIT's decoder: fusion, and then one step of a convolutional GRU whose input is a learned map of the task."""
 
     def __init__(self, widths: Sequence[int], spec: NetworkSpec) -> None:
         super().__init__(widths, spec)
-        self.grid = spec.task_map_channels, spec.image_size[0] // STRIDE, spec.image_size[1] // STRIDE
-        names, length, cells = [task.name for task in spec.tasks], spec.task_vector_size, torch.Size(self.grid).numel()
-        self.all_task_inds = nn.ParameterDict([(name, task_vectors([length], length)) for name in names])
-        self.task_emb_gens = nn.ModuleDict({name: nn.ModuleDict({"mlp": nn.Linear(length, cells)}) for name in names})
-        self.reset_gate, self.update_gate, self.out_gate = (
-            nn.Conv2d(spec.task_map_channels + spec.decoder_width, spec.decoder_width, 3, padding=1) for _ in range(3)
+        height, width = spec.image_size
+        self.grid = (spec.task_map_channels, height // STRIDE, width // STRIDE)
+        """The shape of a task's map before it is enlarged."""
+        task_names = [task.name for task in spec.tasks]
+        length = spec.task_vector_size
+        # A list of pairs keeps the tasks' order, where `ParameterDict` would sort a dictionary.
+        self.all_task_inds = nn.ParameterDict([(name, task_vectors([length], length)) for name in task_names])
+        self.task_emb_gens = nn.ModuleDict(
+            {name: nn.ModuleDict({"mlp": nn.Linear(length, math.prod(self.grid))}) for name in task_names}
         )
+        gate_inputs = spec.task_map_channels + spec.decoder_width
+        self.reset_gate = nn.Conv2d(gate_inputs, spec.decoder_width, 3, padding=1)
+        self.update_gate = nn.Conv2d(gate_inputs, spec.decoder_width, 3, padding=1)
+        self.out_gate = nn.Conv2d(gate_inputs, spec.decoder_width, 3, padding=1)
 
     def forward(
         self, maps: Sequence[Tensor], size: tuple[int, int], tasks: Sequence[str], turns: Tensor | None
     ) -> Tensor:
-        x = self.fuse(maps, size, tasks, turns).permute(0, 3, 1, 2)
+        """Return the (T * B, *size, C) features of all `tasks`."""
+        state = self.fuse(maps, size, tasks, turns).permute(0, 3, 1, 2)
+        task_maps = self._task_maps(tasks, size)
+        update, reset = _apply_gates([self.update_gate, self.reset_gate], task_maps, state).sigmoid().chunk(2, 1)
+        candidate = _apply_gates([self.out_gate], task_maps, reset * state).tanh()
+        return (state + update * (candidate - state)).permute(0, 2, 3, 1)
+
+    def _task_maps(self, tasks: Sequence[str], size: tuple[int, int]) -> Tensor:
+        """Return the (T, channels, *size) maps that the tasks' learned vectors give."""
         generators: Any = self.task_emb_gens
         grids = torch.stack([generators[task]["mlp"](self.all_task_inds[task]) for task in tasks]).view(-1, *self.grid)
-        task_maps = resized(grids.permute(0, 2, 3, 1), size).permute(0, 3, 1, 2)
-        update, reset = _gates([self.update_gate, self.reset_gate], task_maps, x).sigmoid().chunk(2, 1)
-        candidate = _gates([self.out_gate], task_maps, reset * x).tanh()
-        return (x + update * (candidate - x)).permute(0, 2, 3, 1)
+        return resized(grids.permute(0, 2, 3, 1), size).permute(0, 3, 1, 2)
 
 
-def _gates(convolutions: Sequence[nn.Conv2d], task_maps: Tensor, x: Tensor) -> Tensor:
-    """The convolutions of [task's map, x], side by side. The task's part is the same for all its images."""
-    weight, bias = (torch.cat([getattr(layer, name) for layer in convolutions]) for name in ("weight", "bias"))
-    for_task, for_image = weight.split([task_maps.shape[1], x.shape[1]], 1)
-    own = F.conv2d(x, for_image, padding=1).unflatten(0, (len(task_maps), -1))
-    return (own + F.conv2d(task_maps, for_task, bias, padding=1)[:, None]).flatten(0, 1)
+def resized(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize channels-last (N, h, w, C) maps bilinearly to a height and width."""
+    if maps.shape[1:3] == size:
+        return maps
+    return F.interpolate(maps.permute(0, 3, 1, 2), size, mode="bilinear").permute(0, 2, 3, 1)
 
 
-class TransposeHead(nn.Module):
-    def __init__(self, width: int, outputs: int) -> None:
-        super().__init__()
-        self.upsample1 = nn.ConvTranspose2d(width, width // 2, 2, 2)
-        self.upsample2 = nn.ConvTranspose2d(width // 2, width // 4, 2, 2)
-        self.last_conv = nn.Conv2d(width // 4, outputs, 1)
+def _apply_gates(gates: Sequence[Any], task_maps: Tensor, state: Tensor) -> Tensor:
+    """Return the convolutions `gates` of the concatenated [task's map, state], side by side along the channels.
 
-    def forward(self, x: Tensor) -> Tensor:
-        """The three layers are linear and their windows do not overlap, so one matrix gives a cell's 4x4 pixels."""
-        first, second, last = self.upsample1, self.upsample2, self.last_conv
-        assert first.bias is not None and second.bias is not None and last.bias is not None
-        with torch.autocast(x.device.type, enabled=False):
-            tail = torch.einsum("mnyx,kn->myxk", second.weight, last.weight.flatten(1))
-            weight = torch.einsum("cmij,myxk->iyjxkc", first.weight, tail)
-            bias = torch.einsum("m,myxk->yxk", first.bias, tail) + last.weight.flatten(1) @ second.bias + last.bias
-        count, height, width, _ = x.shape
-        cells = F.linear(x, weight.flatten(0, 4), bias.repeat(2, 2, 1).flatten()).view(count, height, width, 4, 4, -1)
-        return cells.transpose(2, 3).reshape(count, 4 * height, 4 * width, -1).permute(0, 3, 1, 2)
-
-
-class BaseHead(nn.Module):
-    def __init__(self, width: int, outputs: int) -> None:
-        super().__init__()
-        self.last_conv = nn.Conv2d(width, outputs, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.interpolate(self.last_conv(x.permute(0, 3, 1, 2)), scale_factor=4, mode="bilinear")
+    The task's part of a convolution is the same for all its images, so it is computed once.
+    """
+    weight = torch.cat([gate.weight for gate in gates])
+    bias = torch.cat([gate.bias for gate in gates])
+    task_weight, state_weight = weight.split([task_maps.shape[1], state.shape[1]], 1)
+    from_state = F.conv2d(state, state_weight, padding=1).unflatten(0, (len(task_maps), -1))  # (T, B, C, H, W)
+    from_task = F.conv2d(task_maps, task_weight, bias, padding=1)[:, None]
+    return (from_state + from_task).flatten(0, 1)

@@ -1,143 +1,155 @@
 """Swin's blocks and encoder, told their tasks by prompts or adapters. The tensors have timm's names."""
 
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.layers import DropPath, Mlp
 from timm.models.swin_transformer import PatchMerging
 from torch import Tensor, nn
 
 from ssl_models.backbones.swins import SwinForm
-from ssl_models.core.errors import UserError
 from ssl_models.methods.multitask.network.attention import WindowAttention
+from ssl_models.methods.multitask.network.conditioning import Prompts, make_adapter
 from ssl_models.methods.multitask.spec import NetworkSpec
 
 WINDOW = 7
+STAGE_STRIDES = (4, 8, 16, 32)
+"""The side of a cell of each stage's map, in pixels."""
+
+_Branch = Callable[[Tensor, Tensor | None], Tensor]
+"""A block's attention or MLP, as a function of the maps and any prompts."""
 
 
-class TaskLinear(nn.ModuleDict):
-    """A linear layer for each task, as one batched product."""
+class SwinEncoder(nn.Module):
+    """A Swin Transformer (Liu et al. 2021) with the spec's prompts or adapters. `widths` are its stages' channels."""
 
-    def __init__(self, tasks: Sequence[str], inputs: int, outputs: int) -> None:
-        super().__init__({task: nn.Linear(inputs, outputs) for task in tasks})
-
-    def forward(self, x: Tensor, tasks: Sequence[str]) -> Tensor:
-        weight, bias = (torch.stack([getattr(self[task], name) for task in tasks]) for name in ("weight", "bias"))
-        y = torch.baddbmm(bias[:, None], x.reshape(len(tasks), -1, x.shape[-1]), weight.mT)
-        return y.view(*x.shape[:-1], -1)
-
-
-class PlainAdapter(nn.Module):
-    def __init__(self, tasks: Sequence[str], width: int, hidden: int) -> None:
+    def __init__(self, form: SwinForm, spec: NetworkSpec, channels: int = 3) -> None:
         super().__init__()
-        self.down, self.up = TaskLinear(tasks, width, hidden), TaskLinear(tasks, hidden, width)
+        self.widths = [form.width * 2**stage for stage in range(len(STAGE_STRIDES))]
+        self.is_plain = spec.has_plain_encoder
+        block_count = sum(form.depths)
+        drop_paths = (spec.drop_path * index / (block_count - 1) for index in range(block_count))
 
-    def forward(self, x: Tensor, tasks: Sequence[str]) -> Tensor:
-        return x + self.up(F.gelu(self.down(x, tasks)), tasks)
+        self.patch_embed = _Stem(channels, form.width)
+        self.layers = nn.ModuleList()
+        for stage, (width, depth, heads) in enumerate(zip(self.widths, form.depths, form.heads, strict=True)):
+            side = min(spec.image_size) // STAGE_STRIDES[stage]
+            blocks = []
+            for index in range(depth):
+                attention = WindowAttention(
+                    width, heads, WINDOW, side, shifted=index % 2 == 1, dropout=0, attention_dropout=0
+                )
+                blocks.append(Block(attention, next(drop_paths), new_adapter=partial(make_adapter, spec, width)))
+            downsample = PatchMerging(width // 2) if stage > 0 else None
+            self.layers.append(Stage(blocks, downsample))
+        task_names = [task.name for task in spec.tasks]
+        self.all_prompt_embeddings = Prompts(task_names, spec.prompts, form.depths, self.widths)
+        reset_linear_layers(self)
 
+    def group_matcher(self, coarse: bool) -> dict[str, Any]:
+        """Return its layers for --layer-decay, in timm's form."""
+        blocks = [(r"^layers\.(\d+)\.downsample", (0,)), (r"^layers\.(\d+)\.blocks\.(\d+)", None)]
+        return {"stem": "^patch_embed|^all_prompt_embeddings", "blocks": blocks}
 
-class MixAdapter(nn.Module):
-    """Both projections are factored, and only one small factor belongs to the task."""
-
-    def __init__(self, tasks: Sequence[str], width: int, hidden: int, rank: int) -> None:
-        super().__init__()
-        self.down_shared, self.down_task = nn.Linear(width, rank), TaskLinear(tasks, rank, hidden)
-        self.up_1, self.up_2 = nn.Linear(hidden, rank), nn.Linear(rank, width)
-
-    def forward(self, x: Tensor, tasks: Sequence[str]) -> Tensor:
-        return x + self.up_2(self.up_1(F.gelu(self.down_task(self.down_shared(x), tasks))))
+    def forward(self, images: Tensor, tasks: Sequence[str]) -> list[Tensor]:
+        """Return each stage's (T * B, h, w, D) maps for (B, C, H, W) images. A plain encoder gives (B, h, w, D)."""
+        maps = self.patch_embed(images)
+        pyramid = []
+        for stage, layer in enumerate(self.layers):
+            # The tasks part ways in the very first block.
+            copies = len(tasks) if stage == 0 and not self.is_plain else 1
+            maps = layer(maps, self.all_prompt_embeddings(stage, tasks), tasks, copies)
+            pyramid.append(maps)
+        return pyramid
 
 
 class Block(nn.Module):
+    """Attention and an MLP, as two residual branches that each end in any adapter and in stochastic depth.
+
+    Args:
+        attention: The block's attention, which also gives its width.
+        drop_path: The probability that a sample skips a branch.
+        mlp_ratio: The MLP is this many times wider than the block.
+        dropout: The dropout in the MLP.
+        new_adapter: Builds one branch's adapter, or returns None.
+    """
+
     def __init__(
         self,
         attention: WindowAttention,
         drop_path: float,
         mlp_ratio: float = 4.0,
         dropout: float = 0.0,
-        adapter: Callable[[], nn.Module | None] = lambda: None,
+        new_adapter: Callable[[], nn.Module | None] = lambda: None,
     ) -> None:
         super().__init__()
         width = attention.proj.out_features
-        self.norm1, self.attn = nn.LayerNorm(width), attention
-        self.norm2, self.mlp = nn.LayerNorm(width), Mlp(width, int(width * mlp_ratio), drop=dropout)
-        self.adapters_att, self.adapters_mlp = adapter(), adapter()
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = attention
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = Mlp(width, int(width * mlp_ratio), drop=dropout)
+        self.adapters_att = new_adapter()
+        self.adapters_mlp = new_adapter()
         self.drop_path = DropPath(drop_path)
 
-    def forward(self, x: Tensor, prompts: Tensor | None, tasks: Sequence[str], copies: int = 1) -> Tensor:
-        """Maps that the tasks still share may come once. They are copied for each task after the attention."""
-        if copies > 1 and prompts is not None:
-            x, copies = x.repeat(copies, 1, 1, 1), 1
-        if copies > 1:
-            x, y = (part.repeat(copies, 1, 1, 1) for part in (x, self._attend(x, None)))
-            x = x + self.drop_path(y if self.adapters_att is None else self.adapters_att(y, tasks))
-        else:
-            x = self._add_branch(x, self._attend, prompts, self.adapters_att, tasks)
-        return self._add_branch(x, lambda rows, _: self.mlp(self.norm2(rows)), None, self.adapters_mlp, tasks)
+    def forward(self, maps: Tensor, prompts: Tensor | None, tasks: Sequence[str], copies: int = 1) -> Tensor:
+        """Transform (N, H, W, D) maps, with any (T, P, D) prompts.
 
-    def _attend(self, x: Tensor, prompts: Tensor | None) -> Tensor:
-        return self.attn(self.norm1(x), prompts)
+        Maps that all tasks still share may come once, with the number of `copies` to make of them.
+        """
+        if copies > 1 and prompts is None:
+            # Without prompts the attention is the same for all tasks, so it is computed once and then copied.
+            attended = self._attention_branch(maps, None)
+            maps = maps.repeat(copies, 1, 1, 1)
+            attended = attended.repeat(copies, 1, 1, 1)
+            maps = maps + self.drop_path(_adapt(self.adapters_att, attended, tasks))
+        else:
+            if copies > 1:
+                maps = maps.repeat(copies, 1, 1, 1)
+            maps = self._add_branch(maps, self._attention_branch, prompts, self.adapters_att, tasks)
+        return self._add_branch(maps, self._mlp_branch, None, self.adapters_mlp, tasks)
+
+    def _attention_branch(self, maps: Tensor, prompts: Tensor | None) -> Tensor:
+        return self.attn(self.norm1(maps), prompts)
+
+    def _mlp_branch(self, maps: Tensor, _prompts: Tensor | None) -> Tensor:
+        return self.mlp(self.norm2(maps))
 
     def _add_branch(
-        self,
-        x: Tensor,
-        branch: Callable[[Tensor, Tensor | None], Tensor],
-        prompts: Tensor | None,
-        adapter: nn.Module | None,
-        tasks: Sequence[str],
+        self, maps: Tensor, branch: _Branch, prompts: Tensor | None, adapter: nn.Module | None, tasks: Sequence[str]
     ) -> Tensor:
-        """An eager CPU does not compute the maps that stochastic depth drops. A GPU would wait to learn which."""
-        if not (self.training and self.drop_path.drop_prob and x.is_cpu and not torch.compiler.is_compiling()):
-            y = branch(x, prompts)
-            return x + self.drop_path(y if adapter is None else adapter(y, tasks))
-        scale = self.drop_path(x.new_ones(len(x), 1, 1, 1))
-        kept = scale.flatten().nonzero()[:, 0] if scale.any() else torch.tensor([0])  # DDP needs every gradient.
-        if len(kept) == len(x):
-            y = branch(x, prompts)
-        else:
-            own = None if prompts is None else prompts.index_select(0, kept * len(prompts) // len(x))
-            y = branch(x.index_select(0, kept), own)
-            y = y.new_zeros(x.shape).index_copy_(0, kept, y)
-        return torch.addcmul(x, y if adapter is None else adapter(y, tasks), scale)
+        """Add a branch's adapted output to the maps, with stochastic depth."""
+        # An eager CPU does not compute the maps that stochastic depth drops. A GPU would wait to learn which.
+        skips_dropped = self.training and self.drop_path.drop_prob and maps.is_cpu and not torch.compiler.is_compiling()
+        if not skips_dropped:
+            return maps + self.drop_path(_adapt(adapter, branch(maps, prompts), tasks))
+        scale = self.drop_path(maps.new_ones(len(maps), 1, 1, 1))
+        residual = _branch_of_survivors(branch, maps, prompts, scale)
+        return torch.addcmul(maps, _adapt(adapter, residual, tasks), scale)
 
 
 class Stage(nn.Module):
+    """Blocks of one width, after any halving of the maps' sides."""
+
     def __init__(self, blocks: Sequence[Block], downsample: nn.Module | None = None) -> None:
         super().__init__()
-        self.downsample, self.blocks = downsample or nn.Identity(), nn.ModuleList(blocks)
+        self.downsample = downsample or nn.Identity()
+        self.blocks = nn.ModuleList(blocks)
 
-    def forward(self, x: Tensor, prompts: Tensor | None, tasks: Sequence[str], copies: int = 1) -> Tensor:
-        """prompts: (blocks, T, P, D)."""
-        x = self.downsample(x)
-        for block, own in zip(self.blocks, [None] * len(self.blocks) if prompts is None else prompts, strict=True):
-            x, copies = block(x, own, tasks, copies), 1
-        return x
-
-
-class Prompts(nn.ModuleDict):
-    """For each task and stage, a tensor of (blocks, P, D). Empty where P is 0."""
-
-    def __init__(self, tasks: Sequence[str], count: int, depths: Sequence[int], widths: Sequence[int]) -> None:
-        super().__init__()
-        for task in tasks if count else ():
-            shapes = [(depth, count, width) for depth, width in zip(depths, widths, strict=True)]
-            self[task] = nn.ParameterList([task_vectors(shape, widths[0]) for shape in shapes])
-
-    def forward(self, stage: int, tasks: Sequence[str]) -> Tensor | None:
-        own: list[Any] = [self[task] for task in tasks] if len(self) else []
-        return torch.stack([stages[stage] for stages in own], 1) if own else None
-
-
-def task_vectors(shape: Sequence[int], width: int) -> nn.Parameter:
-    """Xavier's range for a 4x4 RGB patch and `width` outputs."""
-    bound = math.sqrt(6 / (48 + width))
-    return nn.Parameter(torch.empty(*shape).uniform_(-bound, bound))
+    def forward(self, maps: Tensor, prompts: Tensor | None, tasks: Sequence[str], copies: int = 1) -> Tensor:
+        """Transform (N, H, W, D) maps, with any (blocks, T, P, D) prompts. The first block makes the `copies`."""
+        maps = self.downsample(maps)
+        prompts_by_block = [None] * len(self.blocks) if prompts is None else prompts
+        for block, block_prompts in zip(self.blocks, prompts_by_block, strict=True):
+            maps = block(maps, block_prompts, tasks, copies)
+            copies = 1
+        return maps
 
 
 def reset_linear_layers(module: nn.Module) -> None:
+    """Initialise every linear layer in a module as Swin does: small normal weights, and biases of zero."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear):
             nn.init.trunc_normal_(layer.weight, std=0.02)
@@ -146,48 +158,29 @@ def reset_linear_layers(module: nn.Module) -> None:
 
 
 class _Stem(nn.Module):
+    """Embeds the 4x4 patches of (B, C, H, W) images as channels-last maps."""
+
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.proj, self.norm = nn.Conv2d(channels, width, 4, 4), nn.LayerNorm(width)
+        self.proj = nn.Conv2d(channels, width, kernel_size=4, stride=4)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.norm(self.proj(images).permute(0, 2, 3, 1))
 
 
-class SwinEncoder(nn.Module):
-    def __init__(self, form: SwinForm, spec: NetworkSpec, channels: int = 3) -> None:
-        super().__init__()
-        names = [task.name for task in spec.tasks]
-        self.widths, self.is_plain = [form.width << stage for stage in range(4)], spec.has_plain_encoder
-        drop_paths = (spec.drop_path * index / (sum(form.depths) - 1) for index in range(sum(form.depths)))
-        self.patch_embed, self.layers = _Stem(channels, form.width), nn.ModuleList()
-        for stage, (width, depth, heads) in enumerate(zip(self.widths, form.depths, form.heads, strict=True)):
-            side, adapter = min(spec.image_size) // (4 << stage), _adapter_maker(spec, names, width)
-            attentions = (WindowAttention(width, heads, WINDOW, side, index % 2 == 1, 0, 0) for index in range(depth))
-            blocks = [Block(attention, next(drop_paths), adapter=adapter) for attention in attentions]
-            self.layers.append(Stage(blocks, PatchMerging(width // 2) if stage else None))
-        self.all_prompt_embeddings = Prompts(names, spec.prompts, form.depths, self.widths)
-        reset_linear_layers(self)
-
-    def group_matcher(self, coarse: bool) -> dict[str, Any]:
-        """Its layers for --layer-decay, in timm's form."""
-        blocks = [(r"^layers\.(\d+)\.downsample", (0,)), (r"^layers\.(\d+)\.blocks\.(\d+)", None)]
-        return {"stem": "^patch_embed|^all_prompt_embeddings", "blocks": blocks}
-
-    def forward(self, images: Tensor, tasks: Sequence[str]) -> list[Tensor]:
-        """Each stage's (T * B, h, w, D), one task after another. A plain encoder gives (B, h, w, D)."""
-        x, maps = self.patch_embed(images), []
-        for stage, layer in enumerate(self.layers):
-            x = layer(x, self.all_prompt_embeddings(stage, tasks), tasks, 1 if stage or self.is_plain else len(tasks))
-            maps.append(x)
-        return maps
+def _adapt(adapter: nn.Module | None, features: Tensor, tasks: Sequence[str]) -> Tensor:
+    return features if adapter is None else adapter(features, tasks)
 
 
-def _adapter_maker(spec: NetworkSpec, tasks: Sequence[str], width: int) -> Callable[[], nn.Module | None]:
-    hidden = width // spec.down_ratio
-    rank = hidden // spec.reduction_ratio
-    if not {"none": width, "plain": hidden, "mix": rank}[spec.adapter]:
-        raise UserError(f"--down-ratio and --reduction-ratio leave nothing of this backbone's {width} channels.")
-    if spec.adapter == "mix":
-        return lambda: MixAdapter(tasks, width, hidden, rank)
-    return lambda: PlainAdapter(tasks, width, hidden) if spec.adapter == "plain" else None
+def _branch_of_survivors(branch: _Branch, maps: Tensor, prompts: Tensor | None, scale: Tensor) -> Tensor:
+    """Return the branch's output for the maps whose (N, 1, 1, 1) `scale` is not 0, and zeros for the others."""
+    # At least one map passes, as DDP needs a gradient for every parameter.
+    survivors = scale.flatten().nonzero()[:, 0] if scale.any() else torch.tensor([0])
+    if len(survivors) == len(maps):
+        return branch(maps, prompts)
+    if prompts is not None:
+        task_of_survivor = survivors * len(prompts) // len(maps)
+        prompts = prompts.index_select(0, task_of_survivor)
+    outputs = branch(maps.index_select(0, survivors), prompts)
+    return outputs.new_zeros(maps.shape).index_copy_(0, survivors, outputs)

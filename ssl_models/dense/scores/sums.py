@@ -1,0 +1,113 @@
+"""Scores pooled over all images and processes, with their standard errors by the jackknife."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssl_models.core.distributed import all_sum
+from ssl_models.core.errors import UserError
+from ssl_models.data.loading.loader import Loading
+from ssl_models.dense.scores.metrics import CONSTANT_MIOU, task_scores, task_sums
+from ssl_models.dense.scores.predicted import Predicted
+from ssl_models.dense.tasks import Task
+from ssl_models.training.monitor import Record
+
+_MIN_PAIRS = 8
+"""The paired test finds no change at all among four pairs, and only a very even one among a few more."""
+
+
+class Sums:
+    """Adds up each task's `task_sums`. All processes call `add` with their own images, and then `finish`.
+
+    The sums are kept apart for `groups` of the images, whose differences give each score's standard error.
+    """
+
+    def __init__(self, tasks: Sequence[Task], device: torch.device, groups: int = 1) -> None:
+        self._image_count = 0
+        self._device = device
+        self._groups = groups
+        self._by_group = {task: torch.stack([_zero_sums(task, device)] * groups) for task in tasks}
+        self.by_task: dict[Task, Tensor] = {}
+        """After `finish`: each task's sums over all images."""
+        self.records: dict[str, Record] = {}
+        """After `finish`: each score as a mean over the groups, where there are enough of them."""
+
+    def add(self, batch: Predicted) -> None:
+        """Add each image of a batch to its group, without reading anything from the device."""
+        self._image_count += len(batch.indices)
+        for task, sums in self._by_group.items():
+            for index, output, label in batch.each_image(task):
+                sums[index % self._groups] += task_sums(task, output, label)
+
+    def finish(self, loading: Loading, offered: int) -> dict[str, float]:
+        """Pool the processes' sums, and report the unreadable ones among the `offered` number of images.
+
+        Returns:
+            TASK_METRIC for each task that had a label, any TASK_METRIC_error, and the number of "images".
+        """
+        loading.broken.report(offered)
+        by_group = {task: all_sum(sums).cpu() for task, sums in self._by_group.items()}
+        self.by_task = {task: sums.sum(0) for task, sums in by_group.items()}
+        image_count = int(all_sum(torch.tensor(self._image_count, device=self._device)))
+        if not image_count:
+            raise UserError(f"None of the {offered} images to evaluate on can be read.")
+
+        scores: dict[str, float] = {}
+        for task, sums in self.by_task.items():
+            scores |= _named_scores(task, sums)
+        if not scores:
+            raise UserError("The images to evaluate on have no labelled pixel. Check the tasks' ignore values.")
+        for task, sums in by_group.items():
+            scores |= _standard_errors(task, sums)
+            self.records |= _records(task, sums)
+        return {**scores, "images": image_count}
+
+
+def _zero_sums(task: Task, device: torch.device) -> Tensor:
+    """Return zeros in the shape and type of the task's sums: those of one unlabelled pixel."""
+    output = torch.zeros(1, task.outputs, 1, 1, device=device)
+    label = torch.full((1, task.label_channels, 1, 1), torch.nan, device=device)
+    return task_sums(task, output, label)
+
+
+def _named_scores(task: Task, sums: Tensor) -> dict[str, float]:
+    return {f"{task.name}_{metric}": score for metric, score in task_scores(task, sums).items()}
+
+
+def _pseudo_values(task: Task, by_group: Tensor) -> dict[str, Record]:
+    """Return each score's pseudo-values by the jackknife, which leaves out one group after another.
+
+    They make a pooled score a mean over the groups.
+    """
+    total = by_group.sum(0)
+    groups = [group for group, sums in enumerate(by_group) if sums.any()]
+    scores_without_group = [_named_scores(task, total - by_group[group]) for group in groups]
+    if len(groups) < 2 or not all(scores_without_group):
+        return {}
+    records: dict[str, Record] = {}
+    for name, score in _named_scores(task, total).items():
+        if name.endswith(CONSTANT_MIOU):
+            continue
+        left_out = np.array([scores[name] for scores in scores_without_group])
+        values = score + (len(groups) - 1) * (left_out.mean() - left_out)
+        records[name] = {"samples": groups, "values": values.tolist()}
+    return records
+
+
+def _standard_errors(task: Task, by_group: Tensor) -> dict[str, float]:
+    return {
+        f"{name}_error": float(np.std(record["values"], ddof=1)) / math.sqrt(len(record["values"]))
+        for name, record in _pseudo_values(task, by_group).items()
+    }
+
+
+def _records(task: Task, by_group: Tensor) -> dict[str, Record]:
+    """Return the pseudo-values that the paired test can use."""
+    return {
+        name: record
+        for name, record in _pseudo_values(task, by_group).items()
+        if len(record["values"]) >= _MIN_PAIRS and np.isfinite(record["values"]).all()
+    }

@@ -1,0 +1,12 @@
+from .build import build_multitask as build_multitask
+from .build import open_dense_data as open_dense_data
+from .config import RECIPES as RECIPES
+from .config import MultiTaskConfig as MultiTaskConfig
+from .from_dense import DenseMonitor as DenseMonitor
+from .from_dense import DenseViews as DenseViews
+from .from_dense import record_training_images as record_training_images
+from .model import MultiTask as MultiTask
+from .schedules import learning_rates as learning_rates
+from .schedules import task_turns as task_turns
+from .start import is_shared_encoder as is_shared_encoder
+from .step import train_step as train_step
