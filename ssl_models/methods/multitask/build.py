@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ssl_models.backbones.swins import SWINS
 from ssl_models.core.errors import UserError
@@ -197,10 +198,14 @@ def _with_settings_of_data(config: MultiTaskConfig, data: DenseData, benchmark: 
     if config.monitor.eval_every_epochs:
         steps_per_epoch = len(data.train) // batch_size
         eval_every_steps = config.monitor.eval_every_epochs * steps_per_epoch
-    task_texts = tuple(map(str, data.train.tasks))
+    data_settings: dict[str, Any] = {
+        "canvas_size": data.canvas_size,
+        "tasks": tuple(map(str, data.train.tasks)),
+        "dataset": benchmark,
+    }
     return replace(
         config,
-        data=replace(config.data, canvas_size=data.canvas_size, tasks=task_texts, dataset=benchmark),  # type: ignore[arg-type]
+        data=replace(config.data, **data_settings),
         views=replace(config.views, image_size=data.cropping.size),
         run=replace(config.run, batch_size=batch_size),
         output=replace(config.output, eval_every_steps=eval_every_steps),

@@ -22,7 +22,7 @@ from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_metadata
 def tasks_of_continued_run(
     tasks: Sequence[Task], folder: Path, output: OutputConfig, identity: Mapping[str, Any]
 ) -> tuple[Task, ...]:
-    """Return the tasks with the units that the run in `folder` has found. Refuse classes that now mean something else."""
+    """Return the tasks with the units that the run in `folder` has found. Refuse classes whose meaning changed."""
     for weights_folder in _folders_with_weights(folder, output):
         stored_tasks = _stored_tasks(weights_folder / FILE_NAME)
         if stored_tasks is not None:
