@@ -14,7 +14,7 @@ from ssl_models.core.randomness import hash_keys
 from ssl_models.core.settings.command_line import parse_config
 from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.loading.loader import load_batches
-from ssl_models.methods.tca.config import RECIPES, TcaConfig
+from ssl_models.methods.tca.config import RECIPES, ContrastConfig, TcaConfig
 from ssl_models.methods.tca.encoders import create_encoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
@@ -266,3 +266,15 @@ def test_settings_that_would_do_nothing_or_harm(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             parse(f"--data x {line}")
+
+
+def test_a_subclass_changes_the_loss():
+    class Aligning(Tca):
+        def loss(self, queries, keys, families, is_first_row):
+            return {"loss": (queries - keys).square().sum()}
+
+    model = Aligning.from_config(small("transformer"), ContrastConfig(loss="infonce", temperature=1, bank_size=4))
+    videos = pack_padded(torch.randn(2, 3, WIDTH), torch.tensor([3, 2]))
+    outputs = model.eval()(videos, videos, torch.arange(2), torch.tensor([True, False]))
+    assert outputs.keys() == {"loss"}
+    assert outputs["loss"].item() == pytest.approx(0, abs=1e-10)
