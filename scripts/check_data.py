@@ -20,13 +20,15 @@ from ssl_models.core.settings.fields import refuse_unused
 from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.training.command import run_command
 
+Kind = Literal["images", "dense", "videos"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig:
     data: str
     """Whatever a training script takes as --data, or videos."""
 
-    kind: Literal["images", "dense", "videos"] | None = None
+    kind: Kind | None = None
     """Unset: videos if most files are, dense with --tasks or beside a folder such as masks or depth, else images."""
 
     tasks: tuple[str, ...] = ()
@@ -75,6 +77,7 @@ class CheckConfig:
 
 
 def main(config: CheckConfig) -> None:
+    """Find out what kind of data these are, and run the checks for that kind."""
     from ssl_models.data.checking.check import image_checks, run_checks
     from ssl_models.data.checking.contact_sheet import check_sheet
     from ssl_models.dense.data.check import dense_checks
@@ -83,31 +86,33 @@ def main(config: CheckConfig) -> None:
 
     check_report(config.json)
     check_sheet(config.contact_sheet)
-    shared = ("data", "image_column", "label_column", "name_pattern", "exclude", "num_workers", "tile_size", "pixels")
-    data = DataConfig(**{name: getattr(config, name) for name in shared})
-    if (kind := config.kind or find_kind(config, data)) != "images":
-        refuse_unused(config, "label_column", "--kind images")
-    if kind == "videos":
-        for name in ("image_column", "name_pattern", "index", "contact_sheet", "tile_size"):
-            refuse_unused(config, name, "images as --data")
-        if config.pixels != PixelsConfig() or config.exclude:
-            raise UserError("--exclude and the settings of pixel values have no effect on videos. Leave them out.")
-        checks = video_checks(config.data)
-    else:
-        checks = dense_checks(data, config.tasks, config.dataset) if kind == "dense" else image_checks(data)
-    workers = cores_per_process() if data.num_workers is None else data.num_workers
-    run_checks(
-        checks,
-        data,
-        config.split,
-        workers,
-        config.json,
-        config.contact_sheet,
-        config.index and config.index.expanduser(),
+    data = DataConfig(
+        data=config.data,
+        image_column=config.image_column,
+        label_column=config.label_column,
+        name_pattern=config.name_pattern,
+        exclude=config.exclude,
+        num_workers=config.num_workers,
+        tile_size=config.tile_size,
+        pixels=config.pixels,
     )
 
+    kind = config.kind or find_kind(config, data)
+    refuse_flags_of_other_kinds(config, kind)
+    if kind == "videos":
+        checks = video_checks(config.data)
+    elif kind == "dense":
+        checks = dense_checks(data, config.tasks, config.dataset)
+    else:
+        checks = image_checks(data)
 
-def find_kind(config: CheckConfig, data: DataConfig) -> str:
+    workers = cores_per_process() if data.num_workers is None else data.num_workers
+    index = config.index.expanduser() if config.index else None
+    run_checks(checks, data, config.split, workers, json=config.json, sheet=config.contact_sheet, index=index)
+
+
+def find_kind(config: CheckConfig, data: DataConfig) -> Kind:
+    """Return the kind of data that the flags imply, or else the one that the files suggest."""
     from ssl_models.data.sources.folders import suffix, walk
     from ssl_models.data.sources.shaping import Exclusion
     from ssl_models.dense.data.check import has_dense_labels
@@ -115,12 +120,25 @@ def find_kind(config: CheckConfig, data: DataConfig) -> str:
 
     if config.tasks or config.dataset:
         return "dense"
-    with quietly():
+    with quietly():  # The checks open the data again, and say the same then.
         path = Path(config.data).expanduser()
-        endings = list(map(suffix, walk(path, Exclusion(config.exclude).leaves_out) if path.is_dir() else [path.name]))
-        if are_mostly_videos(endings):
+        names = walk(path, Exclusion(config.exclude).leaves_out) if path.is_dir() else [path.name]
+        if are_mostly_videos([suffix(name) for name in names]):
             return "videos"
-        return "dense" if config.label_column is None and has_dense_labels(data) else "images"
+        if config.label_column is None and has_dense_labels(data):
+            return "dense"
+        return "images"
+
+
+def refuse_flags_of_other_kinds(config: CheckConfig, kind: Kind) -> None:
+    """Refuse the flags that would have no effect on this kind of data."""
+    if kind != "images":
+        refuse_unused(config, "label_column", "--kind images")
+    if kind == "videos":
+        for name in ("image_column", "name_pattern", "index", "contact_sheet", "tile_size"):
+            refuse_unused(config, name, "images as --data")
+        if config.pixels != PixelsConfig() or config.exclude:
+            raise UserError("--exclude and the settings of pixel values have no effect on videos. Leave them out.")
 
 
 if __name__ == "__main__" and is_main_process():

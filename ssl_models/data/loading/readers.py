@@ -1,10 +1,12 @@
-"""The work of a loader's workers: read, decode, pack. A `UserError` is returned, so that it arrives as it is."""
+"""Readers, which do the work of a loader's workers: they read, decode and pack one batch at a time.
+
+A reader returns a `UserError` instead of raising it, since a DataLoader would wrap its message in a traceback.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,62 +16,71 @@ from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import Images, Rows, checksum
+from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import BatchPacker, ImageBatch
 from ssl_models.data.loading.broken import FATAL
 from ssl_models.data.pixels.levels import Decoded, decode_as
+from ssl_models.data.stores import Rows, checksum
 
 if TYPE_CHECKING:
     from ssl_models.data.sources.streams import Stream
 
-_ATTEMPTS = 200
+_MAX_FAILURES_IN_A_ROW = 200
 
 
 class BatchReader(Dataset[ImageBatch | UserError]):
-    """Maps indices and keys, (B,) or for pairs (B, 2), to a batch. The two images of a pair lie side by side.
+    """Maps a request for samples to a batch. A subclass changes its three steps: `read`, `add` and `finish`.
 
-    A sample with a broken image is left out or, with `replace`, gives way to another: to any image, or to one of
-    `spare_pairs`, so that no pair ever mixes two identities.
+    A request is the samples' indices and their random keys, each (B,) or for pairs (B, 2). The two images of a pair lie
+    side by side in the batch.
+
+    Args:
+        images: What the indices refer to.
+        side: Images with a longer side are shrunk.
+        replace: Whether a sample with a broken image gives way to another one. Otherwise it is left out.
+        spare_pairs: (N, 2) indices of the pairs that may replace a pair, so that none ever mixes two identities.
     """
 
     def __init__(self, images: Images, side: int, replace: bool, spare_pairs: Rows | None = None) -> None:
-        self.images, self.replace, self.spare_pairs = images, replace, spare_pairs
+        self.images = images
+        self.replace = replace
+        self.spare_pairs = spare_pairs
         self.packer = BatchPacker(side, images.values, in_turns=True)
 
     def __getitem__(self, request: tuple[Rows, Rows]) -> ImageBatch | UserError:
-        indices, keys = [], []
+        # From here on, a sample is a list of one index or of two.
+        samples, keys_of_samples = (np.column_stack([column]).tolist() for column in request)
+        indices = []
+        keys = []
         broken: dict[str, str] = {}
-        for sample, own_keys in zip(*(np.column_stack([part]).tolist() for part in request), strict=True):
-            images = self._decode(sample, broken)
-            for attempt in range(_ATTEMPTS if self.replace and not images else 0):
-                sample = self._spare(int(hash_keys(Purpose.REPLACEMENT, own_keys[0], attempt)[0]))
-                if images := self._decode(sample, broken):
-                    break
+        for sample, sample_keys in zip(samples, keys_of_samples, strict=True):
+            images = self._read_sample(sample, broken)
+            if not images and self.replace:
+                sample, images = self._read_replacement(sample_keys[0], broken)
+                if not images:
+                    return _nothing_readable(broken)
             if images:
-                for image, key in zip(images, own_keys, strict=True):
+                for image, key in zip(images, sample_keys, strict=True):
                     self.add(image, key)
                 indices += sample
-                keys += own_keys
-            elif self.replace:
-                return _nothing_readable(broken)
+                keys += sample_keys
         return self.finish(keys, indices, broken)
 
     def read(self, index: int) -> Any:
-        """What `add` takes."""
-        return self.images.decode(index, self.packer.side)[0]
+        """Return one image in the form that `add` takes, or raise `BrokenImage`."""
+        image, _ = decode_as(self.images.read(index), self.packer.values, self.packer.side)
+        return image
 
     def add(self, decoded: Any, key: int) -> None:
+        """Put what `read` returned into the current batch. `key` is the source of the image's random draws."""
         self.packer.add(decoded)
 
     def finish(self, keys: list[int], indices: list[int], broken: dict[str, str]) -> ImageBatch:
+        """Return the batch of the images that were added, and start the next."""
         return self.packer.finish(keys, indices, broken)
 
-    def _spare(self, draw: int) -> list[int]:
-        pairs = self.spare_pairs
-        return [draw % len(self.images)] if pairs is None else pairs[draw % len(pairs)].tolist()
-
-    def _decode(self, sample: list[int], broken: dict[str, str]) -> list[Any]:
-        """All of the sample's images, or none."""
+    def _read_sample(self, sample: list[int], broken: dict[str, str]) -> list[Any]:
+        """Return all of the sample's images, or none. What goes wrong is noted in `broken`."""
         images = []
         for index in sample:
             try:
@@ -80,9 +91,22 @@ class BatchReader(Dataset[ImageBatch | UserError]):
                 broken[FATAL] = str(error)
         return images if len(images) == len(sample) else []
 
+    def _read_replacement(self, key: int, broken: dict[str, str]) -> tuple[list[int], list[Any]]:
+        """Return the indices and images of another sample, which `key` decides. Both are empty if none can be read."""
+        for attempt in range(_MAX_FAILURES_IN_A_ROW):
+            draw = int(hash_keys(Purpose.REPLACEMENT, key, attempt)[0])
+            if self.spare_pairs is None:
+                sample = [draw % len(self.images)]
+            else:
+                sample = self.spare_pairs[draw % len(self.spare_pairs)].tolist()
+            images = self._read_sample(sample, broken)
+            if images:
+                return sample, images
+        return [], []
+
 
 class ChecksumReader(BatchReader):
-    """Also notes the checksum of the very bytes that it decodes."""
+    """Leaves out broken images, and gives each batch the checksums of the very bytes that were decoded for it."""
 
     def __init__(self, images: Images, side: int) -> None:
         super().__init__(images, side, replace=False)
@@ -90,11 +114,13 @@ class ChecksumReader(BatchReader):
 
     def read(self, index: int) -> tuple[Decoded, int]:
         content = self.images.read(index)
-        return decode_as(content, self.images.values, self.packer.side)[0], checksum_number(content)
+        image, _ = decode_as(content, self.packer.values, self.packer.side)
+        return image, checksum_number(content)
 
     def add(self, decoded: tuple[Decoded, int], key: int) -> None:
-        self.packer.add(decoded[0])
-        self._checksums.append(decoded[1])
+        image, file_checksum = decoded
+        self.packer.add(image)
+        self._checksums.append(file_checksum)
 
     def finish(self, keys: list[int], indices: list[int], broken: dict[str, str]) -> ImageBatch:
         batch = dataclasses.replace(super().finish(keys, indices, broken), checksums=self._checksums)
@@ -103,40 +129,54 @@ class ChecksumReader(BatchReader):
 
 
 def checksum_number(content: bytes) -> int:
-    """Return a checksum that fits an int64, and is not negative."""
+    """Return a checksum of a file's bytes that fits an int64, and is not negative."""
     return int(checksum(content) or "0", 16) >> 1
 
 
 class StreamReader(IterableDataset[ImageBatch | UserError]):
-    """Full batches without end. A broken image gives way to the next one."""
+    """Yields full batches of a stream, without end. A broken image gives way to the next one."""
 
     def __init__(self, stream: Stream, packer: BatchPacker, batch_size: int, seed: int, first_step: int) -> None:
-        self.stream, self.batch_size, self.packer = stream, batch_size, packer
-        self.share = seed, first_step, process_index(), process_count()
+        self.stream = stream
+        self.packer = packer
+        self.batch_size = batch_size
+        # These four decide which files this process gets, in which order, and with which random keys.
+        self._share = (seed, first_step, process_index(), process_count())
 
     def __iter__(self) -> Iterator[ImageBatch | UserError]:
-        worker = info.id if (info := get_worker_info()) else 0
-        batches, failures = count(), 0
-        broken: dict[str, str] = {}
         try:
-            for name, content in self.stream.files(*self.share):
-                try:
-                    self.packer.add(decode_as(content, self.packer.values, self.packer.side)[0])
-                    failures = 0
-                except BrokenImage as error:
-                    broken[name], failures = str(error), failures + 1
-                    if failures == _ATTEMPTS:
-                        raise _nothing_readable(broken) from None
-                if len(self.packer) == self.batch_size:
-                    keys = hash_keys(Purpose.VIEWS, *self.share, worker, next(batches), np.arange(self.batch_size))
-                    yield self.packer.finish(keys, broken=broken)
-                    broken = {}
+            yield from self._batches()
         except UserError as error:
             yield error
 
+    def _batches(self) -> Iterator[ImageBatch]:
+        worker = get_worker_info()
+        worker_id = worker.id if worker else 0
+        batch_number = 0
+        failures_in_a_row = 0
+        broken: dict[str, str] = {}
+        for name, content in self.stream.files(*self._share):
+            try:
+                image, _ = decode_as(content, self.packer.values, self.packer.side)
+                self.packer.add(image)
+                failures_in_a_row = 0
+            except BrokenImage as error:
+                broken[name] = str(error)
+                failures_in_a_row += 1
+                if failures_in_a_row == _MAX_FAILURES_IN_A_ROW:
+                    raise _nothing_readable(broken) from None
+            if len(self.packer) == self.batch_size:
+                keys = hash_keys(Purpose.VIEWS, *self._share, worker_id, batch_number, np.arange(self.batch_size))
+                yield self.packer.finish(keys, broken=broken)
+                batch_number += 1
+                broken = {}
+
 
 def _nothing_readable(broken: dict[str, str]) -> UserError:
+    """Return the error for a reader that gives up."""
     if FATAL in broken:
         return UserError(broken[FATAL])
     name, reason = next(iter(broken.items()))
-    return UserError(f"{_ATTEMPTS} images in a row could not be read, such as {name}: {reason}. check_data lists all.")
+    return UserError(
+        f"{_MAX_FAILURES_IN_A_ROW} images in a row could not be read, such as {name}: {reason}. check_data lists all."
+    )

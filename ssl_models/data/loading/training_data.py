@@ -1,4 +1,4 @@
-"""The images that a run trains and evaluates on."""
+"""The images that a run trains and evaluates on: opening and dividing them, and their batches."""
 
 from __future__ import annotations
 
@@ -35,40 +35,57 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=Images)
+ImagesT = TypeVar("ImagesT", bound=Images)
 
-_USUAL_IMAGE_SIZE = 224
+_DEFAULT_IMAGE_SIZE = 224
 
 
 class RunData(Protocol):
-    """What a run asks of its data. `TrainingData` says what each means."""
+    """What a run asks of its data, be they images or videos."""
 
     kind: ClassVar[str]
+    """What the files are, such as "images", for messages."""
 
     @property
-    def train(self) -> Sized: ...
+    def train(self) -> Sized:
+        """The files to train on."""
+
     @property
-    def samples(self) -> int | None: ...
+    def samples(self) -> int | None:
+        """How many files there are for training, those held out included. None if that is unknown."""
+
     @property
-    def epoch_samples(self) -> int | None: ...
+    def epoch_samples(self) -> int | None:
+        """How many samples an epoch has. None for data without epochs."""
+
     @property
-    def unit(self) -> str: ...
-    def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]: ...
-    def summary(self, config: SourceConfig) -> dict[str, Any]: ...
-    def fingerprints(self) -> dict[str, str | None]: ...
+    def unit(self) -> str:
+        """What a sample is, such as "pairs", for messages."""
+
+    def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
+        """Yield this process's micro-batches on `device`."""
+
+    def summary(self, config: SourceConfig) -> dict[str, Any]:
+        """Return what a model card says about the data."""
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """Return the fingerprints that a resumed run compares, by the name of their setting."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
+    """The `RunData` of a run on images."""
+
     kind: ClassVar[str] = "images"
 
     train: Images
-    """With a `stream`, only a sample of it."""
+    """The images to train on. With a `stream`, only a sample of it."""
     evaluation: Images | None
-    """None where there are too few images to spare any."""
+    """The images to score on. None where there are too few images to spare any."""
     samples: int | None
     """How many images `--data` holds for training, those held out included; unknown for a stream."""
     canvas_size: int
+    """Images with a longer side are shrunk as they are decoded."""
     stream: Stream | None = None
     pairs: IdentityPairs | None = None
     """Set where a sample is two images of one identity."""
@@ -78,61 +95,82 @@ class TrainingData:
 
     @property
     def epoch_samples(self) -> int | None:
-        """None for a stream."""
-        return None if self.stream else len(self.train if self.pairs is None else self.pairs)
+        """How many images or pairs an epoch has. None for a stream."""
+        if self.stream:
+            return None
+        return len(self.train if self.pairs is None else self.pairs)
 
     @property
     def unit(self) -> str:
+        """What a sample is, for messages."""
         return "images" if self.pairs is None else "pairs"
 
     def read_as(self, values: ValueMap | None) -> Self:
+        """Return the same data, to be decoded by this mapping."""
         if gives_levels(values) and self.decodes_on_device:
             raise UserError("--decode-on-device takes only 8-bit photos as they are. Leave it out.")
-        return replace(
-            self, train=self.train.read_as(values), evaluation=self.evaluation and self.evaluation.read_as(values)
-        )
+        evaluation = self.evaluation.read_as(values) if self.evaluation else self.evaluation
+        return replace(self, train=self.train.read_as(values), evaluation=evaluation)
 
     def power_of_two(self, share: float, least: int, most: int) -> int:
-        """The largest within a `share` of the training images and the two limits. A stream counts as endless."""
-        fitting = most if self.stream else 1 << max(int(len(self.train) * share).bit_length() - 1, 0)
-        return min(max(fitting, least), most)
+        """Return the largest power of two within a `share` of the training images, clamped to `least` and `most`.
+
+        A stream counts as endless.
+        """
+        if self.stream:
+            return most
+        limit = max(int(len(self.train) * share), 1)
+        power = 1 << (limit.bit_length() - 1)
+        return min(max(power, least), most)
 
     def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
-        """This process's micro-batches. Accelerate does not prepare the loader, as it would reshuffle a resumed run."""
+        """Yield this process's micro-batches on `device`.
+
+        Accelerate does not prepare the loader, as it would reshuffle a resumed run.
+        """
         if self.stream is not None:
             packer = BatchPacker(self.canvas_size, self.train.values)
-            rows = StreamReader(self.stream, packer, order.micro_batch_size, order.seed, order.steps.start)
-            return load_batches(rows, None, min(workers, self.stream.shards_per_process(order.processes)), device)
+            stream_reader = StreamReader(self.stream, packer, order.micro_batch_size, order.seed, order.steps.start)
+            workers = min(workers, self.stream.shards_per_process(order.processes))
+            return load_batches(stream_reader, None, workers, device)
         order = replace(order, pairs=self.pairs)
         spare_pairs = None if self.pairs is None else self.pairs.draw(order.seed, epoch=0)
         if self.decodes_on_device:
-            jpegs = JpegReader(self.train, self.canvas_size, spare_pairs)
-            return load_batches(jpegs, order, workers, device, jpegs.complete)
-        return load_batches(BatchReader(self.train, self.canvas_size, True, spare_pairs), order, workers, device)
+            jpeg_reader = JpegReader(self.train, self.canvas_size, spare_pairs)
+            return load_batches(jpeg_reader, order, workers, device, jpeg_reader.complete)
+        reader = BatchReader(self.train, self.canvas_size, replace=True, spare_pairs=spare_pairs)
+        return load_batches(reader, order, workers, device)
 
     def summary(self, config: SourceConfig) -> dict[str, Any]:
-        """For a model card. A folder is known only by the end of its path."""
+        """Return what a model card says about the data. It knows a folder only by the end of its path."""
+        if config.eval_data:
+            evaluated_on = short_name(config.eval_data)
+        elif self.evaluation:
+            evaluated_on = "other images of it"
+        else:
+            evaluated_on = "the same images, without labels"
+        label_kind = "classes" if self.pairs is None else "identities"
         return {
             "name": short_name(config.data or DEMO_DATA),
             "images": None if self.stream else len(self.train),
-            "classes" if self.pairs is None else "identities": len(self.train.classes) or None,
-            "evaluated_on": short_name(config.eval_data)
-            if config.eval_data
-            else "other images of it"
-            if self.evaluation
-            else "the same images, without labels",
+            label_kind: len(self.train.classes) or None,
+            "evaluated_on": evaluated_on,
         }
 
     def fingerprints(self) -> dict[str, str | None]:
-        chosen = self.division or self
+        """Return the fingerprints of the training and the evaluation images, by the name of their setting."""
+        uncached = self.division or self
         stored = self.division.earlier_fingerprints if self.division else {}
-        parts = {"data": chosen.train, "eval_data": chosen.evaluation}
-        return {
-            name: None if images is None else self._fingerprint(images.read_as(self.train.values), stored.get(name))
-            for name, images in parts.items()
-        }
+        fingerprints: dict[str, str | None] = {}
+        for setting, images in (("data", uncached.train), ("eval_data", uncached.evaluation)):
+            if images is None:
+                fingerprints[setting] = None
+            else:
+                fingerprints[setting] = self._fingerprint(images.read_as(self.train.values), stored.get(setting))
+        return fingerprints
 
     def _fingerprint(self, images: Any, stored: str | None) -> str:
+        """Return one split's fingerprint. Data with files of labels override this, to cover those too."""
         return fingerprint(images, stored)
 
 
@@ -142,80 +180,127 @@ def open_training_data(
     pair_rule: PairRule | None = None,
     earlier: Mapping[str, Any] | None = None,
 ) -> TrainingData:
-    """With a `pair_rule` the labels are identities, and those held out are whole ones.
+    """Open `--data`, and divide it into images to train on and images to score on. All processes call it.
 
-    `earlier` is the identity of the run that is continued, whose division of the images is kept.
+    Args:
+        config: Where the images are, and how to hold some out.
+        monitor: Says how many images the scores use.
+        pair_rule: How pairs are drawn. With one, the labels are identities, and those held out are whole ones.
+        earlier: The identity of the run that is continued, whose division of the images is kept.
     """
     location = config.data or DEMO_DATA
     if location == DEMO_DATA:
         log.info("This is the built-in demo, on handwritten digits. To train on your own images, add --data FOLDER.")
     if pair_rule and config.streaming:
         raise UserError(f"--pairs {pair_rule} needs all images of an identity at hand. Leave out --streaming.")
-    split, train, evaluation = open_splits(config)
+    split, train, given_evaluation = open_splits(config)
 
+    # A stream has no random access, so a sample of it stands in for it wherever that is needed.
     stream = None
     if config.streaming:
-        stream, train = train, train.sample(monitor.knn_bank_size)
-    if evaluation is not None and not isinstance(evaluation, Images):
-        evaluation = evaluation.sample(monitor.eval_samples)
+        stream = train
+        train = stream.sample(monitor.knn_bank_size)
+    if given_evaluation is not None and not isinstance(given_evaluation, Images):
+        given_evaluation = given_evaluation.sample(monitor.eval_samples)
+
     if pair_rule:
-        require_identities(train, f"--data {location}")
-        if evaluation is not None:
-            require_identities(
-                evaluation, f"--eval-data {config.eval_data}" if config.eval_data else "The evaluation split"
-            )
+        division = _divide_identities(train, given_evaluation, config, earlier)
+    else:
+        division = _divide_images(train, given_evaluation, config, monitor.knn_bank_size, earlier)
+    if stream and given_evaluation is None and division.evaluation:
+        stream.hold_out(division.evaluation)
+    division.tell(_describe(division.train, is_stream=bool(stream), has_identities=bool(pair_rule)), location, split)
 
-    def hold_out(images: Images) -> HoldOut:
-        if pair_rule:
-            return choose_identities(images, config.holdout_share)
-        return choose_groups(images, config.holdout_share, FOR_PRETRAINING)
-
-    def learned(images: Images) -> Images:
-        """Identities are trained on. Classes only reach the k-NN score, through its bank."""
-        return images if pair_rule else knn_bank(images, monitor.knn_bank_size)
-
-    holds_out = evaluation is None
-    division = divide(train, evaluation, hold_out, earlier, learned)
-    if pair_rule and holds_out and division.evaluation is not None:
-        division = replace(division, train=_own_classes(division.train), evaluation=_own_classes(division.evaluation))
-    train, evaluation = division.train, division.evaluation
-    if stream and holds_out and evaluation:
-        stream.hold_out(evaluation)
-    kinds = "identities" if pair_rule else "classes"
-    labels = f"in {len(train.classes):,} {kinds}" if len(train.classes) > 1 else "without labels"
-    division.tell(f"{'a stream' if stream else f'{len(train):,} images'} {labels}", location, split)
-    pairs = IdentityPairs(train.labels, pair_rule) if pair_rule else None
-    if pairs is not None:
-        alone = np.count_nonzero(~has_company(train.labels))
-        log.info(f"An epoch has {len(pairs):,} pairs.{f' {alone:,} image(s) have no partner.' if alone else ''}")
-    train, evaluation = cached_if_wanted(config, train, evaluation)
+    pairs = _make_pairs(division.train, pair_rule) if pair_rule else None
+    train, evaluation = cached_if_wanted(config, division.train, division.evaluation)
     return TrainingData(
         train=train,
         evaluation=evaluation,
         samples=None if stream else division.samples,
         division=division,
-        canvas_size=config.canvas_for(_USUAL_IMAGE_SIZE),
+        canvas_size=config.canvas_for(_DEFAULT_IMAGE_SIZE),
         stream=stream,
         pairs=pairs,
         decodes_on_device=config.decode_on_device,
     )
 
 
-def _own_classes(images: Images) -> Images:
-    return images.only(np.arange(len(images)))
-
-
-def fixed_subset(images: S, most: int) -> S:
-    """In a fixed random order, so that its first few images are not all of one class."""
+def fixed_subset(images: ImagesT, most: int) -> ImagesT:
+    """Return up to `most` of the images in a fixed random order, so that the first few are not all of one class."""
     return images.take(permutation(len(images), Purpose.SUBSET)[:most])
 
 
 def knn_bank(train: Images, most: int) -> Images:
     """Return the labelled training images with which a run's k-NN score compares the others."""
-    return fixed_subset(train.take(np.flatnonzero(train.labels != UNLABELLED)), most)
+    labelled = train.take(np.flatnonzero(train.labels != UNLABELLED))
+    return fixed_subset(labelled, most)
 
 
-def cached_if_wanted(config: DataConfig, train: S, evaluation: S | None) -> tuple[S, S | None]:
+def cached_if_wanted(config: DataConfig, train: ImagesT, evaluation: ImagesT | None) -> tuple[ImagesT, ImagesT | None]:
+    """Return both splits, read into memory if --cache-in-memory is given."""
     if not config.cache_in_memory:
         return train, evaluation
-    return train.in_memory(local_process_count()), evaluation.in_memory(local_process_count()) if evaluation else None
+    train = train.in_memory(local_process_count())
+    evaluation = evaluation.in_memory(local_process_count()) if evaluation else None
+    return train, evaluation
+
+
+def _divide_images(
+    train: Images,
+    evaluation: Images | None,
+    config: PretrainingDataConfig,
+    knn_bank_size: int,
+    earlier: Mapping[str, Any] | None,
+) -> Division[Images]:
+    """Divide images whose classes are not trained on. Those reach only the k-NN score, through its bank."""
+
+    def hold_out(images: Images) -> HoldOut:
+        return choose_groups(images, config.holdout_share, FOR_PRETRAINING)
+
+    return divide(train, evaluation, hold_out, earlier, learned=lambda images: knn_bank(images, knn_bank_size))
+
+
+def _divide_identities(
+    train: Images, evaluation: Images | None, config: PretrainingDataConfig, earlier: Mapping[str, Any] | None
+) -> Division[Images]:
+    """Divide images whose labels are identities, which are trained on."""
+    require_identities(train, f"--data {config.data or DEMO_DATA}")
+    if evaluation is not None:
+        origin = f"--eval-data {config.eval_data}" if config.eval_data else "The evaluation split"
+        require_identities(evaluation, origin)
+
+    def hold_out(images: Images) -> HoldOut:
+        return choose_identities(images, config.holdout_share)
+
+    division = divide(train, evaluation, hold_out, earlier)
+    if evaluation is not None or division.evaluation is None:
+        return division
+    return replace(
+        division,
+        train=_without_absent_classes(division.train),
+        evaluation=_without_absent_classes(division.evaluation),
+    )
+
+
+def _without_absent_classes(images: Images) -> Images:
+    return images.only(np.arange(len(images)))
+
+
+def _describe(train: Images, is_stream: bool, has_identities: bool) -> str:
+    """Return a phrase such as "1,200 images in 10 classes"."""
+    amount = "a stream" if is_stream else f"{len(train):,} images"
+    if len(train.classes) <= 1:
+        return f"{amount} without labels"
+    label_kind = "identities" if has_identities else "classes"
+    return f"{amount} in {len(train.classes):,} {label_kind}"
+
+
+def _make_pairs(train: Images, rule: PairRule) -> IdentityPairs:
+    """Return the training images' pairs, and say how many there are."""
+    pairs = IdentityPairs(train.labels, rule)
+    message = f"An epoch has {len(pairs):,} pairs."
+    without_partner = np.count_nonzero(~has_company(train.labels))
+    if without_partner:
+        message += f" {without_partner:,} image(s) have no partner."
+    log.info(message)
+    return pairs

@@ -1,4 +1,4 @@
-"""A fixed sample of the values that a data set stores."""
+"""A fixed sample of the values that a data set stores: a few pixels of each of a few files."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,76 +6,119 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import Purpose, hash_keys, permutation
 from ssl_models.data.formats.photos import BrokenImage, decode
 from ssl_models.data.formats.rasters import Raster, is_photo, read_raster
 from ssl_models.data.images import Images
 from ssl_models.data.pixels.levels import array_of, decode_as
-from ssl_models.data.pixels.shares import is_shown_well
+from ssl_models.data.pixels.pictures import is_shown_well
 from ssl_models.data.sources.tiles import TileStore
 
-_GLANCED_AT, _FEWEST_FILES, _MOST_FILES = 64, 8, 256
-_MOST_VALUES_READ, _MOST_VALUES_KEPT, _PIXELS_OF_A_FILE = 1 << 28, 1 << 23, 4096
+_FILES_GLANCED_AT = 64
+_MIN_FILES = 8
+_MAX_FILES = 256
+_MAX_VALUES_READ = 2**28
+"""Once so many values have been decoded, and at least _MIN_FILES files, the sample is complete."""
+_MAX_VALUES_KEPT = 2**23
+_MAX_PIXELS_PER_FILE = 4096
+_PHOTOS_SAMPLED = 16
+_PHOTO_SIDE = 64
 
 
-class Seen(NamedTuple):
+class FileSample(NamedTuple):
+    """A few pixels of one file, and what else a survey needs to know of it."""
+
     name: str
     raster: Raster
-    """A column of a few of its pixels, and beside it a column of their right neighbours."""
+    """(N, 2, bands) values: a column of a few of its pixels, and beside it a column of their right neighbours."""
     side: int
+    """The longer side of the whole image."""
     is_photo: bool
+    """Whether it is an 8-bit photo."""
     is_viewable: bool
     """Whether a viewer shows it well, as it does a 16-bit picture that uses the whole range."""
     scene: int
-    """The same for all tiles of one file."""
+    """A number that is the same for all tiles of one file."""
 
 
-def _contents(images: Images, most: int) -> Iterator[tuple[int, bytes]]:
-    for index in permutation(len(images), Purpose.SUBSET)[:most].tolist():
+def sample_values(images: Images) -> list[FileSample]:
+    """Return samples of the values as the files store them. Files that cannot be read are left out."""
+    samples = []
+    values_read = 0
+    for index, content in _read_some(images, _MAX_FILES):
+        with suppress(BrokenImage):
+            raster = read_raster(content).in_colours()
+            samples.append(_sample_of_raster(images, index, raster, is_photo(content)))
+            values_read += raster.values.size
+        if len(samples) >= _MIN_FILES and values_read > _MAX_VALUES_READ:
+            break
+    return samples
+
+
+def sample_photos(images: Images, reading: ValueMap | None) -> list[FileSample]:
+    """Return samples of the images as 8-bit RGB. `reading` is the decoder's mapping: None or AS_A_VIEWER."""
+    samples = []
+    for index, content in _read_some(images, _PHOTOS_SAMPLED):
+        with suppress(BrokenImage):
+            photo, size = decode_as(content, reading, _PHOTO_SIDE)
+            sample = FileSample(
+                name=images.name(index),
+                raster=Raster(_pairs_of_neighbours(array_of(photo), key=index)),
+                side=max(size),
+                is_photo=True,
+                is_viewable=True,
+                scene=_scene_of(images, index),
+            )
+            samples.append(sample)
+    return samples
+
+
+def has_more_than_photos(images: Images) -> bool:
+    """Return whether any of a few files is something other than an 8-bit photo."""
+    return not all(is_photo(content) for _, content in _read_some(images, _FILES_GLANCED_AT))
+
+
+def is_readable_as_photo(images: Images) -> bool:
+    """Return whether Pillow decodes the first file of the sample."""
+    _, content = next(_read_some(images, _MAX_FILES))
+    try:
+        decode(content, longest=8)
+    except BrokenImage:
+        return False
+    return True
+
+
+def _read_some(images: Images, count: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the index and the bytes of `count` images in a fixed random order, but for those that cannot be read."""
+    for index in permutation(len(images), Purpose.SUBSET)[:count].tolist():
         with suppress(BrokenImage):
             yield index, images.read(index)
 
 
-def is_readable_as_photo(images: Images) -> bool:
-    with suppress(BrokenImage):
-        return bool(decode(next(_contents(images, _MOST_FILES))[1], 8))
-    return False
+def _sample_of_raster(images: Images, index: int, raster: Raster, is_a_photo: bool) -> FileSample:
+    few_pixels = raster._replace(values=_pairs_of_neighbours(raster.values, key=index))
+    return FileSample(
+        name=images.name(index),
+        raster=few_pixels,
+        side=max(raster.values.shape[:2]),
+        is_photo=is_a_photo,
+        is_viewable=is_a_photo or (few_pixels.is_picture and is_shown_well(few_pixels)),
+        scene=_scene_of(images, index),
+    )
 
 
-def has_more_than_photos(images: Images) -> bool:
-    return not all(is_photo(content) for _, content in _contents(images, _GLANCED_AT))
+def _scene_of(images: Images, index: int) -> int:
+    if isinstance(images.store, TileStore):
+        return int(images.store.scenes_of(images.rows[index]))
+    return index
 
 
-def sample_values(images: Images) -> Iterator[Seen]:
-    files, read = 0, 0
-    for index, content in _contents(images, _MOST_FILES):
-        with suppress(BrokenImage):
-            whole = read_raster(content).in_colours()
-            photo = is_photo(content)
-            few = whole._replace(values=_some_pixels(whole.values, index))
-            is_viewable = photo or (few.is_picture and is_shown_well(few))
-            yield Seen(images.name(index), few, max(whole.values.shape[:2]), photo, is_viewable, _scene(images, index))
-            files += 1
-            read += whole.values.size
-        if files >= _FEWEST_FILES and read > _MOST_VALUES_READ:
-            return
-
-
-def sample_photos(images: Images) -> Iterator[Seen]:
-    """`images` must be read as 8-bit RGB."""
-    for index, content in _contents(images, 2 * _FEWEST_FILES):
-        with suppress(BrokenImage):
-            image, size = decode_as(content, images.values, 64)
-            few = Raster(_some_pixels(array_of(image), index))
-            yield Seen(images.name(index), few, max(size), True, True, _scene(images, index))
-
-
-def _scene(images: Images, index: int) -> int:
-    return int(images.store.scenes_of(images.rows[index])) if isinstance(images.store, TileStore) else index
-
-
-def _some_pixels(values: np.ndarray, index: int) -> np.ndarray:
+def _pairs_of_neighbours(values: np.ndarray, key: int) -> np.ndarray:
+    """From (H, W, bands) values, return (N, 2, bands): pixels that `key` picks, each with its right neighbour."""
     height, width, bands = values.shape
-    count = min(_PIXELS_OF_A_FILE, _MOST_VALUES_KEPT // (_MOST_FILES * bands))
-    places = np.arange(height * width) if height * width <= count else hash_keys(index, np.arange(count))
-    return values[places[:, None] // width % height, np.minimum(places[:, None] % width + (0, 1), width - 1)]
+    count = min(_MAX_PIXELS_PER_FILE, _MAX_VALUES_KEPT // (_MAX_FILES * bands))
+    positions = np.arange(height * width) if height * width <= count else hash_keys(key, np.arange(count))
+    rows = positions[:, None] // width % height
+    columns = positions[:, None] % width + (0, 1)
+    return values[rows, np.minimum(columns, width - 1)]

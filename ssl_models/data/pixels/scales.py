@@ -2,86 +2,108 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.data.pixels.pixel_samples import Seen
-from ssl_models.data.pixels.shares import known_values
+from ssl_models.data.pixels.pixel_samples import FileSample
+from ssl_models.data.pixels.stored_values import bands_without_opacity, known_values
 from ssl_models.data.pixels.stretching import TAIL, neighbour_correlation, undeclared_marker
 
-_MOST_STRAYS = 0.1
+_MAX_SHARE_OF_STRAYS = 0.1
 _OTHER_LEVEL = 2
 """Files of another type or depth whose usual level differs by more than this factor are on another scale."""
 _FAR_DIMMER = 8
-_MOST_DIM = 0.05
+"""A scene is dim if the level of the whole data set is more than so many times its own."""
+_MAX_SHARE_OF_DIM_FILES = 0.05
 _CLEAR_CORRELATION = 0.5
+"""In a clear picture, neighbouring pixels are correlated more strongly than this."""
 _CLEAR_CONTRAST = 0.5
+"""The values of a clear picture span more than this share of its level."""
 
 
-def without_strays(seen: Sequence[Seen], nodata: float | None) -> list[Seen]:
+class _Format(NamedTuple):
+    """What a file declares of its values."""
+
+    kind: str
+    bands: int
+    bits: int | None
+
+
+def without_strays(samples: Sequence[FileSample], nodata: float | None) -> list[FileSample]:
     """Leave out the files with other bands or on another declared scale than the commonest, if there are only a few."""
-    usual = _of_the_usual_scale(seen, nodata)
-    return usual if len(usual) >= (1 - _MOST_STRAYS) * len(seen) else list(seen)
+    on_common_scale = _on_the_commonest_scale(samples, nodata)
+    has_few_strays = len(on_common_scale) >= (1 - _MAX_SHARE_OF_STRAYS) * len(samples)
+    return on_common_scale if has_few_strays else list(samples)
 
 
-def why_scales_differ(seen: Sequence[Seen], nodata: float | None) -> str | None:
-    """Return the reason why each of these files, which have the same bands, should be scaled by itself."""
-    if len(_of_the_usual_scale(seen, nodata)) < len(seen):
+def why_scales_differ(samples: Sequence[FileSample], nodata: float | None) -> str | None:
+    """Return the reason why each of these files, which have the same bands, should be scaled by itself, or None."""
+    if len(_on_the_commonest_scale(samples, nodata)) < len(samples):
         return "their types or bit depths differ"
-    if all(sample.raster.has_units for sample in seen):
+    if all(sample.raster.has_units for sample in samples):
         return None
-    values = [_values(sample, nodata) for sample in seen]
-    levels: dict[int, float] = defaultdict(float)
-    for sample, own in zip(seen, values, strict=True):
-        levels[sample.scene] = max(levels[sample.scene], _level(own))
-    top = _level(np.concatenate(values))
+
+    pairs_of_files = [_pairs_with_data(sample, nodata) for sample in samples]
+    overall_level = _level(np.concatenate(pairs_of_files))
+    scene_levels: dict[int, float] = defaultdict(float)
+    for sample, pairs in zip(samples, pairs_of_files, strict=True):
+        scene_levels[sample.scene] = max(scene_levels[sample.scene], _level(pairs))
+
     # Open water and an empty field of view are dim on any scale. What tells of another one is a whole, dim picture.
-    dim = [
+    dim_pictures = [
         sample
-        for sample, own in zip(seen, values, strict=True)
-        if _FAR_DIMMER * levels[sample.scene] < top and _is_clear_picture(own)
+        for sample, pairs in zip(samples, pairs_of_files, strict=True)
+        if _FAR_DIMMER * scene_levels[sample.scene] < overall_level and _is_clear_picture(pairs)
     ]
-    if len(dim) <= _MOST_DIM * len(seen):
+    if len(dim_pictures) <= _MAX_SHARE_OF_DIM_FILES * len(samples):
         return None
-    return f"{dim[0].name} reaches {levels[dim[0].scene]:.4g}, and others {top:.4g}"
+    example = dim_pictures[0]
+    return f"{example.name} reaches {scene_levels[example.scene]:.4g}, and others {overall_level:.4g}"
 
 
-def _of_the_usual_scale(seen: Sequence[Seen], nodata: float | None) -> list[Seen]:
-    forms = [(sample.raster.kind, sample.raster.bands, sample.raster.bits) for sample in seen]
-    counts = Counter(forms)
+def _on_the_commonest_scale(samples: Sequence[FileSample], nodata: float | None) -> list[FileSample]:
+    """Return the files of the commonest format, and those of other formats with its bands and about its level."""
+    formats = [_Format(sample.raster.kind, sample.raster.bands, sample.raster.bits) for sample in samples]
+    counts = Counter(formats)
     if len(counts) == 1:
-        return list(seen)
+        return list(samples)
+    commonest, _ = counts.most_common(1)[0]
     levels = defaultdict(list)
-    for form, sample in zip(forms, seen, strict=True):
-        levels[form].append(_level(_values(sample, nodata)))
-    usual = counts.most_common(1)[0][0]
+    for file_format, sample in zip(formats, samples, strict=True):
+        levels[file_format].append(_level(_pairs_with_data(sample, nodata)))
 
-    def is_like_the_usual(form: tuple[str, int, int | None]) -> bool:
-        low, high = sorted([np.median(levels[form]), np.median(levels[usual])])
-        is_of_like_type = (form[0] == "uint8") == (usual[0] == "uint8")
-        return form[1] == usual[1] and is_of_like_type and bool(high <= _OTHER_LEVEL * low)
+    def is_like_the_commonest(file_format: _Format) -> bool:
+        lower, higher = sorted([np.median(levels[file_format]), np.median(levels[commonest])])
+        # Bytes never share a scale with a wider type, even at a similar level.
+        is_of_like_type = (file_format.kind == "uint8") == (commonest.kind == "uint8")
+        return file_format.bands == commonest.bands and is_of_like_type and bool(higher <= _OTHER_LEVEL * lower)
 
-    alike = set(filter(is_like_the_usual, counts))
-    return [sample for form, sample in zip(forms, seen, strict=True) if form in alike]
+    like_formats = set(filter(is_like_the_commonest, counts))
+    return [sample for file_format, sample in zip(formats, samples, strict=True) if file_format in like_formats]
 
 
-def _values(sample: Seen, nodata: float | None) -> np.ndarray:
-    """(N, 2, bands) neighbours, of those that have data. Opacity is no part of them."""
+def _pairs_with_data(sample: FileSample, nodata: float | None) -> np.ndarray:
+    """Return the sample's (N, 2, bands) pairs of neighbours that have data. Opacity is no part of them."""
     raster = sample.raster
-    bands = tuple(range(1, raster.bands + 1 - raster.has_alpha))
-    values = known_values(raster, bands, nodata, has_opacity=False)
-    marker = undeclared_marker(values)
-    return values[~(np.isnan(values) | (values == marker)).any((1, 2))]
+    bands = bands_without_opacity(raster.bands, raster.has_alpha)
+    pairs = known_values(raster, bands, nodata, has_opacity=False)
+    lacks_data = np.isnan(pairs) | (pairs == undeclared_marker(pairs))
+    return pairs[~lacks_data.any((1, 2))]
 
 
 def _level(values: np.ndarray) -> float:
-    """The largest magnitude, but for a few hot pixels."""
-    return float(np.quantile(np.abs(values), 1 - TAIL)) if values.size else 0.0
-
-
-def _is_clear_picture(values: np.ndarray) -> bool:
+    """Return the largest magnitude, but for a few hot pixels."""
     if not values.size:
+        return 0.0
+    return float(np.quantile(np.abs(values), 1 - TAIL))
+
+
+def _is_clear_picture(pairs: np.ndarray) -> bool:
+    """Return whether any band of (N, 2, bands) neighbours has both contrast and structure."""
+    if not pairs.size:
         return False
-    first, last = np.quantile(values, [TAIL, 1 - TAIL], axis=(0, 1))
-    has_contrast = last - first > _CLEAR_CONTRAST * _level(values)
-    return bool((has_contrast & (neighbour_correlation(values) > _CLEAR_CORRELATION)).any())
+    low_tail, high_tail = np.quantile(pairs, [TAIL, 1 - TAIL], axis=(0, 1))
+    has_contrast = high_tail - low_tail > _CLEAR_CONTRAST * _level(pairs)
+    has_structure = neighbour_correlation(pairs) > _CLEAR_CORRELATION
+    return bool((has_contrast & has_structure).any())

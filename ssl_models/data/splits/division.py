@@ -1,4 +1,4 @@
-"""A job's images, divided into those to learn from and those to score on. A run stores the division."""
+"""A job's images, divided into those to learn from and those to score on. A run stores its division."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -12,22 +12,30 @@ from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
 from ssl_models.core.migrations.splits import stored_split
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import ALONE, Images, Rows
+from ssl_models.data.images import ALONE, Images
 from ssl_models.data.sources.tiles import TileStore
-from ssl_models.data.splits.fingerprints import checksums
+from ssl_models.data.splits.copies import (
+    ALL_ARE_COPIES,
+    find_copies,
+    leave_out_copies,
+    without_copies,  # noqa: F401 MOVED
+)
 from ssl_models.data.splits.holdout import HoldOut
+from ssl_models.data.stores import Rows
 
 log = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=Images)
+ImagesT = TypeVar("ImagesT", bound=Images)
 
-_ALL_ARE_COPIES = "Every image to score on is also among those to learn from. Give other images as --eval-data."
+_NO_INDICES = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Division(Generic[S]):
-    train: S
-    evaluation: S | None
+class Division(Generic[ImagesT]):
+    """The images to learn from and those to score on, and how they were chosen."""
+
+    train: ImagesT
+    evaluation: ImagesT | None
     """None if there is nothing to score on."""
     samples: int
     """How many images there were to train on before any were held out."""
@@ -36,21 +44,22 @@ class Division(Generic[S]):
     record: dict[str, Any]
     """What a run stores, so that no later rule changes its division."""
     is_recalled: bool
-    """Whether it is that of the run which is continued."""
+    """Whether this is the stored division of the run that is continued."""
     earlier_fingerprints: Mapping[str, str | None]
-    """Those of the run that is continued."""
+    """The fingerprints of the run that is continued, by the name of their setting."""
 
     @property
     def remedy(self) -> str:
-        """Why there is no `evaluation`, and what to do."""
+        """Sentences that say why there is no `evaluation`, and what to do."""
         if self.copies:
-            return _ALL_ARE_COPIES
+            return ALL_ARE_COPIES
         return (
             f"None can be held out: {self.record['description']}. Give --eval-data, raise --holdout-share, or say with "
             "--name-pattern which images belong together."
         )
 
     def tell(self, what: str, location: str | None, split: str) -> None:
+        """Log what is trained on and what is scored on. `what` is a phrase such as "1,200 images in 10 classes"."""
         source = f"{location} ({split})" if split else location
         if self.evaluation is None:
             scored = f"none to score on, so no score needs labels. {self.remedy}"
@@ -62,12 +71,12 @@ class Division(Generic[S]):
 
 
 def divide(
-    train: S,
-    evaluation: S | None,
+    train: ImagesT,
+    evaluation: ImagesT | None,
     hold_out: Callable[[Images], HoldOut],
     earlier: Mapping[str, Any] | None = None,
     learned: Callable[[Images], Images] = lambda train: train,
-) -> Division[S]:
+) -> Division[ImagesT]:
     """Hold images out where there is no `evaluation`, and score on none that training has too. All processes call it.
 
     Args:
@@ -78,72 +87,75 @@ def divide(
         learned: From the training images to those that a score learns from, which are searched for copies.
     """
 
-    def parts(held: Rows) -> tuple[S, S | None]:
-        if not len(held):
-            return train, evaluation
-        return train.take(np.delete(np.arange(len(train)), held)), train.take(held)
-
     def decide() -> dict[str, Any]:
-        chosen = hold_out(train) if evaluation is None else HoldOut(np.zeros(0, np.int64), "")
-        trained, scored = parts(chosen.indices)
-        copies = np.zeros(0, np.int64) if scored is None else find_copies(learned(trained), scored)
-        return _record(train, evaluation, chosen.indices, copies, chosen.description)
+        choice = hold_out(train) if evaluation is None else HoldOut(_NO_INDICES, "")
+        trained, scored = _set_apart(train, evaluation, choice.indices)
+        copies = _NO_INDICES if scored is None else find_copies(learned(trained), scored)
+        return _make_record(train, evaluation, choice.indices, copies, choice.description)
 
-    recalled = None if earlier is None else _recall(earlier, train, evaluation)
-    record = recalled or on_main(decide)
-    trained, scored = parts(_from_ranges(record["held_out"]))
-    copies = _from_ranges(record["copies"])
+    recalled_record = None if earlier is None else _recall_record(earlier, train, evaluation)
+    record = recalled_record or on_main(decide)
+    trained, scored = _set_apart(train, evaluation, _parse_ranges(record["held_out"]))
+    copies = _parse_ranges(record["copies"])
     return Division(
         train=trained,
-        evaluation=None if scored is None else _leaving_out(scored, copies),
+        evaluation=None if scored is None else leave_out_copies(scored, copies),
         samples=len(train),
         copies=len(copies),
         record=record,
-        is_recalled=recalled is not None,
+        is_recalled=recalled_record is not None,
         earlier_fingerprints={} if earlier is None else earlier["data"],
     )
 
 
-def without_copies(learned: Images, scored: S) -> tuple[S, int]:
-    """Return the images to score on that are not among those to learn from, and how many are. All processes call it."""
-    copies = np.array(on_main(lambda: find_copies(learned, scored).tolist()), np.int64)
-    others = _leaving_out(scored, copies)
-    if others is None:
-        raise UserError(f"There is nothing to score on. {_ALL_ARE_COPIES}")
-    return others, len(copies)
+def _set_apart(train: ImagesT, evaluation: ImagesT | None, held_out: Rows) -> tuple[ImagesT, ImagesT | None]:
+    """Return the images to train on and those to score on, given the indices of `train` that are held out."""
+    if not len(held_out):
+        return train, evaluation
+    remaining = np.delete(np.arange(len(train)), held_out)
+    return train.take(remaining), train.take(held_out)
 
 
-def _record(train: Images, evaluation: Images | None, held: Rows, copies: Rows, description: str) -> dict[str, Any]:
+def _make_record(
+    train: Images, evaluation: Images | None, held_out: Rows, copies: Rows, description: str
+) -> dict[str, Any]:
+    """Return a division as a run stores it. `held_out` are indices into `train`, `copies` into the scored images."""
     return {
-        "samples": [len(train), len(evaluation or ())],
-        "held_out": _as_ranges(held),
-        "copies": _as_ranges(copies),
+        "samples": _sizes(train, evaluation),
+        "held_out": _format_ranges(held_out),
+        "copies": _format_ranges(copies),
         "description": description,
     }
 
 
-def _recall(earlier: Mapping[str, Any], train: Images, evaluation: Images | None) -> dict[str, Any] | None:
+def _sizes(train: Images, evaluation: Images | None) -> list[int]:
+    return [len(train), 0 if evaluation is None else len(evaluation)]
+
+
+def _recall_record(earlier: Mapping[str, Any], train: Images, evaluation: Images | None) -> dict[str, Any] | None:
     """Return the division that the run has, or None for data of another size, which the run then refuses."""
+
+    def as_record(held_out: Rows) -> dict[str, Any]:
+        return _make_record(train, evaluation, held_out, _NO_INDICES, "as when the run began")
+
     scenes = train.store.scenes_of(train.rows) if isinstance(train.store, TileStore) else None
-
-    def as_record(held: Rows) -> dict[str, Any]:
-        return _record(train, evaluation, held, np.zeros(0, np.int64), "as when the run began")
-
-    keys = partial(hash_keys, Purpose.SUBSET)
-    record = stored_split(earlier, train.labels, scenes, evaluation is not None, keys, as_record)
-    if record["samples"] != [len(train), len(evaluation or ())]:
+    subset_keys = partial(hash_keys, Purpose.SUBSET)
+    record = stored_split(earlier, train.labels, scenes, evaluation is not None, subset_keys, as_record)
+    if record["samples"] != _sizes(train, evaluation):
         return None
-    if earlier["settings"].get("pairs", "views") == "views":
-        _refuse_split_groups(train, _from_ranges(record["held_out"]))
+    holds_out_identities = earlier["settings"].get("pairs", "views") != "views"
+    if not holds_out_identities:
+        _refuse_split_groups(train, _parse_ranges(record["held_out"]))
     return record
 
 
-def _refuse_split_groups(train: Images, held: Rows) -> None:
-    """Groups that are given only now would be ignored by the stored hold-out."""
+def _refuse_split_groups(train: Images, held_out: Rows) -> None:
+    """Refuse groups that are given only now that a run is continued, since its stored hold-out would ignore them."""
     if train.groups is None or not train.groups.are_given:
         return
-    codes = train.groups.codes
-    on_both_sides = np.setdiff1d(np.intersect1d(codes[held], np.delete(codes, held)), [ALONE])
+    held_out_codes = train.groups.codes[held_out]
+    trained_codes = np.delete(train.groups.codes, held_out)
+    on_both_sides = np.setdiff1d(np.intersect1d(held_out_codes, trained_codes), [ALONE])
     if len(on_both_sides):
         raise UserError(
             f"The run holds out a part of the group {train.groups.names[on_both_sides[0]]}, so it began without these "
@@ -151,37 +163,19 @@ def _refuse_split_groups(train: Images, held: Rows) -> None:
         )
 
 
-def find_copies(learned: Images, scored: Images) -> Rows:
-    """Return the indices of the images of `scored` that `learned` has too, byte for byte."""
-    learned_sizes = learned.store.byte_sizes(learned.rows)
-    scored_sizes = scored.store.byte_sizes(scored.rows)
-    candidates = np.flatnonzero(np.isin(scored_sizes, learned_sizes))
-    of_candidates = list(checksums(scored, candidates))
-    unseen = set(of_candidates) - {""}
-    for checksum in checksums(learned, np.flatnonzero(np.isin(learned_sizes, scored_sizes))):
-        unseen.discard(checksum)
-        if not unseen:
-            break
-    return candidates[np.array([checksum not in unseen and checksum != "" for checksum in of_candidates], bool)]
-
-
-def _leaving_out(scored: S, copies: Rows) -> S | None:
-    if not len(copies):
-        return scored
-    log.info(
-        f"{len(copies):,} of the {len(scored):,} images to score on are also among those to learn from, byte for byte, "
-        f"such as {scored.name(int(copies[0]))}. They are not scored."
-    )
-    kept = np.setdiff1d(np.arange(len(scored)), copies)
-    return scored.take(kept) if len(kept) else None
-
-
-def _as_ranges(indices: Rows) -> str:
+def _format_ranges(indices: Rows) -> str:
     """Write sorted indices as in "3 7-9"."""
-    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-    return " ".join(f"{run[0]}" if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs if len(run))
+    if not len(indices):
+        return ""
+    run_starts = np.flatnonzero(np.diff(indices) != 1) + 1
+    runs = np.split(indices, run_starts)
+    return " ".join(f"{run[0]}" if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
-def _from_ranges(text: str) -> Rows:
-    ends = [[int(end) for end in word.split("-")] for word in text.split()]
-    return np.array([index for run in ends for index in range(run[0], run[-1] + 1)], np.int64)
+def _parse_ranges(text: str) -> Rows:
+    """Return the indices that a text such as "3 7-9" stands for."""
+    indices: list[int] = []
+    for word in text.split():
+        first, _, last = word.partition("-")
+        indices.extend(range(int(first), int(last or first) + 1))
+    return np.array(indices, np.int64)

@@ -10,57 +10,79 @@ from urllib.parse import quote
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.storage import write_atomically
-from ssl_models.data.images import UNLABELLED, Images, class_name
+from ssl_models.data.images import ALONE, UNLABELLED, Images, class_name
 from ssl_models.data.sources.path_lists import INDEX_COLUMNS, LITERAL, QUOTED_PATH
-from ssl_models.data.splits.holdout import group_names
+from ssl_models.data.splits.patients import groups_of
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-_OTHER_MEANINGS = ("#", "~", "'", '"', QUOTED_PATH, *_FORMULA_STARTS)
+_SPECIAL_PATH_STARTS = ("#", "~", "'", '"', QUOTED_PATH, *_FORMULA_STARTS)
+"""A path that begins so would mean something else, to the index's reader or to a spreadsheet."""
 
 LabelCells = Mapping[str, Sequence[str]]
-"""For each further column, a path for each image of a split, or ""."""
+"""The columns of label files of one split: for each column's name, a path for each image, or ""."""
 
 
 def write_index(file: Path, splits: Mapping[str, tuple[Images, LabelCells]]) -> int:
-    """Return the number of rows. A file that holds anything else is never replaced, since users edit their index."""
+    """Write a row for each image of each split, and return the number of rows.
+
+    A file that holds anything else is never replaced, since users edit their index.
+    """
     folder = os.path.join(os.path.abspath(file.parent), "")
-    columns = list(dict.fromkeys(name for _, cells in splits.values() for name in cells))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    # A further column may not pass for one of the first four.
-    writer.writerow(
-        [*INDEX_COLUMNS, *(_as_text(f"{name}_file" if name in INDEX_COLUMNS else name) for name in columns)]
-    )
-    for split, (images, cells) in splits.items():
-        writer.writerows(_rows(split, images, [cells[name] for name in columns], folder))
-    content = text.getvalue().encode(errors="surrogateescape")
+    content = _as_csv(splits, folder).encode(errors="surrogateescape")
     if file.exists() and file.stat().st_size and file.read_bytes() != content:
         raise UserError(f"--index is {file}, which exists and holds something else. Remove it, or give another name.")
     write_atomically(file, content)
     return sum(len(images) for images, _ in splits.values())
 
 
-def _rows(split: str, images: Images, label_columns: Sequence[Sequence[str]], folder: str) -> Iterator[list[str]]:
-    labels = [_as_text(name, is_literal=class_name(name) != name) for name in images.classes]
-    for at, (label, group) in enumerate(zip(images.labels.tolist(), group_names(images), strict=True)):
+def _as_csv(splits: Mapping[str, tuple[Images, LabelCells]], folder: str) -> str:
+    label_columns = list(dict.fromkeys(name for _, cells in splits.values() for name in cells))
+    # A column of label files must not pass for one of the index's own columns.
+    label_headers = [f"{name}_file" if name in INDEX_COLUMNS else name for name in label_columns]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*INDEX_COLUMNS, *map(_text_cell, label_headers)])
+    for split, (images, cells) in splits.items():
+        label_paths = [cells[name] for name in label_columns]
+        writer.writerows(_rows(split, images, label_paths, folder))
+    return text.getvalue()
+
+
+def _rows(split: str, images: Images, label_paths: Sequence[Sequence[str]], folder: str) -> Iterator[list[str]]:
+    """Yield each image's cells: its path, label, split and group, and then its files of labels."""
+    # A class such as "None" or "3.0" would be read back as something else, unless it is marked as literal.
+    class_cells = [_text_cell(name, is_literal=class_name(name) != name) for name in images.classes]
+    for index, (label, group) in enumerate(zip(images.labels.tolist(), _group_names(images), strict=True)):
         yield [
-            _as_path(images.name(at), folder),
-            "" if label == UNLABELLED else labels[label],
-            _as_text(split),
-            _as_text(group),
-            *(_as_path(cells[at], folder) for cells in label_columns),
+            _path_cell(images.name(index), folder),
+            "" if label == UNLABELLED else class_cells[label],
+            _text_cell(split),
+            _text_cell(group),
+            *(_path_cell(paths[index], folder) for paths in label_paths),
         ]
 
 
-def _as_text(value: str, is_literal: bool = False) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
+def _group_names(images: Images) -> list[str]:
+    """Return the name of each image's group, or ""."""
+    groups = groups_of(images)
+    if groups is None:
+        return [""] * len(images)
+    return ["" if code == ALONE else groups.names[code] for code in groups.codes.tolist()]
+
+
+def _text_cell(value: str, is_literal: bool = False) -> str:
+    """Return the cell for a text. One that looks like a formula is marked literal, or a spreadsheet would run it."""
     is_formula = value.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
-    return LITERAL + value if is_literal or is_formula or value.startswith(LITERAL) else value
+    if is_literal or is_formula or value.startswith(LITERAL):
+        return LITERAL + value
+    return value
 
 
-def _as_path(name: str, folder: str) -> str:
-    """Return it relative to the index's `folder` if it lies below that, so that the two can move together."""
+def _path_cell(name: str, folder: str) -> str:
+    """Return the cell for a path: relative to the index's `folder` if it lies below that, so both can move together."""
     path = name.removeprefix(folder)
-    is_plain = path.isprintable() and "\\" not in path and path == path.strip() and not path.startswith(_OTHER_MEANINGS)
-    return path if is_plain else QUOTED_PATH + quote(path, errors="surrogateescape")
+    has_plain_characters = path.isprintable() and "\\" not in path and path == path.strip()
+    if has_plain_characters and not path.startswith(_SPECIAL_PATH_STARTS):
+        return path
+    return QUOTED_PATH + quote(path, errors="surrogateescape")

@@ -9,11 +9,13 @@ from ssl_models.core.preprocessing import Interpolation, Preprocessing
 
 CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * CROP_ATTEMPTS + 2
-_ASPECTS = (3 / 4, 4 / 3)
+"""The random numbers of one crop: an area and an aspect for each attempt, and then its left and its top."""
+_MIN_ASPECT = 3 / 4
+_MAX_ASPECT = 4 / 3
 
 
 def random_crops(sizes: Tensor, area: Tensor, draws: Tensor) -> Tensor:
-    """Crops distributed as torchvision's `RandomResizedCrop` picks them.
+    """Return crops that are distributed as torchvision's `RandomResizedCrop` picks them.
 
     Args:
         sizes: (..., 2) each image's height and width.
@@ -23,49 +25,71 @@ def random_crops(sizes: Tensor, area: Tensor, draws: Tensor) -> Tensor:
     Returns:
         (..., 4) left, top, width and height, in whole pixels.
     """
-    height, width = sizes.to(draws.dtype).split(1, dim=-1)
-    area_draw, aspect_draw, left_draw, top_draw = draws.split([CROP_ATTEMPTS, CROP_ATTEMPTS, 1, 1], dim=-1)
-    pixels = height * width * torch.lerp(area[..., :1], area[..., 1:], area_draw)
-    aspect = _ASPECTS[0] * torch.exp(aspect_draw * math.log(_ASPECTS[1] / _ASPECTS[0]))
-    widths, heights = (pixels * aspect).sqrt().round(), (pixels / aspect).sqrt().round()
-    fits = (widths > 0) & (widths <= width) & (heights > 0) & (heights <= height)
-    found, first = fits.to(torch.uint8).max(-1, keepdim=True)
-    found = found.bool()
+    image_height, image_width = sizes.to(draws.dtype).split(1, dim=-1)
+    area_draws, aspect_draws, left_draw, top_draw = draws.split([CROP_ATTEMPTS, CROP_ATTEMPTS, 1, 1], dim=-1)
 
-    # When no attempt fits: the largest central crop of an allowed aspect.
-    w = torch.where(found, widths.gather(-1, first), torch.minimum(width, (height * _ASPECTS[1]).round()))
-    h = torch.where(found, heights.gather(-1, first), torch.minimum(height, (width / _ASPECTS[0]).round()))
-    left = torch.where(found, torch.minimum(left_draw * (width - w + 1), width - w), (width - w) / 2)
-    top = torch.where(found, torch.minimum(top_draw * (height - h + 1), height - h), (height - h) / 2)
-    return torch.cat([left.floor(), top.floor(), w, h], dim=-1)
+    # All attempts are made at once, and the first that fits into the image counts.
+    areas = image_height * image_width * torch.lerp(area[..., :1], area[..., 1:], area_draws)
+    aspects = _MIN_ASPECT * torch.exp(aspect_draws * math.log(_MAX_ASPECT / _MIN_ASPECT))
+    widths = (areas * aspects).sqrt().round()
+    heights = (areas / aspects).sqrt().round()
+    fits = (widths > 0) & (widths <= image_width) & (heights > 0) & (heights <= image_height)
+    any_fits, first_fit = fits.to(torch.uint8).max(-1, keepdim=True)
+    any_fits = any_fits.bool()
+
+    # When no attempt fits, the crop is the largest central one of an allowed aspect.
+    fallback_width = torch.minimum(image_width, (image_height * _MAX_ASPECT).round())
+    fallback_height = torch.minimum(image_height, (image_width / _MIN_ASPECT).round())
+    width = torch.where(any_fits, widths.gather(-1, first_fit), fallback_width)
+    height = torch.where(any_fits, heights.gather(-1, first_fit), fallback_height)
+    left = _crop_start(image_width - width, left_draw, is_random=any_fits)
+    top = _crop_start(image_height - height, top_draw, is_random=any_fits)
+    return torch.cat([left, top, width, height], dim=-1)
 
 
 def centre_crops(sizes: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """(B, 2) heights and widths -> (B, 4) left, top, width and height."""
-    whole = sizes.flip(-1).float()
-    kept = whole if preprocessing.crop_mode == "squash" else whole.amin(-1, keepdim=True).expand_as(whole)
-    kept = (kept * preprocessing.crop_share).round().clamp(min=1)
-    return torch.cat([((whole - kept) / 2).round(), kept], dim=-1)
+    """Return the (B, 4) left, top, width and height of the evaluation crops, for (B, 2) heights and widths."""
+    image_extents = sizes.flip(-1).float()  # Width and height.
+    if preprocessing.crop_mode == "squash":
+        largest_crop = image_extents
+    else:
+        largest_crop = image_extents.amin(-1, keepdim=True).expand_as(image_extents)
+    crop_extents = (largest_crop * preprocessing.crop_share).round().clamp(min=1)
+    corner = ((image_extents - crop_extents) / 2).round()
+    return torch.cat([corner, crop_extents], dim=-1)
 
 
 def crop_boxes(crops: Tensor, flipped: Tensor, sizes: Tensor, orientation: Tensor | None = None) -> Tensor:
-    """(..., 4) x0, y0, x1, y1 in 0..1: where a view's first and last column and row came from.
+    """Return where each view's first and last column and row lie in its image.
 
-    With an `orientation`, as `reoriented` takes it, a fifth value is 1 for a view that was then transposed.
+    Args:
+        crops: (..., 4) left, top, width and height.
+        flipped: (...) which views are mirrored.
+        sizes: (..., 2) each image's height and width.
+        orientation: (..., 2) as `reoriented` takes it. None, or (..., 0), where no view is reoriented.
+
+    Returns:
+        (..., 4) x0, y0, x1, y1 in 0..1. With an `orientation`, a fifth value is 1 for a view that was then transposed.
     """
     left, top, width, height = crops.unbind(-1)
     last_row, last_column = (sizes - 1).clamp(min=1).unbind(-1)
-    x0, x1 = left / last_column, (left + width - 1) / last_column
-    y0, y1 = top / last_row, (top + height - 1) / last_row
-    x0, x1 = torch.where(flipped, x1, x0), torch.where(flipped, x0, x1)
+    x0, x1 = _swapped_where(flipped, left / last_column, (left + width - 1) / last_column)
+    y0 = top / last_row
+    y1 = (top + height - 1) / last_row
     if orientation is None or not orientation.shape[-1]:
         return torch.stack([x0, y0, x1, y1], dim=-1)
     upended, transposed = orientation.unbind(-1)
-    return torch.stack([x0, torch.where(upended, y1, y0), x1, torch.where(upended, y0, y1), transposed.to(x0)], dim=-1)
+    y0, y1 = _swapped_where(upended, y0, y1)
+    return torch.stack([x0, y0, x1, y1, transposed.to(x0)], dim=-1)
 
 
 def reoriented(images: Tensor, orientation: Tensor) -> Tensor:
-    """(N, C, S, S). The (N, 2) `orientation` says whose rows are reversed, and which are then transposed."""
+    """Flip and transpose square images.
+
+    Args:
+        images: (N, C, S, S).
+        orientation: (N, 2) whether an image's rows are reversed, and whether it is then transposed.
+    """
     upended, transposed = orientation[..., None, None, None].unbind(1)
     images = torch.where(upended, images.flip(2), images)
     return torch.where(transposed, images.mT, images)
@@ -74,7 +98,7 @@ def reoriented(images: Tensor, orientation: Tensor) -> Tensor:
 def resized_crops(
     canvas: Tensor, crops: Tensor, flipped: Tensor, size: int, kernel: Interpolation = "bicubic"
 ) -> Tensor:
-    """Antialiased crops.
+    """Cut V crops out of each image, and resize them with antialiasing.
 
     Args:
         canvas: (B, C, H, W) values in 0..255, in the precision of the products. Pixels outside a crop have no effect.
@@ -87,29 +111,13 @@ def resized_crops(
         (V * B, C, size, size), view-major, in 0..255.
     """
     left, top, width, height = crops.unbind(-1)
-    columns = _resizing_matrix(left, width, size, canvas.shape[3], flipped, kernel).to(canvas.dtype)
-    rows = _resizing_matrix(top, height, size, canvas.shape[2], torch.zeros_like(flipped), kernel).to(canvas.dtype)
-    # Columns first, with overshoot clipped after each pass, as Pillow does.
-    narrow = torch.einsum("bchw,bvxw->bvchx", canvas, columns).clamp(0, 255)
-    return torch.einsum("bvyh,bvchx->vbcyx", rows, narrow).clamp(0, 255).flatten(0, 1)
-
-
-def _resizing_matrix(
-    start: Tensor, length: Tensor, size: int, extent: int, reverse: Tensor, kernel: Interpolation
-) -> Tensor:
-    """(..., size, extent): the weight of each source pixel in each output pixel."""
-    start, length = start[..., None, None], length[..., None, None]
-    output = torch.arange(size, device=start.device)[:, None]
-    output = torch.where(reverse[..., None, None], size - 1 - output, output).to(start.dtype)
-    source = torch.arange(extent, device=start.device) - start
-    scale = length / size
-    x = ((source + 0.5 - (output + 0.5) * scale) / scale.clamp(min=1)).abs().clamp(max=2)
-    if kernel == "bilinear":
-        weight = (1 - x).clamp(min=0)
-    else:
-        weight = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)  # Keys, a = -0.5
-    weight = weight * ((source >= 0) & (source < length))
-    return weight / weight.sum(-1, keepdim=True)
+    canvas_height, canvas_width = canvas.shape[2:]
+    column_weights = _resizing_matrix(left, width, size, canvas_width, flipped, kernel).to(canvas.dtype)
+    row_weights = _resizing_matrix(top, height, size, canvas_height, torch.zeros_like(flipped), kernel).to(canvas.dtype)
+    # Columns first, with overshoot clipped after each pass, as Pillow does. h and w are the canvas's, y and x a view's.
+    narrowed = torch.einsum("bchw,bvxw->bvchx", canvas, column_weights).clamp(0, 255)
+    resized = torch.einsum("bvyh,bvchx->vbcyx", row_weights, narrowed).clamp(0, 255)
+    return resized.flatten(0, 1)
 
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
@@ -117,15 +125,72 @@ def blur(images: Tensor, sigma: Tensor) -> Tensor:
 
     This is Pillow's Gaussian: three passes of an extended box filter (Gwosdek et al. 2011), edges repeated.
     """
+    one_pass = _box_filter_matrix(_box_radius(sigma), images.shape[-1]).to(images.dtype)
+    three_passes = one_pass @ one_pass @ one_pass
+    along_rows = torch.einsum("nchw,nxw->nchx", images, three_passes)
+    return torch.einsum("nyh,nchx->ncyx", three_passes, along_rows)
+
+
+def _crop_start(slack: Tensor, draw: Tensor, is_random: Tensor) -> Tensor:
+    """Return the first pixel of a crop that is `slack` pixels shorter than its image: a random one, or centred."""
+    random_start = torch.minimum(draw * (slack + 1), slack)
+    return torch.where(is_random, random_start, slack / 2).floor()
+
+
+def _swapped_where(condition: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.where(condition, second, first), torch.where(condition, first, second)
+
+
+def _resizing_matrix(
+    start: Tensor, length: Tensor, size: int, extent: int, reverse: Tensor, kernel: Interpolation
+) -> Tensor:
+    """Return (..., size, extent): the weight of each source pixel in each output pixel, along one axis.
+
+    Args:
+        start: (...) the crop's first source pixel.
+        length: (...) how many source pixels the crop has.
+        size: How many output pixels there are.
+        extent: How many source pixels the canvas has.
+        reverse: (...) whether the output runs backwards.
+        kernel: How pixels are weighted.
+    """
+    start = start[..., None, None]
+    length = length[..., None, None]
+    output_pixels = torch.arange(size, device=start.device)[:, None]
+    output_pixels = torch.where(reverse[..., None, None], size - 1 - output_pixels, output_pixels).to(start.dtype)
+    source_pixels = torch.arange(extent, device=start.device) - start  # Counted from the crop's start.
+
+    # Shrinking widens the kernel by the same factor, which is the antialiasing.
+    scale = length / size
+    between_centres = source_pixels + 0.5 - (output_pixels + 0.5) * scale
+    distance = (between_centres / scale.clamp(min=1)).abs().clamp(max=2)
+    weights = (1 - distance).clamp(min=0) if kernel == "bilinear" else _bicubic_kernel(distance)
+    is_in_crop = (source_pixels >= 0) & (source_pixels < length)
+    weights = weights * is_in_crop
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def _bicubic_kernel(distance: Tensor) -> Tensor:
+    """Return the weights of Keys' cubic kernel with a = -0.5, for distances from 0 to 2."""
+    is_near = distance < 1
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    return torch.where(is_near, near, far)
+
+
+def _box_radius(sigma: Tensor) -> Tensor:
+    """Return the (N, 1, 1) radius of the box filter of which three passes have the (N,) standard deviation `sigma`."""
     variance = sigma[:, None, None].square() / 3
     whole = (((12 * variance + 1).sqrt() - 1) / 2).floor()
-    part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1).square()))
-    radius = whole + part + 0.5
-    size = images.shape[-1]
-    pixel = torch.arange(size, device=images.device).to(sigma.dtype)
+    fraction = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1).square()))
+    return whole + fraction + 0.5
+
+
+def _box_filter_matrix(radius: Tensor, size: int) -> Tensor:
+    """Return (N, size, size): the weight of each source pixel in each output pixel, for boxes of this radius."""
+    pixels = torch.arange(size, device=radius.device).to(radius.dtype)
     # A pixel's weight is the part of the box that it covers; the outer two reach outward without end.
-    lower = torch.where(pixel == 0, -torch.inf, pixel - 0.5) - pixel[:, None]
-    upper = torch.where(pixel == size - 1, torch.inf, pixel + 0.5) - pixel[:, None]
-    box = ((upper.minimum(radius) - lower.maximum(-radius)).clamp(min=0) / (2 * radius)).to(images.dtype)
-    matrix = box @ box @ box
-    return torch.einsum("nyh,nchx->ncyx", matrix, torch.einsum("nchw,nxw->nchx", images, matrix))
+    lower_edges = torch.where(pixels == 0, -torch.inf, pixels - 0.5) - pixels[:, None]
+    upper_edges = torch.where(pixels == size - 1, torch.inf, pixels + 0.5) - pixels[:, None]
+    covered = (upper_edges.minimum(radius) - lower_edges.maximum(-radius)).clamp(min=0)
+    return covered / (2 * radius)

@@ -1,4 +1,4 @@
-"""Images for someone's own code: one prepared for inference, or a batch for the views."""
+"""Images for a user's own code: one prepared for inference, or a batch for the random views."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,9 +17,11 @@ from ssl_models.data.formats.rasters import from_array, from_pillow
 from ssl_models.data.loading.batches import BatchPacker, ImageBatch
 from ssl_models.data.pixels.levels import Decoded, decode_as, from_raster
 from ssl_models.data.sources.folders import read_file
-from ssl_models.data.views.random_views import CentreView
+from ssl_models.data.views.centre_view import CentreView
 
 ImageLike = Image.Image | np.ndarray | str | PathLike[str]
+
+_KEY_LIMIT = 2**62
 
 
 def pack_images(
@@ -28,7 +30,7 @@ def pack_images(
     keys: Sequence[int] | None = None,
     preprocessing: Preprocessing | None = None,
 ) -> ImageBatch:
-    """A batch for `RandomViews`. It serves as a DataLoader's `collate_fn`.
+    """Return a batch for `RandomViews`. This function serves as a DataLoader's `collate_fn`.
 
     Args:
         images: Pillow images, arrays or files, of any sizes.
@@ -38,40 +40,42 @@ def pack_images(
     """
     if keys is not None and len(keys) != len(images):
         raise UserError(f"keys has {len(keys)} values, for {len(images)} images. Give one for each.")
-    packer = BatchPacker(side, preprocessing.reading if preprocessing else None)
+    values = preprocessing.reading if preprocessing else None
+    packer = BatchPacker(side, values)
     for image in images:
         try:
-            packer.add(_decoded(image, packer.values, side))
+            packer.add(_decode(image, values, side))
         except BrokenImage as error:
-            raise UserError(
-                f"Cannot read {'the array' if isinstance(image, np.ndarray) else image}: {error}."
-            ) from None
-    return packer.finish(torch.randint(2**62, (len(images),)).numpy() if keys is None else keys)
-
-
-def _decoded(image: ImageLike, values: ValueMap | None, side: int) -> Decoded:
-    if isinstance(image, Image.Image):
-        is_deep = image.mode.startswith(("I", "F"))
-        if values == AS_A_VIEWER or (values is None and not is_deep):
-            return prepare(image.copy(), side)
-        return from_raster(from_pillow(image), values, side)
-    if isinstance(image, np.ndarray):
-        return from_raster(from_array(image), values, side)
-    return decode_as(read_file(fspath(image)), values, side)[0]
+            name = "the array" if isinstance(image, np.ndarray) else image
+            raise UserError(f"Cannot read {name}: {error}.") from None
+    if keys is None:
+        return packer.finish(torch.randint(_KEY_LIMIT, (len(images),)).numpy())
+    return packer.finish(keys)
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """A Pillow image, an array or a file -> (channels, S, S), as the weights say.
-
-    With a `crop`, it is exactly what scoring and embedding prepare with that --crop.
-    """
+    """Turns a Pillow image, an array or a file into the (C, S, S) input that a network's weights ask for."""
 
     preprocessing: Preprocessing
 
     def __call__(self, image: ImageLike, crop: Crop | None = None) -> Tensor:
+        """Return the input. With a `crop`, it is exactly what scoring and embedding prepare with that --crop."""
         if crop not in (None, *get_args(Crop)):
             raise UserError(f"crop is {crop!r}; it must be 'whole' or 'centre'.")
         preprocessing = self.preprocessing if crop is None else self.preprocessing.with_crop(crop)
-        batch = pack_images([image], canvas_for(preprocessing.image_size), [0], preprocessing)
+        batch = pack_images([image], canvas_for(preprocessing.image_size), keys=[0], preprocessing=preprocessing)
         return CentreView(preprocessing)(batch)[0].contiguous()
+
+
+def _decode(image: ImageLike, values: ValueMap | None, side: int) -> Decoded:
+    """Return an image in any of a user's forms as a loader would decode its file."""
+    if isinstance(image, np.ndarray):
+        return from_raster(from_array(image), values, side)
+    if isinstance(image, Image.Image):
+        has_more_than_8_bits = image.mode.startswith(("I", "F"))
+        if values == AS_A_VIEWER or (values is None and not has_more_than_8_bits):
+            return prepare(image.copy(), side)
+        return from_raster(from_pillow(image), values, side)
+    decoded, _ = decode_as(read_file(fspath(image)), values, side)
+    return decoded

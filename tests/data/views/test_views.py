@@ -19,7 +19,9 @@ from ssl_models.core.randomness import hash_keys
 from ssl_models.core.settings.pretraining import MultiCropConfig
 from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.views import colour, geometry
-from ssl_models.data.views.random_views import CentreView, RandomViews, ViewSpec, multi_crop
+from ssl_models.data.views.centre_view import CentreView
+from ssl_models.data.views.random_views import RandomViews, multi_crop
+from ssl_models.data.views.specs import ViewSpec
 
 PIXELS = Preprocessing(image_size=32)
 CROP_ONLY = ViewSpec(size=24, area=(0.1, 1), jitter=0, greyscale=0)
@@ -200,6 +202,14 @@ def test_a_view_does_not_depend_on_the_rest_of_its_batch():
     assert together.is_contiguous(memory_format=torch.channels_last)
 
 
+def test_a_users_tensor_function_augments_every_group_and_keeps_the_boxes():
+    views = multi_crop(MultiCropConfig(image_size=32, local_crops=2), PIXELS)
+    plain = views(batch_of([textured(0), textured(1)]))
+    augmented = plain.map(lambda images: images + 1)
+    assert_close(augmented.views, [plain.views[0] + 1, plain.views[1] + 1])
+    assert_close(augmented.boxes, plain.boxes)
+
+
 def test_the_evaluation_view_is_a_central_crop():
     image, view = textured(4), CentreView(Preprocessing(image_size=32, crop_share=0.875))
     expected = functional.center_crop(image, 70).resize((32, 32), Image.Resampling.BICUBIC)
@@ -210,7 +220,7 @@ def test_the_half_precision_products_of_a_gpu_stay_within_a_grey_level(monkeypat
     views = multi_crop(MultiCropConfig(image_size=32, solarize_probability=0), PIXELS)
     batch = batch_of([textured(seed) for seed in range(4)])
     exact = views(batch).views
-    monkeypatch.setattr("ssl_models.data.views.random_views._product_dtype", lambda *_: torch.float16)
+    monkeypatch.setattr("ssl_models.data.views.rendering._product_dtype", lambda *_: torch.float16)
     for half, full in zip(views(batch).views, exact, strict=True):
         assert not torch.equal(half, full)
         assert_within(58 * half, 58 * full, mean=0.15, largest=1)
