@@ -27,7 +27,7 @@ from ssl_models.dense.prediction.stitching import stitch
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.evaluation.embedder import open_network
 from ssl_models.evaluation.network_config import NetworkConfig
-from ssl_models.methods.distill.build import build_student
+from ssl_models.methods.distill.build import set_up_distillation
 from ssl_models.methods.distill.config import DistillConfig
 
 TURNS = "--vertical-flip-probability 0.5 --turn-probability 0.5"
@@ -127,8 +127,9 @@ def test_a_run_that_read_its_files_as_photos_goes_on_only_so(tmp_path):
 def test_an_rgb_teacher_sees_the_three_chosen_bands(bands, tmp_path):
     settings = {"data": str(bands), "teacher": str(save_transformers("dinov2", tmp_path)), "image_size": 56}
     with pytest.raises(ssl_models.UserError, match="--teacher-bands RED"):
-        build_student(build(DistillConfig, settings))
-    teacher = build_student(build(DistillConfig, settings | {"bands": (5, 4, 2, 1), "teacher_bands": (4, 4, 1)}))[1]
+        set_up_distillation(build(DistillConfig, settings))
+    config = build(DistillConfig, settings | {"bands": (5, 4, 2, 1), "teacher_bands": (4, 4, 1)})
+    teacher = set_up_distillation(config).teacher
     images = torch.randn(2, 4, 56, 56)
     torch.testing.assert_close(
         teacher.network(images), ssl_models.load(tmp_path)(images[:, [1, 1, 3]]), atol=1e-4, rtol=1e-4
@@ -214,12 +215,12 @@ def test_rgb_weights_are_spared_the_bands_of_noise(resnet_run, tmp_path):
 
 
 def test_an_adapted_teacher_passes_on_its_mapping(bands, trained):
-    description = build_student(build(DistillConfig, {"data": str(bands), "teacher": str(trained), "image_size": 32}))[
-        3
-    ]
-    assert description.preprocessing.values == ssl_models.load(trained).preprocess.preprocessing.values
+    setup = set_up_distillation(build(DistillConfig, {"data": str(bands), "teacher": str(trained), "image_size": 32}))
+    assert setup.preprocessing.values == ssl_models.load(trained).preprocess.preprocessing.values
     with pytest.raises(ssl_models.UserError, match="in another way"):
-        build_student(build(DistillConfig, {"data": str(bands), "teacher": str(trained), "value_range": (0, 9999)}))
+        set_up_distillation(
+            build(DistillConfig, {"data": str(bands), "teacher": str(trained), "value_range": (0, 9999)})
+        )
 
 
 @pytest.mark.stub

@@ -58,7 +58,7 @@ def test_no_group_is_on_both_sides(sizes, classes, share, needs, by_column):
         return
     trained, held = (set(part.rows.tolist()) for part in (division.train, division.evaluation))
     assert sorted([*trained, *held]) == list(range(len(samples)))
-    assert needs.fewest <= len(held) <= len(samples) / 2 + 1
+    assert needs.min_images <= len(held) <= len(samples) / 2 + 1
     assert {labels[row] for row in trained} == set(labels)
     if by_column or len(sizes) > classes:  # With one folder in each class, the folders say nothing of groups.
         assert {groups[row] for row in trained}.isdisjoint(groups[row] for row in held)
