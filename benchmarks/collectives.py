@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
 
 from ssl_models.core.settings.command_line import parse_flags
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 
 class Cluster(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from sides import MethodName, apart, choose_settings, train
 
 from ssl_models.core.settings.command_line import parse_flags
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from plain import Files, autocast, load, pick_device
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
-from ssl_models.backbones.features import features
+from ssl_models.backbones.adapters import adapt
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.teacher import open_teacher
@@ -43,7 +43,9 @@ def train(files: Sequence[str], config: DistillConfig, precision: str) -> None:
     device = pick_device()
     setup = set_up(config, config.views.image_size)
     teacher, student = open_teacher(config).network.to(device), setup.backbone.to(device)
-    example = features(teacher, torch.zeros(1, 3, config.views.image_size, config.views.image_size, device=device))
+    example = adapt(teacher).features(
+        torch.zeros(1, 3, config.views.image_size, config.views.image_size, device=device)
+    )
     heads = nn.ModuleList(nn.Linear(setup.width, x.shape[-1]) for x in (example.pooled, example.map)).to(device)
     queue = torch.zeros(config.loss.queue_size or 0, example.pooled.shape[-1], device=device)
     parameters = [*student.parameters(), *heads.parameters()]
@@ -56,10 +58,10 @@ def train(files: Sequence[str], config: DistillConfig, precision: str) -> None:
         images = images.lerp(images[torch.randperm(len(images))], float(torch.rand(())))
         with autocast(device, precision):
             with torch.no_grad():
-                taught = features(teacher, images)
+                taught = adapt(teacher).features(images)
                 wanted, wanted_cells = F.normalize(taught.pooled), F.normalize(taught.map, dim=-1).flatten(1, 2)
                 queue = torch.cat([wanted, queue])[: len(queue)]
-            own = features(student, images)
+            own = adapt(student).features(images)
             cells = F.interpolate(heads[1](own.map).permute(0, 3, 1, 2), taught.map.shape[1:3], mode="bilinear")
             cells = F.normalize(cells).flatten(2).mT
             loss = _divergence(F.normalize(heads[0](own.pooled)) @ queue.T, wanted @ queue.T)

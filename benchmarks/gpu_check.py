@@ -27,7 +27,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.storage import cache_folder, write_atomically
 from ssl_models.nn.fusion import fold_stems
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 FORMAT_VERSION = 1
 _SECONDS = 510

@@ -21,7 +21,7 @@ from made_photos import photo_files
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.storage import write_atomically
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 _ROOT = Path(__file__).parents[1]
 _PHOTOS = "--data photos.txt --batch-size 256"

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageEnhance, ImageOps
 
 from ssl_models.core.settings.command_line import parse_flags
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 _VEHICLE_LABELS = (0, 1, 8, 9)
 _SHOTS_PER_GROUP = 4

@@ -17,7 +17,7 @@ from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.loading.training_data import fixed_subset
 from ssl_models.data.pixels.levels import array_of
 from ssl_models.data.sources.opening import open_train_and_evaluation
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 _RANDOM = np.random.default_rng(0)
 FORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {

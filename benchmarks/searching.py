@@ -26,7 +26,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from ssl_models.core.settings.command_line import parse_flags
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 from ssl_models.video.features.shards import ShardWriter, Stored, StoredVideo
 from ssl_models.video.features.store import StoreRecord
 from ssl_models.video.search.calibration import calibrate

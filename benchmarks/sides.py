@@ -32,7 +32,7 @@ from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.tca.config import TcaConfig
-from ssl_models.training.hardware import cores_per_process, set_threads_and_allocator
+from ssl_models.training.machine.cores import cores_per_process, set_threads_and_allocator
 
 MethodName = Literal["clove", "barlow_twins", "dinov2", "distill", "pgt", "tit", "tca"]
 

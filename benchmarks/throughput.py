@@ -24,7 +24,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import refuse_unused, require_range
 from ssl_models.core.storage import write_atomically
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 _PRETRAINING = ("clove", "barlow_twins", "dinov2", "distill")
 _ONLY_FOR = {

@@ -24,7 +24,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.command_line import parse_flags
@@ -32,9 +33,9 @@ from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import Images
 from ssl_models.data.sources.opening import open_source
 from ssl_models.data.sources.split_names import scored_split, training_split
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.evaluation.knn import knn_predict
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 from ssl_models.weights.files import read_weights, with_prefix
 
 BACKBONE, SIZE, BATCH_SIZE, SNAPSHOTS, SEEDS = "resnet10_narrow", 32, 128, 4, (1, 2, 3)

@@ -16,8 +16,9 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
-from ssl_models.training.hardware import set_threads_and_allocator
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
+from ssl_models.training.machine.cores import set_threads_and_allocator
 
 _BATCH_SIZE, _WIDTH = 128, 512
 _DEFAULTS = {

@@ -27,7 +27,7 @@ from ssl_models.core.console import with_progress
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.evaluation.report import print_table
 from ssl_models.methods.tca.matching import open_encoder
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 from ssl_models.video.extraction.extractor import Extractor
 from ssl_models.video.extraction.whitening import fit_to_videos
 from ssl_models.video.features.shards import ShardWriter, Stored

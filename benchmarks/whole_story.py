@@ -19,7 +19,7 @@ from statistics import mean
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import require_range
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 TITLES = {
     "clove": "CLoVE, stride 8",

@@ -18,7 +18,7 @@ from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.data import DataConfig, is_demo
 from ssl_models.core.settings.fields import refuse_unused
 from ssl_models.core.settings.pixels import PixelsConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 Kind = Literal["images", "dense", "videos"]
 
@@ -81,7 +81,7 @@ def main(config: CheckConfig) -> None:
     from ssl_models.data.checking.check import image_checks, run_checks
     from ssl_models.data.checking.contact_sheet import check_sheet
     from ssl_models.dense.data.check import dense_checks
-    from ssl_models.training.hardware import cores_per_process
+    from ssl_models.training.machine.cores import cores_per_process
     from ssl_models.video.extraction.check import video_checks
 
     check_report(config.json)

@@ -11,21 +11,21 @@ from typing import Any
 from ssl_models.core.outputs import check_report
 from ssl_models.core.settings.command_line import parse_config
 from ssl_models.evaluation.config import RECIPES, TRAINING_PROTOCOLS, EvaluationConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 
 def main(config: EvaluationConfig) -> dict[str, Any]:
     """Run the protocol, print its scores, and return what --json holds."""
     from ssl_models.core.distributed import on_main
     from ssl_models.dense.probe.job import score_dense
-    from ssl_models.evaluation.backbone import open_network
+    from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
     from ssl_models.evaluation.embedder import Embedder
     from ssl_models.evaluation.protocols.comparison import compare
     from ssl_models.evaluation.protocols.frozen_features import score_knn, score_quick_probe
     from ssl_models.evaluation.protocols.identities import score_identities
     from ssl_models.evaluation.protocols.supervised import score_by_training
     from ssl_models.evaluation.report import report
-    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.machine.hardware import make_accelerator
 
     check_report(config.json)
     frozen_protocols = {
@@ -39,7 +39,7 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
     if config.more_weights:
         return compare(config, accelerator, frozen_protocols[config.protocol])
 
-    network = open_network(config.network)
+    network = open_backbone_with_preprocessing(config.network)
     if is_training:
         scores = score_by_training(config, accelerator, network)
     else:

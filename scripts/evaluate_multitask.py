@@ -11,7 +11,7 @@ from ssl_models.core.outputs import check_report
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.dense.config import DenseEvaluationConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 
 def main(config: DenseEvaluationConfig) -> None:
@@ -20,7 +20,7 @@ def main(config: DenseEvaluationConfig) -> None:
     from ssl_models.evaluation.report import report
     from ssl_models.methods.multitask.config import read_run_config
     from ssl_models.methods.multitask.loading import open_multitask_network
-    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.machine.hardware import make_accelerator
 
     check_report(config.json)
     accelerator = make_accelerator(RunConfig(), exact=True)

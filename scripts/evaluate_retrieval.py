@@ -12,7 +12,7 @@ from ssl_models.core.outputs import check_report
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import require_range
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 from ssl_models.video.retrieval.config import Similarity
 
 
@@ -56,7 +56,7 @@ def main(config: RetrievalConfig) -> None:
     from ssl_models.data.loading.broken import ALWAYS_TOLERATED, BrokenFiles
     from ssl_models.evaluation.report import report
     from ssl_models.methods.tca.matching import open_encoder
-    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.machine.hardware import make_accelerator
     from ssl_models.video.features.sources import open_videos
     from ssl_models.video.relations.sources import choose_pairs
     from ssl_models.video.retrieval.embedding import VideoEmbedder

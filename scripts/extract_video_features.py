@@ -9,12 +9,12 @@ import sys
 
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 from ssl_models.video.extraction.config import ExtractionConfig
 
 
 def main(config: ExtractionConfig) -> None:
-    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.machine.hardware import make_accelerator
     from ssl_models.video.extraction.job import extract
 
     extract(config, make_accelerator(RunConfig(), exact=True))

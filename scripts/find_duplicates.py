@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 
 from ssl_models.core.console import is_main_process
 from ssl_models.core.errors import UserError
-from ssl_models.core.outputs import check_reports, kinds_in, write_report
+from ssl_models.core.outputs import check_reports, write_report
+from ssl_models.core.records import kinds_in
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import require_range
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 if TYPE_CHECKING:
     from ssl_models.evaluation.duplicates.groups import Duplicates, Group
@@ -55,7 +56,7 @@ def main(config: DuplicatesConfig) -> None:
     from ssl_models.evaluation.duplicates.report import MOST_GROUPS_SHOWN, show_image_groups
     from ssl_models.evaluation.page import element, page_names, write_page
     from ssl_models.video.duplicates.grouping import find_video_duplicates
-    from ssl_models.video.search.hits import open_collection, search_device
+    from ssl_models.video.search.opening import open_collection, search_device
     from ssl_models.video.search.report import show_video_groups
 
     check_reports(config.json, config.html)

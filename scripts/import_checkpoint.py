@@ -17,7 +17,7 @@ from ssl_models.core.console import is_main_process
 from ssl_models.core.outputs import check_folder, claim_folder
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.fields import refuse_unused, require_range
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 log = logging.getLogger("ssl_models.import_checkpoint")
 
@@ -42,7 +42,7 @@ class ImportConfig:
 def main(config: ImportConfig) -> None:
     """Read the checkpoint, and write its network into the output folder."""
     from ssl_models.methods.readers import readers
-    from ssl_models.weights.delivery import export_run, where_and_how
+    from ssl_models.weights.delivery import export_run, loading_instructions
     from ssl_models.weights.importing import at_trained_stride, recognise
     from ssl_models.weights.pickles import read_pickled
 
@@ -65,7 +65,7 @@ def main(config: ImportConfig) -> None:
         export_run(folder, imported.model.state_dict(), description)
     at_stride = f" at stride {spec.output_stride}" if spec.output_stride else ""
     log.info(f"{file} is {kind}, with {spec.name}{at_stride}.")
-    log.info(where_and_how(folder, description))
+    log.info(loading_instructions(folder, description))
 
 
 if __name__ == "__main__" and is_main_process():

@@ -8,13 +8,13 @@ import sys
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.dense.config import PredictionConfig
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 
 def main(config: PredictionConfig) -> None:
     from ssl_models.dense.prediction.job import predict
     from ssl_models.methods.multitask.loading import open_multitask_network
-    from ssl_models.training.hardware import make_accelerator
+    from ssl_models.training.machine.hardware import make_accelerator
 
     accelerator = make_accelerator(RunConfig(), exact=True)
     network, metadata, _ = open_multitask_network(config.weights)

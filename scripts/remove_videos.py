@@ -14,7 +14,7 @@ from pathlib import Path
 from ssl_models.core.console import is_main_process
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_flags
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 
 
 @dataclass(frozen=True, kw_only=True)

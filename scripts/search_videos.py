@@ -10,7 +10,7 @@ from functools import partial
 
 from ssl_models.core.console import is_main_process
 from ssl_models.core.settings.command_line import parse_flags
-from ssl_models.training.command import run_command
+from ssl_models.training.command.running import run_command
 from ssl_models.video.search.config import SearchConfig
 
 

@@ -3,7 +3,7 @@ from .core.preprocessing import Preprocessing as Preprocessing
 from .core.version import __version__ as __version__
 from .data.views.own_loop import pack_images as pack_images
 from .data.views.random_views import RandomViews as RandomViews
-from .data.views.random_views import ViewSpec as ViewSpec
+from .data.views.specs import ViewSpec as ViewSpec
 from .library import embed as embed
 from .library import evaluate as evaluate
 from .library import train as train
@@ -15,5 +15,5 @@ from .methods.clove.config import CloveModelConfig as CloveModelConfig
 from .methods.clove.loss import clove_loss as clove_loss
 from .methods.clove.model import Clove as Clove
 from .nn.batch_norm import share_batch_norm as share_batch_norm
-from .training.command import TrainingResult as TrainingResult
-from .training.lars import Lars as Lars
+from .training.command.running import TrainingResult as TrainingResult
+from .training.optimization.lars import Lars as Lars

@@ -22,7 +22,7 @@ from ssl_models.core.distributed import gather_rows, on_main, process_index
 from ssl_models.core.errors import UserError, did_you_mean
 from ssl_models.core.settings.keywords import config_from_keywords
 from ssl_models.core.signals import Stopped
-from ssl_models.training.command import TrainingResult, run_job
+from ssl_models.training.command.running import TrainingResult, run_job
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def _training_scripts() -> dict[str, str]:
 
 def _call_script(name: str, settings: Mapping[str, Any]) -> Any:
     """Run a script on `settings` and return what its `main` does. The caller's process is left as it was."""
-    from ssl_models.training.borrowing import borrowing_the_process
+    from ssl_models.training.command.borrowing import borrowing_the_process
 
     script = import_module(f"ssl_models.scripts.{name}")
     variables = _launcher_variables(settings)

@@ -10,7 +10,7 @@ from support.processes import ROOT, Forked, run_python
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.data.sources.opening import open_demo
+from ssl_models.data.sources.demo import open_demo
 
 
 def test_the_public_names_exist_and_are_those_of_the_manual():

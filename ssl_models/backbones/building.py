@@ -9,9 +9,7 @@ from torch import nn
 
 from ssl_models.backbones.spec import DOUBLE_WIDTH, FULLY_DILATED, NORM_EPS, VGGFACE2, BackboneSpec, check_name
 from ssl_models.backbones.stems import (
-    choose_channels,  # noqa: F401 MOVED
     make_stem_small,
-    reverse_colour_order,  # noqa: F401 MOVED
     stem_convolution,
     stem_stride,
 )

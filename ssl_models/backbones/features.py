@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ssl_models.backbones.adapters import adapt
-from ssl_models.backbones.interface import Features
 from ssl_models.core.errors import UserError
 
 
@@ -71,15 +70,3 @@ def _trial_pass(backbone: nn.Module, forward: Callable[[Tensor], Tensor], size: 
     freeze_unused(backbone, output)
     backbone.train(was_training)
     return int(output.shape[-1])
-
-
-def features(
-    backbone: nn.Module, images: Tensor, mask: Tensor | None = None, mask_token: Tensor | float = 0
-) -> Features:
-    """Return the features of images (B, C, H, W); see `Backbone.features`."""
-    return adapt(backbone).features(images, mask, mask_token)
-
-
-def patch_of(backbone: nn.Module) -> int:
-    """Return the side of a ViT's patches if they can be masked, and 1 for any other backbone."""
-    return adapt(backbone).patch_size or 1

@@ -50,7 +50,7 @@ _WHOLE_TABLE_SIDE = 13
 _PATCH_MERGING = re.compile(r"layers\.(\d)\.downsample")
 
 
-def merged_at_start(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_timm_patch_merging(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors with each patch merging numbered as timm does.
 
     Microsoft's files count a patch merging to the stage before it, and timm to the stage after it.

@@ -15,8 +15,6 @@ from typing import IO, Any
 
 from ssl_models.core import records, storage
 from ssl_models.core.errors import UserError
-from ssl_models.core.records import PAGE_START, kinds_in, outputs_among, users_files, without_outputs  # noqa: F401 MOVED
-from ssl_models.core.storage import path_in_utf8  # noqa: F401 MOVED
 
 log = logging.getLogger(__name__)
 

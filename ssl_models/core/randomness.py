@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-FIRST_OWN_DRAW = 2**20
+FIRST_METHOD_DRAW = 2**20
 """The views number a key's draws from 0. The numbers from here on are free for a method's own use."""
 
 _LOW_32_BITS = 0xFFFFFFFF

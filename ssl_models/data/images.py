@@ -17,7 +17,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.pixels.levels import Decoded, decode_as
-from ssl_models.data.stores import JoinedStore, MemoryStore, PackedBytes, Rows, Store, checksum  # noqa: F401 MOVED
+from ssl_models.data.stores import MemoryStore, Rows, Store, checksum
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ssl_models.data.images import ALONE, Groups, Images, Rows, Store
+from ssl_models.data.images import ALONE, Groups, Images
+from ssl_models.data.stores import Rows, Store
 
 Texts = NDArray[np.object_]
 """A column of strings, in which an empty one stands for no value."""

@@ -101,10 +101,12 @@ class BackboneWithPreprocessing:
             return replace(self, description=replace(self.description, preprocessing=preprocessing))
         # Another number of channels needs another first layer, so the backbone is built again.
         with quietly():
-            return open_network(self.config, preprocessing)
+            return open_backbone_with_preprocessing(self.config, preprocessing)
 
 
-def open_network(config: NetworkConfig, preprocessing: Preprocessing | None = None) -> BackboneWithPreprocessing:
+def open_backbone_with_preprocessing(
+    config: NetworkConfig, preprocessing: Preprocessing | None = None
+) -> BackboneWithPreprocessing:
     """Build the backbone that `config` names, and load its weights.
 
     Without `preprocessing`, that is taken from the flags and the weights.

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from ssl_models.backbones.adapters import adapt
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.loading.loader import Loading
-from ssl_models.data.views.random_views import CentreView
+from ssl_models.data.stores import Rows
+from ssl_models.data.views.centre_view import CentreView
 from ssl_models.evaluation.backbone import (
     BackboneWithPreprocessing,
-    open_network,  # noqa: F401 MOVED
 )
 from ssl_models.evaluation.passes import Measure, Passes
-from ssl_models.training.compiling import compiled_if_wanted
-from ssl_models.training.hardware import announce, count_workers
+from ssl_models.training.machine.compiling import compiled_if_wanted
+from ssl_models.training.machine.hardware import announce, count_workers
 
 DEFAULT_BATCH_SIZE_PER_PROCESS = 128
 

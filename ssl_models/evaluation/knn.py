@@ -71,7 +71,12 @@ class Neighbours:
 
 
 def knn_predict(
-    queries: Tensor, bank: Tensor, labels: Tensor, k: int = 20, temperature: float = 0.07, own: Tensor | None = None
+    queries: Tensor,
+    bank: Tensor,
+    labels: Tensor,
+    k: int = 20,
+    temperature: float = 0.07,
+    self_indices: Tensor | None = None,
 ) -> Tensor:
     """Return the (N,) labels that the nearest rows of a whole bank vote for, on the device of `labels`.
 
@@ -81,8 +86,8 @@ def knn_predict(
         labels: (M,) the bank's labels, which count from 0.
         k: How many neighbours vote.
         temperature: A neighbour weighs exp(cosine / temperature).
-        own: (N,) the bank row that is the query itself, and so has no vote; -1 for none.
+        self_indices: (N,) the bank row that is the query itself, and so has no vote; -1 for none.
     """
-    neighbours = Neighbours(queries, k, own)
+    neighbours = Neighbours(queries, k, self_indices)
     neighbours.add(torch.arange(len(bank)), bank)
     return neighbours.vote(labels, temperature).to(labels.device)

@@ -16,7 +16,8 @@ from markupsafe import Markup
 from PIL import Image
 
 from ssl_models.core.console import printable
-from ssl_models.core.outputs import PAGE_START, check_report
+from ssl_models.core.outputs import check_report
+from ssl_models.core.records import PAGE_START
 from ssl_models.core.storage import write_atomically
 
 Html = Markup

@@ -13,10 +13,11 @@ from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import gather_rows, process_count, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading, load_batches
 from ssl_models.data.loading.readers import BatchReader, ChecksumReader
+from ssl_models.data.stores import Rows
 
 Measure = Callable[[ImageBatch], Tensor]
 """Returns one row of values, such as its features, for each sample of a batch."""

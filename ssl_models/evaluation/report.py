@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ssl_models.core.console import console, printable
 from ssl_models.core.outputs import write_report
-from ssl_models.training.monitor import Record
+from ssl_models.training.scoring.verdicts import Record
 
 FORMAT_VERSION = 1
 _PERCENT_ENDINGS = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP", "micro_AP")

@@ -6,7 +6,7 @@ from torch import Tensor
 from ssl_models.core.distributed import all_stack, all_sum
 
 
-def over_processes(values: Tensor, processes: int) -> Tensor:
+def sum_over_processes(values: Tensor, processes: int) -> Tensor:
     """Return the sum of `values` over all processes or, with `processes` at 1, this process's values."""
     return all_sum(values) if processes > 1 else values
 
@@ -20,12 +20,12 @@ def mean_products(first: Tensor, second: Tensor, processes: int) -> tuple[Tensor
     rows = len(first) * processes
     width = first.shape[1]
     if rows > width:
-        products = over_processes(first.T @ second, processes) / rows
+        products = sum_over_processes(first.T @ second, processes) / rows
         diagonal = products.diagonal()
         sum_of_squares = products.square().sum()
     else:
-        diagonal = over_processes((first * second).sum(0), processes) / rows
-        sum_of_squares = over_processes(_share_of_squares(first, second, processes), processes) / rows**2
+        diagonal = sum_over_processes((first * second).sum(0), processes) / rows
+        sum_of_squares = sum_over_processes(_share_of_squares(first, second, processes), processes) / rows**2
     return diagonal, sum_of_squares - diagonal.square().sum()
 
 

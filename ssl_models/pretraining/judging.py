@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from ssl_models.training.verdicts import Scores, Verdict, changes, verdict_on
+from ssl_models.training.scoring.verdicts import Scores, Verdict, changes, verdict_on
 
 _LOWEST_RANK = 1.5
 _LOWEST_SHARE_OF_FIRST_RANK = 0.2

@@ -16,7 +16,8 @@ from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
 from ssl_models.data.loading.training_data import fixed_subset, knn_bank
 from ssl_models.data.splits.identities import has_company, sample_identities
-from ssl_models.data.views.random_views import CentreView, RandomViews
+from ssl_models.data.views.centre_view import CentreView
+from ssl_models.data.views.random_views import RandomViews
 from ssl_models.evaluation.knn import knn_predict
 from ssl_models.evaluation.passes import Passes, evaluating
 from ssl_models.evaluation.report import percent, percent_record
@@ -24,8 +25,8 @@ from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
 from ssl_models.pretraining.judging import judge_features
 from ssl_models.pretraining.measures import dense_matches, effective_rank, view_matches
 from ssl_models.pretraining.setting_up import Setup
-from ssl_models.training.monitor import Monitor
-from ssl_models.training.verdicts import Record, Records, Scores, Verdict
+from ssl_models.training.scoring.monitor import Monitor
+from ssl_models.training.scoring.verdicts import Record, Records, Scores, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +152,7 @@ class FeatureMonitor(Monitor):
         """Return the score that needs labels, if there is one."""
         if self._matches_identities:
             labels = torch.from_numpy(self._images.labels)[indices]
-            predicted = knn_predict(pooled, pooled, labels, k=1, own=torch.arange(len(labels)))
+            predicted = knn_predict(pooled, pooled, labels, k=1, self_indices=torch.arange(len(labels)))
             hits = (predicted == labels)[has_company(labels.numpy())]
             return self.percent_score("identity_top1", indices, hits)
         if self._bank is not None:

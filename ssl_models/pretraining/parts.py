@@ -4,9 +4,10 @@ from torch import Tensor
 
 from ssl_models.backbones.adapters import adapt
 from ssl_models.core.distributed import all_sum, process_count
-from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.core.randomness import FIRST_METHOD_DRAW, uniform
 from ssl_models.data.loading.batches import ImageBatch
-from ssl_models.data.views.random_views import RandomViews, ViewSpec, multi_crop, two_views
+from ssl_models.data.views.random_views import RandomViews, multi_crop
+from ssl_models.data.views.specs import ViewSpec, two_views
 from ssl_models.nn.projector import create_projector
 
 __all__ = [
@@ -22,7 +23,7 @@ __all__ = [
     "two_views",
 ]
 
-_FIRST_DRAW_OF_A_SCRIPT = 2 * FIRST_OWN_DRAW
+_FIRST_DRAW_OF_A_SCRIPT = 2 * FIRST_METHOD_DRAW
 """The draws before this one belong to the views and to the methods."""
 
 

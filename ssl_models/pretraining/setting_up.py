@@ -7,8 +7,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
 from ssl_models.backbones.features import prepare_for_dense_training, prepare_for_pooled_training
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing, PreprocessingName, ValueMap
 from ssl_models.core.settings.fields import filled, flag, flatten
@@ -17,7 +18,7 @@ from ssl_models.data.loading.training_data import TrainingData, open_training_da
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.data.splits.identities import PairRule
 from ssl_models.pretraining.adapting import freeze_as_asked, refuse_unasked_lars, with_defaults_for_trained_weights
-from ssl_models.training.earlier_run import stored_identity
+from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.weights import start
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.start import StartingWeights

@@ -6,7 +6,7 @@ from typing import Any
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import flatten
 from ssl_models.core.settings.training import TrainingConfig
-from ssl_models.training.running_means import Streaks
+from ssl_models.training.updates.running_means import Streaks
 
 
 def refuse_frozen_random_weights(settings: Mapping[str, Any]) -> None:

@@ -26,27 +26,28 @@ from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.loading.loader import Loading
 from ssl_models.data.loading.sampler import StepSampler
 from ssl_models.data.loading.training_data import RunData
-from ssl_models.training import hardware
-from ssl_models.training.best_weights import read_description
-from ssl_models.training.checkpoints import read_first_records
-from ssl_models.training.command import TrainingResult
-from ssl_models.training.compile_cache import compile_cache
-from ssl_models.training.compiling import is_compiled, showing_compilation
-from ssl_models.training.monitor import Monitor, Scores
-from ssl_models.training.outcome import tell_outcome
+from ssl_models.training.command.running import TrainingResult
+from ssl_models.training.machine import hardware
+from ssl_models.training.machine.compile_cache import compile_cache
+from ssl_models.training.machine.compiling import is_compiled, showing_compilation
 from ssl_models.training.plan import Intervals
-from ssl_models.training.profiling import Profiler, refuse_short_profile
 from ssl_models.training.refusals import refuse_divergence, refuse_frozen_random_weights
-from ssl_models.training.reporter import Reporter
-from ssl_models.training.rescue import Rescue
-from ssl_models.training.resume import RunStart, open_run
+from ssl_models.training.reporting.profiling import Profiler, refuse_short_profile
+from ssl_models.training.reporting.reporter import Reporter
+from ssl_models.training.resuming.opening import RunStart, open_run
+from ssl_models.training.resuming.script_identity import identify_script
 from ssl_models.training.run_folder import choose_folder
-from ssl_models.training.run_storage import RunStorage
-from ssl_models.training.saver import Saver
-from ssl_models.training.scoreboard import Scoreboard
-from ssl_models.training.scorer import Scorer
-from ssl_models.training.script_identity import identify_script
-from ssl_models.training.updater import MakeInputs, Updater
+from ssl_models.training.saving.best_weights import read_folder_metadata
+from ssl_models.training.saving.checkpoints import read_first_records
+from ssl_models.training.saving.rescue import Rescue
+from ssl_models.training.saving.run_storage import RunStorage
+from ssl_models.training.saving.saver import Saver
+from ssl_models.training.scoring.monitor import Monitor
+from ssl_models.training.scoring.outcome import tell_outcome
+from ssl_models.training.scoring.scoreboard import Scoreboard
+from ssl_models.training.scoring.scorer import Scorer
+from ssl_models.training.scoring.verdicts import Scores
+from ssl_models.training.updates.updater import MakeInputs, Updater
 from ssl_models.weights.files import ModelMetadata
 
 log = logging.getLogger(__name__)
@@ -398,7 +399,7 @@ class Run:
         refuse_divergence(self._updater.means.streaks(), self.step, self.plan.total_steps, self._config)
 
     def _step_of_delivered_weights(self) -> int:
-        delivered = read_description(self.folder)
+        delivered = read_folder_metadata(self.folder)
         return self.step if delivered is None else delivered.step
 
 

@@ -32,7 +32,7 @@ def export_run(folder: Path, tensors: Mapping[str, Tensor], description: ModelMe
     write_atomically(folder / FILE_NAME, whole_network)
 
 
-def where_and_how(folder: Path, description: ModelMetadata) -> str:
+def loading_instructions(folder: Path, description: ModelMetadata) -> str:
     """Return a message that says what `export_run` wrote, and how to load it."""
     backbone_folder = folder / BACKBONE_FOLDER
     return description.usage(folder) or (

@@ -13,7 +13,7 @@ from torch import Tensor
 from ssl_models.backbones.building import create_backbone
 from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError, check_format_version
-from ssl_models.core.outputs import kinds_in
+from ssl_models.core.records import kinds_in
 from ssl_models.weights import from_transformers
 from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_weights, stored_parts
 from ssl_models.weights.folders import find_weights, is_transformers_config, read_config, read_found_weights

@@ -18,8 +18,8 @@ from ssl_models.backbones.swins import SWINS, fresh_last_norm
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.migrations.digests import earlier_digest
 from ssl_models.core.migrations.weights import upgrade_description
-from ssl_models.core.outputs import path_in_utf8
 from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.storage import path_in_utf8
 from ssl_models.weights.hub import is_hub_id
 from ssl_models.weights.paths import without_folders
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ssl_models.backbones.building import fit_size
-from ssl_models.backbones.swins import merged_at_start
+from ssl_models.backbones.swins import with_timm_patch_merging
 from ssl_models.core.errors import UserError
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.image_processors import read_preprocessing
@@ -131,7 +131,7 @@ def _convert_tensors(tensors: Mapping[str, Tensor], model_type: str) -> dict[str
         for name, tensor in unprefixed.items()
         if not _NOT_OF_THE_BACKBONE.search(name)
     }
-    backbone = merged_at_start(renamed(backbone, _NAMES_BY_MODEL_TYPE[model_type]))
+    backbone = with_timm_patch_merging(renamed(backbone, _NAMES_BY_MODEL_TYPE[model_type]))
     _join_layers(backbone)
     return with_class_position_in_token(backbone) if "reg_token" in backbone else backbone
 

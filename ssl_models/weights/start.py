@@ -16,10 +16,10 @@ from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.building import DENSE_CELLS, check_stride, create_backbone, fit_size, fit_stride
 from ssl_models.backbones.spec import VGGFACE2, BackboneSpec
 from ssl_models.backbones.stems import reverse_colour_order
-from ssl_models.backbones.swins import merged_at_start, with_fitted_windows
+from ssl_models.backbones.swins import with_fitted_windows, with_timm_patch_merging
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.core.outputs import kinds_in
 from ssl_models.core.preprocessing import Preprocessing, PreprocessingName
+from ssl_models.core.records import kinds_in
 from ssl_models.core.settings.training import BackboneConfig
 from ssl_models.weights.exported import StoredWeights, read_stored
 from ssl_models.weights.files import ModelMetadata, absolute_or_hub_id, backbone_tensors, with_prefix
@@ -303,4 +303,4 @@ def with_fitted_channels(
 
 def _with_timm_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Convert the files of DINOv2's and Swin's authors, as timm does when it loads them."""
-    return from_dinov2(tensors) if is_from_dinov2(tensors) else merged_at_start(tensors)
+    return from_dinov2(tensors) if is_from_dinov2(tensors) else with_timm_patch_merging(tensors)

@@ -7,7 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from ssl_models.backbones.adapters import adapt
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 
 SMALL = {"embed_dim": 32, "depth": 2, "num_heads": 2, "img_size": 64, "patch_size": 16, "init_values": 1.0}

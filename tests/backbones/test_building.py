@@ -2,7 +2,8 @@ import pytest
 import torch
 import torchvision
 
-from ssl_models.backbones.building import BackboneSpec, check_stride, create_backbone, fit_stride
+from ssl_models.backbones.building import check_stride, create_backbone, fit_stride
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 
 

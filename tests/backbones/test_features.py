@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.backbones.features import features, prepare_for_pooled_training
+from ssl_models.backbones.adapters import adapt
+from ssl_models.backbones.features import prepare_for_pooled_training
 from ssl_models.core.errors import UserError
 from ssl_models.nn.frozen import freeze
 
@@ -34,7 +35,7 @@ def noise(height, width):
 @pytest.mark.parametrize("name", VITS)
 def test_a_vit_at_any_size_equals_timms_dynamic_one(name, size):
     (arguments, prefixes), images = VITS[name], noise(*size)
-    theirs, found = create(name, **arguments, dynamic_img_size=True), features(create(name, **arguments), images)
+    theirs, found = create(name, **arguments, dynamic_img_size=True), adapt(create(name, **arguments)).features(images)
     assert (found.map.shape, found.prefix.shape) == ((2, size[0] // 16, size[1] // 16, 16), (2, prefixes, 16))
     assert_close(torch.cat([found.prefix, found.map.flatten(1, 2)], 1), theirs.forward_features(images))
     assert_close(found.pooled, theirs(images))
@@ -43,8 +44,8 @@ def test_a_vit_at_any_size_equals_timms_dynamic_one(name, size):
 def test_a_swin_at_any_size_equals_timms_and_keeps_its_features_at_its_own():
     ours, theirs = (create("swin_tiny_patch4_window7_224", **SWIN, strict_img_size=x) for x in (True, False))
     before = ours(noise(64, 64))
-    assert_close(features(ours, noise(96, 160)).map, theirs.forward_features(noise(96, 160)))
-    assert_close(features(ours, noise(64, 64)).pooled, before)
+    assert_close(adapt(ours).features(noise(96, 160)).map, theirs.forward_features(noise(96, 160)))
+    assert_close(adapt(ours).features(noise(64, 64)).pooled, before)
 
 
 @pytest.mark.parametrize(
@@ -57,21 +58,23 @@ def test_a_swin_at_any_size_equals_timms_and_keeps_its_features_at_its_own():
 )
 def test_any_backbone_takes_an_odd_size_and_sees_nothing_under_a_mask(name, arguments, grid):
     backbone = create(name, **arguments)
-    found = features(backbone, noise(61, 100))
+    found = adapt(backbone).features(noise(61, 100))
     assert (found.map.shape[:3], found.prefix.shape[::2]) == ((2, *grid), found.pooled.shape)
     images, changed = noise(64, 64), noise(64, 64)
     changed[..., :32] = 5
-    mask = torch.zeros(features(backbone, images).map.shape[:3], dtype=torch.bool)
-    assert_close(features(backbone, images, mask).map, features(backbone, images).map)
+    mask = torch.zeros(adapt(backbone).features(images).map.shape[:3], dtype=torch.bool)
+    assert_close(adapt(backbone).features(images, mask).map, adapt(backbone).features(images).map)
     mask[..., : mask.shape[2] // 2] = True
-    assert_close(features(backbone, changed, mask).map, features(backbone, images, mask).map)
-    assert not torch.allclose(features(backbone, images, mask).map, features(backbone, images).map)
+    assert_close(adapt(backbone).features(changed, mask).map, adapt(backbone).features(images, mask).map)
+    assert not torch.allclose(adapt(backbone).features(images, mask).map, adapt(backbone).features(images).map)
 
 
 def test_a_vits_mask_token_learns():
     vit = create("vit_tiny_patch16_224", **SMALL)
     token = nn.Parameter(torch.zeros(16))
-    features(vit, noise(64, 64), torch.eye(4, dtype=torch.bool).expand(2, -1, -1), token).map[..., 0].sum().backward()
+    adapt(vit).features(noise(64, 64), torch.eye(4, dtype=torch.bool).expand(2, -1, -1), token).map[
+        ..., 0
+    ].sum().backward()
     assert token.grad.any()
 
 

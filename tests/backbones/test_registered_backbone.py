@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.weights.exports.checking import relative_error
 from ssl_models.weights.exports.export import open_trained
 from ssl_models.weights.exports.writing import write_export

@@ -22,7 +22,7 @@ from ssl_models.core.outputs import check_folder, check_report, claim_folder
 from ssl_models.core.records import kinds_in
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.sources.opening import every_image, open_source
-from ssl_models.training.command import run_job
+from ssl_models.training.command.running import run_job
 from ssl_models.video.features.store import open_store
 
 STORED = release.STORED

@@ -19,7 +19,7 @@ from ssl_models.dense.scores.monitor import DenseMonitor
 from ssl_models.dense.scores.predicted import Predicted
 from ssl_models.dense.scores.sums import Sums
 from ssl_models.dense.tasks import BENCHMARKS, parse_tasks
-from ssl_models.training.monitor import paired_errors
+from ssl_models.training.scoring.verdicts import paired_errors
 
 TASKS = parse_tasks(["rooms:classes=4", "sal", "edges", "normals", "depth"])
 POINTS = st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), max_size=7, unique=True)

@@ -22,7 +22,7 @@ from support.scripts import parse
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.core.settings.command_line import config_from_keywords
+from ssl_models.core.settings.keywords import config_from_keywords
 from ssl_models.weights.files import read_metadata
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import Images, MemoryStore
+from ssl_models.data.images import Images
+from ssl_models.data.stores import MemoryStore
 from ssl_models.evaluation.protocols.classes import listed_in, share_of_each_class
 from ssl_models.evaluation.protocols.identity_groups import read_groups
 from ssl_models.weights.pickles import read_numpy_pickle

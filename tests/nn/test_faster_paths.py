@@ -18,12 +18,13 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import get_worker_info
 
-from ssl_models.data.images import Images, MemoryStore
+from ssl_models.data.images import Images
 from ssl_models.data.loading import device_jpeg
 from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.loading.device_jpeg import JpegReader, as_plain_jpeg
 from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.readers import BatchReader, StreamReader
+from ssl_models.data.stores import MemoryStore
 from ssl_models.nn.batch_norm import CrossProcessBatchNorm, share_batch_norm
 from ssl_models.nn.blocks import find_blocks, recompute_in_backward
 from ssl_models.nn.fusion import FoldedStem, fold_stems

@@ -14,7 +14,8 @@ from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.backbones.building import VGGFACE2, BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import VGGFACE2, BackboneSpec
 from ssl_models.nn.batch_norm import normalize_globally, share_batch_norm
 from ssl_models.nn.fusion import fuse_norms
 

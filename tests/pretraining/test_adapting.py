@@ -12,8 +12,8 @@ from support.processes import ROOT
 from support.scripts import parse
 
 import ssl_models
-from ssl_models.core.settings.command_line import config_from_keywords
 from ssl_models.core.settings.fields import flatten
+from ssl_models.core.settings.keywords import config_from_keywords
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.pretraining.setting_up import set_up
 from ssl_models.training.refusals import refuse_frozen_random_weights

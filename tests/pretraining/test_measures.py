@@ -14,7 +14,7 @@ def test_knn_agrees_with_scikit_learn():
     theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: math.e ** ((1 - distance) / 0.07))
     theirs.fit(bank.numpy(), labels.numpy())
     assert knn_predict(queries, bank, labels).tolist() == theirs.predict(queries.numpy()).tolist()
-    assert knn_predict(bank, bank, labels, own=torch.arange(300)).tolist() == theirs.predict(None).tolist()
+    assert knn_predict(bank, bank, labels, self_indices=torch.arange(300)).tolist() == theirs.predict(None).tolist()
 
 
 @pytest.mark.parametrize(("features", "rank"), [(torch.ones(9, 5), 1), (torch.zeros(9, 5), 1), (torch.eye(9)[:4], 4)])

@@ -53,9 +53,9 @@ from ssl_models.core.signals import STOP_SIGNALS
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.nn.fusion import fold_stems
-from ssl_models.training import checkpoints
 from ssl_models.training.run import Run, Step
-from ssl_models.training.updater import Updater
+from ssl_models.training.saving import checkpoints
+from ssl_models.training.updates.updater import Updater
 
 _READING_METHODS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "__format__"}
 _READING_OPERATORS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "is_nonzero"}

@@ -28,6 +28,7 @@ PRELOADED = [
     "torch._inductor.compile_fx",
     "sklearn.datasets",
     "ssl_models.pretraining.monitor",
+    "ssl_models.methods.distill.monitor",
     "ssl_models.evaluation.protocols.supervised",
     "ssl_models.methods.multitask.build",
     "ssl_models.methods.tca.build",

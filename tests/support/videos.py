@@ -12,7 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ssl_models.video.features.store import ShardWriter, Stored, StoredVideo, StoreRecord
+from ssl_models.video.features.shards import ShardWriter, Stored, StoredVideo
+from ssl_models.video.features.store import StoreRecord
 from support.files import picture
 from support.processes import ROOT, Forked
 

@@ -11,8 +11,8 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.testing import assert_close
 
 from ssl_models.nn.batch_norm import normalize_globally
-from ssl_models.training.compile_cache import CompileCache
-from ssl_models.training.compiling import configure_compiler
+from ssl_models.training.machine.compile_cache import CompileCache
+from ssl_models.training.machine.compiling import configure_compiler
 
 
 def use_cache(folder):

@@ -15,7 +15,7 @@ from support.processes import ROOT, Forked
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.training.script_identity import identify_script, is_upgrade
+from ssl_models.training.resuming.script_identity import identify_script, is_upgrade
 
 EXAMPLE = ROOT / "examples" / "custom_vicreg.py"
 TRAINING_SCRIPTS = [file for file in sorted(ROOT.glob("scripts/*.py")) if "with Run(" in file.read_text()]

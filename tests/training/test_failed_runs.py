@@ -14,7 +14,7 @@ from support.processes import Forked, call_apart
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.training.best_weights import FALLBACK_FILE, read_description
+from ssl_models.training.saving.best_weights import FALLBACK_FILE, read_folder_metadata
 
 FLAGS = "--max-steps 6 --eval-every-steps 2"
 PEAKS_AT_2 = {0: 50, 2: 95, 4: 80, 6: 0}
@@ -117,9 +117,9 @@ def test_a_run_that_stays_collapsed_ends_early_unless_told_to_train_on(images, t
     flags += " --eval-every-steps 20"
     for _ in range(2):
         train(tmp_path / "run", flags, collapsed=list(range(1, 225)), knn={0: 0}).ended_as("collapsed", "ended early")
-        assert (summary(tmp_path / "run")["step"], read_description(tmp_path / "run").step) == (220, 0)
+        assert (summary(tmp_path / "run")["step"], read_folder_metadata(tmp_path / "run").step) == (220, 0)
     assert train(tmp_path / "run", f"{flags} --eval-every-steps 0").succeeded().status == 0
-    assert (max(metrics(tmp_path / "run", "loss")), read_description(tmp_path / "run").step) == (230, 230)
+    assert (max(metrics(tmp_path / "run", "loss")), read_folder_metadata(tmp_path / "run").step) == (230, 230)
 
 
 @pytest.mark.slow

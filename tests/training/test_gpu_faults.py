@@ -19,7 +19,8 @@ from ssl_models.core.errors import UserError, is_out_of_memory
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.data.loading.batches import Batch
 from ssl_models.data.loading.device_jpeg import decode_on
-from ssl_models.data.loading.loader import load_batches, send_to_gpu
+from ssl_models.data.loading.gpu_transfer import send_to_gpu
+from ssl_models.data.loading.loader import load_batches
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.methods.distill.gradients import GradientHistograms, _cell_means
@@ -29,8 +30,8 @@ from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.batch_norm import share_batch_norm
-from ssl_models.training import hardware, installation
-from ssl_models.training.compiling import configure_compiler
+from ssl_models.training.machine import hardware, installation
+from ssl_models.training.machine.compiling import configure_compiler
 from ssl_models.video.features.packing import Packed
 
 OLDER_BUILD = "pip install --force-reinstall torch==2.14"

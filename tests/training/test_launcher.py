@@ -9,7 +9,7 @@ from support.scripts import parse
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.training import hardware, launcher
+from ssl_models.training.machine import hardware, launcher
 
 ACCUMULATION = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 

@@ -7,7 +7,7 @@ from support.files import stored_state
 from torch.testing import assert_close
 
 from ssl_models.training.plan import Plan
-from ssl_models.training.profiling import name_the_limit
+from ssl_models.training.reporting.profiling import name_the_limit
 
 
 @pytest.mark.slow

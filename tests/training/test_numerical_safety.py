@@ -9,7 +9,7 @@ from support.files import checkpoint_steps, metrics, stored_state
 from torch.testing import assert_close
 
 from ssl_models.core.settings.training import RunConfig
-from ssl_models.training import updater
+from ssl_models.training.updates import updater
 
 FP16 = {"ACCELERATE_MIXED_PRECISION": "fp16"}
 

@@ -16,16 +16,22 @@ from torch import nn
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.migrations.settings import upgrade
 from ssl_models.core.settings.optimizer import CosineOptimizerConfig
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.methods.multitask.build import network_spec
 from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.start import is_shared_encoder
-from ssl_models.training.optimizers import build_optimizer
+from ssl_models.training.optimization.optimizers import build_optimizer
+from ssl_models.training.optimization.schedules import (
+    cosine_from_zero,
+    epoch_cosine,
+    late_cosine,
+    polynomial,
+    warmup_cosine,
+)
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import cosine_from_zero, epoch_cosine, late_cosine, polynomial, warmup_cosine
 
 
 def take_steps(model, optimizer, steps=3):

@@ -11,8 +11,8 @@ from support.gpu import call_on_stub
 from support.methods import Trainer, method_named
 from support.processes import wait_until
 
-from ssl_models.training import rescue
-from ssl_models.training.checkpoints import Snapshot
+from ssl_models.training.saving import rescue
+from ssl_models.training.saving.checkpoints import Snapshot
 
 ENDLESS = "--max-steps 9999 --num-workers 1"
 

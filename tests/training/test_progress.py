@@ -2,8 +2,8 @@
 
 import pytest
 
-from ssl_models.training import progress as progress_module
 from ssl_models.training.plan import Plan
+from ssl_models.training.reporting import progress as progress_module
 
 
 @pytest.mark.parametrize(("seconds", "left"), [(30, "49.0 minutes"), (2, "3.2 minutes")])

@@ -7,17 +7,18 @@ from support.files import metrics, write_images
 from support.methods import METHODS, Trainer
 from support.videos import clips
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.dense.scores.monitor import DenseMonitor
-from ssl_models.dense.scores.passes import _standard_errors
+from ssl_models.dense.scores.sums import _standard_errors
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.methods.tca.monitor import RetrievalMonitor
 from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
 from ssl_models.pretraining.monitor import FeatureMonitor, effective_rank
-from ssl_models.training.best_weights import read_best
-from ssl_models.training.monitor import paired_errors
+from ssl_models.training.saving.best_weights import read_best
+from ssl_models.training.scoring.verdicts import paired_errors
 from ssl_models.video.features.videos import VideosInMemory
 from ssl_models.video.relations.related import by_folders
 from ssl_models.video.retrieval import scoring

@@ -13,7 +13,7 @@ from ssl_models.core.randomness import hash_keys
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
-from ssl_models.training.updater import Updater
+from ssl_models.training.updates.updater import Updater
 
 
 @pytest.mark.parametrize("count", [2, 4])

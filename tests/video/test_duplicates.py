@@ -17,7 +17,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.video.duplicates.containment import locate
 from ssl_models.video.duplicates.footage import Footage
 from ssl_models.video.duplicates.grouping import find_video_duplicates
-from ssl_models.video.search.hits import open_collection
+from ssl_models.video.search.opening import open_collection
 
 WHOLE = 0, np.inf
 

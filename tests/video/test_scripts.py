@@ -18,7 +18,7 @@ from support.videos import clips, scenes, write_hdf5, write_store, write_video
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.training.gradient_exchange import adasum
+from ssl_models.training.updates.adasum import adasum
 from ssl_models.video.extraction.decoding import decode_frames
 from ssl_models.video.features.store import open_store
 from ssl_models.video.features.videos import BrokenVideo

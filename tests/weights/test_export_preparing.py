@@ -9,7 +9,7 @@ from PIL import Image
 
 from ssl_models.core.preprocessing import Preprocessing, ValueMap
 from ssl_models.data.views.own_loop import Preprocess
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.weights.exports.preparing import preparing_code, raw_name
 
 TWO_BANDS = ValueMap.like_photos((2, 1), 0, 1).stretched_to((0, 900), (3000, 1100))

@@ -21,7 +21,7 @@ from support.weights import PIXELS, export
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.methods.multitask.exporting import export_network
 from ssl_models.methods.multitask.loading import describe

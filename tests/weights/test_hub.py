@@ -13,7 +13,7 @@ from support.transformers_models import save_transformers
 from support.weights import export
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.weights.start import read_starting_weights
 
 MODEL = "someone/model"

@@ -16,7 +16,7 @@ from support.processes import ROOT, Forked
 from support.weights import PIXELS, export, used
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.weights.delivery import export_run
 from ssl_models.weights.exports.export import Trained, open_trained
 from ssl_models.weights.exports.writing import FORMATS, write_export

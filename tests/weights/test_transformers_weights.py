@@ -13,7 +13,7 @@ from support.transformers_models import SMALL, save_transformers
 
 import ssl_models
 from ssl_models.data.views.own_loop import Preprocess
-from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
 from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.weights.exports.export import open_trained
 from ssl_models.weights.exports.writing import write_export
@@ -40,7 +40,10 @@ def compare(location):
     assert error(ours.preprocess(image)[None], inputs) < 0.03
     assert error(ours(inputs), their_features(theirs, inputs)) < 1e-4
     side = 224 if theirs.config.model_type == "swin" else 112
-    images, network = torch.randn(2, 3, side, side), open_network(NetworkConfig(weights=str(location), image_size=side))
+    images, network = (
+        torch.randn(2, 3, side, side),
+        open_backbone_with_preprocessing(NetworkConfig(weights=str(location), image_size=side)),
+    )
     assert error(network.backbone.eval()(images), their_features(theirs, images)) < 1e-4
 
 

@@ -10,7 +10,8 @@ from support.weights import PIXELS, export, used
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.settings.fields import build
 from ssl_models.methods.clove import Clove, set_up_clove
 from ssl_models.methods.clove.config import CloveConfig

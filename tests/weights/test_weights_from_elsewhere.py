@@ -11,11 +11,11 @@ from support.weights import PIXELS, export, used
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec, create_backbone
-from ssl_models.backbones.features import features
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 from ssl_models.dense.tasks import parse_tasks
-from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
 from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
@@ -30,7 +30,7 @@ IMAGES = torch.randn(2, 3, 64, 64, generator=torch.manual_seed(0))
 
 
 def opened(weights, **settings):
-    return open_network(NetworkConfig(weights=str(weights), **settings))
+    return open_backbone_with_preprocessing(NetworkConfig(weights=str(weights), **settings))
 
 
 def dense_network(name, size=64):
@@ -112,4 +112,4 @@ def test_hiera_is_an_encoder_and_crossvit_is_refused_by_name():
         network = dense_network(BackboneSpec(name="hiera_tiny_224", image_size=224), 224)
         assert [x.shape[1] for x in network._pyramid(network.backbone, images)] == [56, 28, 14, 7]
         with pytest.raises(UserError, match="crossvit_tiny_240 gives no feature map"):
-            _ = features(create_backbone(BackboneSpec(name="crossvit_tiny_240")), images).map
+            _ = adapt(create_backbone(BackboneSpec(name="crossvit_tiny_240"))).features(images).map

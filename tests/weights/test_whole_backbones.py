@@ -12,7 +12,8 @@ from support.weights import PIXELS, export
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.methods.multitask.loading import describe

@@ -11,7 +11,6 @@ import tyro
 from ssl_models.core.settings.conversion import check_types, is_number
 from ssl_models.core.settings.fields import build, continuation_lists, flag, flag_types, flatten, values_when_alone
 from ssl_models.core.settings.help_page import exit_if_help_is_asked
-from ssl_models.core.settings.keywords import config_from_keywords  # noqa: F401 MOVED
 from ssl_models.core.settings.recipes import read_recipe, shipped_recipes
 from ssl_models.core.settings.resolution import resolve
 from ssl_models.core.settings.training import TrainingConfig

@@ -14,8 +14,8 @@ ADAPTIVE = ("adam", "adamw")
 TOO_HIGH_FOR_ADAM = 0.05
 """A learning rate from this one up was surely meant for LARS or SGD."""
 
-USUAL_MOMENTUM = 0.9
-USUAL_WEIGHT_DECAY = 1e-4
+DEFAULT_MOMENTUM = 0.9
+DEFAULT_WEIGHT_DECAY = 1e-4
 
 _REFERENCE_BATCH_SIZE = 256
 """The batch size for which the pretraining methods' learning rates are given."""
@@ -58,7 +58,7 @@ class OptimizerConfig:
     momentum: float | None = None
     """The momentum of SGD and LARS, or Adam's beta1. Unset: 0.9."""
 
-    weight_decay: float | None = USUAL_WEIGHT_DECAY
+    weight_decay: float | None = DEFAULT_WEIGHT_DECAY
     """Of every parameter. AdamW applies it to the weights directly, and the others through the gradient."""
 
     warmup_epochs: float | None = 0
@@ -76,7 +76,7 @@ class OptimizerConfig:
     @property
     def decay(self) -> float:
         """The weight decay, with its default where it is unset."""
-        return USUAL_WEIGHT_DECAY if self.weight_decay is None else self.weight_decay
+        return DEFAULT_WEIGHT_DECAY if self.weight_decay is None else self.weight_decay
 
     def grouping(self) -> Grouping:
         """Return the learning rates and the decay that the optimizer's groups of parameters get."""
@@ -126,9 +126,9 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
     # The defaults that depend on the optimizer. A method's subclass overrides them.
-    usual_learning_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
-    usual_adam_learning_rate: ClassVar[float] = 5e-4
-    usual_weight_decay: ClassVar[float] = 1e-5
+    default_learning_rates: ClassVar[dict[str, float]] = {"lars": 4.0, "sgd": 0.03}
+    default_adam_learning_rate: ClassVar[float] = 5e-4
+    default_weight_decay: ClassVar[float] = 1e-5
 
     optimizer: Literal["lars", "sgd", "adam", "adamw"] | None = None  # type: ignore[assignment]
     """Unset: adamw with --weights, else lars. SGD decays every parameter; the others spare biases and norms. A change
@@ -199,15 +199,15 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     def resolved(self, batch_size: int | None = None) -> Self:
         """Return a copy whose unset settings have the defaults that suit its optimizer."""
         optimizer = self.optimizer or "lars"
-        learning_rate = self.usual_learning_rates.get(optimizer)
+        learning_rate = self.default_learning_rates.get(optimizer)
         if not learning_rate:
-            learning_rate = _base_for_square_root_scaling(self.usual_adam_learning_rate, batch_size)
+            learning_rate = _base_for_square_root_scaling(self.default_adam_learning_rate, batch_size)
         return filled(
             self,
             optimizer=optimizer,
             base_learning_rate=learning_rate,
-            momentum=USUAL_MOMENTUM,
-            weight_decay=_ADAMW_WEIGHT_DECAY if optimizer == "adamw" else self.usual_weight_decay,
+            momentum=DEFAULT_MOMENTUM,
+            weight_decay=_ADAMW_WEIGHT_DECAY if optimizer == "adamw" else self.default_weight_decay,
             lars_trust=_LARS_TRUST if optimizer == "lars" else None,
         )
 
@@ -248,7 +248,7 @@ class CosineOptimizerConfig(PretrainingOptimizerConfig):
 class AdamwOptimizerConfig(CosineOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
-    usual_adam_learning_rate: ClassVar[float] = 2e-3
+    default_adam_learning_rate: ClassVar[float] = 2e-3
 
     optimizer: Literal["lars", "sgd", "adam", "adamw"] = "adamw"
     """SGD decays every parameter; the others spare biases and norms. A change to or from Adam or AdamW drops a recipe's

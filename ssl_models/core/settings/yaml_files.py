@@ -13,7 +13,6 @@ import yaml
 
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.settings import conversion
-from ssl_models.core.settings.conversion import convert  # noqa: F401 MOVED
 from ssl_models.core.settings.fields import leaves
 from ssl_models.core.settings.training import TrainingConfig
 from ssl_models.core.settings.unknown_names import explain_key

@@ -16,7 +16,6 @@ from ssl_models.data.checking.contact_sheet import SIDE, draw_sheet
 from ssl_models.data.checking.findings import Finding, inspect_all, inspect_image
 from ssl_models.data.checking.reports import (
     Report,
-    ranking,  # noqa: F401 MOVED
     report_lines,
     summarize_copies,
     summarize_files,

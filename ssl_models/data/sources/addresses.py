@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import Images, JoinedStore, Store, plain_images
+from ssl_models.data.images import Images, plain_images
 from ssl_models.data.sources import archives
 from ssl_models.data.sources.folders import FileStore
+from ssl_models.data.stores import JoinedStore, Store
 
 _ARCHIVE_ENDING = "|".join(map(re.escape, archives.ENDINGS))
 _ARCHIVE_MEMBER = re.compile(rf"(?P<archive>.+?(?:{_ARCHIVE_ENDING})):(?P<member>.+)", re.IGNORECASE | re.DOTALL)

@@ -21,12 +21,12 @@ import numpy as np
 from filelock import FileLock
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.outputs import outputs_among, without_outputs
+from ssl_models.core.records import outputs_among, without_outputs
 from ssl_models.core.storage import cache_folder, writing_to
 from ssl_models.data.formats.photos import MAX_FILE_BYTES, BrokenImage
-from ssl_models.data.images import PackedBytes, Rows
 from ssl_models.data.sources.folders import Listing, is_hidden, suffix
 from ssl_models.data.sources.shaping import Exclusion
+from ssl_models.data.stores import PackedBytes, Rows
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from ssl_models.data.images import Images, MemoryStore
+from ssl_models.data.images import Images
 from ssl_models.data.index import Splits
+from ssl_models.data.stores import MemoryStore
 
 _SIDE = 32
 _TEST_IMAGES = 600

@@ -13,7 +13,7 @@ from time import perf_counter
 import numpy as np
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.outputs import users_files
+from ssl_models.core.records import users_files
 from ssl_models.data.formats.photos import (
     ARRAY_SUFFIXES,
     DICOM_SUFFIXES,
@@ -23,7 +23,7 @@ from ssl_models.data.formats.photos import (
     BrokenImage,
 )
 from ssl_models.data.formats.rasters import is_dicom
-from ssl_models.data.images import PackedBytes, Rows, Store
+from ssl_models.data.stores import PackedBytes, Rows, Store
 
 log = logging.getLogger(__name__)
 

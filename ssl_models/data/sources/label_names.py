@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import MISSING, Rows
+from ssl_models.data.images import MISSING
+from ssl_models.data.stores import Rows
 
 log = logging.getLogger(__name__)
 

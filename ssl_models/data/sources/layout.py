@@ -10,9 +10,10 @@ from itertools import takewhile
 
 import numpy as np
 
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
 from ssl_models.data.index import WHOLE, Index, Splits, Texts, numbered, texts
 from ssl_models.data.sources.split_names import is_split_layout, is_split_name
+from ssl_models.data.stores import Rows
 
 log = logging.getLogger(__name__)
 

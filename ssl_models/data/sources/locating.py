@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.core.outputs import users_files
+from ssl_models.core.records import users_files
 from ssl_models.core.settings.data import is_demo
 from ssl_models.data.formats.photos import SUFFIXES
 from ssl_models.data.index import WHOLE

@@ -20,7 +20,7 @@ import numpy as np
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DEMO_DATA, DataConfig
 from ssl_models.core.settings.fields import refuse_unused
-from ssl_models.data.images import Images, JoinedStore, plain_images
+from ssl_models.data.images import Images, plain_images
 from ssl_models.data.index import WHOLE, Index, Splits
 from ssl_models.data.sources.demo import open_demo
 from ssl_models.data.sources.layout import splits_of
@@ -29,6 +29,7 @@ from ssl_models.data.sources.reading import Contents, Indexes, read_contents
 from ssl_models.data.sources.shaping import Exclusion, refuse_unmatched, with_name_pattern
 from ssl_models.data.sources.split_names import evaluation_split, scored_split, training_split
 from ssl_models.data.sources.tiles import tiled
+from ssl_models.data.stores import JoinedStore
 
 if TYPE_CHECKING:
     from ssl_models.data.sources.streams import Stream

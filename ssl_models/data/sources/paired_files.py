@@ -13,7 +13,7 @@ import numpy as np
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.csv_files import decode_text
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import MISSING, Rows
+from ssl_models.data.images import MISSING
 from ssl_models.data.index import WHOLE
 from ssl_models.data.sources.folders import Listing, image_suffixes, suffix
 from ssl_models.data.sources.label_names import (
@@ -30,6 +30,7 @@ from ssl_models.data.sources.label_names import (
     unfused,
 )
 from ssl_models.data.sources.split_names import is_split_layout, is_split_name
+from ssl_models.data.stores import Rows
 
 log = logging.getLogger(__name__)
 

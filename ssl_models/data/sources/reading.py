@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.data.images import Store
 from ssl_models.data.index import WHOLE, Index
 from ssl_models.data.sources.addresses import is_table_row
 from ssl_models.data.sources.folders import Listing
@@ -16,6 +15,7 @@ from ssl_models.data.sources.list_index import index_of_table, read_path_table
 from ssl_models.data.sources.locating import Located, TableSplits, locate, reading_of
 from ssl_models.data.sources.shaping import Exclusion
 from ssl_models.data.sources.side_tables import has_side_files, index_of_listing
+from ssl_models.data.stores import Store
 
 if TYPE_CHECKING:
     from ssl_models.data.sources.streams import Stream

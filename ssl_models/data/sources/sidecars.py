@@ -7,9 +7,10 @@ from ssl_models.core.errors import UserError
 from ssl_models.data.formats.csv_files import decode_text
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.formats.records import is_scalar, parse_json
-from ssl_models.data.images import LABEL_NAMES, Store
+from ssl_models.data.images import LABEL_NAMES
 from ssl_models.data.index import Texts, texts
 from ssl_models.data.sources.folders import Listing, suffix
+from ssl_models.data.stores import Store
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import ALONE, Images, MemoryStore
+from ssl_models.data.images import ALONE, Images
 from ssl_models.data.index import Index, texts
 from ssl_models.data.sources.locating import TableSplits
 from ssl_models.data.sources.shaping import Exclusion
@@ -24,6 +24,7 @@ from ssl_models.data.sources.split_names import is_training_name
 from ssl_models.data.sources.table_columns import Columns, cell_text
 from ssl_models.data.sources.table_store import cell_bytes
 from ssl_models.data.sources.tables import opening
+from ssl_models.data.stores import MemoryStore
 
 SHUFFLE_BUFFER = 2000
 

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.formats.rasters import as_npy, reading
-from ssl_models.data.images import Rows
 from ssl_models.data.sources.folders import read_file
+from ssl_models.data.stores import Rows
 
 ARROW_BATCH_ROWS = 10_000
 """How many rows are taken at once when a whole column is scanned."""

@@ -20,7 +20,6 @@ from ssl_models.core.distributed import process_index
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import SUFFIXES
 from ssl_models.data.index import WHOLE
-from ssl_models.data.sources.table_store import TableStore  # noqa: F401 MOVED
 from ssl_models.data.sources.webdataset import field_suffix, fields_of
 
 Tables = dict[str, Callable[[], Any]]

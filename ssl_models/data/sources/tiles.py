@@ -12,8 +12,9 @@ from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
 from ssl_models.data.sources.scenes import Scene
+from ssl_models.data.stores import Rows
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,6 @@ from ssl_models.data.splits.copies import (
     ALL_ARE_COPIES,
     find_copies,
     leave_out_copies,
-    without_copies,  # noqa: F401 MOVED
 )
 from ssl_models.data.splits.holdout import HoldOut
 from ssl_models.data.stores import Rows

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ssl_models.core.preprocessing import Preprocessing
-from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.core.randomness import FIRST_METHOD_DRAW, uniform
 from ssl_models.data.views import geometry
 
 _DRAWS_OF_A_VIEW = {"crop": geometry.CROP_DRAWS, "chances": 5, "jitter amounts": 4, "jitter order": 4, "blur sigma": 1}
 """How many of a key's random numbers each view takes, and for what, in their order."""
-_FIRST_EXTRA_DRAW = FIRST_OWN_DRAW // 2
+_FIRST_EXTRA_DRAW = FIRST_METHOD_DRAW // 2
 """Turns and the changes of single channels take their numbers from here on, so that no other view depends on them."""
 _TURNING_DRAWS = 3
 _SINGLE_CHANNEL_STRENGTH = 0.5

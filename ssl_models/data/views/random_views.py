@@ -14,7 +14,6 @@ from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.pretraining import MultiCropConfig
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.views import geometry
-from ssl_models.data.views.centre_view import CentreView  # noqa: F401 MOVED
 from ssl_models.data.views.draws import Draws, SpecTensors, draw_views
 from ssl_models.data.views.rendering import render_views
 from ssl_models.data.views.specs import ViewSpec, two_views

@@ -10,7 +10,9 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.data.checking.check import Checks, Finding, Report, inspect_image, ranking
+from ssl_models.data.checking.check import Checks
+from ssl_models.data.checking.findings import Finding, inspect_image
+from ssl_models.data.checking.reports import Report, ranking
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.sources.folders import suffix
 from ssl_models.data.sources.label_names import likely_masks, suggests_masks

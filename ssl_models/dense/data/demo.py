@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import MemoryStore, plain_images
+from ssl_models.data.images import plain_images
+from ssl_models.data.stores import MemoryStore
 from ssl_models.dense.data.dense_images import DenseImages, LabelFiles
 from ssl_models.dense.tasks import Task
 

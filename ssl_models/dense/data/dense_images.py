@@ -12,10 +12,11 @@ import numpy as np
 from ssl_models.core.errors import UserError
 from ssl_models.core.migrations.fingerprints import earlier_dense_fingerprint
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import MISSING, UNLABELLED, Images, Rows, Store, plain_images
+from ssl_models.data.images import MISSING, UNLABELLED, Images, plain_images
 from ssl_models.data.pixels.levels import Decoded
 from ssl_models.data.sources.tiles import TileStore, scene_shapes, tiled
 from ssl_models.data.splits.fingerprints import fingerprint, migrated_fingerprint
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.labels.decoding import decode_label
 from ssl_models.dense.labels.drawn_masks import as_stored
 from ssl_models.dense.labels.files import WrongLabel, check_shape, nearest_pixels

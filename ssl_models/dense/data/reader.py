@@ -15,7 +15,6 @@ from ssl_models.dense.data.cropping import (
     SLOTS,
     Crop,
     Cropping,
-    CropSpan,  # noqa: F401 MOVED
     first_channels,
 )
 from ssl_models.dense.data.dense_images import DenseImages, Sample

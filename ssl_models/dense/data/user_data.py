@@ -9,9 +9,10 @@ from functools import partial
 import numpy as np
 
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.data.images import Images, JoinedStore, plain_images
+from ssl_models.data.images import Images, plain_images
 from ssl_models.data.sources.folders import suffix
 from ssl_models.data.sources.label_names import likely_masks, words
+from ssl_models.data.stores import JoinedStore
 from ssl_models.dense.classes.built_in import BUILT_IN
 from ssl_models.dense.classes.choice import FROM_LABELS, NO_TABLE
 from ssl_models.dense.classes.fitting import refuse_other_numbers

@@ -10,7 +10,7 @@ from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.randomness import uniform
 from ssl_models.data.pixels.levels import TOP_LEVEL
 from ssl_models.data.views.colour import gain_and_offset
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.dense.data import colour
 from ssl_models.dense.data.reader import DenseBatch
 from ssl_models.dense.tasks import Task

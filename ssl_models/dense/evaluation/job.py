@@ -29,7 +29,8 @@ from ssl_models.dense.scores.passes import predictions
 from ssl_models.dense.scores.predicted import Predicted
 from ssl_models.dense.scores.sums import Sums
 from ssl_models.dense.tasks import Task
-from ssl_models.training.hardware import cores_per_process, count_workers
+from ssl_models.training.machine.cores import cores_per_process
+from ssl_models.training.machine.hardware import count_workers
 
 log = logging.getLogger(__name__)
 

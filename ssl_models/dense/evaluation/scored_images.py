@@ -29,7 +29,7 @@ from ssl_models.dense.evaluation.training_images import (
 )
 from ssl_models.dense.network import OpenedNetwork
 from ssl_models.dense.tasks import ADJUSTABLE, BENCHMARKS, Task
-from ssl_models.training.earlier_run import stored_identity
+from ssl_models.training.resuming.earlier_run import stored_identity
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from ssl_models.data.images import Images
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.data.sources.tiles import TileStore
 from ssl_models.data.splits.fingerprints import checksums
-from ssl_models.training.best_weights import BEST_FOLDER
 from ssl_models.training.run import Run
+from ssl_models.training.saving.best_weights import BEST_FOLDER
 from ssl_models.weights.delivery import BACKBONE_FOLDER
 from ssl_models.weights.folders import find_weights
 

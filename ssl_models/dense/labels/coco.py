@@ -10,11 +10,12 @@ from importlib.util import find_spec
 import numpy as np
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import MISSING, Rows, Store
+from ssl_models.data.images import MISSING
 from ssl_models.data.index import WHOLE
 from ssl_models.data.sources.folders import Listing, image_rows, suffix
 from ssl_models.data.sources.label_names import NAMED_AS_COCO, words
 from ssl_models.data.sources.split_names import is_split_layout
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.cells import MOST_VALUE
 from ssl_models.dense.classes.legend import LegendEntry
 from ssl_models.dense.classes.tables import FoundTables

@@ -11,12 +11,14 @@ from PIL import Image
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import MISSING, Images, Rows, Store, plain_images
+from ssl_models.data.images import MISSING, Images, plain_images
 from ssl_models.data.index import WHOLE, texts
 from ssl_models.data.sources.locating import TableSplits
 from ssl_models.data.sources.path_lists import GROUP_NAMES
 from ssl_models.data.sources.table_index import column_texts, file_names, split_column
-from ssl_models.data.sources.tables import IMAGE_NAMES, TableStore, datasets
+from ssl_models.data.sources.table_store import TableStore
+from ssl_models.data.sources.tables import IMAGE_NAMES, datasets
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.tables import FoundTables
 
 _ARRAY_FEATURES = (datasets.Array2D, datasets.Array3D, datasets.List, datasets.LargeList)

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import Images, PackedBytes, Rows
+from ssl_models.data.images import Images
+from ssl_models.data.stores import PackedBytes, Rows
 from ssl_models.dense.labels.files import MOST_PIXELS_KEPT
 
 MOST_PIXELS = 1 << 28

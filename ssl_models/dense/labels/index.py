@@ -5,9 +5,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from ssl_models.data.images import MISSING, Images, JoinedStore, Rows, Store, plain_images
+from ssl_models.data.images import MISSING, Images, plain_images
 from ssl_models.data.index import WHOLE, Index, texts
 from ssl_models.data.sources.layout import parts_of
+from ssl_models.data.stores import JoinedStore, Rows, Store
 from ssl_models.dense.classes.tables import FoundTables
 from ssl_models.dense.labels.readers import LabelReader
 

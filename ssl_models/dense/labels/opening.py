@@ -10,7 +10,7 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.data.images import MISSING, Rows, Store
+from ssl_models.data.images import MISSING
 from ssl_models.data.index import Index
 from ssl_models.data.sources.addresses import open_paths
 from ssl_models.data.sources.folders import Listing, suffix
@@ -19,6 +19,7 @@ from ssl_models.data.sources.list_index import index_of_table, read_path_table
 from ssl_models.data.sources.locating import TableSplits, absolute, locate
 from ssl_models.data.sources.path_lists import CLASS_TABLE_COLUMN, PathTable
 from ssl_models.data.sources.shaping import Exclusion, refuse_unmatched, with_name_pattern
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.tables import FoundTables, tables_in
 from ssl_models.dense.labels.index import LabelSource, covering_splits, index_of, join_rows, number_present
 from ssl_models.dense.labels.pairing import LABEL_SUFFIXES, read_listing

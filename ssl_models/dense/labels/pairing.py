@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import DICOM_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
-from ssl_models.data.images import Images, Rows, Store, plain_images
+from ssl_models.data.images import Images, plain_images
 from ssl_models.data.sources.folders import Listing, image_rows, suffix
 from ssl_models.data.sources.label_names import (
     IMAGE_FOLDERS,
@@ -16,6 +16,7 @@ from ssl_models.data.sources.label_names import (
     names_labels,
 )
 from ssl_models.data.sources.paired_files import PairedFiles
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.tables import FoundTables, tables_in
 from ssl_models.dense.labels.coco import CocoLabels, coco_files
 from ssl_models.dense.labels.files import UnusableLabels

@@ -8,10 +8,11 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import Images, Rows, Store, plain_images
+from ssl_models.data.images import Images, plain_images
 from ssl_models.data.index import WHOLE
 from ssl_models.data.sources.folders import Listing
 from ssl_models.data.sources.split_names import is_split_name
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.tables import FoundTables
 
 _WORD_WITH_YEAR = re.compile(r"[a-z]+(?:\d{4}(?!\d))?")

@@ -5,8 +5,9 @@ import os
 import numpy as np
 
 from ssl_models.data.formats.rasters import as_npy
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
 from ssl_models.data.sources.tiles import TileStore
+from ssl_models.data.stores import Rows
 from ssl_models.dense.labels.files import is_shown_inverted, read_label
 
 

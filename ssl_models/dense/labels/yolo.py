@@ -15,10 +15,11 @@ import numpy as np
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.csv_files import decode_text
 from ssl_models.data.formats.photos import SUFFIXES
-from ssl_models.data.images import Rows, Store, plain_images
+from ssl_models.data.images import plain_images
 from ssl_models.data.index import WHOLE
 from ssl_models.data.sources.folders import Listing, suffix
 from ssl_models.data.sources.split_names import is_split_layout
+from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.cells import class_name
 from ssl_models.dense.classes.legend import LegendEntry
 from ssl_models.dense.classes.tables import FoundTables

@@ -23,7 +23,7 @@ from ssl_models.dense.prediction.folder import OVERLAYS, PICTURES, PredictionFol
 from ssl_models.dense.prediction.inputs import open_input_images
 from ssl_models.dense.prediction.predictor import Prediction, Predictor
 from ssl_models.dense.tasks import MASK_KINDS, Task
-from ssl_models.training.hardware import cores_per_process
+from ssl_models.training.machine.cores import cores_per_process
 from ssl_models.training.run_folder import default_folder
 from ssl_models.weights.files import ModelMetadata
 

@@ -13,7 +13,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from ssl_models.data.pixels.levels import Decoded, array_of, decode_as, in_0_to_255
 from ssl_models.data.sources.scenes import Scene
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.dense.network import DenseNetwork, tile_scale
 from ssl_models.dense.prediction.folder import PICTURE_SIDE
 from ssl_models.dense.prediction.stitching import stitch

@@ -26,7 +26,7 @@ from ssl_models.data.sources.layout import splits_of
 from ssl_models.data.sources.locating import locate
 from ssl_models.data.sources.opening import Source, every_image, open_source, refuse_table_settings
 from ssl_models.data.sources.split_names import evaluation_split, scored_split, training_split
-from ssl_models.data.splits.division import without_copies
+from ssl_models.data.splits.copies import without_copies
 from ssl_models.dense.classes.cells import MOST_VALUE
 from ssl_models.dense.classes.choice import FROM_LABELS, choose_classes, log_classes
 from ssl_models.dense.classes.declared import Declared, Remedies

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ssl_models.core.distributed import gather_json
 from ssl_models.core.preprocessing import Preprocessing
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.scores.drawing import caption, comparison, legend_rows, stack_vertically
 from ssl_models.dense.scores.maps import as_map

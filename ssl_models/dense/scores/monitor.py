@@ -19,7 +19,8 @@ from ssl_models.dense.scores.examples import example_sheets
 from ssl_models.dense.scores.metrics import CONSTANT_MIOU, class_scores, direction, main_names, overall
 from ssl_models.dense.scores.passes import predictions
 from ssl_models.dense.scores.sums import Sums
-from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Records, Scores, Verdict, changes, verdict_on
+from ssl_models.training.scoring.monitor import HIGHEST_OVERALL_SCORE, Monitor
+from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, changes, verdict_on
 
 _PICTURED_IMAGES = 4
 _JACKKNIFE_GROUPS = 16

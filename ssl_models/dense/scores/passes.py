@@ -17,7 +17,6 @@ from ssl_models.dense.data.reader import DenseReader
 from ssl_models.dense.data.views import DenseViews
 from ssl_models.dense.network import DenseNetwork
 from ssl_models.dense.scores.predicted import Predicted
-from ssl_models.dense.scores.sums import _standard_errors  # noqa: F401 MOVED
 from ssl_models.evaluation.passes import evaluating
 
 

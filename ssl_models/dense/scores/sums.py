@@ -13,7 +13,7 @@ from ssl_models.data.loading.loader import Loading
 from ssl_models.dense.scores.metrics import CONSTANT_MIOU, task_scores, task_sums
 from ssl_models.dense.scores.predicted import Predicted
 from ssl_models.dense.tasks import Task
-from ssl_models.training.monitor import Record
+from ssl_models.training.scoring.verdicts import Record
 
 _MIN_PAIRS = 8
 """The paired test finds no change at all among four pairs, and only a very even one among a few more."""

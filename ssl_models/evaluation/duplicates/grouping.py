@@ -18,7 +18,7 @@ from torch import Tensor
 from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.images import checksum
+from ssl_models.data.stores import checksum
 from ssl_models.evaluation.duplicates.embedded_images import EmbeddedImages
 from ssl_models.evaluation.duplicates.groups import Duplicates, as_groups
 from ssl_models.evaluation.duplicates.image_copies import LONGEST_COMPARED, Picture, is_copy, read_picture

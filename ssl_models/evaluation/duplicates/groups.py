@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 
 
 class Group(NamedTuple):

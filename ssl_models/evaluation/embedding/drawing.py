@@ -8,7 +8,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
-from ssl_models.data.views.random_views import CentreView
+from ssl_models.data.views.centre_view import CentreView
 from ssl_models.evaluation.embedder import Embedder
 from ssl_models.evaluation.embedding.folder import EmbeddingFolder
 from ssl_models.evaluation.knn import Neighbours

@@ -20,7 +20,8 @@ from ssl_models.core.distributed import on_main, process_index
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.signals import on_stop_signal
 from ssl_models.core.storage import write_atomically
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
+from ssl_models.data.stores import Rows
 from ssl_models.evaluation.embedder import Embedder
 from ssl_models.evaluation.embedding.same_job import another_job_error, check_same_job
 from ssl_models.evaluation.embedding.shards import (

@@ -18,7 +18,7 @@ from ssl_models.data.images import Images
 from ssl_models.data.sources.locating import absolute
 from ssl_models.data.sources.opening import every_image, open_source, refuse_table_settings
 from ssl_models.data.sources.split_names import training_split
-from ssl_models.evaluation.backbone import BackboneWithPreprocessing, open_network
+from ssl_models.evaluation.backbone import BackboneWithPreprocessing, open_backbone_with_preprocessing
 from ssl_models.evaluation.embedder import Embedder
 from ssl_models.evaluation.embedding.config import EmbeddingConfig
 from ssl_models.evaluation.embedding.drawing import draw_dense, draw_neighbours
@@ -34,7 +34,7 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     path = Path(config.output_dir).expanduser() if config.output_dir else default_folder("embeddings", config.data)
     earlier_job = on_main(lambda: stored_job(path))
     network_config = filled(config.network, crop=earlier_job["crop"]) if earlier_job else config.network
-    network = open_network(network_config)
+    network = open_backbone_with_preprocessing(network_config)
     images = _open_images(config)
 
     embedder = Embedder(accelerator, network, config.source, config.batch_size)

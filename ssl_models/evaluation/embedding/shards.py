@@ -20,10 +20,9 @@ from torch import Tensor
 
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.migrations.embeddings import upgrade_identity
-from ssl_models.core.outputs import path_in_utf8
 from ssl_models.core.signals import stop_request
-from ssl_models.core.storage import write_atomically, writing_to
-from ssl_models.data.images import Rows
+from ssl_models.core.storage import path_in_utf8, write_atomically, writing_to
+from ssl_models.data.stores import Rows
 from ssl_models.weights.files import read_metadata, read_weights
 
 FORMAT_VERSION = 2

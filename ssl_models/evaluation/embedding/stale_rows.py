@@ -13,10 +13,11 @@ from ssl_models.core.console import with_progress
 from ssl_models.core.migrations.embeddings import may_have_changed
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.formats.rasters import is_photo
-from ssl_models.data.images import Images, Rows, plain_images
+from ssl_models.data.images import Images, plain_images
 from ssl_models.data.loading.readers import checksum_number
 from ssl_models.data.sources.tiles import TileStore
 from ssl_models.data.splits.fingerprints import migrated_fingerprint
+from ssl_models.data.stores import Rows
 from ssl_models.data.workers import in_threads
 from ssl_models.evaluation.embedding.shards import EmbeddedRows, EmbeddingShard, read_tensor
 from ssl_models.weights.files import read_weights

@@ -9,14 +9,15 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import UNLABELLED, Images, Rows
+from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.sources.opening import open_splits
 from ssl_models.data.sources.path_lists import listed_paths
 from ssl_models.data.splits.division import Division, divide
 from ssl_models.data.splits.holdout import FOR_CLASSES, choose_groups
 from ssl_models.data.splits.identities import places_in_runs
+from ssl_models.data.stores import Rows
 from ssl_models.evaluation.config import EvaluationConfig
-from ssl_models.training.earlier_run import stored_identity
+from ssl_models.training.resuming.earlier_run import stored_identity
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from ssl_models.evaluation.passes import Passes
 from ssl_models.evaluation.probe import fit_probe, label_ranks
 from ssl_models.evaluation.protocols.classes import share_of_each_class
 from ssl_models.evaluation.report import percent, percent_record
-from ssl_models.training.monitor import Monitor, Records, Scores, Verdict, changes, verdict_on
+from ssl_models.training.scoring.monitor import Monitor
+from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, changes, verdict_on
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from ssl_models.core.distributed import on_main
 from ssl_models.core.outputs import write_report
 from ssl_models.data.loading.batches import ImageBatch
-from ssl_models.evaluation.backbone import BackboneWithPreprocessing, open_network
+from ssl_models.evaluation.backbone import BackboneWithPreprocessing, open_backbone_with_preprocessing
 from ssl_models.evaluation.config import EvaluationConfig
 from ssl_models.evaluation.embedder import Embedder
 from ssl_models.evaluation.passes import Measure
 from ssl_models.evaluation.report import FORMAT_VERSION, format_score, print_table
-from ssl_models.training.hardware import release_memory
+from ssl_models.training.machine.hardware import release_memory
 
 Scorer = Callable[[EvaluationConfig, Embedder], dict[str, Any]]
 """A protocol on frozen features, such as `score_knn`."""
@@ -72,7 +72,7 @@ def _open_all(config: EvaluationConfig) -> list[BackboneWithPreprocessing]:
     """Open each of the --weights. The flags that give a backbone's form apply to the first one alone."""
     without_form = replace(config.network, backbone=None, small_stem=None, output_stride=None)
     later_configs = [replace(without_form, weights=weights) for weights in config.more_weights]
-    return [open_network(network_config) for network_config in (config.network, *later_configs)]
+    return [open_backbone_with_preprocessing(network_config) for network_config in (config.network, *later_configs)]
 
 
 def _score_and_time(

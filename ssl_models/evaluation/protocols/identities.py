@@ -18,7 +18,7 @@ from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.sources.opening import open_source, open_splits, refuse_table_settings
 from ssl_models.data.sources.split_names import scored_split, training_split
-from ssl_models.data.splits.division import without_copies
+from ssl_models.data.splits.copies import without_copies
 from ssl_models.data.splits.identities import has_company, require_identities
 from ssl_models.evaluation.config import SAME_AS_DATA, EvaluationConfig
 from ssl_models.evaluation.embedder import Embedder, collect_rows

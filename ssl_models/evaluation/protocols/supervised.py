@@ -17,7 +17,9 @@ from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import Images
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.data.splits.division import Division
-from ssl_models.data.views.random_views import CentreView, RandomViews, ViewSpec
+from ssl_models.data.views.centre_view import CentreView
+from ssl_models.data.views.random_views import RandomViews
+from ssl_models.data.views.specs import ViewSpec
 from ssl_models.evaluation.backbone import BackboneWithPreprocessing
 from ssl_models.evaluation.config import ClassesConfig, EvaluationConfig
 from ssl_models.evaluation.embedder import DEFAULT_BATCH_SIZE_PER_PROCESS
@@ -26,13 +28,13 @@ from ssl_models.evaluation.protocols.classes import copy_count_entry, divide_cla
 from ssl_models.evaluation.protocols.classifier import AccuracyMonitor, Classifier, start_as_probe
 from ssl_models.evaluation.protocols.supervised_settings import optimizer_settings, resolve_settings, with_warmup
 from ssl_models.nn.frozen import freeze, freeze_statistics
-from ssl_models.training.command import TrainingResult
-from ssl_models.training.compiling import prepare_views
-from ssl_models.training.earlier_run import stored_identity
-from ssl_models.training.optimizers import build_optimizer
-from ssl_models.training.reporting import read_lines
+from ssl_models.training.command.running import TrainingResult
+from ssl_models.training.machine.compiling import prepare_views
+from ssl_models.training.optimization.optimizers import build_optimizer
+from ssl_models.training.optimization.schedules import epoch_cosine
+from ssl_models.training.reporting.metrics_log import read_lines
+from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.training.run import Run
-from ssl_models.training.schedules import epoch_cosine
 
 
 def score_by_training(

@@ -71,8 +71,8 @@ class BarlowTwinsModelConfig:
 class TwinsOptimizerConfig(PretrainingOptimizerConfig):
     """The optimizer. Each learning rate is the peak for a batch of 256, and is scaled by batch size / 256."""
 
-    usual_learning_rates: ClassVar[dict[str, float]] = {"lars": 1.0, "sgd": 0.0048}
-    usual_weight_decay: ClassVar[float] = 1e-6
+    default_learning_rates: ClassVar[dict[str, float]] = {"lars": 1.0, "sgd": 0.0048}
+    default_weight_decay: ClassVar[float] = 1e-6
 
     optimizer: Literal["lars", "sgd", "adam", "adamw"] | None = None
     """Unset: adamw with --weights, else lars. None of them decays biases and norms. A change to or from Adam or AdamW

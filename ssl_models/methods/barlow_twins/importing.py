@@ -5,7 +5,9 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ssl_models.backbones.building import VGGFACE2, BackboneSpec, create_backbone, reverse_colour_order
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import VGGFACE2, BackboneSpec
+from ssl_models.backbones.stems import reverse_colour_order
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.barlow_twins.build import CITATION
 from ssl_models.methods.barlow_twins.config import METHOD, BarlowTwinsModelConfig

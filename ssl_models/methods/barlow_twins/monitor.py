@@ -21,7 +21,7 @@ from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.pretraining.measures import view_matches
 from ssl_models.pretraining.monitor import FeatureMonitor
 from ssl_models.pretraining.setting_up import Setup
-from ssl_models.training.monitor import LOWEST_VALIDATION_LOSS
+from ssl_models.training.scoring.monitor import LOWEST_VALIDATION_LOSS
 
 log = logging.getLogger(__name__)
 

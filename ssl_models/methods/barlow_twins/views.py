@@ -5,8 +5,10 @@ from torch import Tensor
 
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.views.draws import Draws
 from ssl_models.data.views.geometry import centre_crops
-from ssl_models.data.views.random_views import Draws, RandomViews, ViewSpec, two_views
+from ssl_models.data.views.random_views import RandomViews
+from ssl_models.data.views.specs import ViewSpec, two_views
 from ssl_models.methods.barlow_twins.config import TwinsConfig
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ssl_models.backbones.building import FULLY_DILATED, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import FULLY_DILATED
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.clove.build import CITATION
 from ssl_models.methods.clove.config import METHOD, CloveModelConfig

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from ssl_models.data.loading.loader import Loading
-from ssl_models.data.views.random_views import RandomViews, multi_crop, two_views
+from ssl_models.data.views.random_views import RandomViews, multi_crop
+from ssl_models.data.views.specs import two_views
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.evaluation.pictures import tiles
 from ssl_models.methods.clove.model import Clove

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone, fit_size
+from ssl_models.backbones.building import create_backbone, fit_size
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.methods.dinov2.build import CITATION
 from ssl_models.weights.files import TEACHER_PREFIX, ModelMetadata, with_prefix
-from ssl_models.weights.from_transformers import spec_of
 from ssl_models.weights.importing import Imported, Mismatch, Reader, load_exactly
 from ssl_models.weights.loading import ANTIALIAS_POSITIONS
 from ssl_models.weights.names import from_dinov2, is_from_dinov2
+from ssl_models.weights.transformers_configs import spec_of
 
 Tensors = Mapping[str, Tensor]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.core.randomness import FIRST_METHOD_DRAW, uniform
 
 _RECTANGLES = 12
 _SMALLEST_AREA = 4
@@ -29,7 +29,7 @@ class Masks(NamedTuple):
 def draw_masks(keys: Tensor, side: int, shares: tuple[float, float]) -> Masks:
     """Cover one of each image's two views of `side` x `side` patches by rectangles, up to a share drawn in `shares`."""
     cells = side * side
-    draws = uniform(keys, FIRST_OWN_DRAW, 2 + 4 * _RECTANGLES + cells)
+    draws = uniform(keys, FIRST_METHOD_DRAW, 2 + 4 * _RECTANGLES + cells)
     view_draw, share_draw, rectangle_draws, cell_draws = draws.split([1, 1, 4 * _RECTANGLES, cells], dim=1)
     least_share, most_share = shares
     hidden_count = (cells * (least_share + share_draw * (most_share - least_share))).round().clamp(min=1)
@@ -44,10 +44,9 @@ def draw_masks(keys: Tensor, side: int, shares: tuple[float, float]) -> Masks:
     shuffled = (cell_draws + ~hidden).argsort(dim=1, stable=True)
     scored = shuffled[:, : math.ceil(cells * sum(shares) / 2)]
     masks_second_view = view_draw >= 0.5
-    first_patch_of_view = cells * masks_second_view  # One kernel, where `torch.where` on two numbers takes three.
     return Masks(
         hidden=torch.cat([hidden & ~masks_second_view, hidden & masks_second_view]).unflatten(1, (side, side)),
-        scored=scored + first_patch_of_view,
+        scored=torch.where(masks_second_view, scored + cells, scored),
         counts=hidden.gather(1, scored),
     )
 

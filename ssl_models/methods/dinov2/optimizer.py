@@ -5,9 +5,9 @@ import torch
 from ssl_models.backbones.adapters import adapt
 from ssl_models.methods.dinov2.config import Dinov2Config
 from ssl_models.methods.dinov2.model import Dinov2
-from ssl_models.training.optimizers import build_optimizer, set_apart
+from ssl_models.training.optimization.optimizers import build_optimizer, set_apart
+from ssl_models.training.optimization.schedules import Cosine, Schedule, warmup_cosine
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import Cosine, Schedule, warmup_cosine
 
 _PATCH_EMBEDDING_RATE_SHARE = 0.2
 _SHARE_OF_RUN_WITH_FROZEN_PROTOTYPES = 0.01

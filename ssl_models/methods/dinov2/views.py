@@ -10,7 +10,7 @@ from ssl_models.data.views.random_views import multi_crop
 from ssl_models.methods.dinov2.masks import draw_masks
 from ssl_models.methods.dinov2.model import Views
 from ssl_models.pretraining.setting_up import Setup
-from ssl_models.training.compiling import prepare_views
+from ssl_models.training.machine.compiling import prepare_views
 
 
 class MaskedViews:

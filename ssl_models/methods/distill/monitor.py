@@ -13,7 +13,7 @@ from ssl_models.methods.distill.model import Student
 from ssl_models.methods.distill.teacher_features import TeacherFeatures, is_known
 from ssl_models.pretraining.monitor import FeatureMonitor
 from ssl_models.pretraining.setting_up import Setup
-from ssl_models.training.verdicts import Scores
+from ssl_models.training.scoring.verdicts import Scores
 
 _STUDENT_NEIGHBOURS = 10
 

@@ -11,14 +11,15 @@ from torch import Tensor
 from ssl_models.backbones.adapters import adapt
 from ssl_models.core.distributed import all_stack, process_count, process_index
 from ssl_models.core.preprocessing import Preprocessing
-from ssl_models.core.randomness import FIRST_OWN_DRAW, uniform
+from ssl_models.core.randomness import FIRST_METHOD_DRAW, uniform
 from ssl_models.data.loading.batches import ImageBatch
-from ssl_models.data.views.random_views import RandomViews, two_views
+from ssl_models.data.views.random_views import RandomViews
+from ssl_models.data.views.specs import two_views
 from ssl_models.methods.distill.build import DistillSetup
 from ssl_models.methods.distill.model import Outputs
 from ssl_models.methods.distill.teacher_features import TeacherFeatures
 from ssl_models.nn.precision import at_least_float32
-from ssl_models.training.compiling import compiled_if_wanted, prepare_views
+from ssl_models.training.machine.compiling import compiled_if_wanted, prepare_views
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Targets:
         images_by_network = [list(images) for images in zip(*rendered, strict=True)]
         del rendered  # Mixup makes new images, and these would stay beside them.
         if self._config.views.mixup:
-            shares = [uniform(batch.keys, FIRST_OWN_DRAW, 1) for batch in micro_batches]
+            shares = [uniform(batch.keys, FIRST_METHOD_DRAW, 1) for batch in micro_batches]
             images_by_network = [mixed(images, shares) for images in images_by_network]
         student_images = images_by_network[0]
         teacher_images = images_by_network[-1]

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from ssl_models.backbones.adapters import adapt
-from ssl_models.backbones.building import BackboneSpec, choose_channels, create_backbone, fit_size
+from ssl_models.backbones.building import create_backbone, fit_size
 from ssl_models.backbones.features import patch_misfit
+from ssl_models.backbones.spec import BackboneSpec
+from ssl_models.backbones.stems import choose_channels
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.training import BackboneConfig

@@ -15,11 +15,12 @@ from torch import Tensor
 from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
 from ssl_models.core.storage import write_atomically
-from ssl_models.data.images import Images, Rows
+from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
 from ssl_models.data.splits.fingerprints import fingerprint
-from ssl_models.data.views.random_views import CentreView
+from ssl_models.data.stores import Rows
+from ssl_models.data.views.centre_view import CentreView
 from ssl_models.evaluation.passes import Passes, evaluating
 from ssl_models.methods.distill.build import DistillSetup
 from ssl_models.weights.files import read_metadata, read_weights

@@ -27,10 +27,10 @@ from ssl_models.methods.multitask.spec import STRIDE
 from ssl_models.methods.multitask.start import EncoderStart, load_start
 from ssl_models.methods.multitask.view_settings import check_turns, make_cropping, resolve_mirrors
 from ssl_models.nn.frozen import freeze
-from ssl_models.training.checkpoints import Checkpoints
-from ssl_models.training.earlier_run import stored_identity
 from ssl_models.training.plan import usual_batch_size
+from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.training.run_folder import choose_folder
+from ssl_models.training.saving.checkpoints import Checkpoints
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.start import StartingWeights, choose_preprocessing, resolved
 

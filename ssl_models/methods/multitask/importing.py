@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ssl_models.backbones.building import BackboneSpec
-from ssl_models.backbones.swins import SWINS, merged_at_start
+from ssl_models.backbones.spec import BackboneSpec
+from ssl_models.backbones.swins import SWINS, with_timm_patch_merging
 from ssl_models.core.preprocessing import Preprocessing, canvas_for
 from ssl_models.dense.tasks import BENCHMARKS, Benchmark
 from ssl_models.methods.multitask.loading import describe
@@ -45,7 +45,9 @@ def _read(tensors: Tensors) -> Imported:
     except (IndexError, ValueError, ZeroDivisionError):
         raise Mismatch("its tensors' shapes fit no network of that program") from None
     network = MultiTaskNetwork(backbone, spec)
-    learned = {name: tensor for name, tensor in merged_at_start(tensors).items() if not name.endswith(_DERIVED_BUFFERS)}
+    learned = {
+        name: tensor for name, tensor in with_timm_patch_merging(tensors).items() if not name.endswith(_DERIVED_BUFFERS)
+    }
     load_exactly(network, learned, allow_spare=False)
     metadata = describe(_architecture(spec), backbone, spec, Preprocessing.for_size(224))
     height, width = spec.image_size

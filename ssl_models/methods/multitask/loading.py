@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.backbones.swins import SWINS
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.data.pixels.levels import in_0_to_255
 from ssl_models.data.views.own_loop import ImageLike, pack_images
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.dense.network import OpenedNetwork, tile_scale
 from ssl_models.methods.multitask.architecture import METHODS
 from ssl_models.methods.multitask.model import MultiTaskNetwork

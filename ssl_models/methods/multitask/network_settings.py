@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.backbones.swins import SHORT_NAMES, SWINS
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import refuse_unused

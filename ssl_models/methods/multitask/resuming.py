@@ -15,7 +15,7 @@ from ssl_models.dense.classes.choice import NO_TABLE
 from ssl_models.dense.classes.legend import Legend
 from ssl_models.dense.tasks import Task
 from ssl_models.methods.multitask.spec import NetworkSpec
-from ssl_models.training.checkpoints import Checkpoints
+from ssl_models.training.saving.checkpoints import Checkpoints
 from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_metadata
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.methods.multitask.config import DenseOptimizerConfig
+from ssl_models.training.optimization.schedules import Schedule, late_cosine, polynomial
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import Schedule, late_cosine, polynomial
 
 
 def learning_rates(config: DenseOptimizerConfig, plan: Plan) -> Schedule:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.settings.yaml_files import convert
+from ssl_models.core.settings.conversion import convert
 
 Entries = dict[str, yaml.Node]
 

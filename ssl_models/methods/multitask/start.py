@@ -9,7 +9,7 @@ from pathlib import Path
 import timm
 from torch import Tensor
 
-from ssl_models.backbones.building import check_name
+from ssl_models.backbones.spec import check_name
 from ssl_models.backbones.swins import NARROW, SHORT_NAMES, SWINS, with_fitted_windows
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
@@ -18,8 +18,8 @@ from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.weighting import WEIGHTING_PREFIX
-from ssl_models.training.checkpoints import Checkpoints, DamagedCheckpoint, read_state
 from ssl_models.training.run_folder import choose_folder
+from ssl_models.training.saving.checkpoints import Checkpoints, DamagedCheckpoint, read_state
 from ssl_models.weights.files import FILE_NAME, ModelMetadata, absolute_or_hub_id, read_metadata, with_prefix
 from ssl_models.weights.matching import refuse_misfit, refuse_nonfinite
 from ssl_models.weights.start import (

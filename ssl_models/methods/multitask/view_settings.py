@@ -7,7 +7,7 @@ from dataclasses import replace
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import filled, flag, refuse_unused
 from ssl_models.dense.classes.sides import Sides, find_sides
-from ssl_models.dense.data.reader import Cropping
+from ssl_models.dense.data.cropping import Cropping
 from ssl_models.dense.tasks import Task
 from ssl_models.methods.multitask.config import DenseViewsConfig
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import flag
-from ssl_models.core.settings.optimizer import USUAL_MOMENTUM
+from ssl_models.core.settings.optimizer import DEFAULT_MOMENTUM
 from ssl_models.methods.tca.config import ContrastConfig, TcaConfig, TcaOptimizerConfig, VideoEncoderConfig
 from ssl_models.methods.tca.encoders import VideoEncoder, create_encoder
 from ssl_models.methods.tca.loss import ContrastiveLoss
@@ -95,6 +95,6 @@ def _resolve_contrast(config: ContrastConfig, negatives_per_step: int) -> Contra
 def _resolve_optimizer(config: TcaOptimizerConfig, frame_width: int) -> TcaOptimizerConfig:
     momentum = config.momentum
     if config.optimizer == "sgd" and momentum is None:
-        momentum = USUAL_MOMENTUM
+        momentum = DEFAULT_MOMENTUM
     learning_rate = config.learning_rate or _LEARNING_RATE_AT_WIDTH_1 / frame_width
     return replace(config, momentum=momentum, learning_rate=learning_rate)

@@ -5,7 +5,8 @@ from functools import cached_property
 from ssl_models.data.loading.loader import Loading
 from ssl_models.methods.tca.encoders import VideoEncoder
 from ssl_models.methods.tca.pairs.training_data import PairData
-from ssl_models.training.monitor import HIGHEST_OVERALL_SCORE, Monitor, Records, Scores, Verdict, changes, verdict_on
+from ssl_models.training.scoring.monitor import HIGHEST_OVERALL_SCORE, Monitor
+from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, changes, verdict_on
 from ssl_models.video.retrieval.embedding import VideoEmbedder
 from ssl_models.video.retrieval.protocols import Protocol
 from ssl_models.video.retrieval.scoring import score, score_each_query

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ssl_models.methods.vicreg.config import VicregModelConfig
-from ssl_models.nn.correlation import mean_products, over_processes
+from ssl_models.nn.correlation import mean_products, sum_over_processes
 from ssl_models.nn.precision import at_least_float32
 
 _EPS = 1e-4
@@ -24,9 +24,9 @@ def vicreg_loss(first: Tensor, second: Tensor, config: VicregModelConfig, proces
     bessel = rows / (rows - 1)  # The paper's variances and covariances are unbiased.
     with torch.autocast(first.device.type, enabled=False):
         views = at_least_float32(torch.stack([first, second]))
-        invariance = over_processes((views[0] - views[1]).square().mean(), processes) / processes
+        invariance = sum_over_processes((views[0] - views[1]).square().mean(), processes) / processes
 
-        centred = views - over_processes(views.mean(1, keepdim=True), processes) / processes
+        centred = views - sum_over_processes(views.mean(1, keepdim=True), processes) / processes
         variances, squared_covariances = zip(*(mean_products(view, view, processes) for view in centred), strict=True)
         standard_deviations = (bessel * torch.stack(variances) + _EPS).sqrt()
         variance = (1 - standard_deviations).relu().mean()

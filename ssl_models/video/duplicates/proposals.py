@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.core.console import with_progress
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.stores import Rows
 from ssl_models.video.duplicates.footage import glimpses, orientations
 from ssl_models.video.features.videos import BrokenVideo
-from ssl_models.video.retrieval.index import Made, kept_for_each
+from ssl_models.video.retrieval.index import IndexedVideo, compute_once_per_video
 from ssl_models.video.search.bars import without_bars
 from ssl_models.video.search.collection import Collection
 from ssl_models.video.search.scores import compare
@@ -92,7 +92,7 @@ def _thumbnails_by_length(collection: Collection) -> tuple[Rows, Tensor]:
     The thumbnails are made once, and kept in the store's index.
     """
 
-    def make_thumbnails(missing: Rows, _broken: BrokenFiles) -> Iterator[Made]:
+    def make_thumbnails(missing: Rows, _broken: BrokenFiles) -> Iterator[IndexedVideo]:
         for index in missing.tolist():
             file = collection.file(index)
             if file is not None:
@@ -101,7 +101,9 @@ def _thumbnails_by_length(collection: Collection) -> tuple[Rows, Tensor]:
                     yield index, torch.stack([_thumbnail(frame) for frame in frames]), None
 
     folder = collection.folder / "glimpses"
-    cache, indices, positions_in_cache = kept_for_each(folder, collection.videos, "Glancing at", make_thumbnails)
+    cache, indices, positions_in_cache = compute_once_per_video(
+        folder, collection.videos, "Glancing at", make_thumbnails
+    )
     by_length = np.argsort(collection.videos.lengths[indices], kind="stable")
     thumbnails = cache.all_frames(positions_in_cache[by_length]).float()
     return indices[by_length], thumbnails.view(len(indices), -1, _THUMBNAIL_SIDE**2)

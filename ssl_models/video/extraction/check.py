@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ssl_models.data.checking.check import Checks, Finding, Report
+from ssl_models.data.checking.check import Checks
+from ssl_models.data.checking.findings import Finding
+from ssl_models.data.checking.reports import Report
 from ssl_models.data.formats.photos import SUFFIXES
 from ssl_models.data.images import Images
 from ssl_models.data.index import Index, Splits, texts

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.video.extraction.reader import FrameBatch
 from ssl_models.video.features.shards import Stored, StoredVideo
 

@@ -16,7 +16,7 @@ from ssl_models.core.outputs import claim_folder
 from ssl_models.core.signals import stop_request
 from ssl_models.core.storage import writing_to
 from ssl_models.data.loading.loader import load_batches
-from ssl_models.training.hardware import count_workers
+from ssl_models.training.machine.hardware import count_workers
 from ssl_models.training.run_folder import default_folder
 from ssl_models.video.extraction.beginning import begin_store
 from ssl_models.video.extraction.config import ExtractionConfig

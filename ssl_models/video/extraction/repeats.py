@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.core.randomness import Purpose, permutation
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.features.videos import Videos
 
 _SAMPLED_VIDEOS = 256

@@ -9,12 +9,9 @@ from pathlib import Path
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.migrations.stores import upgrade_record
 from ssl_models.core.storage import write_atomically
-from ssl_models.video.features.shards import (  # noqa: F401 MOVED
+from ssl_models.video.features.shards import (
     FORMAT_VERSION,
     ShardedVideos,
-    ShardWriter,
-    Stored,
-    StoredVideo,
     read_shards,
     shard_files,
 )

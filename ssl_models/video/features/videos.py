@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.features.names import Names
 
 _FINGERPRINTED_VIDEOS = 64

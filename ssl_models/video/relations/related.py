@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.features.videos import Videos
 
 _DISTRACTOR_FOLDER = re.compile(r"(background|distractor|negative)s?([ _-]?(data ?set|set|videos|clips|\d+))*")

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.stores import Rows
 from ssl_models.evaluation.passes import evaluating
 from ssl_models.nn.precision import unit_length
 from ssl_models.video.features.packing import pack

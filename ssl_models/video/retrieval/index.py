@@ -17,8 +17,8 @@ from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
 from ssl_models.core.migrations.stores import earlier_index_name
 from ssl_models.core.storage import cache_folder, writing_to
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.stores import Rows
 from ssl_models.nn.precision import unit_length
 from ssl_models.video.features.shards import (
     ShardedVideos,
@@ -39,12 +39,12 @@ log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 8 * FRAMES_AT_ONCE
 
-Made = tuple[int, Tensor, Tensor | None]
+IndexedVideo = tuple[int, Tensor, Tensor | None]
 """A video's index, and the rows and the vector to keep for it."""
 
 
-def kept_for_each(
-    folder: Path, videos: Videos, activity: str, make: Callable[[Rows, BrokenFiles], Iterator[Made]]
+def compute_once_per_video(
+    folder: Path, videos: Videos, activity: str, make: Callable[[Rows, BrokenFiles], Iterator[IndexedVideo]]
 ) -> tuple[ShardedVideos, Rows, Rows]:
     """Compute something once for each video that is no altered copy, and keep it in `folder`.
 
@@ -119,7 +119,7 @@ class EmbeddingIndex:
     def __init__(self, videos: Videos, embedder: VideoEmbedder) -> None:
         self._videos = videos
         self._embedder = embedder
-        self._cache, self.indices, self._cache_indices = kept_for_each(
+        self._cache, self.indices, self._cache_indices = compute_once_per_video(
             index_folder(videos, embedder), videos, "Embedding", self._embed
         )
         self._vectors = self._cache.vectors(self._cache_indices).to(embedder.device)
@@ -154,7 +154,7 @@ class EmbeddingIndex:
         best = scores.argsort(descending=True, stable=True)[:top].tolist()
         return {int(self.indices[positions[candidate]]): float(scores[candidate]) for candidate in best}
 
-    def _embed(self, missing: Rows, broken: BrokenFiles) -> Iterator[Made]:
+    def _embed(self, missing: Rows, broken: BrokenFiles) -> Iterator[IndexedVideo]:
         for batch in self._embedder.batches(self._videos, missing, broken):
             rows_by_video = batch.rows.split(batch.lengths.tolist())
             for index, vector, rows in zip(batch.indices.tolist(), batch.vectors.cpu(), rows_by_video, strict=True):

@@ -8,8 +8,8 @@ import torch
 
 from ssl_models.core.distributed import gather_json, gather_rows
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import Rows
-from ssl_models.training.monitor import Record, Records
+from ssl_models.data.stores import Rows
+from ssl_models.training.scoring.verdicts import Record, Records
 from ssl_models.video.retrieval.protocols import Protocol, Question
 
 _SIMILARITY_BINS = 200_000

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.features.videos import Videos
 from ssl_models.video.relations import annotations
 from ssl_models.video.relations.annotations import IdLookup

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import gather_rows, process_count, process_index
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.broken import BrokenFiles
-from ssl_models.training.monitor import Records
+from ssl_models.data.stores import Rows
+from ssl_models.training.scoring.verdicts import Records
 from ssl_models.video.retrieval.config import Similarity
 from ssl_models.video.retrieval.embedding import EmbeddedVideos, VideoEmbedder, concatenate
 from ssl_models.video.retrieval.measures import MeanAveragePrecision, MicroAveragePrecision

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.stores import Rows
 from ssl_models.video.extraction.extractor import Extractor
 from ssl_models.video.extraction.files import stamp_of
 from ssl_models.video.features.store import BACKBONE_FILE, StoreRecord
 from ssl_models.video.features.videos import BrokenVideo, Videos
 from ssl_models.video.retrieval.embedding import VideoEmbedder
-from ssl_models.video.retrieval.index import EmbeddingIndex, Made, index_folder, kept_for_each
+from ssl_models.video.retrieval.index import EmbeddingIndex, IndexedVideo, compute_once_per_video, index_folder
 from ssl_models.video.search.blank_frames import Background, draw_cards
 from ssl_models.video.search.queries import Query, distinct_times
 from ssl_models.video.search.sketches import WINDOW, Sketches, random_projection, sketch_query, sketch_stored
@@ -66,7 +66,7 @@ class Collection:
         self._background = self._open_background()
         self._is_centred = bool(self._background.centre.any())
         self.projection = random_projection(self._background.cards.shape[1]).to(self.device)
-        self._stored_sketches, self.indices, self._sketch_indices = kept_for_each(
+        self._stored_sketches, self.indices, self._sketch_indices = compute_once_per_video(
             self.folder, videos, "Indexing", self._sketch
         )
         self.frames = lru_cache(_CACHED_VIDEOS)(self._read_frames)
@@ -170,7 +170,7 @@ class Collection:
         rows = self._unit_or_blank(self._stored_frames(index)[distinct])
         return Frames(rows, times.numpy()[distinct].astype(np.float64))
 
-    def _sketch(self, missing: Rows, broken: BrokenFiles) -> Iterator[Made]:
+    def _sketch(self, missing: Rows, broken: BrokenFiles) -> Iterator[IndexedVideo]:
         for index in missing.tolist():
             try:
                 self.videos.checked(index)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.search.collection import Collection
 
 _MANY_VIDEOS = 3

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.search.alignment import MAX_SPANS, Span, find_spans, join_spans
 from ssl_models.video.search.collection import Collection
-from ssl_models.video.search.opening import open_collection, search_device  # noqa: F401 MOVED
 from ssl_models.video.search.pieces import cut_into_pieces
 from ssl_models.video.search.queries import Query
 from ssl_models.video.search.scores import Comparison, compare

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssl_models.core.errors import UserError
-from ssl_models.training.installation import has_usable_gpu
+from ssl_models.training.machine.installation import has_usable_gpu
 from ssl_models.video.extraction.extractor import Extractor
 from ssl_models.video.features.sources import open_videos
 from ssl_models.video.features.videos import BrokenVideo, Videos

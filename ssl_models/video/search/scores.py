@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.search.collection import Collection
 from ssl_models.video.search.common import common_frames
 from ssl_models.video.search.pieces import LONG_VIDEO_FRAMES, Piece, cut_into_pieces

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 
 WIDTH = 128
 """The number of values in a sketch."""

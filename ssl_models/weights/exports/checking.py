@@ -17,7 +17,7 @@ from ssl_models.core.storage import writing_to
 from ssl_models.data.formats.rasters import Raster
 from ssl_models.data.pixels.shares import shares
 from ssl_models.data.views.geometry import centre_crops, resized_crops
-from ssl_models.data.views.random_views import Standardize
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.weights.exports.export import Export, Trained
 from ssl_models.weights.exports.preparing import raw_name
 

@@ -8,7 +8,8 @@ from support.files import encoded, picture
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import SUFFIXES, BrokenImage, decode
-from ssl_models.data.images import MemoryStore, plain_images
+from ssl_models.data.images import plain_images
+from ssl_models.data.stores import MemoryStore
 
 TWIN = picture(0)
 

@@ -21,11 +21,11 @@ from ssl_models.core.settings.fields import build
 from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.data.pixels.levels import Levels
 from ssl_models.data.views.own_loop import Preprocess
+from ssl_models.dense.data.cropping import Cropping
 from ssl_models.dense.data.dense_images import Sample
-from ssl_models.dense.data.reader import Cropping
 from ssl_models.dense.prediction.stitching import stitch
 from ssl_models.dense.tasks import parse_tasks
-from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
 from ssl_models.evaluation.network_config import NetworkConfig
 from ssl_models.methods.distill.build import set_up_distillation
 from ssl_models.methods.distill.config import DistillConfig
@@ -210,7 +210,9 @@ def test_rgb_weights_are_spared_the_bands_of_noise(resnet_run, tmp_path):
     noisy = write_rasters(tmp_path / "noisy", 4)
     plain = write_rasters(tmp_path / "plain", 4, lambda x: x * np.uint16(12))
     torch.testing.assert_close(*(ssl_models.embed(resnet_run, data, num_workers=0)[1] for data in (noisy, plain)))
-    scored = open_network(NetworkConfig(weights=str(resnet_run))).fitted_to(opened(noisy), PixelsConfig())
+    scored = open_backbone_with_preprocessing(NetworkConfig(weights=str(resnet_run))).fitted_to(
+        opened(noisy), PixelsConfig()
+    )
     assert scored.description.preprocessing.values.bands == (4,)
 
 

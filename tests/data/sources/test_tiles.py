@@ -13,10 +13,11 @@ from support.files import picture
 from support.rasters import grey, opened, with_noise, write_tiff
 
 from ssl_models.data.formats.rasters import is_photo, read_raster
-from ssl_models.data.images import MemoryStore, plain_images
+from ssl_models.data.images import plain_images
 from ssl_models.data.pixels.levels import array_of, decode_as
 from ssl_models.data.sources.folders import FileStore
 from ssl_models.data.sources.scenes import Scene
+from ssl_models.data.stores import MemoryStore
 
 HEIGHT, WIDTH = 45, 70
 COLOURS = np.asarray(picture(0, WIDTH, HEIGHT))

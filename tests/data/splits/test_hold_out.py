@@ -15,12 +15,12 @@ from support.files import encoded, picture, write_images
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
-from ssl_models.data.images import MemoryStore
 from ssl_models.data.index import Index, texts
 from ssl_models.data.loading.training_data import open_training_data
 from ssl_models.data.sources.layout import splits_of
 from ssl_models.data.splits.division import divide
 from ssl_models.data.splits.holdout import FOR_CLASSES, FOR_DENSE_TASKS, FOR_PRETRAINING, choose_groups
+from ssl_models.data.stores import MemoryStore
 
 
 def opened(location, earlier=None, **settings):

@@ -14,20 +14,21 @@ from torch import nn
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.distributed import all_sum
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.splits.identities import IdentityPairs
-from ssl_models.data.views.random_views import CentreView
-from ssl_models.evaluation.protocols.identities import Labelled, score_retrieval
+from ssl_models.data.views.centre_view import CentreView
+from ssl_models.evaluation.retrieval import Labelled, score_retrieval
 from ssl_models.methods.barlow_twins.config import BarlowTwinsModelConfig, TwinsConfig, TwinsOptimizerConfig
 from ssl_models.methods.barlow_twins.model import BarlowTwins
 from ssl_models.methods.barlow_twins.views import TwinViews
 from ssl_models.nn.batch_norm import share_batch_norm
-from ssl_models.training.optimizers import build_optimizer
+from ssl_models.training.optimization.optimizers import build_optimizer
+from ssl_models.training.optimization.schedules import cosine_from_zero
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import cosine_from_zero
 
 CASES = json.loads((ROOT / "tests/golden" / "barlow_twins.json").read_text())
 TENSORS = load_file(ROOT / "tests/golden" / "barlow_twins.safetensors")

@@ -12,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.pretraining import AugmentationConfig
-from ssl_models.data.images import Images, MemoryStore
+from ssl_models.data.images import Images
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.loading.sampler import StepSampler
 from ssl_models.data.splits.identities import IdentityPairs, has_company, sample_identities
+from ssl_models.data.stores import MemoryStore
 from ssl_models.methods.barlow_twins.config import TwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
 from ssl_models.methods.barlow_twins.views import TwinViews

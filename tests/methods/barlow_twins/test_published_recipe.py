@@ -9,7 +9,7 @@ from support.processes import ROOT
 from support.scripts import parse
 from torch.testing import assert_close
 
-from ssl_models.training.optimizers import build_optimizer
+from ssl_models.training.optimization.optimizers import build_optimizer
 
 
 def test_the_published_recipe_makes_solo_learns_updates():

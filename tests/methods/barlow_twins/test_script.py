@@ -15,7 +15,8 @@ from support.processes import Forked
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.command_line import parse_config
 from ssl_models.methods.barlow_twins.build import set_up_barlow_twins

@@ -10,14 +10,15 @@ from support.processes import ROOT
 from torch import nn
 from torch.testing import assert_close
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.settings.optimizer import CosineOptimizerConfig
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
 from ssl_models.methods.clove.model import Clove
-from ssl_models.training.optimizers import build_optimizer
+from ssl_models.training.optimization.optimizers import build_optimizer
+from ssl_models.training.optimization.schedules import Cosine, warmup_cosine
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import Cosine, warmup_cosine
 
 CASES = json.loads((ROOT / "tests/golden" / "clove.json").read_text())
 TENSORS = load_file(ROOT / "tests/golden" / "clove.safetensors")

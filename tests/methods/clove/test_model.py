@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from ssl_models.backbones.building import BackboneSpec, create_backbone
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.methods.clove.config import CloveModelConfig
 from ssl_models.methods.clove.loss import clove_loss
 from ssl_models.methods.clove.model import CellAttention, Clove

@@ -15,8 +15,9 @@ from support.methods import Trainer, method_named
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec, create_backbone
-from ssl_models.backbones.features import features
+from ssl_models.backbones.adapters import adapt
+from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.methods.dinov2 import model as dinov2
 from ssl_models.methods.dinov2.config import Dinov2ModelConfig
 from ssl_models.methods.dinov2.loss import koleo_loss, sinkhorn_offsets
@@ -57,9 +58,9 @@ def test_the_losses_their_gradient_and_the_centres_are_lightlys(local_crops):
     dino, ibot = DINOLoss(PROTOTYPES).double(), IBOTPatchLoss(PROTOTYPES).double()
     for _ in range(2):  # The second step uses the centres of the first.
         (large, *small), masks = batch = views(local_crops, (0.25, 0.25))
-        taught = features(model.teacher_backbone, large)
-        own = features(model.backbone, large, masks.hidden, model.mask_token[0])
-        pooled = torch.cat([own.pooled, *(features(model.backbone, x).pooled for x in small)])
+        taught = adapt(model.teacher_backbone).features(large)
+        own = adapt(model.backbone).features(large, masks.hidden, model.mask_token[0])
+        pooled = torch.cat([own.pooled, *(adapt(model.backbone).features(x).pooled for x in small)])
         student, teacher = (lambda x, head=y: head(x) @ head.prototypes().T for y in (model.head, model.teacher_head))
         wanted = {
             "dino_loss": dino(teacher(taught.pooled).chunk(2), student(pooled).split(IMAGES), teacher_temp=0.04),

@@ -9,7 +9,7 @@ from support.scripts import module_of
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.evaluation.embedder import open_network
+from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
 from ssl_models.evaluation.network_config import NetworkConfig
 
 WIDTH = 384
@@ -101,7 +101,9 @@ def import_file(content, folder):
 def test_an_import_gives_their_features_at_its_own_size_and_at_another(tmp_path, layout, form):
     tensors = their_tensors(**form)
     folder = import_file(layout(tensors), tmp_path)
-    smaller = open_network(NetworkConfig(weights=str(folder / "backbone"), image_size=2 * PATCH)).backbone.eval()
+    smaller = open_backbone_with_preprocessing(
+        NetworkConfig(weights=str(folder / "backbone"), image_size=2 * PATCH)
+    ).backbone.eval()
     for network, side in [(ssl_models.load(folder), GRID * PATCH), (smaller, 2 * PATCH)]:
         images = torch.randn(1, 3, side, side)
         assert_close(network(images), their_features(tensors, images), rtol=1e-3, atol=1e-3)

@@ -16,12 +16,13 @@ from support.processes import ROOT, Forked
 from torch.testing import assert_close
 
 import ssl_models
-from ssl_models.backbones.building import BackboneSpec
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.backbones.swins import SHORT_NAMES
 from ssl_models.core.settings.command_line import parse_config
+from ssl_models.dense.data.cropping import Crop, CropSpan
 from ssl_models.dense.data.dense_images import DenseImages, Sample
 from ssl_models.dense.data.derived_labels import laplacian_edges
-from ssl_models.dense.data.reader import Crop, CropSpan, DenseReader
+from ssl_models.dense.data.reader import DenseReader
 from ssl_models.dense.data.views import DenseViews
 from ssl_models.dense.scores.metrics import MAIN_METRIC, delta_m, task_scores, task_sums
 from ssl_models.dense.tasks import BENCHMARKS

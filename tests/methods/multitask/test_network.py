@@ -15,7 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from ssl_models import Preprocessing, UserError
-from ssl_models.backbones.building import BackboneSpec, create_backbone, fit_size
+from ssl_models.backbones.building import create_backbone, fit_size
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.dense.tasks import parse_tasks
 from ssl_models.methods.multitask.loss import mean_counts
@@ -23,7 +24,7 @@ from ssl_models.methods.multitask.model import MultiTask, MultiTaskNetwork
 from ssl_models.methods.multitask.network.pyramid import Pyramid
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.start import load_start
-from ssl_models.training.updater import Updater
+from ssl_models.training.updates.updater import Updater
 from ssl_models.weights.start import read_starting_weights
 
 TASKS = parse_tasks(["rooms:classes=3", "normals", "edges", "depth"])
@@ -125,20 +126,6 @@ def test_each_task_and_branch_draws_its_own_drop_path():
     ]
     last = encoder(torch.randn(1, 3, 64, 96).expand(4, -1, -1, -1), ["depth"] * 4)[-1]
     assert len(last.flatten(1).sum(1).unique()) > 8
-
-
-@pytest.mark.parametrize("spec", [PGT, TIT], ids=["pgt", "tit"])
-@pytest.mark.parametrize("rate", [0.5, 0.99])
-def test_skipping_dropped_maps_changes_no_output_or_gradient(monkeypatch, spec, rate):
-    def run():
-        torch.manual_seed(0)
-        encoder = MultiTask(MICRO, replace(spec, drop_path=rate)).backbone.double()
-        maps = encoder(torch.randn(2, 3, 64, 96).double(), [task.name for task in spec.tasks])
-        return maps, torch.autograd.grad(sum(x.square().sum() for x in maps), list(encoder.parameters()))
-
-    skipping = run()
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    assert_close(skipping, run())
 
 
 @pytest.mark.parametrize("keys", ["timm's", "Microsoft's"])

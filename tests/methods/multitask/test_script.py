@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import ssl_models
 from methods.multitask.test_settings import THEIRS
-from ssl_models.training.best_weights import read_best
+from ssl_models.training.saving.best_weights import read_best
 
 SWIN = "--backbone swin_micro --output-stride None"
 

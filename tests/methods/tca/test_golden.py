@@ -20,9 +20,9 @@ from ssl_models.methods.tca.importing import READERS, with_our_names
 from ssl_models.methods.tca.loss import ContrastiveLoss
 from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.spec import EncoderSpec
-from ssl_models.training.optimizers import build_optimizer
+from ssl_models.training.optimization.optimizers import build_optimizer
+from ssl_models.training.optimization.schedules import epoch_cosine
 from ssl_models.training.plan import Plan
-from ssl_models.training.schedules import epoch_cosine
 from ssl_models.video.extraction.decoding import FrameSampler
 from ssl_models.video.extraction.frame_features import pool
 from ssl_models.video.extraction.whitening import fit, read_whitening

@@ -22,7 +22,7 @@ from ssl_models.methods.tca.pairs.batches import unpack
 from ssl_models.methods.tca.pairs.draws import Windows, distinct_draws
 from ssl_models.methods.tca.pairs.training_data import open_pair_data
 from ssl_models.methods.tca.spec import DEFAULT_SIZES, EncoderSpec
-from ssl_models.training.gradient_exchange import adasum
+from ssl_models.training.updates.adasum import adasum
 from ssl_models.video.extraction.whitening import fit_to_videos
 from ssl_models.video.features.names import Names
 from ssl_models.video.features.packing import pack_padded

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from timm.layers import DropPath, Mlp
 from timm.models.swin_transformer import PatchMerging
 from torch import Tensor, nn
@@ -121,13 +120,7 @@ class Block(nn.Module):
         self, maps: Tensor, branch: _Branch, prompts: Tensor | None, adapter: nn.Module | None, tasks: Sequence[str]
     ) -> Tensor:
         """Add a branch's adapted output to the maps, with stochastic depth."""
-        # An eager CPU does not compute the maps that stochastic depth drops. A GPU would wait to learn which.
-        skips_dropped = self.training and self.drop_path.drop_prob and maps.is_cpu and not torch.compiler.is_compiling()
-        if not skips_dropped:
-            return maps + self.drop_path(_adapt(adapter, branch(maps, prompts), tasks))
-        scale = self.drop_path(maps.new_ones(len(maps), 1, 1, 1))
-        residual = _branch_of_survivors(branch, maps, prompts, scale)
-        return torch.addcmul(maps, _adapt(adapter, residual, tasks), scale)
+        return maps + self.drop_path(_adapt(adapter, branch(maps, prompts), tasks))
 
 
 class Stage(nn.Module):
@@ -171,16 +164,3 @@ class _Stem(nn.Module):
 
 def _adapt(adapter: nn.Module | None, features: Tensor, tasks: Sequence[str]) -> Tensor:
     return features if adapter is None else adapter(features, tasks)
-
-
-def _branch_of_survivors(branch: _Branch, maps: Tensor, prompts: Tensor | None, scale: Tensor) -> Tensor:
-    """Return the branch's output for the maps whose (N, 1, 1, 1) `scale` is not 0, and zeros for the others."""
-    # At least one map passes, as DDP needs a gradient for every parameter.
-    survivors = scale.flatten().nonzero()[:, 0] if scale.any() else torch.tensor([0])
-    if len(survivors) == len(maps):
-        return branch(maps, prompts)
-    if prompts is not None:
-        task_of_survivor = survivors * len(prompts) // len(maps)
-        prompts = prompts.index_select(0, task_of_survivor)
-    outputs = branch(maps.index_select(0, survivors), prompts)
-    return outputs.new_zeros(maps.shape).index_copy_(0, survivors, outputs)

@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.batches import Batch
+from ssl_models.data.stores import Rows
 from ssl_models.methods.tca.pairs.draws import PairDraws, Windows, distinct_draws
 from ssl_models.video.features.packing import Packed, pack
 from ssl_models.video.features.videos import BrokenVideo, Videos

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import Rows
+from ssl_models.data.stores import Rows
 from ssl_models.video.relations.related import Relations
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
-from ssl_models.data.images import Rows
 from ssl_models.data.sources.split_names import FEWEST_HELD_OUT
+from ssl_models.data.stores import Rows
 from ssl_models.methods.tca.config import DEFAULT_HOLDOUT_SHARE, PairDataConfig
 from ssl_models.methods.tca.matching import check_features
 from ssl_models.video.features.sources import open_videos

@@ -15,10 +15,10 @@ from torch import Tensor
 from ssl_models.core.distributed import local_process_count, on_main
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import SourceConfig
-from ssl_models.data.images import Rows
 from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.sampler import StepSampler
 from ssl_models.data.sources.locating import short_name
+from ssl_models.data.stores import Rows
 from ssl_models.methods.tca.config import TcaConfig
 from ssl_models.methods.tca.pairs.batches import PairBatch, PairReader, Unpacked, unpack
 from ssl_models.methods.tca.pairs.draws import PairDraws, Windows

@@ -1,0 +1,1 @@
+"""Running a script, from its command line or from Python, and ending it."""

@@ -1,0 +1,1 @@
+"""What a run says and logs as it goes."""

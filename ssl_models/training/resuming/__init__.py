@@ -1,0 +1,1 @@
+"""Whether a command continues an earlier run, and from where."""

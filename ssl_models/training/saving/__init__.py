@@ -1,0 +1,1 @@
+"""The checkpoints and the weights that a run writes."""

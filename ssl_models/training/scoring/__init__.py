@@ -1,0 +1,1 @@
+"""Scoring a network during its run, and judging the run."""

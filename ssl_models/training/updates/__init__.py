@@ -1,0 +1,1 @@
+"""From a micro-batch to updated weights, on any number of processes."""
