@@ -16,14 +16,15 @@ from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataC
 from ssl_models.data.images import Images
 from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.readers import BatchReader
-from ssl_models.data.loading.training_data import open_training_data
+from ssl_models.data.loading.training_data import open_and_divide, training_data
 
 FILES, PATHS = 100_000, 1_000_000
 
 
 def time_opening(location: Path) -> tuple[Images, dict[str, float]]:
     began = perf_counter()
-    data = open_training_data(PretrainingDataConfig(data=str(location)), MonitorConfig())
+    config = PretrainingDataConfig(data=str(location))
+    data = training_data(open_and_divide(config, MonitorConfig()), config, value_map=None)
     indexed = perf_counter()
     data.fingerprints()
     return data.train, {"index_seconds": indexed - began, "fingerprint_seconds": perf_counter() - indexed}
@@ -32,7 +33,7 @@ def time_opening(location: Path) -> tuple[Images, dict[str, float]]:
 def private_megabytes(images: Images) -> dict[str, float]:
     """The largest of two workers, near the start and the end of one epoch in shuffled order."""
     parts = np.array_split(np.random.default_rng(0).permutation(len(images)), 4000)
-    reader, found = BatchReader(images, 8, replace=True), {}
+    reader, found = BatchReader(images, None, 8, replace=True), {}
     for number, _ in enumerate(load_batches(reader, [(part, part) for part in parts], 2, torch.device("cpu"))):
         if name := {40: "after_1_percent", 3960: "after_99_percent"}.get(number):
             found[name] = max(worker.memory_full_info().uss for worker in psutil.Process().children()) / 1e6

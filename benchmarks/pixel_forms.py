@@ -15,7 +15,7 @@ import ssl_models
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.loading.training_data import fixed_subset
-from ssl_models.data.pixels.levels import array_of
+from ssl_models.data.pixels.levels import array_of, decode_as
 from ssl_models.data.sources.opening import open_train_and_evaluation
 from ssl_models.training.command.running import run_command
 
@@ -43,10 +43,12 @@ class Benchmark:
 
 
 def main(benchmark: Benchmark) -> None:
-    _, *splits = open_train_and_evaluation(DataConfig(data=benchmark.data, eval_data=benchmark.eval_data))
-    for split, images in zip(("train", "test"), (fixed_subset(x, benchmark.images) for x in splits), strict=True):
+    _, train, evaluation = open_train_and_evaluation(DataConfig(data=benchmark.data, eval_data=benchmark.eval_data))
+    assert evaluation is not None  # --eval-data is required.
+    for split, all_images in (("train", train), ("test", evaluation)):
+        images = fixed_subset(all_images, benchmark.images)
         for index, label in enumerate(images.labels):
-            pixels = array_of(images.decode(index, 512)[0])
+            pixels = array_of(decode_as(images.read(index), None, 512)[0])
             for name, change in FORMS.items():
                 (folder := benchmark.output_dir / name / split / images.classes[label]).mkdir(
                     parents=True, exist_ok=True

@@ -23,7 +23,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.fields import build
 from ssl_models.data.loading.sampler import StepSampler
-from ssl_models.data.loading.training_data import TrainingData, open_training_data
+from ssl_models.data.loading.training_data import TrainingData, open_and_divide, training_data
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
@@ -160,8 +160,9 @@ def load(side: str, settings: dict[str, Any], scratch: Path) -> float:
         data, config = open_dense_data(config)
     else:
         source = replace(config.data, canvas_size=config.data.canvas_for(config.views.image_size))
-        data = open_training_data(source, config.monitor)
-        data = data.read_as(fit_to_data(Preprocessing(image_size=8), data.train, source.pixels).values)
+        divided = open_and_divide(source, config.monitor)
+        preprocessing = fit_to_data(Preprocessing(image_size=8), divided.train, source.pixels)
+        data = training_data(divided, source, preprocessing.reading)
     order = StepSampler(
         samples=len(data.train), batch_size=config.run.batch_size, seed=0, steps=range(config.run.max_steps)
     )

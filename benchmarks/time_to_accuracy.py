@@ -31,6 +31,7 @@ from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import Images
+from ssl_models.data.pixels.levels import decode_as
 from ssl_models.data.sources.opening import open_source
 from ssl_models.data.sources.split_names import scored_split, training_split
 from ssl_models.data.views.standardize import Standardize
@@ -74,7 +75,7 @@ def split_of(location: str, is_training: bool) -> Images:
 
 @cache
 def pixels_of(images: Images) -> torch.Tensor:
-    decoded = (images.decode(index, SIZE)[0] for index in range(len(images)))
+    decoded = (decode_as(images.read(index), None, SIZE)[0] for index in range(len(images)))
     return torch.from_numpy(np.stack([np.asarray(x) for x in decoded])).permute(0, 3, 1, 2)
 
 

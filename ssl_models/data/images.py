@@ -14,9 +14,7 @@ import psutil
 
 from ssl_models.core.current_file import set_current_file
 from ssl_models.core.errors import UserError
-from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage
-from ssl_models.data.pixels.levels import Decoded, decode_as
 from ssl_models.data.stores import MemoryStore, Rows, Store, checksum
 
 log = logging.getLogger(__name__)
@@ -64,8 +62,6 @@ class Images:
     classes: Sequence[str]
     folders: Sequence[str] = field(default=(), kw_only=True)
     """The names of the innermost folders that hold all the images, below the folder of their split."""
-    values: ValueMap | None = field(default=None, kw_only=True)
-    """The mapping by which the images are decoded. None reads them as 8-bit photos."""
     groups: Groups | None = field(default=None, kw_only=True)
 
     @classmethod
@@ -99,14 +95,6 @@ class Images:
     def name(self, index: int) -> str:
         """Return the name by which messages and outputs refer to an image."""
         return self.store.name(int(self.rows[index]))
-
-    def decode(self, index: int, longest: int, exact: bool = False) -> tuple[Decoded, tuple[int, int]]:
-        """Return an image with no side above `longest`, and its width and height before it was shrunk."""
-        return decode_as(self.read(index), self.values, longest, exact)
-
-    def read_as(self, values: ValueMap | None) -> Self:
-        """Return the same images, to be decoded by this mapping."""
-        return replace(self, values=values)
 
     def checksum(self, index: int) -> str:
         """Return the checksum of an image's bytes, or "" if it has none or cannot be read."""

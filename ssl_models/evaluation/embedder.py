@@ -78,11 +78,7 @@ class Embedder:
             broken=BrokenFiles(self._data.max_broken_share, "It is left out."),
         )
         canvas_size = self._data.canvas_for(network.preprocessing.image_size)
-        self.passes = Passes(model, loading, self._batch_size_per_process, canvas_size)
-
-    def decoded(self, images: Images) -> Images:
-        """Return the same images, set to be decoded as the network's preprocessing says."""
-        return images.read_as(self.network.preprocessing.reading)
+        self.passes = Passes(model, loading, self._batch_size_per_process, canvas_size, network.preprocessing.reading)
 
     def features(self, batch: ImageBatch) -> Tensor:
         """Return the (B, D) pooled features of a batch."""
@@ -107,7 +103,7 @@ class Embedder:
         values that are not finite are refused.
         """
         has_rows = False
-        for indices, rows in self.passes.stream(self.decoded(images), measure or self.features):
+        for indices, rows in self.passes.stream(images, measure or self.features):
             _refuse_nonfinite(images, indices, rows)
             has_rows = True
             yield indices, rows
@@ -117,7 +113,7 @@ class Embedder:
 
     def stream_with_checksums(self, images: Images, samples: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield the indices, pooled features and checksums of the readable images among `samples`."""
-        batches = self.passes.stream_with_checksums(self.decoded(images), self.features, samples)
+        batches = self.passes.stream_with_checksums(images, self.features, samples)
         for indices, rows, checksums in batches:
             _refuse_nonfinite(images, indices, rows)
             yield indices, rows, checksums

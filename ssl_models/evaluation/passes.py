@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import gather_rows, process_count, process_index
 from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
@@ -57,6 +58,8 @@ class Passes:
     """Images that one device takes at once."""
     canvas_size: int
     """The side, in pixels, of the canvas that each image is decoded onto."""
+    value_map: ValueMap | None
+    """How stored values become channels. None reads the images as 8-bit photos."""
 
     def collect(self, images: Images, measure: Measure, samples: Rows | None = None) -> tuple[Tensor, Tensor]:
         """Return all the indices and rows that `stream` yields. Raise a `UserError` if there are none."""
@@ -73,7 +76,7 @@ class Passes:
         """
         if samples is None:
             samples = np.arange(len(images))
-        reader = BatchReader(images, self.canvas_size, replace=False)
+        reader = BatchReader(images, self.value_map, self.canvas_size, replace=False)
         for indices, rows, _ in self._measure_batches(reader, measure, samples):
             yield indices, rows
 
@@ -81,13 +84,13 @@ class Passes:
         self, images: Images, measure: Measure, samples: Rows
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield what `stream` does for (N,) `samples`, and the checksum of the bytes that each row was made from."""
-        reader = ChecksumReader(images, self.canvas_size)
+        reader = ChecksumReader(images, self.value_map, self.canvas_size)
         for indices, rows, local_batch in self._measure_batches(reader, measure, samples):
             yield indices, rows, _gather_integers(local_batch.checksums)
 
     def batch(self, images: Images, samples: Rows) -> ImageBatch | None:
         """Read a few samples as one batch, on this process alone. Return None if none of them can be read."""
-        reader = BatchReader(images, self.canvas_size, replace=False)
+        reader = BatchReader(images, self.value_map, self.canvas_size, replace=False)
         with closing(self._load(reader, [samples], workers=0)) as batches:
             return next(batches) or None
 

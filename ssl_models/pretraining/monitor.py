@@ -69,7 +69,7 @@ class FeatureMonitor(Monitor):
         self._loading = loading
         self._dense_views = dense_views
         self._pooled_views = pooled_views
-        self._passes = Passes(backbone, loading, config.eval_batch_size, data.canvas_size)
+        self._passes = Passes(backbone, loading, config.eval_batch_size, data.canvas_size, data.value_map)
         self._plain_view = CentreView(setup.preprocessing).to(loading.device)
         self._training_samples = len(data.train)
         self._records: dict[str, Record] = {}

@@ -14,7 +14,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing, PreprocessingName, ValueMap
 from ssl_models.core.settings.fields import filled, flag, flatten
 from ssl_models.core.settings.pretraining import PretrainingConfig, ViewChangesConfig
-from ssl_models.data.loading.training_data import TrainingData, open_training_data
+from ssl_models.data.loading.training_data import TrainingData, open_and_divide, training_data
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.data.splits.identities import PairRule
 from ssl_models.pretraining.adapting import freeze_as_asked, refuse_unasked_lars, with_defaults_for_trained_weights
@@ -104,7 +104,7 @@ def set_up(
     config = replace(config, data=replace(config.data, canvas_size=config.data.canvas_for(image_size)))
     earlier_run = stored_identity(config)
     has_begun = earlier_run is not None
-    data = open_training_data(config.data, config.monitor, pair_rule, earlier_run)
+    divided = open_and_divide(config.data, config.monitor, pair_rule, earlier_run)
 
     preprocessing = start.choose_preprocessing(weights, image_size, preprocessing_name)
     if value_map and not preprocessing.values:
@@ -116,7 +116,7 @@ def set_up(
     crop_of_weights = weights.preprocessing.crop if weights and weights.preprocessing else None
     preprocessing = preprocessing.with_crop(config.monitor.crop or crop_of_weights)
     config = replace(config, monitor=replace(config.monitor, crop=preprocessing.crop))
-    preprocessing = fit_to_data(preprocessing, data.train, pixels, has_begun=has_begun)
+    preprocessing = fit_to_data(preprocessing, divided.train, pixels, has_begun=has_begun)
     if not preprocessing.is_colour:
         _refuse_colour_changes(flatten(config))
 
@@ -139,7 +139,7 @@ def set_up(
     )
     return Setup(
         config=config,
-        data=data.read_as(preprocessing.reading),
+        data=training_data(divided, config.data, preprocessing.reading),
         backbone=backbone,
         width=width,
         metadata=metadata,

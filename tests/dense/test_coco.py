@@ -185,6 +185,6 @@ def test_the_largest_mask_is_checked_in_under_a_gigabyte(tmp_path):
     side = 16384
     write_coco(tmp_path, [(0, CAR, square(0, 0, side // 2))], names=("0.png",), side=side)
     findings = []
-    assert peak_bytes(lambda: findings.append(inspect_sample(open_whole(tmp_path), 0))) < 10**9
-    background, car = findings[0].more["segmentation"].pixels.values()
+    assert peak_bytes(lambda: findings.append(inspect_sample(open_whole(tmp_path), None, 0))) < 10**9
+    background, car = findings[0].more["segmentation"].class_pixels.values()
     assert car / (background + car) == pytest.approx(0.25, abs=1e-3)

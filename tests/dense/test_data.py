@@ -43,7 +43,7 @@ def opened(data, flags=f"--tasks {TASKS}"):
 
 
 def maps(images, index):
-    labels = images.sample(index, 999).labels
+    labels = images.sample(index, None, 999).labels
     parts = np.split(labels, np.cumsum([task.label_channels for task in images.tasks]), 2)
     return {task.name: part.squeeze() for task, part in zip(images.tasks, parts, strict=False)}
 
@@ -166,8 +166,10 @@ def test_a_table_equals_its_folder(tmp_path, form):
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "table.parquet")
     table, folder = (opened(tmp_path / name).train for name in ("table.parquet", "folder"))
     for index in range(3):
-        assert table.sample(index, 99).image.tobytes() == folder.sample(index, 99).image.tobytes()
-        np.testing.assert_allclose(table.sample(index, 99).labels, folder.sample(index, 99).labels, atol=1e-6)
+        assert table.sample(index, None, 99).image.tobytes() == folder.sample(index, None, 99).image.tobytes()
+        np.testing.assert_allclose(
+            table.sample(index, None, 99).labels, folder.sample(index, None, 99).labels, atol=1e-6
+        )
     with pytest.raises(UserError, match=r"no column room.*Did you mean rooms"):
         opened(tmp_path / "table.parquet", "--tasks room:classes=3")
 
@@ -206,7 +208,7 @@ def test_a_turned_photo_and_a_large_one_keep_their_labels(tmp_path):
     for name in "ab":
         image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "images" / f"{name}.jpg", exif=exif, quality=95)
         save(tmp_path / "depth" / f"{name}.npy", 1 + np.asarray(image)[..., 0].astype(np.float32))
-    sample = opened(tmp_path, "--tasks depth").train.sample(0, 100)
+    sample = opened(tmp_path, "--tasks depth").train.sample(0, None, 100)
     assert sample.labels.shape == (75, 100, 1)
     assert np.abs(sample.labels[..., 0] - np.asarray(sample.image)[..., 0]).mean() < 3
 
@@ -270,7 +272,7 @@ def test_both_benchmarks_under_one_root(tmp_path):
 
 def viewed(data, count=16):
     indices = np.arange(count) % len(data.train)
-    batch = DenseReader(data.train, 999, data.cropping)[indices, hash_keys(np.arange(count))]
+    batch = DenseReader(data.train, data.value_map, 999, data.cropping)[indices, hash_keys(np.arange(count))]
     views = DenseViews(data.train.tasks, Preprocessing(image_size=32), data.cropping.size)
     view = views(batch)
     return batch, view._replace(images=255 * views.standardize.undo(view.images))

@@ -17,6 +17,7 @@ from support.processes import ROOT
 from support.scripts import parse
 
 from ssl_models.core.errors import UserError
+from ssl_models.data.pixels.levels import decode_as
 from ssl_models.data.sources.label_names import match_labels
 from ssl_models.dense.classes.legend import voc_colours
 from ssl_models.dense.probe.masks import open_masked, stored_mask
@@ -56,7 +57,7 @@ def probed(root, flags=""):
 
 
 def number_of(images, index):
-    return round(images.decode(index, 64)[0].getpixel((0, 0))[0] / 40)
+    return round(decode_as(images.read(index), None, 64)[0].getpixel((0, 0))[0] / 40)
 
 
 def check(root, classes, tasks="segmentation"):
@@ -73,7 +74,7 @@ def check(root, classes, tasks="segmentation"):
     for images, numbers in [(data.train, range(4)), (data.evaluation, range(4, 6)), (again.evaluation, range(4, 6))]:
         assert sorted(number_of(images, at) for at in range(len(images))) == list(numbers)
         for at in range(len(images)):
-            np.testing.assert_equal(images.sample(at, 64).labels[..., 0], stripes(number_of(images, at), classes))
+            np.testing.assert_equal(images.sample(at, None, 64).labels[..., 0], stripes(number_of(images, at), classes))
     if tasks == "segmentation" and task.table != "labels":
         stored = [255 if np.isnan(x) else task.full_legend.values[x] for x in classes]
         for masked in probed(root):
@@ -335,7 +336,7 @@ def test_coco_masks_equal_those_of_pycocotools(tmp_path, image, labels, splits, 
                 theirs.imgToAnns[100 + number_of(images, at)], key=lambda x: -int(theirs.annToMask(x).sum())
             ):
                 expected[theirs.annToMask(one) > 0] = names.index(theirs.cats[one["category_id"]]["name"])
-            np.testing.assert_equal(images.sample(at, 64).labels[..., 0], expected)
+            np.testing.assert_equal(images.sample(at, None, 64).labels[..., 0], expected)
 
 
 AFFIX = st.sampled_from(["", "_l", "-sat", "_gtfine_labelids", ".seg", "mask", "_leftimg8bit"])

@@ -30,7 +30,8 @@ def by_the_trainer(data, source):
     flags = f"--data {data} --tasks rooms:classes=9,source={source}"
     found = open_dense_data(parse(ROOT / "scripts/train_multitask.py", flags.split()))[0]
     return [
-        [(x.read(at), x.sample(at, 64).labels[..., 0]) for at in range(len(x))] for x in (found.train, found.evaluation)
+        [(x.read(at), x.sample(at, None, 64).labels[..., 0]) for at in range(len(x))]
+        for x in (found.train, found.evaluation)
     ]
 
 

@@ -11,6 +11,7 @@ from support.rasters import write_tiff
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import build
+from ssl_models.data.pixels.levels import decode_as
 from ssl_models.dense.labels.files import WrongLabel, check_shape
 from ssl_models.dense.probe.masks import ignored_value, open_masked, stored_mask
 from ssl_models.evaluation.config import EvaluationConfig
@@ -30,7 +31,7 @@ def probed(folder, **settings):
         save(file, picture(seed, *Image.open(file).size))
     config = build(EvaluationConfig, {"protocol": "dense", "data": str(folder), "eval_data": str(other), **settings})
     train, _ = open_masked(config)
-    mask = stored_mask(train, 0, train.decode(0, 4096)[1][::-1])
+    mask = stored_mask(train, 0, decode_as(train.read(0), None, 4096)[1][::-1])
     return np.where(mask == ignored_value(train.tasks[0]), NAN, mask)
 
 

@@ -61,7 +61,9 @@ def opened(folder, names, **settings):
 
 def first_view(data):
     """(H, W) classes."""
-    batch = DenseReader(data.train, data.canvas_size, data.cropping)[np.arange(1), hash_keys(np.arange(1))]
+    batch = DenseReader(data.train, data.value_map, data.canvas_size, data.cropping)[
+        np.arange(1), hash_keys(np.arange(1))
+    ]
     views = DenseViews(data.train.tasks, Preprocessing(image_size=32), data.cropping.size)
     return views(batch).labels["segmentation"][0, 0]
 

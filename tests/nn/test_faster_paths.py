@@ -120,8 +120,10 @@ def turned():
 def test_batches_that_are_held_outlast_a_workers_reuse_of_its_buffers(workers):
     images = in_memory([encoded(seed, (8 + seed, 30)) for seed in range(40)])
     requests = [(np.array([index, 39 - index // 2]),) * 2 for index in range(40)]
-    held = list(load_batches(BatchReader(images, 64, True), requests, workers, CPU))
-    assert_close([x.pixels for x in held], [BatchReader(images, 64, True)[request].pixels for request in requests])
+    held = list(load_batches(BatchReader(images, None, 64, True), requests, workers, CPU))
+    assert_close(
+        [x.pixels for x in held], [BatchReader(images, None, 64, True)[request].pixels for request in requests]
+    )
 
 
 def test_a_streams_batches_are_whole_when_its_other_workers_have_ended():
@@ -144,9 +146,9 @@ def test_the_device_decodes_plain_jpegs_and_pillow_all_else(device):
     assert [as_plain_jpeg(file, 64) is not None for file in plain + others] == [True] * 2 + [False] * 8
     images, device = in_memory(plain + others), torch.device(device)
     requests = [(np.array(indices),) * 2 for indices in ([2, 0, 3, 4, 5, 6, 1, 7, 8, 9], [0, 1], [6, 7])] * 3
-    reader = JpegReader(images, 64, None)
+    reader = JpegReader(images, None, 64, None)
     for found, request in zip(list(load_batches(reader, requests, 1, device, reader.complete)), requests, strict=True):
-        expected = BatchReader(images, 64, True)[request]
+        expected = BatchReader(images, None, 64, True)[request]
         assert (found.indices, found.broken) == (expected.indices, expected.broken)
         assert_close(found.sizes.cpu(), expected.sizes)
         # nvJPEG enlarges the colour planes by another rule.
@@ -160,7 +162,7 @@ def test_pillow_takes_over_where_the_devices_decoder_fails(monkeypatch):
     monkeypatch.setattr(device_jpeg, "decode_jpeg", refuse)
     whole = encoded(0)
     images = in_memory([whole, whole.replace(b"\xff\xc4\x00\x1f\x00\x00", b"\xff\xc4\x00\x1f\x00\xff")])
-    reader, request = JpegReader(images, 64, None), (np.arange(2),) * 2
+    reader, request = JpegReader(images, None, 64, None), (np.arange(2),) * 2
     batch = reader.complete(reader[request])
     first, second = batch.canvas()[:, :, :30, :40]
     assert_close(first, torch.tensor(np.array(Image.open(io.BytesIO(whole)))).permute(2, 0, 1))

@@ -157,4 +157,4 @@ def open_whole(location, tasks="segmentation", **settings):
 
 def classes_in(images, index):
     """(H, W): the first task's classes in one image, with NaN where they are unknown."""
-    return images.sample(index, 4096).labels[..., 0]
+    return images.sample(index, None, 4096).labels[..., 0]

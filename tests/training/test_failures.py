@@ -27,7 +27,7 @@ from ssl_models.data.workers import in_parallel
 def batches_with(workers, folder):
     images = open_source(str(folder), DataConfig()).splits[""]()
     requests = [(np.arange(4) + at,) * 2 for at in range(3)]
-    return [x.pixels for x in load_batches(BatchReader(images, 64, True), requests, workers, torch.device("cpu"))]
+    return [x.pixels for x in load_batches(BatchReader(images, None, 64, True), requests, workers, torch.device("cpu"))]
 
 
 def under_a_fork_server(folder):

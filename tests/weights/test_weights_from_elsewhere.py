@@ -11,6 +11,7 @@ from support.weights import PIXELS, export, used
 from torch.testing import assert_close
 
 import ssl_models
+from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.building import create_backbone
 from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.errors import UserError

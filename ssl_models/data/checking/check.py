@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.outputs import write_report
-from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.preprocessing import Preprocessing, ValueMap
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.checking.contact_sheet import SIDE, draw_sheet
 from ssl_models.data.checking.findings import Finding, inspect_all, inspect_image
@@ -38,8 +38,8 @@ class Checks(NamedTuple):
 
     open: Callable[[], Mapping[str, Callable[[], Any]]]
     """Gives, for each split, a function that opens it."""
-    inspect: Callable[[Any, int], Finding]
-    """Reads the file of a split at an index."""
+    inspect: Callable[[Any, ValueMap | None, int], Finding]
+    """Reads the file of a split at an index, and decodes it by a mapping of values."""
     unit: str = "images"
     """What the files are: "images" or "videos"."""
     summarize: Callable[[Any, Sequence[Finding], Sequence[Any]], Report] = lambda *_: {}
@@ -55,13 +55,13 @@ class Checks(NamedTuple):
 def image_checks(data: DataConfig) -> Checks:
     """Return the checks of images without dense labels."""
 
-    def open_splits() -> Mapping[str, Callable[[], Any]]:
+    def split_openers() -> Mapping[str, Callable[[], Any]]:
         # The index and the groups are those of whole files, so `run_checks` cuts the tiles later.
         source = open_source(str(data.data), replace(data, tile_size=None))
         refuse_table_settings(data, source)
         return source.splits
 
-    return Checks(open_splits, inspect_image)
+    return Checks(split_openers, inspect_image)
 
 
 def run_checks(
@@ -96,10 +96,10 @@ def run_checks(
             splits = {name: checks.cut(images, data.tile_size) for name, images in splits.items()}
         if are_images:
             preprocessing = _fit_and_draw(splits, data, sheet)
-            splits = {name: images.read_as(preprocessing.reading) for name, images in splits.items()}
 
+    value_map = preprocessing.reading if preprocessing else None
     findings = {
-        name: inspect_all(partial(checks.inspect, images), len(images), workers, checks.unit)
+        name: inspect_all(partial(checks.inspect, images, value_map), len(images), workers, checks.unit)
         for name, images in splits.items()
     }
     copies = summarize_copies(splits, findings)

@@ -44,7 +44,7 @@ def check_sheet(file: Path | None) -> None:
 def draw_sheet(images: Images, preprocessing: Preprocessing, file: Path) -> None:
     """Draw a row for each of a few images: the image, four random views and, unless it is in colour, each channel."""
     indices = permutation(len(images), Purpose.SUBSET)[:_ROWS].astype(np.int64)
-    reader = BatchReader(images.read_as(preprocessing.reading), canvas_for(SIDE), replace=False)
+    reader = BatchReader(images, preprocessing.reading, canvas_for(SIDE), replace=False)
     batch = reader[indices, indices]  # The indices also serve as the random keys.
     if isinstance(batch, UserError) or not len(batch):
         return

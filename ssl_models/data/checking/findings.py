@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ssl_models.core.console import with_progress
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images
 from ssl_models.data.pixels.levels import decode_as
@@ -28,11 +29,11 @@ class Finding(NamedTuple):
     """What its kind of data adds, such as a video's length."""
 
 
-def inspect_image(images: Images, index: int) -> Finding:
+def inspect_image(images: Images, value_map: ValueMap | None, index: int) -> Finding:
     """Read and decode one image."""
     try:
         content = images.read(index)
-        _, size = decode_as(content, images.values, _CANVAS_SIDE)
+        _, size = decode_as(content, value_map, _CANVAS_SIDE)
     except BrokenImage as error:
         return Finding(problem=str(error))
     return Finding(checksum(content), size)

@@ -131,15 +131,15 @@ class BatchPacker:
 
     Args:
         side: The side of the batches' canvas.
-        values: The mapping by which the images were decoded, which decides their channels and their type.
+        value_map: The mapping by which the images were decoded, which decides their channels and their type.
         in_turns: See `Outbox`.
     """
 
-    def __init__(self, side: int, values: ValueMap | None = None, in_turns: bool = False) -> None:
+    def __init__(self, side: int, value_map: ValueMap | None = None, in_turns: bool = False) -> None:
         self.side = side
-        self.values = values
-        self._channels = len(values.bands) if values else 3
-        self._dtype = torch.int16 if gives_levels(values) else torch.uint8
+        self.value_map = value_map
+        self._channels = len(value_map.bands) if value_map else 3
+        self._dtype = torch.int16 if gives_levels(value_map) else torch.uint8
         self._pixels = Outbox(in_turns)
         self._sizes: list[tuple[int, int]] = []
 

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_jpeg
 
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage, decode
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch, Outbox
@@ -62,8 +63,8 @@ class EncodedBatch(ImageBatch):
 class JpegReader(BatchReader):
     """Reads training batches in two halves: the workers give an `EncodedBatch`, and `complete` decodes its files."""
 
-    def __init__(self, images: Images, side: int, spare_pairs: Rows | None) -> None:
-        super().__init__(images, side, replace=True, spare_pairs=spare_pairs)
+    def __init__(self, images: Images, value_map: ValueMap | None, side: int, spare_pairs: Rows | None) -> None:
+        super().__init__(images, value_map, side, replace=True, spare_pairs=spare_pairs)
         self._files = Outbox(in_turns=True)
         self._layout: list[ImageLayout] = []
 
@@ -72,7 +73,7 @@ class JpegReader(BatchReader):
         jpeg = as_plain_jpeg(content, self.packer.side)
         if jpeg is not None:
             return jpeg
-        image, _ = decode_as(content, self.packer.values, self.packer.side)
+        image, _ = decode_as(content, self.packer.value_map, self.packer.side)
         return image
 
     def add(self, decoded: Jpeg | Decoded, key: int) -> None:

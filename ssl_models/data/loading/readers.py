@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images
@@ -36,16 +37,19 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 
     Args:
         images: What the indices refer to.
+        value_map: How stored values become channels. None reads the images as 8-bit photos.
         side: Images with a longer side are shrunk.
         replace: Whether a sample with a broken image gives way to another one. Otherwise it is left out.
         spare_pairs: (N, 2) indices of the pairs that may replace a pair, so that none ever mixes two identities.
     """
 
-    def __init__(self, images: Images, side: int, replace: bool, spare_pairs: Rows | None = None) -> None:
+    def __init__(
+        self, images: Images, value_map: ValueMap | None, side: int, replace: bool, spare_pairs: Rows | None = None
+    ) -> None:
         self.images = images
         self.replace = replace
         self.spare_pairs = spare_pairs
-        self.packer = BatchPacker(side, images.values, in_turns=True)
+        self.packer = BatchPacker(side, value_map, in_turns=True)
 
     def __getitem__(self, request: tuple[Rows, Rows]) -> ImageBatch | UserError:
         # From here on, a sample is a list of one index or of two.
@@ -68,7 +72,7 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 
     def read(self, index: int) -> Any:
         """Return one image in the form that `add` takes, or raise `BrokenImage`."""
-        image, _ = decode_as(self.images.read(index), self.packer.values, self.packer.side)
+        image, _ = decode_as(self.images.read(index), self.packer.value_map, self.packer.side)
         return image
 
     def add(self, decoded: Any, key: int) -> None:
@@ -108,13 +112,13 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 class ChecksumReader(BatchReader):
     """Leaves out broken images, and gives each batch the checksums of the very bytes that were decoded for it."""
 
-    def __init__(self, images: Images, side: int) -> None:
-        super().__init__(images, side, replace=False)
+    def __init__(self, images: Images, value_map: ValueMap | None, side: int) -> None:
+        super().__init__(images, value_map, side, replace=False)
         self._checksums: list[int] = []
 
     def read(self, index: int) -> tuple[Decoded, int]:
         content = self.images.read(index)
-        image, _ = decode_as(content, self.packer.values, self.packer.side)
+        image, _ = decode_as(content, self.packer.value_map, self.packer.side)
         return image, checksum_number(content)
 
     def add(self, decoded: tuple[Decoded, int], key: int) -> None:
@@ -157,7 +161,7 @@ class StreamReader(IterableDataset[ImageBatch | UserError]):
         broken: dict[str, str] = {}
         for name, content in self.stream.files(*self._share):
             try:
-                image, _ = decode_as(content, self.packer.values, self.packer.side)
+                image, _ = decode_as(content, self.packer.value_map, self.packer.side)
                 self.packer.add(image)
                 failures_in_a_row = 0
             except BrokenImage as error:

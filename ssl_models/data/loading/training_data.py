@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Generator, Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from ssl_models.data.loading.readers import BatchReader, StreamReader
 from ssl_models.data.loading.sampler import StepSampler
 from ssl_models.data.pixels.levels import gives_levels
 from ssl_models.data.sources.locating import short_name
-from ssl_models.data.sources.opening import open_splits
+from ssl_models.data.sources.opening import open_train_and_evaluation, open_training_stream
 from ssl_models.data.splits.division import Division, divide
 from ssl_models.data.splits.fingerprints import fingerprint
 from ssl_models.data.splits.holdout import FOR_PRETRAINING, HoldOut, choose_groups, choose_identities
@@ -73,6 +73,17 @@ class RunData(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DividedData:
+    """Images that are opened and divided, before it is known how to decode them. `TrainingData` explains the fields."""
+
+    train: Images
+    evaluation: Images | None
+    division: Division[Images]
+    stream: Stream | None
+    pairs: IdentityPairs | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingData:
     """The `RunData` of a run on images."""
 
@@ -84,6 +95,8 @@ class TrainingData:
     """The images to score on. None where there are too few images to spare any."""
     samples: int | None
     """How many images `--data` holds for training, those held out included; unknown for a stream."""
+    value_map: ValueMap | None
+    """How stored values become channels: the `reading` of the run's preprocessing. None reads 8-bit photos."""
     canvas_size: int
     """Images with a longer side are shrunk as they are decoded."""
     stream: Stream | None = None
@@ -92,6 +105,10 @@ class TrainingData:
     decodes_on_device: bool = False
     division: Division[Any] | None = None
     """How `train` and `evaluation` were chosen, with their images as they were before any were cached."""
+
+    def __post_init__(self) -> None:
+        if gives_levels(self.value_map) and self.decodes_on_device:
+            raise UserError("--decode-on-device takes only 8-bit photos as they are. Leave it out.")
 
     @property
     def epoch_samples(self) -> int | None:
@@ -104,13 +121,6 @@ class TrainingData:
     def unit(self) -> str:
         """What a sample is, for messages."""
         return "images" if self.pairs is None else "pairs"
-
-    def read_as(self, values: ValueMap | None) -> Self:
-        """Return the same data, to be decoded by this mapping."""
-        if gives_levels(values) and self.decodes_on_device:
-            raise UserError("--decode-on-device takes only 8-bit photos as they are. Leave it out.")
-        evaluation = self.evaluation.read_as(values) if self.evaluation else self.evaluation
-        return replace(self, train=self.train.read_as(values), evaluation=evaluation)
 
     def power_of_two(self, share: float, least: int, most: int) -> int:
         """Return the largest power of two within a `share` of the training images, clamped to `least` and `most`.
@@ -129,16 +139,16 @@ class TrainingData:
         Accelerate does not prepare the loader, as it would reshuffle a resumed run.
         """
         if self.stream is not None:
-            packer = BatchPacker(self.canvas_size, self.train.values)
+            packer = BatchPacker(self.canvas_size, self.value_map)
             stream_reader = StreamReader(self.stream, packer, order.micro_batch_size, order.seed, order.steps.start)
             workers = min(workers, self.stream.shards_per_process(order.processes))
             return load_batches(stream_reader, None, workers, device)
         order = replace(order, pairs=self.pairs)
         spare_pairs = None if self.pairs is None else self.pairs.draw(order.seed, epoch=0)
         if self.decodes_on_device:
-            jpeg_reader = JpegReader(self.train, self.canvas_size, spare_pairs)
+            jpeg_reader = JpegReader(self.train, self.value_map, self.canvas_size, spare_pairs)
             return load_batches(jpeg_reader, order, workers, device, jpeg_reader.complete)
-        reader = BatchReader(self.train, self.canvas_size, replace=True, spare_pairs=spare_pairs)
+        reader = BatchReader(self.train, self.value_map, self.canvas_size, replace=True, spare_pairs=spare_pairs)
         return load_batches(reader, order, workers, device)
 
     def summary(self, config: SourceConfig) -> dict[str, Any]:
@@ -166,20 +176,20 @@ class TrainingData:
             if images is None:
                 fingerprints[setting] = None
             else:
-                fingerprints[setting] = self._fingerprint(images.read_as(self.train.values), stored.get(setting))
+                fingerprints[setting] = self._fingerprint(images, stored.get(setting))
         return fingerprints
 
     def _fingerprint(self, images: Any, stored: str | None) -> str:
         """Return one split's fingerprint. Data with files of labels override this, to cover those too."""
-        return fingerprint(images, stored)
+        return fingerprint(images, self.value_map, stored)
 
 
-def open_training_data(
+def open_and_divide(
     config: PretrainingDataConfig,
     monitor: MonitorConfig,
     pair_rule: PairRule | None = None,
     earlier: Mapping[str, Any] | None = None,
-) -> TrainingData:
+) -> DividedData:
     """Open `--data`, and divide it into images to train on and images to score on. All processes call it.
 
     Args:
@@ -193,15 +203,18 @@ def open_training_data(
         log.info("This is the built-in demo, on handwritten digits. To train on your own images, add --data FOLDER.")
     if pair_rule and config.streaming:
         raise UserError(f"--pairs {pair_rule} needs all images of an identity at hand. Leave out --streaming.")
-    split, train, given_evaluation = open_splits(config)
 
-    # A stream has no random access, so a sample of it stands in for it wherever that is needed.
     stream = None
     if config.streaming:
-        stream = train
+        # A stream has no random access, so a sample of it stands in for it wherever that is needed.
+        split, stream, evaluation_split = open_training_stream(config)
         train = stream.sample(monitor.knn_bank_size)
-    if given_evaluation is not None and not isinstance(given_evaluation, Images):
-        given_evaluation = given_evaluation.sample(monitor.eval_samples)
+        if evaluation_split is None or isinstance(evaluation_split, Images):
+            given_evaluation = evaluation_split
+        else:
+            given_evaluation = evaluation_split.sample(monitor.eval_samples)
+    else:
+        split, train, given_evaluation = open_train_and_evaluation(config)
 
     if pair_rule:
         division = _divide_identities(train, given_evaluation, config, earlier)
@@ -213,14 +226,20 @@ def open_training_data(
 
     pairs = _make_pairs(division.train, pair_rule) if pair_rule else None
     train, evaluation = cached_if_wanted(config, division.train, division.evaluation)
+    return DividedData(train=train, evaluation=evaluation, division=division, stream=stream, pairs=pairs)
+
+
+def training_data(divided: DividedData, config: PretrainingDataConfig, value_map: ValueMap | None) -> TrainingData:
+    """Return a run's data, whose batches decode the divided images by `value_map`."""
     return TrainingData(
-        train=train,
-        evaluation=evaluation,
-        samples=None if stream else division.samples,
-        division=division,
+        train=divided.train,
+        evaluation=divided.evaluation,
+        samples=None if divided.stream else divided.division.samples,
+        division=divided.division,
+        value_map=value_map,
         canvas_size=config.canvas_for(_DEFAULT_IMAGE_SIZE),
-        stream=stream,
-        pairs=pairs,
+        stream=divided.stream,
+        pairs=divided.pairs,
         decodes_on_device=config.decode_on_device,
     )
 

@@ -67,20 +67,12 @@ class ChosenSplits(NamedTuple, Generic[Train, Evaluation]):
 
 def open_train_and_evaluation(config: DataConfig) -> ChosenSplits[Images, Images]:
     """Open the images to train on and those to evaluate on, for a `config` without --streaming."""
-    return open_splits(config)
+    return _open_splits(config)
 
 
 def open_training_stream(config: DataConfig) -> "ChosenSplits[Stream, Stream | Images]":
     """Open the stream to train on, for a `config` with --streaming. Only a table is also evaluated on as a stream."""
-    return open_splits(config)
-
-
-def open_splits(config: DataConfig) -> ChosenSplits[Any, Any]:
-    """Open --data and --eval-data, and choose their splits. The two functions above give the result its types."""
-    source = open_source(config.data or DEMO_DATA, config)
-    eval_source = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
-    refuse_table_settings(config, source, eval_source)
-    return choose_splits(config, source, eval_source)
+    return _open_splits(config)
 
 
 def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
@@ -164,6 +156,14 @@ def refuse_shaping(config: DataConfig, source: str) -> None:
     """Refuse --exclude and --name-pattern for a source without paths, which the message calls `source`."""
     if config.exclude or config.name_pattern is not None:
         raise UserError(f"--exclude and --name-pattern have no effect on {source}. Leave them out.")
+
+
+def _open_splits(config: DataConfig) -> ChosenSplits[Any, Any]:
+    """Open --data and --eval-data, and choose their splits."""
+    source = open_source(config.data or DEMO_DATA, config)
+    eval_source = None if config.eval_data is None else open_source(config.eval_data, config, "--eval-data")
+    refuse_table_settings(config, source, eval_source)
+    return choose_splits(config, source, eval_source)
 
 
 def _shape(contents: Contents, name_pattern: str | None, exclusion: Exclusion) -> Indexes:

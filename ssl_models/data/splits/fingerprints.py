@@ -24,16 +24,17 @@ _FILES_PER_TASK = 64
 _THREADS = 8
 
 
-def fingerprint(images: Images, stored: str | None = None) -> str:
+def fingerprint(images: Images, value_map: ValueMap | None, stored: str | None = None) -> str:
     """Return a hash of the images' order, labels, byte sizes and mapping of values, and of their bytes.
 
     Of more than 20,000 files or 1 GiB, the bytes of an even spread within those limits are read.
 
     Args:
         images: What to cover.
+        value_map: The mapping by which they are decoded, which is a preprocessing's `reading`.
         stored: The fingerprint that a folder already holds. It is returned if it stands for these same images.
     """
-    digest = hashlib.sha256(images.labels.tobytes() + _mapping_as_json(images.values).encode())
+    digest = hashlib.sha256(images.labels.tobytes() + _mapping_as_json(value_map).encode())
     files = images
     if isinstance(images.store, TileStore):
         digest.update(np.append(images.rows, images.store.size).tobytes())
@@ -43,12 +44,12 @@ def fingerprint(images: Images, stored: str | None = None) -> str:
     for checksum in checksums(files, _files_to_read(sizes)):
         digest.update(checksum.encode() + b"\0")
     current = digest.hexdigest()
-    if stored not in (None, current) and stored == migrated_fingerprint(images):
+    if stored not in (None, current) and stored == migrated_fingerprint(images, value_map):
         return stored
     return current
 
 
-def migrated_fingerprint(images: Images) -> str:
+def migrated_fingerprint(images: Images, value_map: ValueMap | None) -> str:
     """Return the fingerprint of the earlier kind, which a stored folder may have for these images."""
 
     def read(index: int) -> bytes | None:
@@ -57,7 +58,7 @@ def migrated_fingerprint(images: Images) -> str:
         except BrokenImage:
             return None
 
-    mapping = asdict(images.values) if images.values else None
+    mapping = asdict(value_map) if value_map else None
     return earlier_fingerprint(images.labels, images.store.byte_sizes(images.rows), mapping, read)
 
 
@@ -71,9 +72,9 @@ def checksums(images: Images, indices: Rows) -> Iterator[str]:
     return chain.from_iterable(in_threads(checksums_of, chunks, _THREADS))
 
 
-def _mapping_as_json(values: ValueMap | None) -> str:
+def _mapping_as_json(value_map: ValueMap | None) -> str:
     """Return the mapping without the name of its example file, which changes when the data move."""
-    fields = asdict(values) if values else {}
+    fields = asdict(value_map) if value_map else {}
     fields.pop("example", None)
     return json.dumps(fields, sort_keys=True)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.checking.check import Checks
 from ssl_models.data.checking.findings import Finding, inspect_image
@@ -53,7 +54,7 @@ def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) ->
     def source() -> DenseSource:
         return open_dense_source(location, "--data", dataset, data)
 
-    def open_splits() -> Mapping[str, Callable[[], DenseImages]]:
+    def split_openers() -> Mapping[str, Callable[[], DenseImages]]:
         tasks = choose_tasks(texts or _implied_tasks(source(), location), source(), location)
         return source().splits(tasks)
 
@@ -61,7 +62,7 @@ def dense_checks(data: DataConfig, texts: Sequence[str], dataset: str | None) ->
         return _index_cells(images, source())
 
     return Checks(
-        open_splits,
+        split_openers,
         inspect_sample,
         summarize=summarize_labels,
         describe=describe_labels,
@@ -82,9 +83,9 @@ def has_dense_labels(data: DataConfig) -> bool:
         return False
 
 
-def inspect_sample(images: DenseImages, index: int) -> Finding:
+def inspect_sample(images: DenseImages, value_map: ValueMap | None, index: int) -> Finding:
     """Read an image and each of its labels. The finding's `more` has what each label showed, by its task's name."""
-    finding = inspect_image(images, index)
+    finding = inspect_image(images, value_map, index)
     if finding.size is None:
         return finding
     width, height = finding.size

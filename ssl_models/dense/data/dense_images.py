@@ -11,9 +11,10 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.migrations.fingerprints import earlier_dense_fingerprint
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import MISSING, UNLABELLED, Images, plain_images
-from ssl_models.data.pixels.levels import Decoded
+from ssl_models.data.pixels.levels import Decoded, decode_as
 from ssl_models.data.sources.tiles import TileStore, scene_shapes, tiled
 from ssl_models.data.splits.fingerprints import fingerprint, migrated_fingerprint
 from ssl_models.data.stores import Rows, Store
@@ -121,29 +122,35 @@ class DenseImages(Images):
         maps = {task: self._label_tiles(task, tiles.store, size) for task in self.maps}
         return DenseImages(tiles.store, tiles.rows, tiles.labels, [], maps)
 
-    def fingerprint(self, stored: str | None = None) -> str:
+    def fingerprint(self, value_map: ValueMap | None, stored: str | None = None) -> str:
         """Return a digest of the images, their label files, and the class that each number or colour stands for.
 
+        `value_map` is the mapping by which the images are decoded.
         If `stored` is an earlier release's digest of the same data, that is returned.
         """
-        digest = hashlib.sha256(fingerprint(self).encode())
+        digest = hashlib.sha256(fingerprint(self, value_map).encode())
         for task, labels in self.maps.items():
-            digest.update(labels.file_indices.tobytes() + fingerprint(as_stored(labels.files)).encode())
+            of_labels = fingerprint(as_stored(labels.files), value_map=None)
+            digest.update(labels.file_indices.tobytes() + of_labels.encode())
             if task.legend is not None:
                 keys, classes = task.legend.lookup
                 digest.update(json.dumps([keys.tolist(), classes.tolist(), task.legend.names]).encode())
         current = digest.hexdigest()
         if stored in (None, current):
             return current
-        of_tasks = [(labels.file_indices, migrated_fingerprint(labels.files)) for labels in self.maps.values()]
-        return stored if stored == earlier_dense_fingerprint(migrated_fingerprint(self), of_tasks) else current
+        of_tasks = [
+            (labels.file_indices, migrated_fingerprint(labels.files, value_map=None)) for labels in self.maps.values()
+        ]
+        return (
+            stored if stored == earlier_dense_fingerprint(migrated_fingerprint(self, value_map), of_tasks) else current
+        )
 
-    def sample(self, index: int, longest: int) -> Sample:
-        """Decode an image and its labels, with no side above `longest`.
+    def sample(self, index: int, value_map: ValueMap | None, longest: int) -> Sample:
+        """Decode an image by `value_map`, and its labels, with no side above `longest`.
 
         A file that cannot be read raises `BrokenImage`, and a label that cannot be right a `UserError`.
         """
-        image, (stored_width, stored_height) = self.decode(index, longest, exact=True)
+        image, (stored_width, stored_height) = decode_as(self.read(index), value_map, longest, exact=True)
         channel_count = sum(task.label_channels for task in self.maps)
         labels = np.full((image.height, image.width, channel_count), np.nan, np.float32)
         first_channel = 0

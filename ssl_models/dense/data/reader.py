@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import hash_keys
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.readers import BatchReader
@@ -40,8 +41,8 @@ class DenseBatch(ImageBatch):
 class DenseReader(BatchReader):
     """Reads random crops for training. Without `cropping` it gives whole images, and leaves out the broken ones."""
 
-    def __init__(self, images: DenseImages, side: int, cropping: Cropping | None) -> None:
-        super().__init__(images, side, replace=cropping is not None)
+    def __init__(self, images: DenseImages, value_map: ValueMap | None, side: int, cropping: Cropping | None) -> None:
+        super().__init__(images, value_map, side, replace=cropping is not None)
         self._dense_images = images
         self._cropping = cropping
         self._class_channel = _first_class_channel(images.tasks)
@@ -50,7 +51,7 @@ class DenseReader(BatchReader):
 
     def read(self, index: int) -> Sample:
         """Decode an image and its labels."""
-        return self._dense_images.sample(index, self.packer.side)
+        return self._dense_images.sample(index, self.packer.value_map, self.packer.side)
 
     def add(self, decoded: Sample, key: int) -> None:
         """Add a sample to the batch, with the crop that its random `key` gives."""

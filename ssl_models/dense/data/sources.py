@@ -54,10 +54,11 @@ class DenseData(TrainingData):
 
     def batches(self, order: StepSampler, workers: int, device: torch.device) -> Generator[Any, None, None]:
         """Yield a `DenseBatch` of random crops for each step of `order`."""
-        return load_batches(DenseReader(self.train, self.canvas_size, self.cropping), order, workers, device)
+        reader = DenseReader(self.train, self.value_map, self.canvas_size, self.cropping)
+        return load_batches(reader, order, workers, device)
 
     def _fingerprint(self, images: DenseImages, stored: str | None) -> str:
-        return images.fingerprint(stored)
+        return images.fingerprint(self.value_map, stored)
 
 
 def open_dense_source(location: str, flag: str, dataset: str | None, config: DataConfig) -> DenseSource:

@@ -12,8 +12,10 @@ import numpy as np
 
 from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.data.formats.photos import BrokenImage, open_image
+from ssl_models.data.pixels.levels import decode_as
 from ssl_models.dense.classes.values import evenly_spaced
 from ssl_models.dense.data.dense_images import DenseImages, Sample
 from ssl_models.dense.labels.palettes import check_palettes
@@ -41,7 +43,7 @@ class Survey(NamedTuple):
     """For each task of depths, the power of ten in which they are near 1."""
 
 
-def survey(images: DenseImages) -> Survey:
+def survey(images: DenseImages, value_map: ValueMap | None) -> Survey:
     """Log what each task's labels hold, and return the settings that follow from them."""
     sizes = []
     depth_units = {}
@@ -49,7 +51,7 @@ def survey(images: DenseImages) -> Survey:
         labelled = files.labelled_images()
         if not len(labelled):
             raise UserError(f"No image to train on has a label for {task.name}. Add some, or leave out that task.")
-        samples = _decode_a_few(images.for_task(task), labelled)
+        samples = _decode_a_few(images.for_task(task), value_map, labelled)
         sizes += [(sample.image.height, sample.image.width) for sample in samples]
         values = np.concatenate([sample.labels[..., 0].ravel() for sample in samples])
         _log_values(task, len(labelled), len(samples), values)
@@ -60,15 +62,15 @@ def survey(images: DenseImages) -> Survey:
     return Survey((_crop_side(int(height)), _crop_side(int(width))), depth_units)
 
 
-def check_labels(train: DenseImages, evaluation: DenseImages | None) -> None:
+def check_labels(train: DenseImages, evaluation: DenseImages | None, value_map: ValueMap | None) -> None:
     """Refuse labels that nothing can be learned from, or that mean something else in each file."""
     splits = [images for images in (train, evaluation) if images]
     for task in train.tasks:
         if task.has_classes and not task.full_legend.by_colour:
             check_palettes(*(images.maps[task].files for images in splits))
         for images in splits:
-            on_main(partial(_compare_sizes, images, task))
-        _refuse_constant_labels(train, task)
+            on_main(partial(_compare_sizes, images, value_map, task))
+        _refuse_constant_labels(train, value_map, task)
 
 
 def extremes(labels: np.ndarray) -> set[float]:
@@ -107,14 +109,14 @@ def _crop_side(image_side: int) -> int:
     return min(math.ceil(image_side / _CROP_MULTIPLE) * _CROP_MULTIPLE, _LARGEST_CROP)
 
 
-def _decode_a_few(images: DenseImages, indices: np.ndarray) -> list[Sample]:
+def _decode_a_few(images: DenseImages, value_map: ValueMap | None, indices: np.ndarray) -> list[Sample]:
     """Return the readable ones among a few of the samples with these indices, or refuse if there is none."""
     chosen = indices[evenly_spaced(len(indices), _SAMPLES_DECODED)].tolist()
     samples = []
     problems = []
     for index in chosen:
         try:
-            samples.append(images.sample(index, _LONGEST_SIDE))
+            samples.append(images.sample(index, value_map, _LONGEST_SIDE))
         except BrokenImage as error:
             problems.append(f"{images.name(index)}: {error}")
     if not samples:
@@ -131,20 +133,20 @@ def _log_values(task: Task, label_count: int, sample_count: int, values: np.ndar
     )
 
 
-def _refuse_constant_labels(train: DenseImages, task: Task) -> None:
+def _refuse_constant_labels(train: DenseImages, value_map: ValueMap | None, task: Task) -> None:
     """Decode a task's labels in a random order until they show two values, and refuse them if they never do."""
     images = train.for_task(task)
     labelled = train.maps[task].labelled_images()
     values: set[float] = set()
     for index in labelled[permutation(len(labelled), Purpose.SUBSET)].tolist():
         with suppress(BrokenImage):
-            values |= extremes(images.sample(index, _LONGEST_SIDE).labels)
+            values |= extremes(images.sample(index, value_map, _LONGEST_SIDE).labels)
         if len(values) > 1:
             return
     raise UserError(constant_labels_message(task, values))
 
 
-def _compare_sizes(images: DenseImages, task: Task) -> None:
+def _compare_sizes(images: DenseImages, value_map: ValueMap | None, task: Task) -> None:
     """Log if labels are scaled to fit their images, and refuse those of another shape.
 
     It compares the files' headers, for all pairs of a small data set and an even sample of a large one.
@@ -165,7 +167,7 @@ def _compare_sizes(images: DenseImages, task: Task) -> None:
                 continue
             if label_size is not None and label_size == _size_in_header(images.read(index)):
                 continue
-            _, (width, height) = images.decode(index, _LONGEST_SIDE)
+            _, (width, height) = decode_as(images.read(index), value_map, _LONGEST_SIDE)
             label_shape = images.label(task, index, (height, width)).shape[:2]
             if label_shape != (height, width):
                 messages.append(stretched_label_message(labels.name(index), label_shape, (height, width)))

@@ -63,6 +63,12 @@ class DenseViews(nn.Module):
     """Renders the views of a `DenseBatch`.
 
     The arithmetic is in integers, so a view is the same on any device, compiled or not.
+
+    Args:
+        tasks: The tasks, in the order of their channels in the batch's labels.
+        preprocessing: Gives the mean and the standard deviation by which the images are standardised.
+        size: The height and width of a training view, in pixels.
+        colour_probability: How likely a training view's colours are to be changed. With 0, they never are.
     """
 
     def __init__(

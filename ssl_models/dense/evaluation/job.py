@@ -93,7 +93,7 @@ class _Evaluation:
         self._is_main_process = accelerator.is_main_process
         self._tasks, images = data.open(network.spec.tasks, config.odsf, metadata.settings.get("tile_size"))
         self._edge_tasks = [task for task in self._tasks if task.kind == "edges" and config.odsf]
-        self._images = images.read_as(metadata.preprocessing.reading)
+        self._images = images
         self._loading = Loading(
             workers=count_workers(data.data_config.num_workers, accelerator),
             device=accelerator.device,

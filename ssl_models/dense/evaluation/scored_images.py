@@ -197,9 +197,10 @@ def _training_images(run: TrainingConfig, opened: OpenedNetwork) -> DenseImages:
     source = open_dense_source(location, "--data", config.dataset, config)
     with suppress(UserError):
         identity = _identity_of(run)
-        train = divide_dense(config, source, tasks, identity).train.read_as(opened.metadata.preprocessing.reading)
+        train = divide_dense(config, source, tasks, identity).train
+        value_map = opened.metadata.preprocessing.reading
         stored_fingerprint = identity["data"]["data"]
-        if on_main(lambda: train.fingerprint(stored_fingerprint)) == stored_fingerprint:
+        if on_main(lambda: train.fingerprint(value_map, stored_fingerprint)) == stored_fingerprint:
             return train
     splits = source.splits(tasks)
     return splits[training_split(splits, config.split, location)]()

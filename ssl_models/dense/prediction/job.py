@@ -11,10 +11,12 @@ from accelerate import Accelerator
 from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.errors import UserError
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.settings.fields import refuse_unused
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images
 from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.pixels.levels import decode_as
 from ssl_models.data.sources.scenes import Scene
 from ssl_models.data.workers import in_threads
 from ssl_models.dense.config import PredictionConfig
@@ -36,7 +38,8 @@ def predict(config: PredictionConfig, accelerator: Accelerator, network: DenseNe
     """Write the network's predictions for the images of --data into --output-dir. All processes call it."""
     tasks = _choose_tasks(config.tasks, network)
     output_dir = Path(config.output_dir or default_folder("predictions", config.data)).expanduser().absolute()
-    images = open_input_images(config, network.spec.tasks).read_as(metadata.preprocessing.reading)
+    images = open_input_images(config, network.spec.tasks)
+    value_map = metadata.preprocessing.reading
     tile_size = metadata.settings.get("tile_size") if config.tile_size is None else config.tile_size
     if tile_size:
         refuse_unused(config, "canvas_size", "--tile-size 0")
@@ -53,7 +56,7 @@ def predict(config: PredictionConfig, accelerator: Accelerator, network: DenseNe
             if config.pictures:
                 folder.draw(index, prediction.picture, prediction.maps)
 
-        predictions = _predict_each(predictor, images, canvas_size, tile_size, threads, broken)
+        predictions = _predict_each(predictor, images, value_map, canvas_size, tile_size, threads, broken)
         # A scene's maps are large, so none waits in a queue to be written.
         writing_threads = 0 if tile_size else threads
         for _ in in_threads(write, predictions, writing_threads):
@@ -75,7 +78,13 @@ def _choose_tasks(names: Sequence[str], network: DenseNetwork) -> list[Task]:
 
 
 def _predict_each(
-    predictor: Predictor, images: Images, canvas_size: int, tile_size: int | None, threads: int, broken: BrokenFiles
+    predictor: Predictor,
+    images: Images,
+    value_map: ValueMap | None,
+    canvas_size: int,
+    tile_size: int | None,
+    threads: int,
+    broken: BrokenFiles,
 ) -> Iterator[tuple[int, Prediction]]:
     """Yield the index and prediction of each readable image of this process's share. Threads read ahead."""
 
@@ -84,7 +93,8 @@ def _predict_each(
         try:
             if tile_size:
                 return partial(predictor.predict_scene, Scene(images, index), tile_size)
-            return partial(predictor.predict_image, *images.decode(index, canvas_size, exact=True))
+            image, stored_size = decode_as(images.read(index), value_map, canvas_size, exact=True)
+            return partial(predictor.predict_image, image, stored_size)
         except BrokenImage as error:
             return error
 

@@ -49,7 +49,7 @@ def predictions(
     # A request holds indices and their random keys. Nothing is random here, so the indices serve as both.
     requests = [(batch_indices, batch_indices) for batch_indices in index_batches]
     workers = min(loading.workers, max(len(requests) - 1, 0))
-    reader = DenseReader(images, canvas_size, cropping=None)
+    reader = DenseReader(images, preprocessing.reading, canvas_size, cropping=None)
     views = DenseViews(images.tasks, preprocessing, network.spec.image_size).to(loading.device)
     labelled_tasks = {task.name for task in images.tasks}
     tasks = [name for name in network.tasks if name in labelled_tasks]

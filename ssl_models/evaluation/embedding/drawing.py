@@ -68,7 +68,7 @@ def _lowest_hashes(indices: Tensor, embeddings: Tensor, count: int) -> tuple[Ten
 
 
 def _read_batch(embedder: Embedder, images: Images, indices: Tensor) -> ImageBatch:
-    batch = embedder.passes.batch(embedder.decoded(images), indices.numpy())
+    batch = embedder.passes.batch(images, indices.numpy())
     if batch is None or batch.broken:
         raise UserError("Some images can no longer be read, so there is no picture. check_data says which.")
     return batch

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ssl_models.core.distributed import on_main, process_index
 from ssl_models.core.errors import UserError, check_format_version
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.signals import on_stop_signal
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
@@ -58,14 +59,17 @@ class EmbeddingFolder:
     Args:
         path: Where it is.
         images: All images of the job.
+        value_map: The mapping by which they are decoded.
         shard_size: Images in one shard.
         identity: The digests of the "network" and of the images' "names", and the choices that a later job inherits.
     """
 
-    def __init__(self, path: Path, images: Images, shard_size: int, identity: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, images: Images, value_map: ValueMap | None, shard_size: int, identity: Mapping[str, Any]
+    ) -> None:
         self.path = path
         self._images = images
-        self._stale_rows = StaleRows(images)
+        self._stale_rows = StaleRows(images, value_map)
         shard_indices = np.split(np.arange(len(images)), range(shard_size, len(images), shard_size))
         self._shards = [
             EmbeddingShard(path / f"embeddings-{number:05}.safetensors", indices, identity, shard_size)

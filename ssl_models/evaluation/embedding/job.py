@@ -42,7 +42,7 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     network = mapped_from_data or network.for_embedding(images, config.pixels)
     embedder.use(network)
     identity = on_main(lambda: _job_identity(network, images, is_mapped_from_data=mapped_from_data is not None))
-    folder = EmbeddingFolder(path, embedder.decoded(images), config.shard_size, identity)
+    folder = EmbeddingFolder(path, images, network.preprocessing.reading, config.shard_size, identity)
 
     with ExitStack() as resources:
 

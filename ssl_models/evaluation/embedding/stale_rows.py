@@ -11,6 +11,7 @@ import torch
 
 from ssl_models.core.console import with_progress
 from ssl_models.core.migrations.embeddings import may_have_changed
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.formats.rasters import is_photo
 from ssl_models.data.images import Images, plain_images
@@ -33,8 +34,9 @@ _UNREADABLE = -2
 class StaleRows:
     """Compares the shards of a folder with the images as they are now. Only the main process uses it."""
 
-    def __init__(self, images: Images) -> None:
+    def __init__(self, images: Images, value_map: ValueMap | None) -> None:
         self._images = images
+        self._value_map = value_map
 
     def find(self, shard: EmbeddingShard) -> tuple[Rows, Rows]:
         """Return the indices of the images that have a row, and those of them that have changed or cannot be read."""
@@ -53,7 +55,7 @@ class StaleRows:
         if fingerprints["job"] == self._fingerprint_of_all:
             return True
         rows = self._images.rows[read_tensor(file, "indices").numpy()]
-        return fingerprints["shard"] == migrated_fingerprint(plain_images(self._images.store, rows))
+        return fingerprints["shard"] == migrated_fingerprint(plain_images(self._images.store, rows), value_map=None)
 
     def add_checksums(self, shard: EmbeddingShard, is_trusted: bool) -> None:
         """Rewrite a shard of format 1 with checksums. `is_trusted` says that its fingerprints match the images.
@@ -66,7 +68,7 @@ class StaleRows:
                 with suppress(BrokenImage):
                     content = self._images.read(index)
                     # A file that is scaled by its own range may now be read otherwise than when its row was made.
-                    if self._images.values or is_photo(content):
+                    if self._value_map or is_photo(content):
                         return checksum_number(content)
             return _NO_CHECKSUM
 
@@ -77,7 +79,7 @@ class StaleRows:
 
     @cached_property
     def _fingerprint_of_all(self) -> str:
-        return migrated_fingerprint(self._images.read_as(None))
+        return migrated_fingerprint(self._images, value_map=None)
 
     def _checksum(self, index: int) -> int:
         try:

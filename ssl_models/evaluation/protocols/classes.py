@@ -10,7 +10,7 @@ import numpy as np
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import UNLABELLED, Images
-from ssl_models.data.sources.opening import open_splits
+from ssl_models.data.sources.opening import open_train_and_evaluation
 from ssl_models.data.sources.path_lists import listed_paths
 from ssl_models.data.splits.division import Division, divide
 from ssl_models.data.splits.holdout import FOR_CLASSES, choose_groups
@@ -27,7 +27,7 @@ def divide_classes(config: EvaluationConfig) -> Division[Images]:
 
     The division's `evaluation` is never None. All processes must call this.
     """
-    _, train, evaluation = open_splits(config.data)
+    _, train, evaluation = open_train_and_evaluation(config.data)
     hold_out = partial(choose_groups, share=config.data.holdout_share, needs=FOR_CLASSES)
     division = divide(train, evaluation, hold_out, stored_identity(config))
     if division.evaluation is None:

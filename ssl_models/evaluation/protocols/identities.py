@@ -16,7 +16,7 @@ from ssl_models.core.distributed import on_main, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.images import UNLABELLED, Images
-from ssl_models.data.sources.opening import open_source, open_splits, refuse_table_settings
+from ssl_models.data.sources.opening import open_source, open_train_and_evaluation, refuse_table_settings
 from ssl_models.data.sources.split_names import scored_split, training_split
 from ssl_models.data.splits.copies import without_copies
 from ssl_models.data.splits.identities import has_company, require_identities
@@ -97,7 +97,7 @@ def _open_images(config: EvaluationConfig) -> _IdentityImages:
 def _open_train_and_queries(data: DataConfig, gallery_location: str | None) -> tuple[Images | None, Images]:
     """Return the training images, or None without --data, and the images to score on."""
     if data.data is not None:
-        _, train, queries = open_splits(data)
+        _, train, queries = open_train_and_evaluation(data)
         if queries is None:
             raise UserError(
                 f"Give the identities to score as --eval-data; {data.data} has no validation or test split."

@@ -60,7 +60,7 @@ def score_by_training(
     optimizer = build_optimizer(model, optimizer_config)
 
     with Run(accelerator, config, model, optimizer, data, metadata) as run:
-        passes = Passes(model, run.loading, eval_batch_size, data.canvas_size)
+        passes = Passes(model, run.loading, eval_batch_size, data.canvas_size, data.value_map)
         if _starts_as_probe(config) and run.step == 0:
             start_as_probe(model, data.train, passes, centre_view, config.run.seed)
         schedule = epoch_cosine(with_warmup(optimizer_config, run.plan.epochs), run.plan)
@@ -85,8 +85,8 @@ def score_by_training(
 def _training_data(division: Division[Images], config: DataConfig, preprocessing: Preprocessing) -> TrainingData:
     """Return both parts of the division, set to be decoded as `preprocessing` says, and cached if that is asked for."""
     assert division.evaluation is not None
-    train = division.train.read_as(preprocessing.reading)
-    evaluation = division.evaluation.read_as(preprocessing.reading)
+    train = division.train
+    evaluation = division.evaluation
     if config.cache_in_memory:
         train = train.in_memory(local_process_count())
         evaluation = evaluation.in_memory(local_process_count())
@@ -94,6 +94,7 @@ def _training_data(division: Division[Images], config: DataConfig, preprocessing
         train=train,
         evaluation=evaluation,
         samples=len(train),
+        value_map=preprocessing.reading,
         canvas_size=config.canvas_for(preprocessing.image_size),
         division=division,
     )

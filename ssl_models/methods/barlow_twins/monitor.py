@@ -54,7 +54,7 @@ class TwinMonitor(FeatureMonitor):
         self._model = model
         self._batch_size = batch_size
         self._validate_every_epochs = config.validate_every_epochs
-        self._twin_passes = Passes(model, loading, config.eval_batch_size, data.canvas_size)
+        self._twin_passes = Passes(model, loading, config.eval_batch_size, data.canvas_size, data.value_map)
         # These are not the compiled views, since the batch sizes differ.
         self._views = TwinViews(setup.config.views, setup.preprocessing).to(loading.device)
 

@@ -56,7 +56,7 @@ class TeacherFeatures:
         self._holds_all_training = setup.config.teaching.cache_teacher
         self._plain_view = CentreView(self._teacher.preprocessing).to(loading.device)
         batch_size = setup.config.monitor.eval_batch_size
-        self._passes = Passes(self._teacher.network, loading, batch_size, setup.data.canvas_size)
+        self._passes = Passes(self._teacher.network, loading, batch_size, setup.data.canvas_size, setup.data.value_map)
         self._teacher.network.to(loading.device, memory_format=torch.channels_last)
 
     @cached_property
@@ -93,7 +93,7 @@ class TeacherFeatures:
         """Return the features of `images`, from the file of that `name` if it holds this teacher's for these images."""
         file = self._folder / f"{name}.safetensors"
         teacher_key = f"{self._teacher.digest} {self._teacher.preprocessing.to_json()} {self._passes.canvas_size}"
-        images_key = on_main(lambda: fingerprint(images))
+        images_key = on_main(lambda: fingerprint(images, self._passes.value_map))
         metadata = {"format_version": str(FORMAT_VERSION), "of": f"{teacher_key} {images_key}"}
         is_stored = on_main(lambda: _has_metadata(file, metadata))
         if is_stored:

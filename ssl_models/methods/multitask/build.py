@@ -89,18 +89,18 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[MultiTaskData, MultiTaskCo
     train, evaluation = cached_if_wanted(config.data, division.train, division.evaluation)
     encoder_start = EncoderStart(config)
     preprocessing = _fit_preprocessing(config, train, encoder_start.weights)
-    train = train.read_as(preprocessing.reading)
+    value_map = preprocessing.reading
 
-    default_size, depth_units = survey(train)
+    default_size, depth_units = survey(train, value_map)
     if benchmark is None:
         tasks = tuple(_with_depth_unit(task, depth_units) for task in tasks)
     else:
         default_size = BENCHMARKS[benchmark].image_size
     train = train.with_tasks(tasks)
     if evaluation:
-        evaluation = evaluation.read_as(preprocessing.reading).with_tasks(tasks)
+        evaluation = evaluation.with_tasks(tasks)
     if not Checkpoints(folder).newest_first():
-        check_labels(train, evaluation)
+        check_labels(train, evaluation, value_map)
 
     cropping = make_cropping(views, default_size, mirror_partners)
     data = MultiTaskData(
@@ -108,6 +108,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[MultiTaskData, MultiTaskCo
         evaluation=evaluation,
         samples=division.samples,
         division=division,
+        value_map=value_map,
         canvas_size=config.data.canvas_for(max(cropping.size)),
         cropping=cropping,
         class_weights=find_class_weights(train),

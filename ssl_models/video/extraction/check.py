@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.checking.check import Checks
 from ssl_models.data.checking.findings import Finding
 from ssl_models.data.checking.reports import Report
@@ -41,7 +42,7 @@ def open_video_files(location: str) -> Splits:
     return splits_of(index.sorted_by_path())
 
 
-def inspect_video(videos: Images, index: int) -> Finding:
+def inspect_video(videos: Images, _value_map: ValueMap | None, index: int) -> Finding:
     """Decode one video. Its finding's `more` holds its seconds, and what it lost in decoding."""
     file = videos.name(index)
     damage = Damage()

@@ -48,11 +48,11 @@ def test_the_random_numbers_are_those_that_checkpoints_rely_on():
 def test_a_broken_file_is_replaced_alike_by_any_worker_or_left_out(tmp_path):
     (write_images(tmp_path, 8, classes=()) / "003.jpg").write_bytes(b"")
     images, requests = open_source(str(tmp_path), DataConfig()).splits[""](), [(np.arange(8), hash_keys(np.arange(8)))]
-    own, workers = (next(load_batches(BatchReader(images, 64, True), requests, count, CPU)) for count in (0, 2))
+    own, workers = (next(load_batches(BatchReader(images, None, 64, True), requests, count, CPU)) for count in (0, 2))
     assert own.indices == workers.indices
     assert torch.equal(own.pixels, workers.pixels)
     assert (len(own), 3 in own.indices, own.broken) == (8, False, {str(tmp_path / "003.jpg"): "it is empty"})
-    assert BatchReader(images, 64, replace=False)[requests[0]].indices == [0, 1, 2, 4, 5, 6, 7]
+    assert BatchReader(images, None, 64, replace=False)[requests[0]].indices == [0, 1, 2, 4, 5, 6, 7]
 
 
 class NamingStore(FileStore):
@@ -74,7 +74,7 @@ def test_a_workers_private_memory_stays_flat_over_a_million_paths(tmp_path):
     # A Python string is under 100 bytes, so every 40th row reaches every page that a list of them would fill.
     requests = [(part, part) for part in np.split(np.arange(0, count, 40), 100)]
     private, before = [], set(multiprocessing.active_children())
-    for number, _ in enumerate(load_batches(BatchReader(images, 8, True), requests, 2, CPU)):
+    for number, _ in enumerate(load_batches(BatchReader(images, None, 8, True), requests, 2, CPU)):
         if number in (8, 92):
             workers = set(multiprocessing.active_children()) - before
             private.append(max(psutil.Process(worker.pid).memory_full_info().uss for worker in workers))

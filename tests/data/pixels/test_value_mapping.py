@@ -16,6 +16,7 @@ from ssl_models.core.settings.data import DataConfig
 from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.core.settings.yaml_files import read_settings
 from ssl_models.data.formats.photos import BrokenImage
+from ssl_models.data.pixels.levels import decode_as
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.data.sources.opening import open_source
 from ssl_models.data.splits.fingerprints import fingerprint
@@ -133,7 +134,7 @@ def test_files_with_other_bands_are_named(tmp_path, odd):
     with pytest.raises(UserError, match=r"\d\.tif has 5 bands of uint16, and .*odd\.tif has"):
         fitted(tmp_path)
     with pytest.raises(BrokenImage, match=r"\d\.tif has 5 bands of uint16"):
-        opened(tmp_path).read_as(values).decode(6, 64)
+        decode_as(opened(tmp_path).read(6), values, 64)
 
 
 def test_the_same_values_in_another_type_share_the_mapping(tmp_path):
@@ -180,10 +181,12 @@ def test_arrays_work_in_every_kind_of_source(tmp_path, kind):
     found = open_source(str(location), DataConfig(streaming=kind == "stream")).splits[""]()
     found = found.sample(3) if kind == "stream" else found
     values = fit_to_data(WHOLE, found, PixelsConfig()).values
-    wanted = opened(folder).read_as(fitted(folder).values)
-    levels = [{x.decode(at, 64)[0].tobytes() for at in range(3)} for x in (found.read_as(values), wanted)]
+    levels = [
+        {decode_as(images.read(at), value_map, 64)[0].tobytes() for at in range(3)}
+        for images, value_map in ((found, values), (opened(folder), fitted(folder).values))
+    ]
     assert levels[0] == levels[1]
-    assert fingerprint(found)
+    assert fingerprint(found, None)
     assert len(found.classes) == 3 * (kind in ("list", "shards"))
 
 

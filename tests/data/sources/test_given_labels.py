@@ -20,7 +20,7 @@ from webdataset import TarWriter
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.data.sources.opening import open_splits
+from ssl_models.data.sources.opening import open_train_and_evaluation, open_training_stream
 from ssl_models.data.splits.identities import IdentityPairs
 
 FILES = [encoded(picture(seed, 8, 8)) for seed in range(12)]
@@ -35,7 +35,9 @@ def opened(location, **settings):
             FILES.index(images.read(at)): images.classes[x] if x >= 0 else None for at, x in enumerate(images.labels)
         }
 
-    return [x and numbered(x) for x in open_splits(DataConfig(data=str(location), **settings))[1:]]
+    config = DataConfig(data=str(location), **settings)
+    chosen = open_training_stream(config) if config.streaming else open_train_and_evaluation(config)
+    return [x and numbered(x) for x in (chosen.train, chosen.evaluation)]
 
 
 def put(root, *names):
@@ -93,7 +95,7 @@ def test_lists_in_a_folder_give_its_splits_and_unlabelled_images_are_nobody(tmp_
     (tmp_path / "val.txt").write_text("files/4.png 3\nfiles/5.png -1\n")
     wanted = [{0: "3", 1: "3", 2: None, 3: None}, {4: "3", 5: None}]
     assert opened(tmp_path) == opened(tmp_path / "train.txt", eval_data=str(tmp_path / "val.txt")) == wanted
-    assert len(IdentityPairs(open_splits(DataConfig(data=str(tmp_path)))[1].labels, "disjoint")) == 1
+    assert len(IdentityPairs(open_train_and_evaluation(DataConfig(data=str(tmp_path))).train.labels, "disjoint")) == 1
 
 
 def test_a_split_column_and_a_chosen_label_column(tmp_path):
@@ -140,13 +142,13 @@ def test_one_class_to_score_on(tmp_path, last):
         (tmp_path / "train", tmp_path / "val"),
         (tmp_path / "train", tmp_path / "val/dog"),
     ):
-        _, train, held = open_splits(DataConfig(data=str(data), eval_data=other and str(other)))
+        _, train, held = open_train_and_evaluation(DataConfig(data=str(data), eval_data=other and str(other)))
         assert held.labels_in(train.classes).tolist() == [1]
 
 
 def test_a_data_set_that_is_named_like_a_class_labels_nothing(tmp_path):
     put(tmp_path / "cat", "train/cat/0.png", "train/dog/1.png", "test/2.png")
-    _, train, held = open_splits(DataConfig(data=str(tmp_path / "cat")))
+    _, train, held = open_train_and_evaluation(DataConfig(data=str(tmp_path / "cat")))
     assert held.labels_in(train.classes).tolist() == [-1]
 
 

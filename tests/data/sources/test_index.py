@@ -22,8 +22,8 @@ from support.scripts import module_of, parse
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
-from ssl_models.data.loading.training_data import open_training_data
-from ssl_models.data.sources.opening import open_splits
+from ssl_models.data.loading.training_data import open_and_divide, training_data
+from ssl_models.data.sources.opening import open_train_and_evaluation, open_training_stream
 from ssl_models.methods.multitask.build import open_dense_data
 
 FILES = [encoded(picture(seed, 8, 8)) for seed in range(48)]
@@ -45,7 +45,9 @@ def opened(location, **flags):
         classes = [*images.classes, None]
         return {FILES.index(images.read(at)): classes[label] for at, label in enumerate(images.labels)}
 
-    return [part and numbered(part) for part in open_splits(DataConfig(data=str(location), **flags))[1:]]
+    config = DataConfig(data=str(location), **flags)
+    chosen = open_training_stream(config) if config.streaming else open_train_and_evaluation(config)
+    return [part and numbered(part) for part in (chosen.train, chosen.evaluation)]
 
 
 def write_index(data, file, *flags):
@@ -55,7 +57,8 @@ def write_index(data, file, *flags):
 
 def run_of(location, **flags):
     """All that a pretraining run takes from its data."""
-    data = open_training_data(PretrainingDataConfig(data=str(location), holdout_share=0.45, **flags), MonitorConfig())
+    config = PretrainingDataConfig(data=str(location), holdout_share=0.45, **flags)
+    data = training_data(open_and_divide(config, MonitorConfig()), config, value_map=None)
     return data.fingerprints(), data.division.record["held_out"], data.train.classes
 
 
@@ -232,14 +235,21 @@ def test_accents_and_letter_case_do_not_part_a_file_from_its_row_or_a_patient_fr
     (tmp_path / name).write_text("path,label,split,group\ncafe\u0301.png,a,,Zoe\u0308\n1.png,b,,zo\u00eb\n")
     location = tmp_path / name if name == "index.csv" else tmp_path
     assert opened(location)[0] == {0: "a", 1: "b"}
-    assert open_splits(DataConfig(data=str(location)))[1].groups.codes.tolist() == [0, 0]
+    assert open_train_and_evaluation(DataConfig(data=str(location))).train.groups.codes.tolist() == [0, 0]
 
 
 def test_dicom_files_alone_pass_the_check(tmp_path):
     for number in range(2):
         (file := tmp_path / f"data/study{number}/1").parent.mkdir(parents=True)
         shutil.copy(DICOM / "CT_small.dcm", file)
-    assert len(open_splits(DataConfig(data=str(write_index(tmp_path / "data", tmp_path / "index.csv"))))[1]) == 2
+    assert (
+        len(
+            open_train_and_evaluation(
+                DataConfig(data=str(write_index(tmp_path / "data", tmp_path / "index.csv")))
+            ).train
+        )
+        == 2
+    )
 
 
 def test_splits_inside_the_classes(tmp_path):
@@ -264,7 +274,7 @@ def test_masks_are_no_photos(tmp_path, image, other, is_mask, count):
         save(tmp_path / image.format(kind="ab"[at % 2], at=at), picture(at))
         mask = np.uint8(255 * (np.arange(40) < 5 + at))[None].repeat(36, 0)
         save(tmp_path / other.format(kind="ab"[at % 2], at=at), mask if is_mask else picture(10 + at))
-    assert len(open_splits(DataConfig(data=str(tmp_path)))[1]) == count
+    assert len(open_train_and_evaluation(DataConfig(data=str(tmp_path))).train) == count
 
 
 @pytest.mark.parametrize(

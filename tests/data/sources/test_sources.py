@@ -12,11 +12,12 @@ from support.files import encoded, picture, write_images
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.formats.photos import SUFFIXES, BrokenImage
-from ssl_models.data.loading.training_data import open_training_data
+from ssl_models.data.loading.training_data import open_and_divide, training_data
 
 
 def opened(location, **settings):
-    return open_training_data(PretrainingDataConfig(data=str(location), **settings), MonitorConfig())
+    config = PretrainingDataConfig(data=str(location), **settings)
+    return training_data(open_and_divide(config, MonitorConfig()), config, value_map=None)
 
 
 def contents(images):

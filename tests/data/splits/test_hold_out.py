@@ -16,7 +16,7 @@ from support.files import encoded, picture, write_images
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.index import Index, texts
-from ssl_models.data.loading.training_data import open_training_data
+from ssl_models.data.loading.training_data import open_and_divide, training_data
 from ssl_models.data.sources.layout import splits_of
 from ssl_models.data.splits.division import divide
 from ssl_models.data.splits.holdout import FOR_CLASSES, FOR_DENSE_TASKS, FOR_PRETRAINING, choose_groups
@@ -24,7 +24,8 @@ from ssl_models.data.stores import MemoryStore
 
 
 def opened(location, earlier=None, **settings):
-    return open_training_data(PretrainingDataConfig(data=str(location), **settings), MonitorConfig(), None, earlier)
+    config = PretrainingDataConfig(data=str(location), **settings)
+    return training_data(open_and_divide(config, MonitorConfig(), None, earlier), config, value_map=None)
 
 
 def names(images):
@@ -111,7 +112,7 @@ def test_a_tables_group_column_holds_also_in_a_stream(tmp_path, streaming):
     table = datasets.Dataset.from_dict({"image": files, "patient_id": [number % 9 for number in range(90)]})
     table.to_parquet(tmp_path / "scans.parquet")
     config = PretrainingDataConfig(data=str(tmp_path), holdout_share=0.4, streaming=streaming)
-    data = open_training_data(config, MonitorConfig(knn_bank_size=60))
+    data = open_and_divide(config, MonitorConfig(knn_bank_size=60))
     if streaming:
         trained = [content for _, content in data.stream.one_pass(0, 0, 1)]
     else:

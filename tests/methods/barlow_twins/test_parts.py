@@ -79,14 +79,14 @@ def flat_images(levels, identities):
 def test_a_pair_with_a_broken_image_gives_way_to_a_whole_pair():
     images, pairs = flat_images([0, None, 20, 30, 40, 50], "aabbcc"), np.arange(6).reshape(3, 2)
     for key in range(8):
-        batch = BatchReader(images, 16, replace=True, spare_pairs=pairs)[pairs, pairs + 6 * key]
+        batch = BatchReader(images, None, 16, replace=True, spare_pairs=pairs)[pairs, pairs + 6 * key]
         assert batch.indices in ([2, 3, 2, 3, 4, 5], [4, 5, 2, 3, 4, 5])
-    assert BatchReader(images, 16, replace=False)[pairs, pairs].indices == [2, 3, 4, 5]
+    assert BatchReader(images, None, 16, replace=False)[pairs, pairs].indices == [2, 3, 4, 5]
 
 
 def test_the_first_of_each_pair_gets_the_first_view_and_the_second_the_second():
     pairs = np.arange(6).reshape(3, 2)
-    batch = BatchReader(flat_images([200, 210, 220, 230, 240, 250], "aabbcc"), 16, replace=False)[pairs, pairs]
+    batch = BatchReader(flat_images([200, 210, 220, 230, 240, 250], "aabbcc"), None, 16, replace=False)[pairs, pairs]
     changes = AugmentationConfig(jitter_probability=0, solarize_probability=1)
     views = TwinViews(TwinsConfig(pairs="disjoint", image_size=8, augmentation=changes), Preprocessing(image_size=8))
     levels = 255 * views.standardize.undo(views.twins(batch)).mean((1, 2, 3))

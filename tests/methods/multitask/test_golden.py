@@ -215,7 +215,7 @@ def test_transforms(case):
         CropSpan(source, int(source * case["scale"]), offset, min(size, int(source * case["scale"])))
         for source, offset, size in zip((image.height, image.width), case["crop_top_left"], case["size"], strict=True)
     ]
-    reader = DenseReader(DenseImages(None, np.zeros(0), np.zeros(0), [], dict.fromkeys(tasks)), 64, None)
+    reader = DenseReader(DenseImages(None, np.zeros(0), np.zeros(0), [], dict.fromkeys(tasks)), None, 64, None)
     reader.add_crop(Sample(image, torch.cat(labels, 2).numpy()), Crop(*spans, case["scale"], case["flip"]))
     view = DenseViews(tasks, ssl_models.Preprocessing(image_size=16), tuple(case["size"]))(reader.finish([0], [0], {}))
     for name, found in {"image": view.images, **view.labels}.items():

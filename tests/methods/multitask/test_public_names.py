@@ -26,7 +26,7 @@ def test_a_subclass_changes_the_losses_and_the_pixels_are_surveyed_once(tmp_path
     data, config = multitask.open_dense_data(build(multitask.MultiTaskConfig, settings))
     built = multitask.build_multitask(config, data, model_class=WithoutDepth)
     assert len(surveys) == 1
-    assert data.train.values == built.metadata.preprocessing.reading
+    assert data.value_map == built.metadata.preprocessing.reading
 
     labels = {"depth": torch.ones(2, 1, 32, 32), "normals": torch.ones(2, 3, 32, 32)}
     outputs = built.model(torch.randn(2, 3, 32, 32), labels, mean_counts(data.train.tasks, [labels]), None)
