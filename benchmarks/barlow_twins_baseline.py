@@ -19,8 +19,10 @@ from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 
 
 class PillowTwins:
+    """Makes the paper's two standardised (3, H, W) views of an image."""
+
     def __init__(self, size: int) -> None:
-        self.before = transforms.Compose(
+        self.crop_and_recolour = transforms.Compose(
             [
                 transforms.RandomResizedCrop(size, interpolation=transforms.InterpolationMode.BICUBIC),
                 transforms.RandomHorizontalFlip(),
@@ -29,30 +31,37 @@ class PillowTwins:
             ]
         )
         standardize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-        self.after = transforms.Compose([transforms.ToTensor(), standardize])
+        self.to_input = transforms.Compose([transforms.ToTensor(), standardize])
 
     def __call__(self, image: Image.Image) -> list[Tensor]:
         twins = []
-        for blur, solarize in ((1.0, 0.0), (0.1, 0.2)):
-            view = self.before(image)
-            if random.random() < blur:
+        for blur_probability, solarize_probability in ((1.0, 0.0), (0.1, 0.2)):
+            view = self.crop_and_recolour(image)
+            if random.random() < blur_probability:
                 view = view.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
-            twins.append(self.after(ImageOps.solarize(view) if random.random() < solarize else view))
+            if random.random() < solarize_probability:
+                view = ImageOps.solarize(view)
+            twins.append(self.to_input(view))
         return twins
 
 
 def batches(files: Sequence[str], config: BarlowTwinsConfig) -> Iterator[Any]:
+    """Return one epoch of batches, whose views the workers make."""
     return load(Files(files, PillowTwins(config.views.image_size)), config)
 
 
 def matrix_loss(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
-    """From two standardised (B, D) embeddings."""
-    correlation, width = first.T @ second / len(first), first.shape[1]
-    others = correlation.flatten()[1:].view(width - 1, width + 1)[:, :-1]
-    return (correlation.diagonal() - 1).pow(2).sum() + off_diagonal_weight * others.pow(2).sum()
+    """Return the loss of two standardised (B, D) embeddings, from their (D, D) cross-correlation."""
+    batch_size, width = first.shape
+    correlation = first.T @ second / batch_size
+    # After the first entry, every row of D + 1 entries ends with one of the diagonal.
+    off_diagonal = correlation.flatten()[1:].view(width - 1, width + 1)[:, :-1]
+    return (correlation.diagonal() - 1).pow(2).sum() + off_diagonal_weight * off_diagonal.pow(2).sum()
 
 
 class LoopedLars(torch.optim.Optimizer):
+    """LARS with momentum, one parameter at a time. Vectors get neither weight decay nor a trust ratio."""
+
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         super().__init__(parameters, {"lr": 0.001})
         self.velocities = {weight: torch.zeros_like(weight) for weight in parameters}
@@ -69,6 +78,7 @@ class LoopedLars(torch.optim.Optimizer):
 
 
 def train(files: Sequence[str], config: BarlowTwinsConfig, precision: str) -> None:
+    """Train for one epoch over `files`, unless the benchmark's meter interrupts it."""
     device = pick_device()
     setup = set_up_barlow_twins(config)
     model = BarlowTwins(setup.backbone, setup.width, config.model).to(device)
@@ -76,7 +86,8 @@ def train(files: Sequence[str], config: BarlowTwinsConfig, precision: str) -> No
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for twins in batches(files, config):
         with autocast(device, precision):
-            first, second = (model.bn(model.projector(model.backbone(x.to(device, non_blocking=True)))) for x in twins)
+            views = (view.to(device, non_blocking=True) for view in twins)
+            first, second = (model.bn(model.projector(model.backbone(view))) for view in views)
             loss = matrix_loss(first, second, config.model.off_diagonal_weight)
         optimizer.zero_grad()
         scaler.scale(loss).backward()

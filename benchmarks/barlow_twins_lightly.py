@@ -20,22 +20,25 @@ from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 
 
 def batches(files: Sequence[str], config: BarlowTwinsConfig) -> Iterator[Any]:
+    """Return one epoch of batches, whose views the workers make."""
     size = config.views.image_size
     return load(Files(files, BYOLTransform(BYOLView1Transform(size), BYOLView2Transform(size))), config)
 
 
 def train(files: Sequence[str], config: BarlowTwinsConfig, precision: str) -> None:
+    """Train for one epoch over `files`, unless the benchmark's meter interrupts it."""
     device = pick_device()
     backbone = set_up_barlow_twins(config).backbone
     # BarlowTwinsProjectionHead is this class with one hidden width.
     *hidden, last = pairwise([backbone.num_features, *config.model.projector_widths])
     layers: list[Any] = [(*widths, nn.BatchNorm1d(widths[1]), nn.ReLU()) for widths in hidden]  # type: ignore[arg-type]
     network = nn.Sequential(backbone, ProjectionHead([*layers, (*last, None, None)])).to(device)
-    criterion, optimizer = BarlowTwinsLoss(), torch.optim.SGD(network.parameters(), lr=0.001)
+    criterion = BarlowTwinsLoss()
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.001)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for twins in batches(files, config):
         with autocast(device, precision):
-            loss = criterion(*(network(x.to(device, non_blocking=True)) for x in twins))
+            loss = criterion(*(network(view.to(device, non_blocking=True)) for view in twins))
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)

@@ -27,11 +27,25 @@ from ssl_models.training.command.running import run_command
 
 
 class Cluster(NamedTuple):
+    """An assumed number of GPUs and the network between them."""
+
     gpus: int
     microseconds: float
     """For a collective of no bytes."""
     gigabytes_per_second: float
     """The bus bandwidth, as nccl-tests defines it."""
+
+
+class Collective(NamedTuple):
+    """One exchange between the processes, with the bytes that this process gave to it."""
+
+    name: str
+    size_bytes: int
+
+    @property
+    def is_gather(self) -> bool:
+        """Return whether it gathers values. All others count as sums."""
+        return "gather" in self.name
 
 
 CLUSTERS = {
@@ -41,90 +55,127 @@ CLUSTERS = {
 }
 ONE_GPU_MS = {"clove": 171, "barlow_twins": 94, "pgt": 65, "tit": 65, "tca": 34}
 """Assumed; docs/performance.md says from what."""
-_BATCHES = {"clove": 256, "barlow_twins": 256, "pgt": 2, "tit": 2, "tca": 128}
-_GATHER_SAMPLES = ("barlow_twins", "tca")
-_BYTES = {"float": 4, "double": 8, "long int": 8, "long": 8}
+_PUBLISHED_BATCH_SIZES = {"clove": 256, "barlow_twins": 256, "pgt": 2, "tit": 2, "tca": 128}
+_METHODS_THAT_GATHER_SAMPLES = ("barlow_twins", "tca")
+_BYTES_PER_ELEMENT = {"float": 4, "double": 8, "long int": 8, "long": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """The flags of this command."""
+
     method: Literal["clove", "barlow_twins", "pgt", "tit", "tca"] | None = None
     """Unset: all of these."""
     backbone: str | None = None
     """Unset: ResNet-50 or Swin-T."""
 
 
-class _Done(BaseException):
-    pass
+class _StopTraining(BaseException):
+    """Ends the traced run. It is no `Exception`, so that the script's own handlers let it through."""
 
 
-def exchanged(trace: profile) -> list[tuple[str, int]]:
-    """Each collective's name, and the bytes that this process gave to it."""
-    recorded: Any = trace.profiler  # Its raw events: `trace.events()` is slow for so many.
-    return [
-        (event.name().removeprefix("gloo:"), math.prod(event.shapes()[0]) * _BYTES[event.dtypes()[0]])
-        for event in recorded.kineto_results.events()
-        if event.name().startswith("gloo:")
-    ]
+def collectives_in(trace: profile) -> list[Collective]:
+    """Return the collectives that the profiler recorded."""
+    profiler: Any = trace.profiler  # Its raw events: `trace.events()` is slow for so many.
+    collectives = []
+    for event in profiler.kineto_results.events():
+        if event.name().startswith("gloo:"):
+            size_bytes = math.prod(event.shapes()[0]) * _BYTES_PER_ELEMENT[event.dtypes()[0]]
+            collectives.append(Collective(event.name().removeprefix("gloo:"), size_bytes))
+    return collectives
 
 
-def trace_a_step(settings: dict[str, Any], scratch: Path) -> list[tuple[str, int]]:
-    """The third, by when DDP has settled its buckets."""
-    trace, steps = profile(activities=[ProfilerActivity.CPU], record_shapes=True), itertools.count(1)
+def trace_a_step(settings: dict[str, Any], scratch: Path) -> list[Collective]:
+    """Return the collectives of the third step, by when DDP has settled its buckets."""
+    trace = profile(activities=[ProfilerActivity.CPU], record_shapes=True)
+    steps = itertools.count(1)
 
     def after_step(*_: Any) -> None:
-        if (step := next(steps)) == 2:
+        step = next(steps)
+        if step == 2:
             trace.start()
         if step == 3:
             trace.stop()
             torch.distributed.barrier()
-            raise _Done
+            raise _StopTraining
 
-    with register_optimizer_step_post_hook(after_step), suppress(_Done):
+    with register_optimizer_step_post_hook(after_step), suppress(_StopTraining):
         run_ours(settings, scratch)()
-    return exchanged(trace)
+    return collectives_in(trace)
 
 
-def count(method: str, backbone: str | None, batch: int) -> list[tuple[str, int]]:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    shared |= {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
-    given = {"batch_size": 2 * batch, "num_workers": 0, "compile": False, "precision": "no", "image_size": 64}
-    given |= {"stored_videos": 64} if method == "tca" else {"backbone": backbone or _published_backbone(method)}
-    each = [
-        choose_settings(method, {**given, "environment": {**shared, "RANK": rank, "LOCAL_RANK": rank}}) for rank in "01"
-    ]
+def trace_two_processes(method: str, backbone: str | None, batch_size_per_process: int) -> list[Collective]:
+    """Train on two CPU processes, and return the first one's collectives in one step."""
+    launch = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_free_port()),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "ACCELERATE_USE_CPU": "true",
+        "OMP_NUM_THREADS": "1",
+        "KINETO_LOG_LEVEL": "6",
+    }
+    batch_size = 2 * batch_size_per_process
+    given = {"batch_size": batch_size, "num_workers": 0, "compile": False, "precision": "no", "image_size": 64}
+    if method == "tca":
+        given["stored_videos"] = 64
+    else:
+        given["backbone"] = backbone or _published_backbone(method)
+
+    def trace_process(rank: str) -> list[Collective]:
+        environment = {**launch, "RANK": rank, "LOCAL_RANK": rank}
+        return apart(trace_a_step, choose_settings(method, {**given, "environment": environment}))
+
     with ThreadPoolExecutor(2) as pool:
-        first, _ = pool.map(lambda settings: apart(trace_a_step, settings), each)
+        first, _ = pool.map(trace_process, ["0", "1"])
     return first
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def _published_backbone(method: str) -> str:
     return METHODS[method].settings.get("backbone", "resnet50")
 
 
-def exchange_ms(calls: int, summed: float, gathered: float, cluster: Cluster) -> float:
-    """A ring sends summed bytes twice, less a process's own share, and brings every other process's gathered ones."""
-    sent = 2 * summed * (cluster.gpus - 1) / cluster.gpus + gathered * (cluster.gpus - 1)
-    return calls * cluster.microseconds / 1e3 + sent / cluster.gigabytes_per_second / 1e6
+def exchange_ms(calls: int, summed_bytes: float, gathered_bytes: float, cluster: Cluster) -> float:
+    """Return the milliseconds that a step's collectives would take on `cluster`.
+
+    A ring sends summed bytes twice, less a process's own share, and brings every other process's gathered ones.
+    """
+    others = cluster.gpus - 1
+    sent_bytes = 2 * summed_bytes * others / cluster.gpus + gathered_bytes * others
+    return calls * cluster.microseconds / 1e3 + sent_bytes / cluster.gigabytes_per_second / 1e6
+
+
+def table_row(method: str, backbone: str | None) -> str:
+    """Return a Markdown row: the method's counts, and the share of one GPU's speed that each cluster keeps."""
+    collectives = trace_two_processes(method, backbone, batch_size_per_process=2)
+    sums = [call.size_bytes for call in collectives if not call.is_gather]
+    gathers = [call.size_bytes for call in collectives if call.is_gather]
+    gathered_bytes: float = sum(gathers)
+    if method in _METHODS_THAT_GATHER_SAMPLES:
+        at_four = trace_two_processes(method, backbone, batch_size_per_process=4)
+        bytes_at_four = sum(call.size_bytes for call in at_four if call.is_gather)
+        bytes_per_sample = (bytes_at_four - gathered_bytes) / 2
+        gathered_bytes += bytes_per_sample * (_PUBLISHED_BATCH_SIZES[method] - 2)
+
+    cells = [method, str(len(sums)), f"{sum(sums) / 1e6:.0f}", str(len(gathers)), f"{gathered_bytes / 1e6:.2f}"]
+    for cluster in CLUSTERS.values():
+        step_ms = ONE_GPU_MS[method] + exchange_ms(len(collectives), sum(sums), gathered_bytes, cluster)
+        cells.append(f"{ONE_GPU_MS[method] / step_ms:.0%}")
+    return f"| {' | '.join(cells)} |"
 
 
 def main(benchmark: Benchmark) -> None:
+    """Print a row for each method."""
     print(f"| | sums | MB | gathers | MB from each | {' | '.join(CLUSTERS)} |")
-    for method in [benchmark.method] if benchmark.method else ONE_GPU_MS:
-        calls = count(method, benchmark.backbone, 2)
-        with_four = count(method, benchmark.backbone, 4) if method in _GATHER_SAMPLES else calls
-        sums, gathers = ([size for name, size in calls if ("gather" in name) == kind] for kind in (False, True))
-        for_a_sample = (sum(size for name, size in with_four if "gather" in name) - sum(gathers)) / 2
-        gathered = sum(gathers) + for_a_sample * (_BATCHES[method] - 2)
-        shares = (
-            ONE_GPU_MS[method] / (ONE_GPU_MS[method] + exchange_ms(len(calls), sum(sums), gathered, cluster))
-            for cluster in CLUSTERS.values()
-        )
-        counted = f"{len(sums)} | {sum(sums) / 1e6:.0f} | {len(gathers)} | {gathered / 1e6:.2f}"
-        print(f"| {method} | {counted} | {' | '.join(f'{share:.0%}' for share in shares)} |", flush=True)
+    methods = [benchmark.method] if benchmark.method else ONE_GPU_MS
+    for method in methods:
+        print(table_row(method, benchmark.backbone), flush=True)
 
 
 if __name__ == "__main__":

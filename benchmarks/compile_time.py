@@ -20,6 +20,8 @@ from ssl_models.training.command.running import run_command
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """The flags of this command."""
+
     method: MethodName = "clove"
     """Whose network is compiled."""
     backend: Literal["inductor", "aot_eager"] = "inductor"
@@ -27,10 +29,12 @@ class Benchmark:
 
 
 def main(benchmark: Benchmark) -> None:
+    """Start the same run twice with one compilation cache, and print both times."""
     given: dict[str, Any] = {"compile": True, "backend": benchmark.backend, "cuda_graphs": False}
     if not torch.cuda.is_available():
         given |= {"batch_size": 4, "num_workers": 0}
-        given |= {"backbone": "resnet50"} if benchmark.method in ("clove", "barlow_twins") else {}
+        if benchmark.method in ("clove", "barlow_twins"):
+            given["backbone"] = "resnet50"
     with tempfile.TemporaryDirectory() as cache:
         settings = choose_settings(benchmark.method, {**given, "environment": {"TORCHINDUCTOR_CACHE_DIR": cache}})
         cold = apart(partial(train, "ours"), settings)

@@ -26,12 +26,15 @@ def _create_vit(config: Dinov2Config) -> Any:
 
 
 def batches(files: Sequence[str], config: Dinov2Config) -> Iterator[Any]:
+    """Return one epoch of batches, whose views the workers make."""
+    views = config.views
     with torch.device("meta"):
-        views, patch = config.views, _create_vit(config).patch_embed.patch_size[0]
+        patch_size = _create_vit(config).patch_embed.patch_size[0]
+    patches_per_local_side = max(round(views.image_size * 3 / 7 / patch_size), 1)
     transform = DINOTransform(
         global_crop_size=views.image_size,
         global_crop_scale=views.global_crop_area,
-        local_crop_size=max(round(views.image_size * 3 / 7 / patch), 1) * patch,
+        local_crop_size=patches_per_local_side * patch_size,
         local_crop_scale=views.local_crop_area,
         n_local_views=views.local_crops,
     )
@@ -39,26 +42,34 @@ def batches(files: Sequence[str], config: Dinov2Config) -> Iterator[Any]:
 
 
 def train(files: Sequence[str], config: Dinov2Config, precision: str) -> None:
-    device, vit, count = pick_device(), _create_vit(config), config.model.prototypes or 0
+    """Train for one epoch over `files`, unless the benchmark's meter interrupts it."""
+    device = pick_device()
+    vit = _create_vit(config)
+    prototypes = config.model.prototypes or 0
     encoder: Any = MaskedVisionTransformerTIMM(vit=vit, antialias=False, pos_embed_initialization="skip")
-    heads = [DINOv2ProjectionHead(vit.embed_dim, output_dim=count) for _ in range(2)]
-    student: Any = nn.ModuleList([encoder, heads[0]]).to(device)
-    teacher: Any = nn.ModuleList([deepcopy(encoder), heads[1]]).to(device).requires_grad_(False).eval()
-    dino, ibot, koleo = DINOLoss(count).to(device), IBOTPatchLoss(count).to(device), KoLeoLoss()
+    student_head = DINOv2ProjectionHead(vit.embed_dim, output_dim=prototypes)
+    teacher_head = DINOv2ProjectionHead(vit.embed_dim, output_dim=prototypes)
+    student = nn.ModuleList([encoder, student_head]).to(device)
+    teacher_encoder = deepcopy(encoder)
+    teacher = nn.ModuleList([teacher_encoder, teacher_head]).to(device).requires_grad_(False).eval()
+    dino = DINOLoss(prototypes).to(device)
+    ibot = IBOTPatchLoss(prototypes).to(device)
+    koleo = KoLeoLoss()
     optimizer = torch.optim.AdamW(student.parameters(), lr=1e-4)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for views in batches(files, config):
-        large, small = (torch.cat(part).to(device, non_blocking=True) for part in (views[:2], views[2:]))
-        hidden = random_block_mask((len(large), *vit.patch_embed.grid_size), device=device)
-        mask = torch.cat([hidden.new_zeros(len(large), vit.num_prefix_tokens), hidden.flatten(1)], dim=1)
+        global_views, local_views = (torch.cat(part).to(device, non_blocking=True) for part in (views[:2], views[2:]))
+        patch_mask = random_block_mask((len(global_views), *vit.patch_embed.grid_size), device=device)
+        mask = torch.cat([patch_mask.new_zeros(len(global_views), vit.num_prefix_tokens), patch_mask.flatten(1)], dim=1)
         with autocast(device, precision):
             with torch.no_grad():
-                taught = teacher[0].encode(large)
-                view_targets, patch_targets = teacher[1](taught[:, 0]), teacher[1](taught[mask])
-            tokens = student[0].encode(large, mask=mask)
-            logits = student[1](torch.cat([tokens[:, 0], student[0].encode(small)[:, 0]]))
+                teacher_tokens = teacher_encoder.encode(global_views)
+                view_targets = teacher_head(teacher_tokens[:, 0])
+                patch_targets = teacher_head(teacher_tokens[mask])
+            tokens = encoder.encode(global_views, mask=mask)
+            logits = student_head(torch.cat([tokens[:, 0], encoder.encode(local_views)[:, 0]]))
             loss = dino(view_targets.chunk(2), logits.chunk(len(views)), teacher_temp=0.04)
-            loss = loss + ibot(patch_targets, student[1](tokens[mask]), hidden, teacher_temp=0.04)
+            loss = loss + ibot(patch_targets, student_head(tokens[mask]), patch_mask, teacher_temp=0.04)
             loss = loss + 0.1 * sum(koleo(part) for part in tokens[:, 0].chunk(2))
         optimizer.zero_grad()
         scaler.scale(loss).backward()

@@ -18,8 +18,11 @@ from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.teacher import open_teacher
 from ssl_models.pretraining import set_up
 
+_TEMPERATURE = 0.07
+
 
 def batches(files: Sequence[str], config: DistillConfig) -> Iterator[Any]:
+    """Return one epoch of batches, whose views the workers make."""
     steps = [
         v2.RandomResizedCrop(
             config.views.image_size, config.views.crop_area, interpolation=v2.InterpolationMode.BICUBIC
@@ -35,37 +38,41 @@ def batches(files: Sequence[str], config: DistillConfig) -> Iterator[Any]:
 
 
 def _divergence(student: Tensor, teacher: Tensor) -> Tensor:
-    found, wanted = (x.flatten(0, -2).float() / 0.07 for x in (student, teacher))
-    return F.kl_div(found.log_softmax(1), wanted.softmax(1), reduction="batchmean")
+    """Return the mean KL divergence between the two networks' softmaxes over (..., N) similarities."""
+    student_logits = student.flatten(0, -2).float() / _TEMPERATURE
+    teacher_logits = teacher.flatten(0, -2).float() / _TEMPERATURE
+    return F.kl_div(student_logits.log_softmax(1), teacher_logits.softmax(1), reduction="batchmean")
 
 
 def train(files: Sequence[str], config: DistillConfig, precision: str) -> None:
+    """Train for one epoch over `files`, unless the benchmark's meter interrupts it."""
     device = pick_device()
-    setup = set_up(config, config.views.image_size)
-    teacher, student = open_teacher(config).network.to(device), setup.backbone.to(device)
-    example = adapt(teacher).features(
-        torch.zeros(1, 3, config.views.image_size, config.views.image_size, device=device)
-    )
-    heads = nn.ModuleList(nn.Linear(setup.width, x.shape[-1]) for x in (example.pooled, example.map)).to(device)
+    size = config.views.image_size
+    setup = set_up(config, size)
+    teacher = open_teacher(config).network.to(device)
+    student = setup.backbone.to(device)
+    example = adapt(teacher).features(torch.zeros(1, 3, size, size, device=device))
+    pooled_head = nn.Linear(setup.width, example.pooled.shape[-1]).to(device)
+    cell_head = nn.Linear(setup.width, example.map.shape[-1]).to(device)
     queue = torch.zeros(config.loss.queue_size or 0, example.pooled.shape[-1], device=device)
-    parameters = [*student.parameters(), *heads.parameters()]
-    optimizer, scaler = (
-        torch.optim.AdamW(parameters, 1e-4),
-        torch.amp.GradScaler(device.type, enabled=precision == "fp16"),
-    )
+    parameters = [*student.parameters(), *pooled_head.parameters(), *cell_head.parameters()]
+    optimizer = torch.optim.AdamW(parameters, 1e-4)
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     for images in batches(files, config):
         images = images.to(device, non_blocking=True)
         images = images.lerp(images[torch.randperm(len(images))], float(torch.rand(())))
         with autocast(device, precision):
             with torch.no_grad():
-                taught = adapt(teacher).features(images)
-                wanted, wanted_cells = F.normalize(taught.pooled), F.normalize(taught.map, dim=-1).flatten(1, 2)
-                queue = torch.cat([wanted, queue])[: len(queue)]
-            own = adapt(student).features(images)
-            cells = F.interpolate(heads[1](own.map).permute(0, 3, 1, 2), taught.map.shape[1:3], mode="bilinear")
-            cells = F.normalize(cells).flatten(2).mT
-            loss = _divergence(F.normalize(heads[0](own.pooled)) @ queue.T, wanted @ queue.T)
-            loss = loss + _divergence(cells @ cells.mT, wanted_cells @ wanted_cells.mT)
+                teacher_features = adapt(teacher).features(images)
+                teacher_pooled = F.normalize(teacher_features.pooled)
+                teacher_cells = F.normalize(teacher_features.map, dim=-1).flatten(1, 2)
+                queue = torch.cat([teacher_pooled, queue])[: len(queue)]
+            features = adapt(student).features(images)
+            teacher_grid = teacher_features.map.shape[1:3]
+            cells = F.interpolate(cell_head(features.map).permute(0, 3, 1, 2), teacher_grid, mode="bilinear")
+            cells = F.normalize(cells).flatten(2).mT  # (B, D, H, W) -> (B, H * W, D)
+            loss = _divergence(F.normalize(pooled_head(features.pooled)) @ queue.T, teacher_pooled @ queue.T)
+            loss = loss + _divergence(cells @ cells.mT, teacher_cells @ teacher_cells.mT)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

@@ -30,18 +30,21 @@ from ssl_models.nn.fusion import fold_stems
 from ssl_models.training.command.running import run_command
 
 FORMAT_VERSION = 1
-_SECONDS = 510
+_SECONDS_PER_CALL = 510
 _UNFINISHED = "unfinished"
-_REHEARSAL = {"batch_size": 2, "num_workers": 0, "steps": 1, "stored_videos": 64}
-_RIVAL = {"warmup_steps": 17, "steps": 16}
-_TARGETS = {"clove": "1,800 a second", "barlow_twins": "3,200 a second", "pgt": "65 ms", "tit": "65 ms"}
-_TARGETS |= {
+_REHEARSAL_SETTINGS = {"batch_size": 2, "num_workers": 0, "steps": 1, "stored_videos": 64}
+_RIVAL_SETTINGS = {"warmup_steps": 17, "steps": 16}
+_TARGETS = {
+    "clove": "1,800 a second",
+    "barlow_twins": "3,200 a second",
+    "pgt": "65 ms",
+    "tit": "65 ms",
     "tca": "8,000 a second",
     "device_jpeg": "3,200 a second",
     "lightly": "a third of ours",
     "cold_clove": "60 s",
 }
-_FIGURES = {
+_FIGURE_FORMATS = {
     "samples_per_second": "{:,.1f} samples a second",
     "ms_per_step": "{:,.0f} ms a step",
     "peak_memory_gib": "peak {:.1f} GiB",
@@ -51,10 +54,13 @@ _FIGURES = {
 }
 
 Result = dict[str, Any]
+"""A job's figures by name. It has the key "problem" if the job failed or ran out of time."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
+    """The flags of this command."""
+
     data: Path | None = None
     """A folder of photos. Unset: made JPEGs."""
     json: Path | None = None
@@ -67,28 +73,37 @@ class Check:
 
 @dataclass(frozen=True)
 class Job:
+    """One check or timing, which gives one result."""
+
     run: Callable[[float], Result]
     """Takes the seconds that it may use."""
-    seconds: float
+    min_seconds: float
     """With fewer than these left, it waits for the next call."""
 
 
 def check_scripts(limit: float) -> Result:
+    """Run a few steps of every script, within `limit` seconds."""
     with tempfile.TemporaryDirectory() as folder:
         outcomes = run_scripts(Path(folder), limit)
     broken = [name for name, outcome in outcomes.items() if outcome != "ok"]
-    return {"runs": outcomes, **({"problem": f"{len(broken)} of {len(outcomes)} runs"} if broken else {})}
+    result: Result = {"runs": outcomes}
+    if broken:
+        result["problem"] = f"{len(broken)} of {len(outcomes)} runs"
+    return result
 
 
 def run_tests(limit: float) -> Result:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(max(1, hardware()["cores"] // 2))]
+    """Run the tests that need a GPU, within `limit` seconds."""
+    processes = max(1, hardware()["cores"] // 2)
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(processes)]
     problem = run_within(command, Path(__file__).parents[1], limit)
     return {"problem": problem} if problem else {"status": 0}
 
 
 def time_stem(settings: dict[str, Any], _scratch: Path) -> dict[str, float]:
-    """Milliseconds for a ResNet's first convolution and its gradient, eager, in half precision on a GPU."""
-    device, side = torch.device("cuda" if torch.cuda.is_available() else "cpu"), settings["image_size"]
+    """Time a ResNet's first convolution and its gradient, plain and folded: eager, in half precision on a GPU."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    side = settings["image_size"]
     torch.backends.cudnn.benchmark = True
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     layout: dict[str, Any] = {"device": device, "dtype": dtype, "memory_format": torch.channels_last}
@@ -96,113 +111,153 @@ def time_stem(settings: dict[str, Any], _scratch: Path) -> dict[str, float]:
     images = torch.randn(2 * settings["batch_size"], 3, side, side).to(**layout)
     gradient = torch.ones_like(stem(images))
     timer = Timer("stem(images).backward(gradient)", globals={"stem": stem, "images": images, "gradient": gradient})
-    plain = timer.timeit(10).mean
+    plain_seconds = timer.timeit(10).mean
     fold_stems(stem)
-    return {"plain_ms": 1000 * plain, "folded_ms": 1000 * timer.timeit(10).mean}
+    folded_seconds = timer.timeit(10).mean
+    return {"plain_ms": 1000 * plain_seconds, "folded_ms": 1000 * folded_seconds}
 
 
 def time_cold_start(settings: dict[str, Any], limit: float) -> Result:
-    """It leaves the compiled code for the method's own job, whose first step is then that of a resume."""
+    """Time a method's first step with an empty compilation cache.
+
+    It leaves the compiled code for the method's own job, whose first step is then that of a resume.
+    """
     shutil.rmtree(settings["environment"]["TORCHINDUCTOR_CACHE_DIR"], ignore_errors=True)
     timing = apart(partial(train, "ours"), {**settings, "warmup_steps": 1, "steps": 1}, limit)
     return {"seconds_to_first_step": timing["seconds_to_first_step"]}
 
 
 def job_settings(check: Check, method: str, **given: Any) -> dict[str, Any]:
+    """Return the settings with which a job times `method`. Each method has its own compilation cache."""
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "gpu_check" / method)}
     given |= {"data": check.data, "seconds": 6, "environment": cache}
     if check.rehearse:
         # DINOv2 takes patches of 14 pixels, and lightly's masks need 40 of them. Dense tasks take multiples of 32.
-        given |= {**_REHEARSAL, "image_size": 98 if method in ("dinov2", "distill") else 64}
+        given |= {**_REHEARSAL_SETTINGS, "image_size": 98 if method in ("dinov2", "distill") else 64}
     return choose_settings(method, given)
 
 
 def list_jobs(check: Check) -> dict[str, Job]:
-    """The most important first."""
-    settings = partial(job_settings, check)
+    """Return the jobs by name, the most important first."""
 
-    def timed(method: str, side: str, **given: Any) -> Job:
-        return Job(partial(apart, partial(train, side), settings(method, **given)), 75)
+    def timing_job(method: str, side: str, **given: Any) -> Job:
+        settings = job_settings(check, method, **given)
+        return Job(partial(apart, partial(train, side), settings), min_seconds=75)
 
-    jobs = {"scripts": Job(check_scripts, 150), "tests": Job(run_tests, 300)}
-    for method in METHODS:
-        jobs[f"cold_{method}"] = Job(partial(time_cold_start, settings(method)), 200)
-        jobs[method] = timed(method, "ours")
-    jobs["lightly"] = timed("barlow_twins", "lightly", **_RIVAL)
-    jobs |= {f"baseline_{name}": timed(name, method.rivals[0], **_RIVAL) for name, method in METHODS.items()}
-    jobs["device_jpeg"] = timed("barlow_twins", "ours", decode_on_device=True)
-    return jobs | {"stem": Job(partial(apart, time_stem, settings("clove")), 30)}
+    jobs = {"scripts": Job(check_scripts, min_seconds=150), "tests": Job(run_tests, min_seconds=300)}
+    for name in METHODS:
+        jobs[f"cold_{name}"] = Job(partial(time_cold_start, job_settings(check, name)), min_seconds=200)
+        jobs[name] = timing_job(name, "ours")
+    jobs["lightly"] = timing_job("barlow_twins", "lightly", **_RIVAL_SETTINGS)
+    for name, method in METHODS.items():
+        jobs[f"baseline_{name}"] = timing_job(name, method.rivals[0], **_RIVAL_SETTINGS)
+    jobs["device_jpeg"] = timing_job("barlow_twins", "ours", decode_on_device=True)
+    jobs["stem"] = Job(partial(apart, time_stem, job_settings(check, "clove")), min_seconds=30)
+    return jobs
 
 
-def kept_results(file: Path, data: Path | None) -> dict[str, Any]:
-    """Results from another GPU, torch or data move under "earlier", and their jobs are done anew."""
+def read_results(file: Path, data: Path | None) -> dict[str, Any]:
+    """Return the results of earlier calls, with the conditions under which they were measured.
+
+    Results from another GPU, torch or data move under "earlier", and their jobs are done anew.
+    """
     fresh = {"format_version": FORMAT_VERSION, "hardware": hardware(), "data": data and data.name}
     if not file.exists() or not file.stat().st_size:
         return fresh
     try:
-        kept = json.loads(file.read_bytes())
-        is_same = all(kept["hardware"][key] == hardware()[key] for key in ("gpu", "torch", "cores"))
+        stored = json.loads(file.read_bytes())
+        is_same_machine = all(stored["hardware"][key] == hardware()[key] for key in ("gpu", "torch", "cores"))
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{file} holds no results of this check. Give --json another file.") from None
-    if is_same and all(kept.get(key) == fresh[key] for key in ("format_version", "data")):
-        return kept
-    return fresh | {"earlier": [*kept.pop("earlier", []), kept]}
+    if is_same_machine and all(stored.get(key) == fresh[key] for key in ("format_version", "data")):
+        return stored
+    earlier = stored.pop("earlier", [])
+    return fresh | {"earlier": [*earlier, stored]}
 
 
 def is_left(result: Result | None) -> bool:
+    """Return whether the job with this result has not yet run to its end."""
     return result is None or result.get("problem") == _UNFINISHED
 
 
-def work(jobs: dict[str, Job], names: list[str], keep: Callable[[str, Result], None]) -> None:
-    deadline = monotonic() + _SECONDS
+def left_and_failed(names: list[str], results: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Return which of the named jobs have not run to their end, and which have and failed."""
+    left = [name for name in names if is_left(results.get(name))]
+    failed = [name for name in names if name not in left and "problem" in results[name]]
+    return left, failed
+
+
+def run_jobs(jobs: dict[str, Job], names: list[str], save: Callable[[str, Result], None]) -> None:
+    """Run the named jobs in order and `save` each result, until this call has too little time for the next."""
+    deadline = monotonic() + _SECONDS_PER_CALL
     for name in names:
-        if (left := deadline - monotonic()) < jobs[name].seconds:
+        seconds_left = deadline - monotonic()
+        if seconds_left < jobs[name].min_seconds:
             return
         print(f"Running {name}.", file=sys.stderr, flush=True)
         try:
-            keep(name, jobs[name].run(left))
-        except TimeoutError:  # A job that a whole call cannot hold must not keep the later ones waiting for ever.
-            keep(name, {"problem": f"took more than {_SECONDS} s" if name == names[0] else _UNFINISHED})
+            save(name, jobs[name].run(seconds_left))
+        except TimeoutError:
+            # A job that a whole call cannot hold must not keep the later ones waiting for ever.
+            had_whole_call = name == names[0]
+            problem = f"took more than {_SECONDS_PER_CALL} s" if had_whole_call else _UNFINISHED
+            save(name, {"problem": problem})
         except UserError as error:
-            keep(name, {"problem": str(error)})
+            save(name, {"problem": str(error)})
 
 
-def table(names: list[str], results: dict[str, Any]) -> str:
-    """In Markdown."""
-    rows = [("job", "result", "target on an H100"), ("---",) * 3]
+def format_table(names: list[str], results: dict[str, Any]) -> str:
+    """Return the hardware and a Markdown table, with a row for each job and for each script run that went wrong."""
+    machine = ", ".join(f"{key}: {value}" for key, value in results["hardware"].items())
+    lines = [machine, "", _format_row("job", "result", "target on an H100"), _format_row("---", "---", "---")]
     for name in names:
         result = results.get(name, {"problem": _UNFINISHED})
-        figures = ", ".join(form.format(result[key]) for key, form in _FIGURES.items() if key in result)
-        shown = f"FAILED: {result['problem']}" if "problem" in result else figures or "ok"
-        rows.append((name, "left" if is_left(result) else shown, _TARGETS.get(name, "")))
-        rows += [(f"{name}: {run}", x, "") for run, x in result.get("runs", {}).items() if x != "ok"]
-    lines = ["| " + " | ".join(" ".join(cell.replace("|", "/").split()) for cell in row) + " |" for row in rows]
-    return "\n".join([", ".join(f"{key}: {value}" for key, value in results["hardware"].items()), "", *lines])
+        lines.append(_format_row(name, _format_result(result), _TARGETS.get(name, "")))
+        for run, outcome in result.get("runs", {}).items():
+            if outcome != "ok":
+                lines.append(_format_row(f"{name}: {run}", outcome, ""))
+    return "\n".join(lines)
+
+
+def _format_result(result: Result) -> str:
+    if is_left(result):
+        return "left"
+    if "problem" in result:
+        return f"FAILED: {result['problem']}"
+    figures = [form.format(result[key]) for key, form in _FIGURE_FORMATS.items() if key in result]
+    return ", ".join(figures) or "ok"
+
+
+def _format_row(*cells: str) -> str:
+    # A bar or a line break in an error message would break the table.
+    one_line_cells = [" ".join(cell.replace("|", "/").split()) for cell in cells]
+    return f"| {' | '.join(one_line_cells)} |"
 
 
 def main(check: Check) -> None:
+    """Run the jobs that fit into one call, and print the results of all calls so far."""
     if torch.cuda.is_available() == check.rehearse:
         raise UserError("--rehearse is for a machine without a GPU, and is the only way to run there.")
-    jobs, file = list_jobs(check), check.json or cache_folder() / "gpu_check" / "results.json"
-    if unknown := set(check.only) - set(jobs):
+    jobs = list_jobs(check)
+    unknown = set(check.only) - set(jobs)
+    if unknown:
         raise UserError(f"--only names {', '.join(unknown)}. The jobs are: {', '.join(jobs)}.")
-    results, wanted = kept_results(file, check.data), [name for name in jobs if name in (check.only or jobs)]
+    wanted = [name for name in jobs if not check.only or name in check.only]
+    file = check.json or cache_folder() / "gpu_check" / "results.json"
+    results = read_results(file, check.data)
     file.parent.mkdir(parents=True, exist_ok=True)
 
-    def keep(name: str, result: Result) -> None:
+    def save(name: str, result: Result) -> None:
         results[name] = result
         write_atomically(file, json.dumps(results, indent=2).encode())
 
-    def left_and_failed() -> tuple[list[str], list[str]]:
-        left = [name for name in wanted if is_left(results.get(name))]
-        return left, [name for name in wanted if name not in left and "problem" in results[name]]
-
-    left, failed = left_and_failed()
+    left, failed = left_and_failed(wanted, results)
     for name in check.only:
         results.pop(name, None)
-    work(jobs, wanted if check.only else left + failed, keep)
-    left, failed = left_and_failed()
-    print(f"{table(list(jobs), results)}\n\nThe results are kept in {file}.")
+    run_jobs(jobs, wanted if check.only else left + failed, save)
+
+    left, failed = left_and_failed(wanted, results)
+    print(f"{format_table(list(jobs), results)}\n\nThe results are kept in {file}.")
     if left:
         print(f"{len(left)} jobs are left. Run {'it without --only' if check.only else 'the same command again'}.")
     if failed:

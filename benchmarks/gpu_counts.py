@@ -40,22 +40,33 @@ _COMMANDS = {
 }
 _MODES = {"eager": [], "compiled": ["--compile", "default"], "graphs": ["--compile", "reduce-overhead"]}
 _PRETRAINING = ("clove", "barlow_twins", "vicreg", "dinov2", "distill")
-_USUAL = tuple(f"{method}:{mode}" for method in _PRETRAINING for mode in ("eager", "compiled"))
+_DEFAULT_ROWS = (
+    *(f"{method}:{mode}" for method in _PRETRAINING for mode in ("eager", "compiled")),
+    "pgt:eager",
+    "pgt:graphs",
+    "tit:graphs",
+    "tca:compiled",
+)
+_LISTED_PHOTOS = 2240
 _HEADER = "| bf16, with the views | launches | in CUDA graphs | syncs | recompiles | TFLOP | library GB | other GB "
 _HEADER += "| peak GiB | modelled ms |"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Counting:
+    """The flags of this command."""
+
     data: Path | None = None
     """A folder of photos, repeated as often as needed. Unset: made JPEGs."""
     json: Path | None = None
     """Write all counts to this file, those of each kernel too."""
-    rows: tuple[str, ...] = (*_USUAL, "pgt:eager", "pgt:graphs", "tit:graphs", "tca:compiled")
+    rows: tuple[str, ...] = _DEFAULT_ROWS
     """Each is METHOD:MODE, where the mode is eager, compiled or graphs."""
 
     def __post_init__(self) -> None:
-        if unknown := set(self.rows) - {f"{method}:{mode}" for method in _COMMANDS for mode in _MODES}:
+        known = {f"{method}:{mode}" for method in _COMMANDS for mode in _MODES}
+        unknown = set(self.rows) - known
+        if unknown:
             raise UserError(
                 f"--rows names {', '.join(unknown)}. The methods are {', '.join(_COMMANDS)}, "
                 f"and the modes {', '.join(_MODES)}."
@@ -63,6 +74,7 @@ class Counting:
 
 
 def count(row: str, scratch: Path) -> dict[str, Any]:
+    """Run the script of a METHOD:MODE row on the stub GPU, and return the stub's counts."""
     method, mode = row.split(":")
     script, *flags = _COMMANDS[method].split()
     flags += ["--eval-samples", "8", "--num-workers", "0", "--output-dir", tempfile.mkdtemp(dir=scratch)]
@@ -73,24 +85,45 @@ def count(row: str, scratch: Path) -> dict[str, Any]:
     return json.loads((scratch / "counts.json").read_text())
 
 
-def table_row(name: str, found: dict[str, Any]) -> str:
-    ms = found["modelled_ms"]
+def table_row(name: str, counts: dict[str, Any]) -> str:
+    """Return the counts as a Markdown row under `_HEADER`."""
     # Only the reserved memory covers what CUDA graphs hold.
-    memory = f"{found['reserved_gib']:.1f} reserved" if found["graph_replays"] else f"{found['peak_gib']:.1f}"
-    return (
-        f"| {name} | {found['launches']:,} | {found['launches_in_graphs']:,} | {sum(found['syncs'].values())} "
-        f"| {sum(found['recompiles_by_step'])} | {found['tflop']:.2f} | {found['library_gb']:.0f} "
-        f"| {found['other_gb']:.0f} | {memory} | {ms['step']:.0f}{', host-bound' * (ms['step'] == ms['host'])} |"
-    )
+    memory = f"{counts['reserved_gib']:.1f} reserved" if counts["graph_replays"] else f"{counts['peak_gib']:.1f}"
+    modelled_ms = counts["modelled_ms"]
+    step_time = f"{modelled_ms['step']:.0f}"
+    if modelled_ms["step"] == modelled_ms["host"]:
+        step_time += ", host-bound"
+    cells = [
+        name,
+        f"{counts['launches']:,}",
+        f"{counts['launches_in_graphs']:,}",
+        str(sum(counts["syncs"].values())),
+        str(sum(counts["recompiles_by_step"])),
+        f"{counts['tflop']:.2f}",
+        f"{counts['library_gb']:.0f}",
+        f"{counts['other_gb']:.0f}",
+        memory,
+        step_time,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def write_inputs(data: Path | None, scratch: Path) -> None:
+    """Write the list of photos, the video features and the pairs that `_COMMANDS` read."""
+    photos = islice(cycle(photo_files(data, scratch)), _LISTED_PHOTOS)
+    (scratch / "photos.txt").write_text("\n".join(photos))
+    made_features.files_and_config({"stored_videos": 256, "frame_width": 1024, "batch_size": 128}, 8, scratch)
 
 
 def main(counting: Counting) -> None:
+    """Count each row, and print it as soon as it is done."""
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        (scratch / "photos.txt").write_text("\n".join(islice(cycle(photo_files(counting.data, scratch)), 2240)))
-        made_features.files_and_config({"stored_videos": 256, "frame_width": 1024, "batch_size": 128}, 8, scratch)
-        print(f"{_HEADER}\n{'|---' * (_HEADER.count('|') - 1)}|")
+        write_inputs(counting.data, scratch)
+        columns = _HEADER.count("|") - 1
+        print(_HEADER)
+        print("|---" * columns + "|")
         for row in counting.rows:
             results[row] = count(row, scratch)
             print(table_row(row, results[row]), flush=True)

@@ -10,32 +10,36 @@ from sklearn.datasets import load_sample_images
 
 from ssl_models.data.sources.folders import image_rows, walk
 
+_HEIGHT = 375
+_WIDTH = 500
+
 
 def write_photos(folder: Path, count: int = 32) -> Path:
+    """Write `count` JPEGs into the new `folder`, and return it."""
     folder.mkdir()
-    photos, random = load_sample_images().images, np.random.default_rng(0)
+    photos = load_sample_images().images
+    random = np.random.default_rng(0)
     for number in range(count):
         photo = photos[number % len(photos)]
-        top, left = (random.integers(side - kept) for side, kept in zip(photo.shape, (375, 500), strict=False))
-        Image.fromarray(photo[top : top + 375, left : left + 500]).save(
-            folder / f"{number}.jpg", quality=94, subsampling=0
-        )
+        top = random.integers(photo.shape[0] - _HEIGHT)
+        left = random.integers(photo.shape[1] - _WIDTH)
+        crop = Image.fromarray(photo[top : top + _HEIGHT, left : left + _WIDTH])
+        crop.save(folder / f"{number}.jpg", quality=94, subsampling=0)
     return folder
 
 
 def photo_files(data: Path | None, scratch: Path) -> list[str]:
-    """The images in the folder `data`, or else made ones."""
+    """Return the paths of the images in the folder `data`, or else of ones made in `scratch`."""
     folder = Path(data or write_photos(scratch / "photos")).absolute()
     paths = sorted(walk(folder))
     return [str(folder / paths[row]) for row in image_rows(paths, folder)]
 
 
 def write_bands(files: Sequence[str], bands: int, folder: Path) -> list[str]:
-    """The photos as uncompressed 16-bit TIFFs of that many bands, and 256x256 pixels."""
+    """Write the photos as uncompressed 16-bit TIFFs of 256x256 pixels and `bands` bands, and return the paths."""
     folder.mkdir()
     for number, file in enumerate(files):
-        pixels = np.asarray(Image.open(file).convert("RGB").resize((256, 256)))[..., np.arange(bands) % 3]
-        tifffile.imwrite(
-            folder / f"{number}.tif", pixels * np.uint16(16), photometric="minisblack", planarconfig="contig"
-        )
+        rgb = np.asarray(Image.open(file).convert("RGB").resize((256, 256)))
+        pixels = rgb[..., np.arange(bands) % 3] * np.uint16(16)
+        tifffile.imwrite(folder / f"{number}.tif", pixels, photometric="minisblack", planarconfig="contig")
     return [str(file) for file in sorted(folder.iterdir())]

@@ -12,38 +12,49 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
-class _Done(BaseException):
-    pass
+class _StopTraining(BaseException):
+    """Ends the timed loop. It is no `Exception`, so that the loop's own handlers let it through."""
 
 
 def time_steps(train: Callable[[], None], warmup_steps: int, steps: int, seconds: float) -> dict[str, float]:
     """Call `train`, and interrupt it once `steps` steps, or those that take `seconds`, have followed the warm-up."""
     began = perf_counter()
-    moments: list[float] = []
+    step_ends: list[float] = []
 
     def note_step(*_: Any) -> None:
-        is_late = len(moments) >= warmup_steps and perf_counter() - moments[warmup_steps - 1] > seconds
-        is_last = is_late or len(moments) + 1 == warmup_steps + steps
-        if torch.cuda.is_available() and (is_last or len(moments) + 1 in (1, warmup_steps)):
+        step = len(step_ends) + 1
+        is_late = step > warmup_steps and perf_counter() - step_ends[warmup_steps - 1] > seconds
+        is_last = is_late or step == warmup_steps + steps
+        # Only the steps whose times are used wait for the GPU, so the others overlap as in a real run.
+        if torch.cuda.is_available() and (is_last or step in (1, warmup_steps)):
             torch.cuda.synchronize()
-            if len(moments) + 1 == warmup_steps:
+            if step == warmup_steps:
                 torch.cuda.reset_peak_memory_stats()  # cuDNN's search tries workspaces that training never uses.
-        moments.append(perf_counter())
+        step_ends.append(perf_counter())
         if is_last:
-            raise _Done
+            raise _StopTraining
 
-    with register_optimizer_step_post_hook(note_step), suppress(_Done):
+    with register_optimizer_step_post_hook(note_step), suppress(_StopTraining):
         train()
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    timed_seconds = step_ends[-1] - step_ends[warmup_steps - 1]
+    timed_steps = len(step_ends) - warmup_steps
     return {
-        "ms_per_step": 1000 * (moments[-1] - moments[warmup_steps - 1]) / (len(moments) - warmup_steps),
-        "seconds_to_first_step": moments[0] - began,
-        "peak_memory_gib": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident) / 2**30,
+        "ms_per_step": 1000 * timed_seconds / timed_steps,
+        "seconds_to_first_step": step_ends[0] - began,
+        "peak_memory_gib": _peak_memory_bytes() / 2**30,
     }
 
 
+def _peak_memory_bytes() -> int:
+    """Return the peak of the GPU's allocated memory, or without a GPU that of this process's resident memory."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
+
+
 def worker_cpu_seconds(batches: Iterator[Any], count: int) -> float:
-    """User and system time that a loader's one worker spends on `count` batches, once it has warmed up.
+    """Return the user and system time that a loader's one worker spends on `count` batches, once it has warmed up.
 
     The loop takes batches as fast as they come, so the worker is equally far ahead at both readings.
     """

@@ -11,8 +11,11 @@ from ssl_models.core.settings.training import TrainingConfig
 
 
 class Files(Dataset[Any]):
+    """Image files, each decoded by Pillow and then transformed."""
+
     def __init__(self, files: Sequence[str], transform: Callable[[Image.Image], Any]) -> None:
-        self.files, self.transform = files, transform
+        self.files = files
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self.files)
@@ -22,14 +25,19 @@ class Files(Dataset[Any]):
 
 
 def load(files: Dataset[Any], config: TrainingConfig) -> Iterator[Any]:
-    workers, pinned = config.data.num_workers or 0, torch.cuda.is_available()
+    """Return one epoch of shuffled batches, with the batch size and workers of `config`."""
+    workers = config.data.num_workers or 0
+    pinned = torch.cuda.is_available()
     return iter(DataLoader(files, config.run.batch_size, shuffle=True, num_workers=workers, pin_memory=pinned))
 
 
 def pick_device() -> torch.device:
+    """Return the GPU if there is one, and let cuDNN search for its fastest kernels."""
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.float16 if precision == "fp16" else torch.bfloat16, precision != "no")
+    """Return the context for a precision of "no", "bf16" or "fp16"."""
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision != "no")

@@ -58,7 +58,10 @@ CHAINS: tuple[dict[str, str], ...] = (
 
 
 def run_within(command: Sequence[str], folder: Path, limit: float) -> str | None:
-    """None if the command succeeds. Otherwise it shows the output, and returns its line that tells most."""
+    """Run `command` in `folder`, and return None if it succeeds.
+
+    Otherwise show its output, and return the line that tells most. Raise `TimeoutError` after `limit` seconds.
+    """
     with subprocess.Popen(
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", start_new_session=True
     ) as process:
@@ -74,12 +77,19 @@ def run_within(command: Sequence[str], folder: Path, limit: float) -> str | None
     if process.returncode == 0 or ran_to_its_end:
         return None
     print(output, file=sys.stderr, flush=True)
+    return _most_telling_line(output, process.returncode)
+
+
+def _most_telling_line(output: str, status: int) -> str:
     # The first error is the script's own. The launcher then adds its traceback.
-    errors = re.findall(r"^(?:[\w.]*Error): .*", output, re.MULTILINE)[:1]
-    return (errors or output.splitlines() or [f"status {process.returncode}"])[-1]
+    first_error = re.search(r"^(?:[\w.]*Error): .*", output, re.MULTILINE)
+    if first_error:
+        return first_error[0]
+    return output.splitlines()[-1] if output else f"status {status}"
 
 
 def write_inputs(folder: Path) -> None:
+    """Write the photos, checkpoint, videos and pairs that the commands of `CHAINS` read."""
     photos = sorted(write_photos(folder / "photos", 4).iterdir())
     torch.save(resnet18().state_dict(), folder / "resnet18.pth")
     (folder / "pairs.csv").write_text("video,group\n0.mp4,a\n1.mp4,a\n2.mp4,b\n3.mp4,b\n")
@@ -87,21 +97,22 @@ def write_inputs(folder: Path) -> None:
         from made_clips import write_clip
 
         for number, photo in enumerate(photos):
-            write_clip(folder / "videos" / f"{number}.mp4", [Image.open(photo).rotate(x) for x in range(4)])
+            frames = [Image.open(photo).rotate(degrees) for degrees in range(4)]
+            write_clip(folder / "videos" / f"{number}.mp4", frames)
 
 
 def run_scripts(folder: Path, limit: float, chains: Sequence[dict[str, str]] = CHAINS) -> dict[str, str]:
-    """Each run's outcome, "ok" or what went wrong, which it also prints at once."""
-    deadline, outcomes = monotonic() + limit, {name: "" for chain in chains for name in chain}
+    """Run the chains side by side. Print each run's outcome at once, "ok" or what went wrong, and return them all."""
+    deadline = monotonic() + limit
+    outcomes = {name: "" for chain in chains for name in chain}
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "--module"]
     write_inputs(folder)
 
     def run_chain(chain: dict[str, str]) -> None:
         for name, command in chain.items():
+            script_and_flags = f"ssl_models.scripts.{command}".split()
             try:
-                problem = run_within(
-                    [*launcher, *f"ssl_models.scripts.{command}".split()], folder, deadline - monotonic()
-                )
+                problem = run_within([*launcher, *script_and_flags], folder, deadline - monotonic())
             except TimeoutError:
                 problem = "unfinished"
             outcomes[name] = problem or "ok"

@@ -35,10 +35,17 @@ _ONLY_FOR = {
     "teacher": ("distill",),
     "made_bands": ("clove", "barlow_twins", "dinov2"),
 }
+"""The flags that only some methods take, and those methods."""
+_FLAGS_OF_THE_COMPARISON = ("method", "json", "rounds", "minutes")
+
+Round = dict[str, dict[str, float]]
+"""Each side's figures from one turn."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """The flags of this command."""
+
     method: MethodName | None = None
     """Unset: every method."""
     data: Path | None = None
@@ -95,59 +102,85 @@ class Benchmark:
             raise UserError("Barlow Twins and DINOv2 are compared with lightly. Install it: pip install lightly")
 
     def settings(self, method: str) -> dict[str, Any]:
-        given = {name: x for name, x in asdict(self).items() if name not in ("method", "json", "rounds", "minutes")}
-        return choose_settings(
-            method, {name: x for name, x in given.items() if x is not None and method in _ONLY_FOR.get(name, [method])}
-        )
+        """Return the settings with which `method` is timed: the flags that apply to it, over its defaults."""
+        given = {}
+        for name, value in asdict(self).items():
+            applies = name not in _ONLY_FOR or method in _ONLY_FOR[name]
+            if applies and value is not None and name not in _FLAGS_OF_THE_COMPARISON:
+                given[name] = value
+        return choose_settings(method, given)
 
 
 def worker_times(sides: list[str], settings: dict[str, Any]) -> dict[str, float]:
+    """Return the CPU milliseconds that each side's loader spends on an image, or nothing if that is not measured."""
     sizes = METHODS[settings["method"]].loader_settings
     if sizes is None or not settings["loader_images"]:
         return {}
     steps = math.ceil(settings["loader_images"] / sizes["batch_size"])
+    images = steps * sizes["batch_size"]
     loading = {**settings, **sizes, "num_workers": 1, "warmup_steps": 2, "steps": steps}
-    return {side: 1000 * apart(partial(load, side), loading) / (steps * sizes["batch_size"]) for side in sides}
+    return {side: 1000 * apart(partial(load, side), loading) / images for side in sides}
 
 
-def compare(settings: dict[str, Any], most_rounds: int, minutes: float) -> dict[str, Any]:
-    rivals = () if settings.get("made_bands") else METHODS[settings["method"]].rivals
-    deadline, sides = monotonic() + 60 * minutes, ["ours", *rivals]
-    workers, rounds = worker_times(sides, settings), list[dict[str, dict[str, float]]]()
-    for seed in range(most_rounds):
-        began, order = monotonic(), sides[::-1] if seed % 2 else sides
+def run_rounds(sides: list[str], settings: dict[str, Any], max_rounds: int, deadline: float) -> list[Round]:
+    """Time every side once in each round, and begin no further round that would end after `deadline`."""
+    rounds: list[Round] = []
+    for seed in range(max_rounds):
+        began = monotonic()
+        # The order alternates, so that a machine which speeds up or slows down favours no side.
+        order = sides[::-1] if seed % 2 else sides
         rounds.append({side: apart(partial(train, side), {**settings, "seed": seed}) for side in order})
-        compiling = rounds[0]["ours"]["seconds_to_first_step"] / 2 if settings["compile"] and not seed else 0
-        if 2 * monotonic() - began - compiling > deadline:
+        next_round_seconds = monotonic() - began
+        if settings["compile"] and seed == 0:
+            # Later rounds find the compiled code in the cache.
+            next_round_seconds -= rounds[0]["ours"]["seconds_to_first_step"] / 2
+        if monotonic() + next_round_seconds > deadline:
             break
-    return {
-        **{name: {x: median(turns[x][name] for turns in rounds) for x in sides} for name in rounds[0]["ours"]},
-        "ratios": {x: [turns[x]["ms_per_step"] / turns["ours"]["ms_per_step"] for turns in rounds] for x in sides[1:]},
-        "worker_cpu_ms_per_image": workers,
-        "settings": settings,
-    }
+    return rounds
+
+
+def compare(settings: dict[str, Any], max_rounds: int, minutes: float) -> dict[str, Any]:
+    """Return one method's result: each side's medians, and each rival's step time over ours in every round."""
+    rivals = () if settings.get("made_bands") else METHODS[settings["method"]].rivals
+    sides = ["ours", *rivals]
+    deadline = monotonic() + 60 * minutes
+    worker_ms = worker_times(sides, settings)
+    rounds = run_rounds(sides, settings, max_rounds, deadline)
+
+    medians = {}
+    for figure in rounds[0]["ours"]:
+        medians[figure] = {side: median(turns[side][figure] for turns in rounds) for side in sides}
+    ratios = {}
+    for rival in rivals:
+        ratios[rival] = [turns[rival]["ms_per_step"] / turns["ours"]["ms_per_step"] for turns in rounds]
+    return {**medians, "ratios": ratios, "worker_cpu_ms_per_image": worker_ms, "settings": settings}
 
 
 def show(name: str, result: dict[str, Any]) -> None:
+    """Print a result of `compare` as a table with a line for each side."""
     print(f"\n{name:<14}samples/s    ms a step  peak GiB  worker ms  ours is faster by")
     for side, rate in result["samples_per_second"].items():
-        ratios, worker = result["ratios"].get(side), result["worker_cpu_ms_per_image"].get(side)
-        print(
-            f"  {side:<10}{rate:11,.2f}{result['ms_per_step'][side]:13,.0f}{result['peak_memory_gib'][side]:10.1f}"
-            + (" " * 11 if worker is None else f"{worker:11.1f}")
-            + (f"  {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}, n={len(ratios)})" if ratios else ""),
-            flush=True,
-        )
+        line = f"  {side:<10}{rate:11,.2f}{result['ms_per_step'][side]:13,.0f}{result['peak_memory_gib'][side]:10.1f}"
+        worker_ms = result["worker_cpu_ms_per_image"].get(side)
+        line += " " * 11 if worker_ms is None else f"{worker_ms:11.1f}"
+        ratios = result["ratios"].get(side)
+        if ratios:
+            line += f"  {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}, n={len(ratios)})"
+        print(line, flush=True)
 
 
 def main(benchmark: Benchmark) -> None:
-    found, results = hardware(), {}
-    print(", ".join(f"{name}: {value}" for name, value in found.items()))
-    for name in [benchmark.method] if benchmark.method else METHODS:
+    """Compare the sides of each method, and print and store its result as soon as it is done."""
+    machine = hardware()
+    print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+    results = {}
+    methods = [benchmark.method] if benchmark.method else METHODS
+    for name in methods:
         results[name] = compare(benchmark.settings(name), benchmark.rounds, benchmark.minutes)
         show(name, results[name])
         if benchmark.json is not None:
-            document = {**(results[name] if benchmark.method else results), "hardware": found}
+            figures = results[name] if benchmark.method else results
+            document = {**figures, "hardware": machine}
             write_atomically(benchmark.json, json.dumps(document, indent=2, default=str).encode())
 
 

@@ -35,10 +35,13 @@ COLUMNS = {
     "depth_RMSE": ("depth RMSE ↓", 3),
     "normals_mErr": ("normals, degrees ↓", 1),
 }
+"""Each score's title and decimal places."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Story:
+    """The flags of this command."""
+
     images: Path
     """Small labelled images with a train and a test split. Only the scores see the labels."""
     rooms: Path
@@ -61,27 +64,32 @@ class Story:
 
 
 def run(folder: Path, result: str, script: str, flags: str) -> None:
-    """In `folder`, unless the `result` is there."""
+    """Run a script on one core in `folder`, unless its `result` is already there."""
     if (folder / result).exists():
         return
     command = [sys.executable, "-m", f"ssl_models.scripts.{script}", *shlex.split(flags)]
     print(f"{folder.name}: {script} {flags}", file=sys.stderr, flush=True)
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     with (folder / "commands.log").open("a") as log:
-        if subprocess.call(command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=log, stderr=log):
+        status = subprocess.call(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        if status != 0:
             raise UserError(f"{script} failed; see {log.name}.")
 
 
-def tell(story: Story, start: str, seed: int) -> dict[str, float]:
-    (folder := story.output_dir / f"{start}-{seed}").mkdir(parents=True, exist_ok=True)
-    images, rooms = (f"--seed {seed} --data {shlex.quote(str(x.absolute()))}" for x in (story.images, story.rooms))
+def run_stages(story: Story, start: str, seed: int) -> dict[str, float]:
+    """Take one of the starts in `TITLES` through every stage, and return its scores."""
+    folder = story.output_dir / f"{start}-{seed}"
+    folder.mkdir(parents=True, exist_ok=True)
+    images = f"--seed {seed} --data {shlex.quote(str(story.images.absolute()))}"
+    rooms = f"--seed {seed} --data {shlex.quote(str(story.rooms.absolute()))}"
     if start.startswith("random_"):
-        weights, sizes = (
-            f"--backbone resnet10_narrow --output-stride {start.removeprefix('random_')}",
-            "--image-size 32",
-        )
+        weights = f"--backbone resnet10_narrow --output-stride {start.removeprefix('random_')}"
+        sizes = "--image-size 32"
     else:
-        weights, sizes = "--weights pretrained", ""
-        flags = f"--config cifar10_cpu --epochs {getattr(story, f'{start}_epochs')} --knn-bank-size 2000"
+        weights = "--weights pretrained"
+        sizes = ""
+        epochs = story.clove_epochs if start == "clove" else story.barlow_twins_epochs
+        flags = f"--config cifar10_cpu --epochs {epochs} --knn-bank-size 2000"
         run(folder, "pretrained/summary.json", f"pretrain_{start}", f"{flags} {images} --output-dir pretrained")
     for protocol in ("knn", "quick_probe"):
         flags = f"{weights} {sizes} {images} --protocol {protocol} --json {protocol}.json"
@@ -89,20 +97,23 @@ def tell(story: Story, start: str, seed: int) -> dict[str, float]:
     flags = f"--config rooms_cpu_multi_decoder --no-pretrained --epochs {story.dense_epochs}"
     run(folder, "dense/summary.json", "train_multitask", f"{flags} {weights} {rooms} --output-dir dense")
     run(folder, "exported", "export_weights", "--weights dense --format timm --output-dir exported")
-    knn, probe, dense = (
-        json.loads((folder / name).read_bytes()) for name in ("knn.json", "quick_probe.json", "dense/summary.json")
-    )
+    knn = json.loads((folder / "knn.json").read_bytes())
+    probe = json.loads((folder / "quick_probe.json").read_bytes())
+    dense = json.loads((folder / "dense/summary.json").read_bytes())
     return knn | probe | dense["scores"]["last"]
 
 
 def main(story: Story) -> None:
+    """Run every start with every seed, and print each score's mean and range over the seeds."""
+    seeds = range(story.seeds)
     with ThreadPoolExecutor(story.jobs) as pool:
-        told = {(x, seed): pool.submit(tell, story, x, seed) for seed in range(story.seeds) for x in TITLES}
-    print(f"| start | {' | '.join(title for title, _ in COLUMNS.values())} |\n{'|---' * (len(COLUMNS) + 1)}|")
+        scores = {(start, seed): pool.submit(run_stages, story, start, seed) for seed in seeds for start in TITLES}
+    print(f"| start | {' | '.join(title for title, _ in COLUMNS.values())} |")
+    print("|---" * (len(COLUMNS) + 1) + "|")
     for start, title in TITLES.items():
         cells = []
         for name, (_, digits) in COLUMNS.items():
-            values = [told[start, seed].result()[name] for seed in range(story.seeds)]
+            values = [scores[start, seed].result()[name] for seed in seeds]
             cells.append(f"{mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})")
         print(f"| {title} | {' | '.join(cells)} |")
 

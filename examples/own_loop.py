@@ -17,21 +17,30 @@ SIZE = 64
 
 
 def main(folder: Path, epochs: int) -> None:
+    """Train a ResNet-18 on the images under `folder`, and print each epoch's mean loss."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     files = [file for file in sorted(folder.rglob("*")) if file.suffix.lower() in (".jpg", ".jpeg", ".png")]
     if len(files) < 2:
         sys.exit(f"{folder} holds {len(files)} JPEG or PNG file(s). Name a folder with at least two.")
+
+    # The loader only decodes and packs the images. Their two random views are made on the device.
+    batch_size = min(32, len(files))
     pack = partial(ssl_models.pack_images, side=2 * SIZE)
-    loader = DataLoader(files, min(32, len(files)), shuffle=True, drop_last=True, collate_fn=pack)  # type: ignore[arg-type,var-annotated]
+    loader = DataLoader(files, batch_size, shuffle=True, drop_last=True, collate_fn=pack)  # type: ignore[arg-type,var-annotated]
     view = ssl_models.ViewSpec(size=SIZE, area=(0.3, 1.0))
     views = ssl_models.RandomViews([[view, view]], ssl_models.Preprocessing(image_size=SIZE)).to(device)
 
     backbone = timm.create_model("resnet18", num_classes=0)
     config = ssl_models.BarlowTwinsModelConfig(projector_widths=(512, 512))
     model = ssl_models.BarlowTwins(backbone, backbone.num_features, config).to(device)
-    weights = {"params": [x for x in model.parameters() if x.ndim > 1]}
-    biases = {"params": [x for x in model.parameters() if x.ndim <= 1], "trust": None, "lr": 0.001}
+    # Biases and normalisation layers take plain momentum steps, without LARS's trust ratio.
+    weights = {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1]}
+    biases = {
+        "params": [parameter for parameter in model.parameters() if parameter.ndim <= 1],
+        "trust": None,
+        "lr": 0.001,
+    }
     optimizer = ssl_models.Lars([weights, biases], lr=2.0)
 
     for epoch in range(epochs):
@@ -47,4 +56,5 @@ def main(folder: Path, epochs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 10)
+    epochs = int(sys.argv[2]) if len(sys.argv) > 2 else 10
+    main(Path(sys.argv[1]), epochs)
