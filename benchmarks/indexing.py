@@ -18,10 +18,15 @@ from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.loading.training_data import open_and_divide, training_data
 
-FILES, PATHS = 100_000, 1_000_000
+FILES = 100_000
+PATHS = 1_000_000
+_BATCHES = 4000
+_READINGS = {40: "after_1_percent", 3960: "after_99_percent"}
+"""The batches at which the workers' memory is read."""
 
 
 def time_opening(location: Path) -> tuple[Images, dict[str, float]]:
+    """Return the training images at `location`, and the seconds taken to index and to fingerprint them."""
     began = perf_counter()
     config = PretrainingDataConfig(data=str(location))
     data = training_data(open_and_divide(config, MonitorConfig()), config, value_map=None)
@@ -31,30 +36,34 @@ def time_opening(location: Path) -> tuple[Images, dict[str, float]]:
 
 
 def private_megabytes(images: Images) -> dict[str, float]:
-    """The largest of two workers, near the start and the end of one epoch in shuffled order."""
-    parts = np.array_split(np.random.default_rng(0).permutation(len(images)), 4000)
-    reader, found = BatchReader(images, None, 8, replace=True), {}
+    """Return the larger private memory of two workers, near the start and the end of one shuffled epoch."""
+    parts = np.array_split(np.random.default_rng(0).permutation(len(images)), _BATCHES)
+    megabytes = {}
+    reader = BatchReader(images, None, 8, replace=True)
     for number, _ in enumerate(load_batches(reader, [(part, part) for part in parts], 2, torch.device("cpu"))):
-        if name := {40: "after_1_percent", 3960: "after_99_percent"}.get(number):
-            found[name] = max(worker.memory_full_info().uss for worker in psutil.Process().children()) / 1e6
-    return found
+        if number in _READINGS:
+            workers = psutil.Process().children()
+            megabytes[_READINGS[number]] = max(worker.memory_full_info().uss for worker in workers) / 1e6
+    return megabytes
 
 
 def main(scratch: Path) -> None:
+    """Time a folder, and a list and an index that repeat its files, and print the result as JSON."""
     names = [f"images/class_{index % 1000:04}/a_photograph_{index:08}.pgm" for index in range(FILES)]
     for number, name in enumerate(names):
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).write_bytes(b"P5 4 1 255 " + number.to_bytes(4))  # Of one size, and no two alike.
-    (scratch / "list.txt").write_text("\n".join(names * (PATHS // FILES)))
-    _, folder = time_opening(scratch / "images")
-    images, listed = time_opening(scratch / "list.txt")
-    rows = (f"{name},{name.split('/')[1]},,{number // 10}\n" for number, name in enumerate(names * (PATHS // FILES)))
+    paths = names * (PATHS // FILES)
+    (scratch / "list.txt").write_text("\n".join(paths))
+    _, folder_seconds = time_opening(scratch / "images")
+    images, list_seconds = time_opening(scratch / "list.txt")
+    rows = (f"{name},{name.split('/')[1]},,{number // 10}\n" for number, name in enumerate(paths))
     (scratch / "index.csv").write_text("path,label,split,group\n" + "".join(rows))
-    _, indexed = time_opening(scratch / "index.csv")
+    _, index_seconds = time_opening(scratch / "index.csv")
     result = {
-        "folder_of_100000": folder,
-        "list_of_1000000": listed,
-        "index_of_1000000": indexed,
+        "folder_of_100000": folder_seconds,
+        "list_of_1000000": list_seconds,
+        "index_of_1000000": index_seconds,
         "worker_private_mb": private_megabytes(images),
     }
     print(json.dumps(result, indent=2))

@@ -21,17 +21,19 @@ from ssl_models.training.command.running import run_command
 
 _RANDOM = np.random.default_rng(0)
 FORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "8_bits": lambda x: x,
-    "12_bits": lambda x: x * np.uint16(16),
-    "signed": lambda x: x * np.int16(4) - 900,
-    "floats_near_300": lambda x: x / np.float32(10) + 290,
-    "6_bands": lambda x: np.dstack([_RANDOM.integers(900, 1100, x.shape, np.uint16), x * np.uint16(12)]),
+    "8_bits": lambda rgb: rgb,
+    "12_bits": lambda rgb: rgb * np.uint16(16),
+    "signed": lambda rgb: rgb * np.int16(4) - 900,
+    "floats_near_300": lambda rgb: rgb / np.float32(10) + 290,
+    "6_bands": lambda rgb: np.dstack([_RANDOM.integers(900, 1100, rgb.shape, np.uint16), rgb * np.uint16(12)]),
 }
-"""The first three of the six bands are noise."""
+"""How each form is made from (H, W, 3) bytes. The first three of the six bands are noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """The flags of this command."""
+
     data: str
     eval_data: str
     output_dir: Path
@@ -42,7 +44,8 @@ class Benchmark:
     """The most of each split."""
 
 
-def main(benchmark: Benchmark) -> None:
+def write_forms(benchmark: Benchmark) -> None:
+    """Write each image as a TIFF in each form, into FORM/SPLIT/CLASS."""
     _, train, evaluation = open_train_and_evaluation(DataConfig(data=benchmark.data, eval_data=benchmark.eval_data))
     assert evaluation is not None  # --eval-data is required.
     for split, all_images in (("train", train), ("test", evaluation)):
@@ -50,12 +53,18 @@ def main(benchmark: Benchmark) -> None:
         for index, label in enumerate(images.labels):
             pixels = array_of(decode_as(images.read(index), None, 512)[0])
             for name, change in FORMS.items():
-                (folder := benchmark.output_dir / name / split / images.classes[label]).mkdir(
-                    parents=True, exist_ok=True
-                )
+                folder = benchmark.output_dir / name / split / images.classes[label]
+                folder.mkdir(parents=True, exist_ok=True)
                 kind = "minisblack" if name == "6_bands" else "rgb"
                 tifffile.imwrite(folder / f"{index}.tif", change(pixels), photometric=kind, planarconfig="contig")
-    for name, bands in [*((name, ()) for name in FORMS), ("6_bands", (1, 2, 3, 4, 5, 6))]:
+
+
+def main(benchmark: Benchmark) -> None:
+    """Print a row with the k-NN accuracy of each form as read by default, and one with all six bands named."""
+    write_forms(benchmark)
+    rows: list[tuple[str, tuple[int, ...]]] = [(name, ()) for name in FORMS]
+    rows.append(("6_bands", (1, 2, 3, 4, 5, 6)))
+    for name, bands in rows:
         scores = ssl_models.evaluate(
             benchmark.weights, benchmark.output_dir / name, image_size=benchmark.image_size, bands=bands
         )

@@ -34,14 +34,10 @@ def main(folder: Path, epochs: int) -> None:
     backbone = timm.create_model("resnet18", num_classes=0)
     config = ssl_models.BarlowTwinsModelConfig(projector_widths=(512, 512))
     model = ssl_models.BarlowTwins(backbone, backbone.num_features, config).to(device)
-    # Biases and normalisation layers take plain momentum steps, without LARS's trust ratio.
-    weights = {"params": [parameter for parameter in model.parameters() if parameter.ndim > 1]}
-    biases = {
-        "params": [parameter for parameter in model.parameters() if parameter.ndim <= 1],
-        "trust": None,
-        "lr": 0.001,
-    }
-    optimizer = ssl_models.Lars([weights, biases], lr=2.0)
+    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    biases = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    # Biases and normalisation layers take plain SGD steps, without LARS's trust ratio.
+    optimizer = ssl_models.Lars([{"params": weights}, {"params": biases, "trust": None, "lr": 0.001}], lr=2.0)
 
     for epoch in range(epochs):
         losses = []
