@@ -84,6 +84,10 @@ class Extractor:
         """Return whether `identity` stands for this extractor, as this release or an earlier one computes it."""
         if identity == self._identity_with(self.whitening):
             return True
+        # Reading a backbone of format 1 fills in a `crop`. Frames do not depend on it, and a new store has none.
+        without_crop = replace(self.description, preprocessing=replace(self.description.preprocessing, crop=None))
+        if identity == replace(self, description=without_crop)._identity_with(self.whitening):
+            return True
         return identity == earlier_identity(
             (tensor.numpy().tobytes() for tensor in self.features.backbone.state_dict().values()),
             self.description.backbone.to_json(),
