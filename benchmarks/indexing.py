@@ -16,7 +16,8 @@ from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataC
 from ssl_models.data.images import Images
 from ssl_models.data.loading.loader import load_batches
 from ssl_models.data.loading.readers import BatchReader
-from ssl_models.data.loading.training_data import open_and_divide, training_data
+from ssl_models.data.loading.training_data import training_data
+from ssl_models.data.splits.pretraining import open_and_divide
 
 FILES = 100_000
 PATHS = 1_000_000

@@ -14,9 +14,9 @@ import tifffile
 import ssl_models
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.data.loading.training_data import fixed_subset
 from ssl_models.data.pixels.levels import array_of, decode_as
 from ssl_models.data.sources.opening import open_train_and_evaluation
+from ssl_models.data.splits.subsets import fixed_subset
 from ssl_models.training.command.running import run_command
 
 _RANDOM = np.random.default_rng(0)

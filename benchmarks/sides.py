@@ -23,8 +23,9 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.fields import build
 from ssl_models.data.loading.sampler import StepSampler
-from ssl_models.data.loading.training_data import TrainingData, open_and_divide, training_data
+from ssl_models.data.loading.training_data import TrainingData, training_data
 from ssl_models.data.pixels.value_survey import fit_to_data
+from ssl_models.data.splits.pretraining import open_and_divide
 from ssl_models.methods.barlow_twins.config import BarlowTwinsConfig
 from ssl_models.methods.clove.config import CloveConfig
 from ssl_models.methods.dinov2.config import Dinov2Config

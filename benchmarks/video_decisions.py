@@ -23,7 +23,7 @@ from copy_measures import Box, localisation_ap, micro_ap, segment_scores
 from made_copies import EDITS, TURNED, copies_of, pan, read_clip, write_clip
 from PIL import ImageOps
 
-from ssl_models.core.console import with_progress
+from ssl_models.core.progress import with_progress
 from ssl_models.core.settings.command_line import parse_flags
 from ssl_models.evaluation.report import print_table
 from ssl_models.methods.tca.matching import open_encoder

@@ -25,6 +25,8 @@ Kind = Literal["images", "dense", "videos"]
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig:
+    """The settings of check_data.py."""
+
     data: str
     """Whatever a training script takes as --data, or videos."""
 

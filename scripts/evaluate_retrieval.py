@@ -18,6 +18,8 @@ from ssl_models.video.retrieval.config import Similarity
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalConfig:
+    """The settings of evaluate_retrieval.py."""
+
     data: str
     """A feature store, or an HDF5 file of the authors' program."""
 

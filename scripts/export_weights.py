@@ -24,6 +24,8 @@ _LARGEST_SIDE = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig:
+    """The settings of export_weights.py."""
+
     weights: str
     """A run's folder, its backbone/ or best/, a checkpoint's folder, a model.safetensors of these, or a Hub id."""
 

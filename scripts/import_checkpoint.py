@@ -24,6 +24,8 @@ log = logging.getLogger("ssl_models.import_checkpoint")
 
 @dataclass(frozen=True, kw_only=True)
 class ImportConfig:
+    """The settings of import_checkpoint.py."""
+
     file: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FILE")]
     """A checkpoint of CLoVE or DINOv2, of either Barlow Twins program, or of PGT, TIT or TCA; a bare ResNet; or
     VGGFace2's resnet50_ft_weight.pkl."""
@@ -52,20 +54,20 @@ def main(config: ImportConfig) -> None:
     pickled = read_pickled(file)
     kind, imported = recognise(pickled.tensors, readers(), file)
 
-    spec = imported.description.backbone
-    is_resnet = imported.description.kind == "backbone" and spec.image_size is None
+    spec = imported.metadata.backbone
+    is_resnet = imported.metadata.kind == "backbone" and spec.image_size is None
     if is_resnet:
         spec = at_trained_stride(imported, pickled.arguments, config.output_stride)
     else:
         refuse_unused(config, "output_stride", "a ResNet")
-    settings = {**imported.description.settings, "imported_from": file.name}
-    description = replace(imported.description, backbone=spec, settings=settings)
+    settings = {**imported.metadata.settings, "imported_from": file.name}
+    metadata = replace(imported.metadata, backbone=spec, settings=settings)
 
     with claim_folder(folder, "imported weights"):
-        export_run(folder, imported.model.state_dict(), description)
+        export_run(folder, imported.model.state_dict(), metadata)
     at_stride = f" at stride {spec.output_stride}" if spec.output_stride else ""
     log.info(f"{file} is {kind}, with {spec.name}{at_stride}.")
-    log.info(loading_instructions(folder, description))
+    log.info(loading_instructions(folder, metadata))
 
 
 if __name__ == "__main__" and is_main_process():

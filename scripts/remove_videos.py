@@ -19,6 +19,8 @@ from ssl_models.training.command.running import run_command
 
 @dataclass(frozen=True, kw_only=True)
 class RemovalConfig:
+    """The settings of remove_videos.py."""
+
     data: str
     """A feature store."""
 

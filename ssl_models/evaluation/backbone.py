@@ -44,7 +44,7 @@ class BackboneWithPreprocessing:
     """The length of the backbone's pooled features."""
     projector: nn.Module
     """The identity, unless the projector's features were asked for."""
-    description: ModelMetadata
+    metadata: ModelMetadata
     """The architecture and the preprocessing, as they are stored beside weights."""
     config: NetworkConfig
     """The settings that it was opened with, with the unset ones filled in."""
@@ -54,7 +54,7 @@ class BackboneWithPreprocessing:
     @property
     def preprocessing(self) -> Preprocessing:
         """How images are read, resized and normalised for the backbone."""
-        return self.description.preprocessing
+        return self.metadata.preprocessing
 
     def fitted_to(self, images: Images, pixels: PixelsConfig, has_begun: bool = False) -> "BackboneWithPreprocessing":
         """Return the backbone with the preprocessing that suits the `images` which a protocol learns from.
@@ -78,7 +78,7 @@ class BackboneWithPreprocessing:
     def digest(self, stored: str | None = None) -> str:
         """Return a digest of the weights and the preprocessing. `weights.files.digest` explains `stored`."""
         tensors = nn.Sequential(self.backbone, self.projector).state_dict()
-        return digest(tensors, self.description, stored)
+        return digest(tensors, self.metadata, stored)
 
     def summary(self) -> dict[str, Any]:
         """Return the settings that tell, in a report, which network was used."""
@@ -94,11 +94,11 @@ class BackboneWithPreprocessing:
         is_given = self.config.preprocessing is not None or bool(pixels.mean and pixels.std)
         if self.bare_weights is not None and not is_given:
             flags = "--preprocessing imagenet, or --mean and --std"
-            refuse_unknown_normalisation(self.bare_weights, self.description.backbone, flags)
+            refuse_unknown_normalisation(self.bare_weights, self.metadata.backbone, flags)
 
     def _with_preprocessing(self, preprocessing: Preprocessing) -> "BackboneWithPreprocessing":
         if preprocessing.channels == self.preprocessing.channels:
-            return replace(self, description=replace(self.description, preprocessing=preprocessing))
+            return replace(self, metadata=replace(self.metadata, preprocessing=preprocessing))
         # Another number of channels needs another first layer, so the backbone is built again.
         with quietly():
             return open_backbone_with_preprocessing(self.config, preprocessing)
@@ -130,7 +130,7 @@ def open_backbone_with_preprocessing(
         backbone=backbone,
         width=width,
         projector=_load_projector(weights, width) if config.features == "projector" else nn.Identity(),
-        description=ModelMetadata(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
+        metadata=ModelMetadata(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
         config=replace(config, image_size=preprocessing.image_size, crop=preprocessing.crop),
         bare_weights=replace(weights, tensors={}) if weights and weights.preprocessing is None else None,
     )

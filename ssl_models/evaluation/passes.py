@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import gather_rows, process_count, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ValueMap
+from ssl_models.core.progress import with_progress
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch

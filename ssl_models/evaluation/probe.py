@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 
 _BATCH_SIZE = 1024
 _WHITENED_AT_ONCE = 8 * _BATCH_SIZE

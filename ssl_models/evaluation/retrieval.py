@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 from ssl_models.evaluation.report import percent
 
 Metric = Literal["cosine", "euclidean"]

@@ -14,8 +14,8 @@ from ssl_models.backbones.adapters import adapt
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
-from ssl_models.data.loading.training_data import fixed_subset, knn_bank
-from ssl_models.data.splits.identities import has_company, sample_identities
+from ssl_models.data.splits.identities import has_partner, sample_identities
+from ssl_models.data.splits.subsets import fixed_subset, knn_bank
 from ssl_models.data.views.centre_view import CentreView
 from ssl_models.data.views.random_views import RandomViews
 from ssl_models.evaluation.knn import knn_predict
@@ -153,7 +153,7 @@ class FeatureMonitor(Monitor):
         if self._matches_identities:
             labels = torch.from_numpy(self._images.labels)[indices]
             predicted = knn_predict(pooled, pooled, labels, k=1, self_indices=torch.arange(len(labels)))
-            hits = (predicted == labels)[has_company(labels.numpy())]
+            hits = (predicted == labels)[has_partner(labels.numpy())]
             return self.percent_score("identity_top1", indices, hits)
         if self._bank is not None:
             bank_indices, bank_features = self._passes.collect(self._bank, self._pooled_features)

@@ -14,9 +14,10 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing, PreprocessingName, ValueMap
 from ssl_models.core.settings.fields import filled, flag, flatten
 from ssl_models.core.settings.pretraining import PretrainingConfig, ViewChangesConfig
-from ssl_models.data.loading.training_data import TrainingData, open_and_divide, training_data
+from ssl_models.data.loading.training_data import TrainingData, training_data
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.data.splits.identities import PairRule
+from ssl_models.data.splits.pretraining import open_and_divide
 from ssl_models.pretraining.adapting import freeze_as_asked, refuse_unasked_lars, with_defaults_for_trained_weights
 from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.weights import start

@@ -25,36 +25,36 @@ backbone = timm.create_model("local-dir:.", pretrained=True).eval()
 ```"""
 
 
-def backbone_card(description: ModelMetadata) -> str:
+def backbone_card(metadata: ModelMetadata) -> str:
     """Return the README.md of a backbone's folder."""
-    spec = description.backbone
+    spec = metadata.backbone
     use = (
         'From inside this folder, or with its Hub id in place of ".":\n\n'
-        f"```python\n{loading_snippet('.', description)}\n```\n\n"
+        f"```python\n{loading_snippet('.', metadata)}\n```\n\n"
         "`backbone.preprocess(image)` prepares a Pillow image or a file for it.\n"
     )
     if spec.is_users_own:
         use += f"\n`{spec.name}` is not part of timm, so first run the code that registers it there."
-        return model_card(description, "ssl_models", use)
+        return model_card(metadata, "ssl_models", use)
     if not spec.opens_in_timm:
         use += "\ntimm cannot express this form, so only `ssl_models.load` opens it."
-        return model_card(description, "ssl_models", use)
-    return model_card(description, "timm", use + _USE_IN_TIMM)
+        return model_card(metadata, "ssl_models", use)
+    return model_card(metadata, "timm", use + _USE_IN_TIMM)
 
 
-def model_card(description: ModelMetadata, library: str, use: str) -> str:
+def model_card(metadata: ModelMetadata, library: str, use: str) -> str:
     """Return a model card for weights that `library` loads. `use` is the Markdown that says how."""
-    trained_with = f", trained with {description.method}" if description.method else ""
-    after_steps = f", after {description.step:,} steps" if description.step else ""
-    citation = f" The method: {description.citation}." if description.citation else ""
-    stored = description.to_json()
+    trained_with = f", trained with {metadata.method}" if metadata.method else ""
+    after_steps = f", after {metadata.step:,} steps" if metadata.step else ""
+    citation = f" The method: {metadata.citation}." if metadata.citation else ""
+    stored = metadata.to_json()
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags: [ssl_models]\n---",
-        f"# {description.backbone.name}{trained_with}",
+        f"# {metadata.backbone.name}{trained_with}",
         f"A backbone without a classifier{after_steps}.{citation}",
         f"## Use\n\n{use}",
-        _preprocessing_section(description),
-        _scores_section(description),
+        _preprocessing_section(metadata),
+        _scores_section(metadata),
         _yaml_section("Derived from", {"origins": stored["origins"] or None}),
         _yaml_section("Data", stored["data"]),
         _yaml_section("Settings", stored["settings"]),
@@ -62,13 +62,13 @@ def model_card(description: ModelMetadata, library: str, use: str) -> str:
     return "\n\n".join(section for section in sections if section) + "\n"
 
 
-def loading_snippet(path: Path | str, description: ModelMetadata) -> str:
+def loading_snippet(path: Path | str, metadata: ModelMetadata) -> str:
     """Return Python code that loads the backbone at `path`, and runs it on a random image."""
-    size = description.preprocessing.image_size
+    size = metadata.preprocessing.image_size
     return (
         "import ssl_models, torch\n"
         f"backbone = ssl_models.load({str(path)!r})\n"
-        f"features = backbone(torch.randn(1, {description.backbone.channels}, {size}, {size}))"
+        f"features = backbone(torch.randn(1, {metadata.backbone.channels}, {size}, {size}))"
     )
 
 
@@ -80,15 +80,15 @@ def tile_advice(tile_size: int) -> str:
     )
 
 
-def _preprocessing_section(description: ModelMetadata) -> str:
-    preprocessing = description.preprocessing
-    stride = description.backbone.output_stride
+def _preprocessing_section(metadata: ModelMetadata) -> str:
+    preprocessing = metadata.preprocessing
+    stride = metadata.backbone.output_stride
     paragraphs = ["## Preprocessing"]
     if preprocessing.values:
         paragraphs.append(_describe_value_map(preprocessing.values))
     paragraphs.append(_describe_resizing_and_normalisation(preprocessing))
-    if description.tile_size:
-        paragraphs.append(tile_advice(description.tile_size))
+    if metadata.tile_size:
+        paragraphs.append(tile_advice(metadata.tile_size))
     if stride:
         paragraphs.append(
             f"The feature map has one cell for every {stride} pixels. A network built with another stride loads "
@@ -128,10 +128,10 @@ def _numbers(values: Iterable[float]) -> str:
     return ", ".join(f"{value:.6g}" for value in values)
 
 
-def _scores_section(description: ModelMetadata) -> str:
+def _scores_section(metadata: ModelMetadata) -> str:
     """Return a table of the monitor's first and last scores, or an empty text if there are none."""
-    first = description.scores.get("first", {})
-    last = description.scores.get("last", {})
+    first = metadata.scores.get("first", {})
+    last = metadata.scores.get("last", {})
     rows = []
     for name, title in _SCORE_TITLES.items():
         if name in last:

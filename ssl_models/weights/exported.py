@@ -46,7 +46,7 @@ class StoredWeights(NamedTuple):
 
     file: Path
     tensors: dict[str, Tensor]
-    description: ModelMetadata | None
+    metadata: ModelMetadata | None
     """None for weights that are neither ours nor transformers'."""
 
 
@@ -59,17 +59,17 @@ def read_stored(location: str | PathLike[str]) -> StoredWeights:
         if exported is not None:
             return exported
     file = find_weights(location)
-    tensors, description = read_found_weights(file)
-    if description is None:
+    tensors, metadata = read_found_weights(file)
+    if metadata is None:
         config = read_config(file)
         if is_transformers_config(config):
-            tensors, description = from_transformers.convert(config, file, tensors)
-    return StoredWeights(file, tensors, description)
+            tensors, metadata = from_transformers.convert(config, file, tensors)
+    return StoredWeights(file, tensors, metadata)
 
 
 def _read_export(folder: Path, asked_for: Path) -> StoredWeights | None:
     """Read the export in `folder`. Return None if another file was asked for, or if the file describes itself."""
-    format_name, file, description = _read_record(folder)
+    format_name, file, metadata = _read_record(folder)
     if asked_for not in (folder, file):
         return None
     if asked_for == folder and file.name != FILE_NAME and (folder / FILE_NAME).exists():
@@ -88,19 +88,19 @@ def _read_export(folder: Path, asked_for: Path) -> StoredWeights | None:
         config = read_config(file)
         if is_transformers_config(config) and config["model_type"] != "resnet":
             tensors, converted = from_transformers.convert(config, file, exported)
-            return StoredWeights(file, tensors, replace(description, settings=converted.settings))
-    tensors = _undo_renaming(exported, description.backbone, _RULES_BY_FORMAT.get(format_name, ()))
-    return StoredWeights(file, tensors, description)
+            return StoredWeights(file, tensors, replace(metadata, settings=converted.settings))
+    tensors = _undo_renaming(exported, metadata.backbone, _RULES_BY_FORMAT.get(format_name, ()))
+    return StoredWeights(file, tensors, metadata)
 
 
 def _read_record(folder: Path) -> tuple[str, Path, ModelMetadata]:
-    """Return an export's format, its file of weights, and the description of its backbone."""
+    """Return an export's format, its file of weights, and the metadata of its backbone."""
     record_file = folder / RECORD_FILE
     try:
         record = json.loads(record_file.read_bytes())
         check_format_version(record["format_version"], FORMAT_VERSION, record_file)
-        description = ModelMetadata(method="", prefix="", origins=record.get("origins", []), **stored_parts(record))
-        return record["format"], folder / _FILE_BY_FORMAT.get(record["format"], FILE_NAME), description
+        metadata = ModelMetadata(method="", prefix="", origins=record.get("origins", []), **stored_parts(record))
+        return record["format"], folder / _FILE_BY_FORMAT.get(record["format"], FILE_NAME), metadata
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{record_file} is damaged ({error!r}). Export the weights again.") from None
 

@@ -36,7 +36,7 @@ Kind = Literal["backbone", "multitask", "video"]
 
 @dataclass(frozen=True, kw_only=True)
 class ModelMetadata:
-    """The description that is stored with weights: how to rebuild the network, and how it was trained."""
+    """What is stored with weights: how to rebuild the network, and how it was trained."""
 
     kind: Kind = "backbone"
     """What users load: an image backbone, a multi-task network, or a video encoder."""
@@ -78,7 +78,7 @@ class ModelMetadata:
         return None
 
     def for_backbone_alone(self) -> "ModelMetadata":
-        """Return the description of a file that holds only this network's backbone."""
+        """Return the metadata of a file that holds only this network's backbone."""
         return replace(self, kind="backbone", prefix="", network={}, overall=None)
 
     def to_json(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class ModelMetadata:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], file: Path) -> "ModelMetadata | None":
-        """Return the description in the metadata of `file`, or None if another program wrote it."""
+        """Return what the safetensors header of `file` says, or None if another program wrote it."""
         if "ssl_models" not in metadata:
             return None
         check_format_version(metadata.get("format_version"), FORMAT_VERSION, file)
@@ -106,14 +106,14 @@ class ModelMetadata:
 
 
 def stored_parts(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a description's "backbone" and "preprocessing" as objects, from their JSON."""
+    """Return the stored "backbone" and "preprocessing" as objects, from their JSON."""
     return {
         "backbone": BackboneSpec(**stored["backbone"]),
         "preprocessing": Preprocessing.from_json(stored["preprocessing"]),
     }
 
 
-def serialize(tensors: Mapping[str, Tensor], description: ModelMetadata | None = None) -> bytes:
+def serialize(tensors: Mapping[str, Tensor], metadata: ModelMetadata | None = None) -> bytes:
     """Return the content of a safetensors file.
 
     Raises:
@@ -123,15 +123,15 @@ def serialize(tensors: Mapping[str, Tensor], description: ModelMetadata | None =
     nonfinite = first_nonfinite(copies)
     if nonfinite is not None:
         raise FloatingPointError(nonfinite)
-    return safetensors.torch.save(copies, description.to_metadata() if description else None)
+    return safetensors.torch.save(copies, metadata.to_metadata() if metadata else None)
 
 
 def read_weights(file: Path) -> tuple[dict[str, Tensor], ModelMetadata | None]:
-    """Return the tensors of a safetensors file and, if it is one of ours, its description."""
+    """Return the tensors of a safetensors file and, if it is one of ours, its metadata."""
     with _open_safetensors(file) as stored:
-        description = ModelMetadata.from_metadata(stored.metadata() or {}, file)
+        metadata = ModelMetadata.from_metadata(stored.metadata() or {}, file)
         tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    return tensors, description
+    return tensors, metadata
 
 
 def read_metadata(file: Path) -> dict[str, str]:
@@ -140,13 +140,13 @@ def read_metadata(file: Path) -> dict[str, str]:
         return stored.metadata() or {}
 
 
-def digest(tensors: Mapping[str, Tensor], description: ModelMetadata, stored: str | None = None) -> str:
+def digest(tensors: Mapping[str, Tensor], metadata: ModelMetadata, stored: str | None = None) -> str:
     """Return a short text that differs for networks that give other features.
 
     `stored` is the digest that a folder already holds. It is returned if it stands for this same network.
     """
-    backbone = description.backbone.to_json()
-    preprocessing = description.preprocessing.to_json()
+    backbone = metadata.backbone.to_json()
+    preprocessing = metadata.preprocessing.to_json()
     hasher = hashlib.sha256(json.dumps([backbone, preprocessing], sort_keys=True).encode())
     for content in _bytes_of_each(tensors):
         hasher.update(content)
@@ -156,18 +156,18 @@ def digest(tensors: Mapping[str, Tensor], description: ModelMetadata, stored: st
     return current
 
 
-def backbone_tensors(tensors: Mapping[str, Tensor], description: ModelMetadata, source: object) -> dict[str, Tensor]:
+def backbone_tensors(tensors: Mapping[str, Tensor], metadata: ModelMetadata, source: object) -> dict[str, Tensor]:
     """Return the backbone among a network's tensors, named as in timm's model. Messages name the file as `source`."""
-    if description.kind == "video":
+    if metadata.kind == "video":
         raise UserError(f"{source} holds a video encoder, and no image backbone. ssl_models.load opens it.")
-    if description.prefix is None:
+    if metadata.prefix is None:
         raise UserError(
-            f"{source} holds a {description.method} network, whose encoder gives other features without its prompts "
+            f"{source} holds a {metadata.method} network, whose encoder gives other features without its prompts "
             "or adapters. It has no plain backbone to use or export; ssl_models.load opens the whole network."
         )
-    backbone = with_prefix(tensors, description.prefix)
-    if description.kind == "multitask" and description.backbone.name in SWINS:
-        backbone |= fresh_last_norm(description.backbone.name)
+    backbone = with_prefix(tensors, metadata.prefix)
+    if metadata.kind == "multitask" and metadata.backbone.name in SWINS:
+        backbone |= fresh_last_norm(metadata.backbone.name)
     return backbone
 
 

@@ -65,7 +65,7 @@ def _download(location: str) -> Path:
 
 
 def read_found_weights(file: Path) -> tuple[dict[str, Tensor], ModelMetadata | None]:
-    """Return the tensors of a file that `find_weights` gave and, if it is one of ours, its description."""
+    """Return the tensors of a file that `find_weights` gave and, if it is one of ours, its metadata."""
     if file.name == _PICKLE_FILE:
         return read_pickled_tensors(file), None
     if file.name.endswith(_INDEX_ENDING):

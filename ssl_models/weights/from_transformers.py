@@ -86,7 +86,7 @@ _NOT_OF_THE_BACKBONE = re.compile(r"^(classifier|pooler|decoder)\.|mask_token$|r
 
 
 def convert(config: Config, file: Path, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], ModelMetadata]:
-    """Return the backbone among the tensors of `file` as timm holds it, and its description.
+    """Return the backbone among the tensors of `file` as timm holds it, and its metadata.
 
     A ViT's position embeddings keep their size.
     """
@@ -100,14 +100,14 @@ def convert(config: Config, file: Path, tensors: Mapping[str, Tensor]) -> tuple[
             f"{file.parent} is no whole {model_type} of transformers ({error!r}). Download it again."
         ) from None
     preprocessing = read_preprocessing(file.parent, config)
-    description = ModelMetadata(
+    metadata = ModelMetadata(
         method="",
         backbone=fit_size(spec, preprocessing.image_size),
         prefix="",
         preprocessing=preprocessing,
         settings={"model_type": model_type},
     )
-    return converted, description
+    return converted, metadata
 
 
 def _refuse_unsupported(config: Config, model_type: str, file: Path) -> None:

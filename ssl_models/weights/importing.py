@@ -42,7 +42,7 @@ class Imported:
     """A network with the weights of another program's checkpoint."""
 
     model: nn.Module
-    description: ModelMetadata
+    metadata: ModelMetadata
     dilated_forms: Mapping[str, str] = field(default_factory=dict)
     """By a backbone's name, the name of the form that this program gives it at stride 16."""
 
@@ -78,7 +78,7 @@ def at_trained_stride(imported: Imported, arguments: Mapping[str, str], output_s
 
     That is `output_stride` if the user gave one. Otherwise the `arguments` in the checkpoint may name a dilated form.
     """
-    spec = imported.description.backbone
+    spec = imported.metadata.backbone
     if output_stride is None:
         was_dilated = arguments.get("arch") in imported.dilated_forms.values()
         output_stride = _DILATED_STRIDE if was_dilated else STOCK_STRIDE

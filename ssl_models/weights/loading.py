@@ -20,33 +20,33 @@ ANTIALIAS_POSITIONS = "antialias_positions"
 
 
 def read_own_weights(path: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
-    """Return the file, its tensors and its description. Weights that have no description are refused."""
-    file, tensors, description = read_stored(path)
-    if description is None:
+    """Return the file, its tensors and its metadata. Weights that have no metadata are refused."""
+    file, tensors, metadata = read_stored(path)
+    if metadata is None:
         raise UserError(f"{file} does not say which network it holds, as the weights of ssl_models do.")
-    return file, tensors, description
+    return file, tensors, metadata
 
 
-def build_backbone(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> Any:
+def build_backbone(file: Path, tensors: Mapping[str, Tensor], metadata: ModelMetadata) -> Any:
     """Return the backbone among the tensors of `file`, in eval mode, with a `pretrained_cfg` for its preprocessing."""
     with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator stays as it was.
-        backbone = create_backbone(description.backbone)
+        backbone = create_backbone(metadata.backbone)
     try:
-        state = backbone_tensors(tensors, description, file)
-        backbone.load_state_dict(with_fitted_positions(state, backbone, antialiases_positions(description)))
+        state = backbone_tensors(tensors, metadata, file)
+        backbone.load_state_dict(with_fitted_positions(state, backbone, antialiases_positions(metadata)))
     except RuntimeError as error:
-        raise UserError(f"{file} does not hold the {description.backbone.name} that it describes: {error}") from None
-    backbone.pretrained_cfg = timm_config(backbone, description.preprocessing)
+        raise UserError(f"{file} does not hold the {metadata.backbone.name} that it describes: {error}") from None
+    backbone.pretrained_cfg = timm_config(backbone, metadata.preprocessing)
     backbone.default_cfg = backbone.pretrained_cfg
     return backbone.eval()
 
 
-def antialiases_positions(description: ModelMetadata | None) -> bool:
+def antialiases_positions(metadata: ModelMetadata | None) -> bool:
     """Return whether the library that the weights came from antialiases position embeddings as it resizes them.
 
     timm does. transformers' ViT does not, and nor does its DINOv2 without registers.
     """
-    settings = description.settings if description else {}
+    settings = metadata.settings if metadata else {}
     return settings.get(ANTIALIAS_POSITIONS, settings.get("model_type") not in ("vit", "dinov2"))
 
 

@@ -49,7 +49,7 @@ class StartingWeights:
     location: str
     """An absolute path, a timm name or a Hub id."""
     tensors: dict[str, Tensor]
-    description: ModelMetadata | None = None
+    metadata: ModelMetadata | None = None
     """Set for our own weights, and for transformers'."""
     backbone: BackboneSpec | None = None
     """None where the weights do not say which network they hold."""
@@ -61,16 +61,16 @@ class StartingWeights:
         """Return the `origins` of a network that uses these weights in `role`: they, and those they derive from."""
         name = Path(self.location).name if Path(self.location).is_absolute() else self.location
         origins = [{"role": role, "name": name, "library": self._library(), "licence": self.licence or "not stated"}]
-        if self.description is not None:
-            origins += [{**earlier, "role": f"{earlier['role']} of {name}"} for earlier in self.description.origins]
+        if self.metadata is not None:
+            origins += [{**earlier, "role": f"{earlier['role']} of {name}"} for earlier in self.metadata.origins]
         return origins
 
     def _library(self) -> str:
         if self.backbone is None:
             return "unknown"
-        if self.description is None:
+        if self.metadata is None:
             return "timm"
-        return "transformers" if "model_type" in self.description.settings else "ssl_models"
+        return "transformers" if "model_type" in self.metadata.settings else "ssl_models"
 
 
 def read_starting_weights(location: str) -> StartingWeights:
@@ -79,7 +79,7 @@ def read_starting_weights(location: str) -> StartingWeights:
     if not path.exists() and "/" not in location and not location.endswith(FILE_ENDINGS):
         return _fetch_from_timm(location)
     if path.suffix.lower() == ".pkl" and "an export" not in kinds_in(path.parent):
-        stored = StoredWeights(path, read_numpy_pickle(find_weights(location)), description=None)
+        stored = StoredWeights(path, read_numpy_pickle(find_weights(location)), metadata=None)
     else:
         stored = read_stored(location)
     licence = read_licence(location, stored.file)
@@ -87,13 +87,13 @@ def read_starting_weights(location: str) -> StartingWeights:
 
 
 def read_described(location: str | PathLike[str]) -> tuple[Path, dict[str, Tensor], ModelMetadata]:
-    """Return the file, the tensors and the description of any weights that say which network they hold."""
+    """Return the file, the tensors and the metadata of any weights that say which network they hold."""
     if isinstance(location, str) and not Path(location).exists() and timm.is_model(location):
         with torch.random.fork_rng(devices=[]):  # Building draws first weights; the caller's generator is kept.
             return Path(location), *_as_plain_backbone(_fetch_from_timm(location))
     stored = read_stored(location)
-    if stored.description is not None:
-        return stored.file, stored.tensors, stored.description
+    if stored.metadata is not None:
+        return stored.file, stored.tensors, stored.metadata
     with torch.random.fork_rng(devices=[]):
         return stored.file, *_as_plain_backbone(_identify(stored, str(stored.file)))
 
@@ -105,10 +105,10 @@ def has_vggface2_classifier(tensors: Mapping[str, Tensor]) -> bool:
 
 def _identify(stored: StoredWeights, location: str) -> StartingWeights:
     """Return the weights with the network and preprocessing that they, or a timm config beside them, tell of."""
-    file, tensors, description = stored
-    weights = StartingWeights(location=location, tensors=tensors, description=description)
-    if description is not None:
-        return replace(weights, backbone=description.backbone, preprocessing=description.preprocessing)
+    file, tensors, metadata = stored
+    weights = StartingWeights(location=location, tensors=tensors, metadata=metadata)
+    if metadata is not None:
+        return replace(weights, backbone=metadata.backbone, preprocessing=metadata.preprocessing)
     if has_vggface2_classifier(tensors):
         preprocessing = Preprocessing.named("vggface2", 224)
         return replace(weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=preprocessing)
@@ -147,7 +147,7 @@ def _fetch_from_timm(name: str) -> StartingWeights:
 
 
 def _as_plain_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], ModelMetadata]:
-    """Return another library's weights as the tensors and the description that our own backbone file would hold."""
+    """Return another library's weights as the tensors and the metadata that our own backbone file would hold."""
     if weights.backbone is None or weights.preprocessing is None:
         raise UserError(
             f"{weights.location} does not say which network it holds, as the weights of ssl_models, timm and "
@@ -156,8 +156,8 @@ def _as_plain_backbone(weights: StartingWeights) -> tuple[dict[str, Tensor], Mod
     spec = fit_size(weights.backbone, weights.preprocessing.image_size)
     backbone = create_backbone(spec)
     load_matching(backbone, weights, weights.preprocessing, whole=True)
-    description = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=weights.preprocessing)
-    return backbone.state_dict(), description
+    metadata = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=weights.preprocessing)
+    return backbone.state_dict(), metadata
 
 
 def choose_backbone(
@@ -247,7 +247,7 @@ def load_matching(
     view = adapt(backbone)
     wanted = backbone.state_dict()
     offered = offered_backbone(weights, backbone)
-    offered = with_fitted_positions(offered, backbone, antialiases_positions(weights.description))
+    offered = with_fitted_positions(offered, backbone, antialiases_positions(weights.metadata))
     offered = with_fitted_windows(offered, wanted)
     offered = with_fitted_channels(offered, wanted, weights, view.channels)
     had_small_stem = weights.backbone is not None and weights.backbone.small_stem
@@ -257,7 +257,7 @@ def load_matching(
     backbone.load_state_dict(offered, strict=False)  # A file may lack BatchNorm's counters.
 
     # VGGFace2's BGR order is folded into the first convolution of our own files, and of no others.
-    is_bgr_folded = weights.description is not None and weights.description.preprocessing.face_name == "vggface2"
+    is_bgr_folded = weights.metadata is not None and weights.metadata.preprocessing.face_name == "vggface2"
     needs_bgr_folded = preprocessing.face_name == "vggface2"
     if is_bgr_folded != needs_bgr_folded:
         reverse_colour_order(backbone)
@@ -280,8 +280,8 @@ def load_if_whole(module: nn.Module, weights: StartingWeights, prefix: str) -> b
 def offered_backbone(weights: StartingWeights, backbone: nn.Module) -> dict[str, Tensor]:
     """Return all of the backbone that the weights hold, with timm's names, whether or not it fits `backbone`."""
     tensors = unwrapped(weights.tensors)
-    if weights.description is not None:
-        tensors = backbone_tensors(tensors, weights.description, weights.location)
+    if weights.metadata is not None:
+        tensors = backbone_tensors(tensors, weights.metadata, weights.location)
     else:
         prefix = best_prefix(backbone.state_dict(), tensors)
         tensors = _with_timm_names(with_prefix(tensors, prefix))

@@ -21,6 +21,6 @@ def used(spec):
 
 def export(folder, spec):
     backbone = used(spec)
-    description = ModelMetadata(method="CLoVE", backbone=spec, prefix="backbone.", preprocessing=PIXELS)
-    export_run(folder, backbone.state_dict(prefix="backbone."), description)
+    metadata = ModelMetadata(method="CLoVE", backbone=spec, prefix="backbone.", preprocessing=PIXELS)
+    export_run(folder, backbone.state_dict(prefix="backbone."), metadata)
     return backbone

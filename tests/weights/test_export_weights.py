@@ -116,8 +116,8 @@ def test_transformers_processor_crops_as_we_do(tmp_path, crop):
 
     export(tmp_path, BackboneSpec(name="resnet18"))
     trained = open_trained(str(tmp_path), network=None, output_stride=None)
-    pixels = replace(trained.description.preprocessing, crop_share=0.8)
-    trained = replace(trained, description=replace(trained.description, preprocessing=pixels))
+    pixels = replace(trained.metadata.preprocessing, crop_share=0.8)
+    trained = replace(trained, metadata=replace(trained.metadata, preprocessing=pixels))
     write_export(trained, "transformers", tmp_path / "out", check=False, python=None, crop=crop)
     image = picture(0, 140, 100)
     theirs = AutoImageProcessor.from_pretrained(tmp_path / "out")(image, return_tensors="pt")["pixel_values"][0]
@@ -241,8 +241,8 @@ def test_only_the_same_export_may_overwrite_a_folder(resnet_run, tmp_path):
 def write_dense_network(folder, tile_size):
     backbone = BackboneSpec(name="test_resnet")
     spec = NetworkSpec(tasks=parse_tasks(["depth"]), image_size=(64, 64), canvas_size=64, decoder_width=8)
-    description = replace(describe("multi_decoder", backbone, spec, PIXELS), settings={"tile_size": tile_size})
-    export_run(folder, MultiTaskNetwork(backbone, spec).state_dict(), description)
+    metadata = replace(describe("multi_decoder", backbone, spec, PIXELS), settings={"tile_size": tile_size})
+    export_run(folder, MultiTaskNetwork(backbone, spec).state_dict(), metadata)
 
 
 @pytest.mark.slow

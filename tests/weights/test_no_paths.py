@@ -65,7 +65,7 @@ def test_no_folder_is_left_in_any_value(value):
 @settings(max_examples=8)
 @given(setting=values, origin=paths)
 def test_no_description_brings_a_folder_into_weights_cards_or_exports(setting, origin):
-    description = ModelMetadata(
+    metadata = ModelMetadata(
         method="CLoVE",
         backbone=SPEC,
         prefix="backbone.",
@@ -78,8 +78,8 @@ def test_no_description_brings_a_folder_into_weights_cards_or_exports(setting, o
     backbone = shared_backbone()
     with tempfile.TemporaryDirectory(PRIVATE) as scratch:
         folder = Path(scratch)
-        export_run(folder, backbone.state_dict(prefix="backbone."), description)
-        trained = Trained(backbone, description.for_backbone_alone())
+        export_run(folder, backbone.state_dict(prefix="backbone."), metadata)
+        trained = Trained(backbone, metadata.for_backbone_alone())
         write_export(trained, "timm", folder / "export", check=False, python=None)
         assert not files_that_hold(PRIVATE, files_below(folder))
         assert read_weights(folder / "model.safetensors")[1].data == {"name": "classes.csv"}

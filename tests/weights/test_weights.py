@@ -81,12 +81,12 @@ def test_files_that_cannot_be_loaded(tmp_path):
 
 def test_starting_from_a_run_takes_its_form_and_fills_the_teacher(tmp_path):
     spec = BackboneSpec(name="test_resnet", small_stem=True, output_stride=8)
-    first, description, _ = start(backbone=spec.name, small_stem=True)
+    first, metadata, _ = start(backbone=spec.name, small_stem=True)
     for parameter in first.parameters():
         parameter.data += torch.randn_like(parameter)
-    export_run(tmp_path, first.state_dict(), replace(description, preprocessing=PIXELS))
-    model, description, _ = start(weights=str(tmp_path))
-    assert (description.backbone, description.preprocessing) == (spec, PIXELS.with_crop("whole"))
+    export_run(tmp_path, first.state_dict(), replace(metadata, preprocessing=PIXELS))
+    model, metadata, _ = start(weights=str(tmp_path))
+    assert (metadata.backbone, metadata.preprocessing) == (spec, PIXELS.with_crop("whole"))
     for name in ("backbone", "projector", "predictor", "teacher_backbone", "teacher_projector"):
         assert_close(getattr(model, name).state_dict(), getattr(first, name.removeprefix("teacher_")).state_dict())
 

@@ -48,7 +48,7 @@ def test_a_timm_folders_model_args_build_its_network_and_stay_with_the_weights(t
     )
     theirs = timm.create_model(f"local-dir:{tmp_path}/a", pretrained=True, num_classes=0).eval()
     network = opened(tmp_path / "a", image_size=64)
-    export_run(tmp_path / "b", network.backbone.state_dict(prefix="backbone."), network.description)
+    export_run(tmp_path / "b", network.backbone.state_dict(prefix="backbone."), network.metadata)
     again = timm.create_model(f"local-dir:{tmp_path}/b/backbone", pretrained=True)
     for backbone in (network.backbone, ssl_models.load(tmp_path / "b"), again):
         assert_close(backbone.eval()(IMAGES), theirs(IMAGES))
@@ -58,7 +58,7 @@ def test_model_args_load_no_file_and_other_channels_are_refused(tmp_path):
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_args": {"checkpoint_path": "absent.pth"}}))
-    assert opened(tmp_path).description.backbone.arguments == ""
+    assert opened(tmp_path).metadata.backbone.arguments == ""
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_args": {"in_chans": 1}}))
     with pytest.raises(UserError, match="1 channel"):
         opened(tmp_path)
@@ -77,11 +77,11 @@ def test_model_args_load_no_file_and_other_channels_are_refused(tmp_path):
 def test_our_exports_are_weights_again(tmp_path, name, kind):
     size = 224 if "swin" in name else 64
     backbone = create_backbone(spec := BackboneSpec(name=name, image_size=size if "swin" in name else None)).eval()
-    description = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=replace(PIXELS, image_size=size))
-    export_run(tmp_path / "run", backbone.state_dict(), description)
+    metadata = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=replace(PIXELS, image_size=size))
+    export_run(tmp_path / "run", backbone.state_dict(), metadata)
     write_export(open_trained(str(tmp_path / "run"), None, None), kind, tmp_path / "out", False, None)
     network = opened(tmp_path / "out")
-    assert network.description.preprocessing == description.preprocessing.with_crop("whole")
+    assert network.metadata.preprocessing == metadata.preprocessing.with_crop("whole")
     for found in (network.backbone, ssl_models.load(tmp_path / "out")):
         assert_close(found.state_dict(), backbone.state_dict(), rtol=0, atol=0)
 

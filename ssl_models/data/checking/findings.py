@@ -5,8 +5,8 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.preprocessing import ValueMap
+from ssl_models.core.progress import with_progress
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images
 from ssl_models.data.pixels.levels import decode_as

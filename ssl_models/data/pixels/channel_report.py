@@ -10,7 +10,7 @@ import numpy as np
 
 from ssl_models.core.preprocessing import AS_A_VIEWER, Preprocessing, ValueMap
 from ssl_models.data.images import Images
-from ssl_models.data.pixels.compatibility import is_foreign, misfit
+from ssl_models.data.pixels.misfits import is_foreign, misfit
 from ssl_models.data.pixels.pixel_samples import FileSample, sample_photos, sample_values
 from ssl_models.data.pixels.shares import shares
 from ssl_models.data.pixels.stored_values import known_values

@@ -21,7 +21,7 @@ from ssl_models.data.formats.rasters import (
     read_raster,
     require_plain_colours,
 )
-from ssl_models.data.pixels.compatibility import misfit
+from ssl_models.data.pixels.misfits import misfit
 from ssl_models.data.pixels.pictures import as_picture
 from ssl_models.data.pixels.shares import for_one_file, linear_shares
 
@@ -58,7 +58,7 @@ Decoded: TypeAlias = Image.Image | Levels
 
 
 def decode_as(
-    content: bytes, values: ValueMap | None, longest: int, exact: bool = False
+    content: bytes, value_map: ValueMap | None, longest: int, exact: bool = False
 ) -> tuple[Decoded, tuple[int, int]]:
     """Return a file's image, and its width and height before it was shrunk, or raise `BrokenImage`.
 
@@ -68,8 +68,8 @@ def decode_as(
         longest: An image with a longer side is shrunk.
         exact: Do not decode a large JPEG at a fraction of its size.
     """
-    as_a_viewer = values == AS_A_VIEWER
-    is_shown_as_stored = as_a_viewer or (values is None and is_photo(content))
+    as_a_viewer = value_map == AS_A_VIEWER
+    is_shown_as_stored = as_a_viewer or (value_map is None and is_photo(content))
     if is_shown_as_stored and not content.startswith(NPY) and not is_dicom(content):
         try:
             return decode(content, longest, exact)
@@ -77,30 +77,30 @@ def decode_as(
             if not is_tiff(content):
                 raise
             raster = _read_unusual_tiff(content, pillows_error)
-            if values is None:
+            if value_map is None:
                 require_plain_colours(raster)
     else:
         raster = read_raster(content, first_colour_frame=as_a_viewer)
-    return from_raster(raster, values, longest), _width_and_height(raster)
+    return from_raster(raster, value_map, longest), _width_and_height(raster)
 
 
-def from_raster(raster: Raster, values: ValueMap | None, longest: int) -> Decoded:
+def from_raster(raster: Raster, value_map: ValueMap | None, longest: int) -> Decoded:
     """Return the image that `decode_as` gives for a file with these stored values."""
     raster = raster.in_colours()
-    if values is not None and gives_levels(values):
-        return _as_levels(raster, values, longest)
+    if value_map is not None and gives_levels(value_map):
+        return _as_levels(raster, value_map, longest)
     if raster.is_photo:
         pixels = raster.values[..., 0] if raster.bands == 1 else raster.values
-    elif values is None:
+    elif value_map is None:
         pixels = as_picture(raster)
     else:
         raise BrokenImage(f"it has {form(raster.kind, raster.bands)}, which no viewer shows; give --scale-each-file")
     return prepare(Image.fromarray(pixels), longest)
 
 
-def gives_levels(values: ValueMap | None) -> bool:
+def gives_levels(value_map: ValueMap | None) -> bool:
     """Return whether files that are decoded by this mapping become `Levels`, and not 8-bit RGB."""
-    return values not in (None, AS_A_VIEWER)
+    return value_map not in (None, AS_A_VIEWER)
 
 
 def array_of(image: Decoded) -> np.ndarray:

@@ -12,8 +12,8 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ANY_KIND, ValueMap
 from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.data.formats.rasters import form
-from ssl_models.data.pixels.compatibility import misfit
 from ssl_models.data.pixels.given_values import given_range, with_given_marker_and_colour
+from ssl_models.data.pixels.misfits import misfit
 from ssl_models.data.pixels.pixel_samples import FileSample
 from ssl_models.data.pixels.scales import why_scales_differ, without_strays
 from ssl_models.data.pixels.stored_values import bands_without_opacity, known_values

@@ -7,7 +7,7 @@ from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.data.images import Images
 from ssl_models.data.pixels.channel_report import Channel
-from ssl_models.data.pixels.compatibility import difference, is_foreign, misfit
+from ssl_models.data.pixels.misfits import difference, is_foreign, misfit
 from ssl_models.data.pixels.pixel_samples import FileSample, is_readable_as_photo
 
 _MAX_CLIPPED_SHARE = 0.2

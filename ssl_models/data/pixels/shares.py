@@ -6,7 +6,7 @@ import numpy as np
 
 from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.rasters import Raster
-from ssl_models.data.pixels.compatibility import has_bands_of, has_other_scale
+from ssl_models.data.pixels.misfits import has_bands_of, has_other_scale
 from ssl_models.data.pixels.stored_values import bands_without_opacity, known_values, thinned_known_values
 from ssl_models.data.pixels.stretching import (
     MIN_CORRELATION,
@@ -22,9 +22,9 @@ _PIXELS_FOR_NOISE = 2**14
 """About so many pixels tell a band of noise from one with a picture."""
 
 
-def shares(raster: Raster, values: ValueMap) -> np.ndarray:
+def shares(raster: Raster, value_map: ValueMap) -> np.ndarray:
     """Return (H, W, channels) float32 in 0..1. Where there are no data, it holds the channel's mean."""
-    raster, linear_mapping = for_one_file(raster, values)
+    raster, linear_mapping = for_one_file(raster, value_map)
     return linear_shares(raster, linear_mapping)
 
 

@@ -43,7 +43,7 @@ class IdentityPairs:
         return np.stack([firsts, seconds], axis=1)
 
 
-def has_company(labels: Rows) -> np.ndarray:
+def has_partner(labels: Rows) -> np.ndarray:
     """Return, for each image, whether another image shows the same identity."""
     images_of_identity = np.bincount(labels + 1)[labels + 1]  # Shifted by one, since UNLABELLED is -1.
     return (images_of_identity > 1) & (labels != UNLABELLED)
@@ -51,7 +51,7 @@ def has_company(labels: Rows) -> np.ndarray:
 
 def require_identities(images: Images, what: str) -> None:
     """Refuse images from which pairs of two identities cannot be made. `what` names them in the message."""
-    identities = len(np.unique(images.labels[has_company(images.labels)]))
+    identities = len(np.unique(images.labels[has_partner(images.labels)]))
     if identities < 2:
         raise UserError(
             f"{what} needs at least 2 identities with 2 or more images each, and has {identities}. "
@@ -60,15 +60,15 @@ def require_identities(images: Images, what: str) -> None:
 
 
 def by_identity(labels: Rows) -> Rows:
-    """Return the indices of the images that have company, one identity after another, in a fixed random order."""
-    indices = np.flatnonzero(has_company(labels))
+    """Return the indices of the images that have a partner, one identity after another, in a fixed random order."""
+    indices = np.flatnonzero(has_partner(labels))
     image_keys = hash_keys(Purpose.SUBSET, indices)
     identity_keys = hash_keys(Purpose.SUBSET, labels[indices])
     return indices[np.lexsort((image_keys, identity_keys))]
 
 
 def sample_identities(images: Images, most: int) -> Images:
-    """Return at most `most` images, chosen so that they keep their company and no identity crowds out the rest."""
+    """Return at most `most` images, chosen so that they keep their partners and no identity crowds out the rest."""
     order = by_identity(images.labels)
     if len(order) <= most:
         return images.take(order)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from ssl_models.core.console import with_progress
+from ssl_models.core.progress import with_progress
 from ssl_models.data.formats.photos import SUFFIXES, BrokenImage
 from ssl_models.data.formats.rasters import is_dicom
 from ssl_models.data.images import Groups, Images

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images
 from ssl_models.data.workers import in_threads

@@ -15,8 +15,8 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 from ssl_models.core.storage import cache_folder, write_atomically, writing_to
 from ssl_models.data.workers import in_parallel, usable_cores
 

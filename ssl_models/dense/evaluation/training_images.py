@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError, check_format_version
+from ssl_models.core.progress import with_progress
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
 from ssl_models.data.loading.training_data import TrainingData

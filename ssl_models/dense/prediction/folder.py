@@ -15,11 +15,11 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError, check_format_version
 from ssl_models.core.migrations.predictions import upgrade_record
 from ssl_models.core.outputs import claim_folder
+from ssl_models.core.progress import with_progress
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
 from ssl_models.data.workers import in_threads

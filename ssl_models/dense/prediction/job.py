@@ -8,10 +8,10 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ValueMap
+from ssl_models.core.progress import with_progress
 from ssl_models.core.settings.fields import refuse_unused
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import Images

@@ -8,9 +8,9 @@ from typing import cast
 import numpy as np
 from torch import nn
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.preprocessing import Preprocessing
+from ssl_models.core.progress import with_progress
 from ssl_models.data.loading.loader import Loading, load_batches
 from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.data.reader import DenseReader

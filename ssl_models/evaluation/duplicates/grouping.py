@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.stores import checksum
 from ssl_models.evaluation.duplicates.embedded_images import EmbeddedImages

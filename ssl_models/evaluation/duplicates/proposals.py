@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
+from ssl_models.core.progress import with_progress
 from ssl_models.data.stores import Rows
 from ssl_models.evaluation.duplicates.groups import component_members, merge_components
 

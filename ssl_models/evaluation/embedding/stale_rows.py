@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.migrations.embeddings import may_have_changed
 from ssl_models.core.preprocessing import ValueMap
+from ssl_models.core.progress import with_progress
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.formats.rasters import is_photo
 from ssl_models.data.images import Images, plain_images

@@ -19,7 +19,7 @@ from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.sources.opening import open_source, open_train_and_evaluation, refuse_table_settings
 from ssl_models.data.sources.split_names import scored_split, training_split
 from ssl_models.data.splits.copies import without_copies
-from ssl_models.data.splits.identities import has_company, require_identities
+from ssl_models.data.splits.identities import has_partner, require_identities
 from ssl_models.evaluation.config import SAME_AS_DATA, EvaluationConfig
 from ssl_models.evaluation.embedder import Embedder, collect_rows
 from ssl_models.evaluation.protocols.classes import copy_count_entry
@@ -90,7 +90,7 @@ def _open_images(config: EvaluationConfig) -> _IdentityImages:
         source = open_source(gallery_location, config.data, "--gallery")
         gallery = source.splits[training_split(source.splits, None, gallery_location)]()
     require_identities(gallery, "The gallery")
-    gallery = gallery.only(np.flatnonzero(has_company(gallery.labels)))
+    gallery = gallery.only(np.flatnonzero(has_partner(gallery.labels)))
     return _IdentityImages(train, _queries_in_gallery(queries, gallery), gallery)
 
 

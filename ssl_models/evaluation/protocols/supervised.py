@@ -52,7 +52,7 @@ def score_by_training(
     optimizer_config = optimizer_settings(config.classes)
     eval_batch_size = config.network.eval_batch_size or DEFAULT_BATCH_SIZE_PER_PROCESS
     preprocessing = replace(network.preprocessing, interpolation="bilinear")
-    metadata = replace(network.description, method=config.method, preprocessing=preprocessing)
+    metadata = replace(network.metadata, method=config.method, preprocessing=preprocessing)
 
     model = _build_classifier(config, network, len(data.train.classes))
     views = prepare_views(_training_views(config.classes, preprocessing), accelerator)

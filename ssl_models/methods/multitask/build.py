@@ -9,9 +9,9 @@ from ssl_models.backbones.swins import SWINS
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.data import DEMO_SHAPES
-from ssl_models.data.loading.training_data import cached_if_wanted
 from ssl_models.data.pixels.given_values import with_given_reading
 from ssl_models.data.pixels.value_survey import fit_to_data
+from ssl_models.data.splits.subsets import cached_if_wanted
 from ssl_models.dense.classes.of_tasks import find_class_weights
 from ssl_models.dense.data.benchmarks import BenchmarkFolder
 from ssl_models.dense.data.dense_images import DenseImages

@@ -131,7 +131,7 @@ def _recall_from_checkpoint(location: str, config: MultiTaskConfig) -> StartingW
 
 
 def _is_multitask(weights: StartingWeights) -> bool:
-    return weights.description is not None and weights.description.kind == "multitask"
+    return weights.metadata is not None and weights.metadata.kind == "multitask"
 
 
 def _load_swin(network: MultiTaskNetwork, backbone: str, weights: StartingWeights, channels: int) -> None:
@@ -157,13 +157,13 @@ def _shared_encoder(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _load_task_parts(network: MultiTaskNetwork, weights: StartingWeights) -> None:
     """Load the prompts, adapters, decoders and heads that have the same name and shape in `network`."""
-    assert weights.description is not None
-    trained_spec = NetworkSpec.from_json(weights.description.network)
+    assert weights.metadata is not None
+    trained_spec = NetworkSpec.from_json(weights.metadata.network)
     lost_settings = _lost_conditioning(trained_spec, network.spec)
     if lost_settings:
         flags = " ".join(f"{flag(name)} {getattr(trained_spec, name)}" for name in lost_settings)
         raise UserError(
-            f"--weights {weights.location} hold a {weights.description.method} network, whose encoder would lose its "
+            f"--weights {weights.location} hold a {weights.metadata.method} network, whose encoder would lose its "
             f"prompts or adapters in this one. Give its --architecture, with {flags}."
         )
 

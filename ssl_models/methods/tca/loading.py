@@ -43,11 +43,11 @@ def describe_encoder(encoder: VideoEncoder) -> ModelMetadata:
     )
 
 
-def build_encoder(file: Path, tensors: Mapping[str, Tensor], description: ModelMetadata) -> VideoEncoder:
-    """Rebuild the encoder whose `tensors` and `description` were read from `file`, in evaluation mode."""
+def build_encoder(file: Path, tensors: Mapping[str, Tensor], metadata: ModelMetadata) -> VideoEncoder:
+    """Rebuild the encoder whose `tensors` and `metadata` were read from `file`, in evaluation mode."""
     try:
         with torch.random.fork_rng(devices=[]):  # Loading must not use up the caller's random numbers.
-            encoder = create_encoder(EncoderSpec(**description.network))
+            encoder = create_encoder(EncoderSpec(**metadata.network))
         encoder.load_state_dict(with_prefix(tensors, _ENCODER_PREFIX))
     except (RuntimeError, TypeError, KeyError) as error:
         raise UserError(f"{file} does not hold the video encoder that it describes: {error}") from None

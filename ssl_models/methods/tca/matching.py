@@ -10,10 +10,10 @@ from ssl_models.weights.loading import read_own_weights
 
 def open_encoder(location: str, videos: Videos) -> VideoEncoder:
     """Load the encoder of `--weights`, which must have been trained on features like those of `videos`."""
-    file, tensors, description = read_own_weights(location)
-    if description.kind != "video":
+    file, tensors, metadata = read_own_weights(location)
+    if metadata.kind != "video":
         raise UserError(f"--weights is {location}, a network for images. Give a run of train_tca.py, or leave it out.")
-    encoder = build_encoder(file, tensors, description)
+    encoder = build_encoder(file, tensors, metadata)
     for name, tensor in encoder.state_dict().items():
         if not tensor.isfinite().all():
             raise UserError(f"{file} holds values that are not finite, in {name}. Use other weights.")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from time import perf_counter
 
-from ssl_models.core.console import NOT_BESIDE_A_BAR, Bar
+from ssl_models.core.console import NOT_BESIDE_A_BAR
+from ssl_models.core.progress import Bar
 from ssl_models.training.plan import Plan
 
 log = logging.getLogger(__name__)

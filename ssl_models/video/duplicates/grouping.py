@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 from ssl_models.evaluation.duplicates.groups import Duplicates, as_groups, component_members, merge_components
 from ssl_models.video.duplicates.containment import Placement
 from ssl_models.video.duplicates.judges import FeatureJudge, FileJudge, Judge, body_seconds

@@ -65,15 +65,15 @@ def _new_extractor(config: ExtractionConfig) -> Extractor:
     if components > available:
         raise UserError(f"--pca-components is {components:,}, and there are only {available:,}.")
 
-    description = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=preprocessing)
+    metadata = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=preprocessing)
     record = StoreRecord(
         weights=weights.location,
-        backbone_digest=digest(backbone.state_dict(), description),
+        backbone_digest=digest(backbone.state_dict(), metadata),
         image_size=size,
         pooling=pooling,
         components=None if config.whiten is False else components,
     )
-    extractor = Extractor(features, description, None, record)
+    extractor = Extractor(features, metadata, None, record)
     if given_whitening is None:
         return extractor.with_whitening(None) if config.whiten is False else extractor
 
@@ -125,5 +125,5 @@ def _has_same_weights(weights: str, config: ExtractionConfig, record: StoreRecor
     if weights == record.weights and not Path(weights).is_absolute():
         return True
     given = _new_extractor(replace(config, image_size=record.image_size, pca=None, pca_components=None))
-    given_digest = digest(given.features.backbone.state_dict(), given.description, record.backbone_digest)
+    given_digest = digest(given.features.backbone.state_dict(), given.metadata, record.backbone_digest)
     return given_digest == record.backbone_digest

@@ -12,6 +12,8 @@ _DECIDED_BY_LIKE = ("weights", "backbone", "image_size", "pooling", "pca", "pca_
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractionConfig:
+    """The settings of extract_video_features.py."""
+
     data: str
     """A folder of videos, at any depth, or one video."""
 

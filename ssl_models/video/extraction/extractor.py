@@ -28,7 +28,7 @@ class Extractor:
     """All that a store needs to give a new video the same kind of features as its others."""
 
     features: FrameFeatures
-    description: ModelMetadata
+    metadata: ModelMetadata
     """The backbone's architecture and preprocessing."""
     whitening: Whitening | None
     """None until it is fitted, or always if the record has no components."""
@@ -38,11 +38,11 @@ class Extractor:
     def of_store(cls, folder: Path) -> "Extractor":
         """Load the extractor that a store keeps."""
         record = StoreRecord.read(folder)
-        file, tensors, description = read_own_weights(folder / BACKBONE_FILE)
-        features = FrameFeatures(build_backbone(file, tensors, description), description.preprocessing, record.pooling)
+        file, tensors, metadata = read_own_weights(folder / BACKBONE_FILE)
+        features = FrameFeatures(build_backbone(file, tensors, metadata), metadata.preprocessing, record.pooling)
         is_fitted = record.components is not None and record.identity is not None
         whitening = read_whitening(folder / WHITENING_FILE) if is_fitted else None
-        return cls(features, description, whitening, record)
+        return cls(features, metadata, whitening, record)
 
     def with_whitening(self, whitening: Whitening | None, videos: int | None = None) -> "Extractor":
         """Return the finished extractor, whose record has its identity. `videos` is how many the fit was made on."""
@@ -61,7 +61,7 @@ class Extractor:
         if self.whitening is not None:
             write_atomically(folder / WHITENING_FILE, self.whitening.to_bytes())
         if is_new:
-            write_atomically(folder / BACKBONE_FILE, serialize(self.features.backbone.state_dict(), self.description))
+            write_atomically(folder / BACKBONE_FILE, serialize(self.features.backbone.state_dict(), self.metadata))
         else:
             self.record.write(folder)
 
@@ -85,20 +85,20 @@ class Extractor:
         if identity == self._identity_with(self.whitening):
             return True
         # Reading a backbone of format 1 fills in a `crop`. Frames do not depend on it, and a new store has none.
-        without_crop = replace(self.description, preprocessing=replace(self.description.preprocessing, crop=None))
-        if identity == replace(self, description=without_crop)._identity_with(self.whitening):
+        without_crop = replace(self.metadata, preprocessing=replace(self.metadata.preprocessing, crop=None))
+        if identity == replace(self, metadata=without_crop)._identity_with(self.whitening):
             return True
         return identity == earlier_identity(
             (tensor.numpy().tobytes() for tensor in self.features.backbone.state_dict().values()),
-            self.description.backbone.to_json(),
-            self.description.preprocessing.to_json(),
+            self.metadata.backbone.to_json(),
+            self.metadata.preprocessing.to_json(),
             self.record.pooling,
             self.whitening.digest() if self.whitening else None,
         )
 
     def _identity_with(self, whitening: Whitening | None) -> str:
         parts = {
-            "backbone": digest(self.features.backbone.state_dict(), self.description),
+            "backbone": digest(self.features.backbone.state_dict(), self.metadata),
             "pooling": self.record.pooling,
             "whitening": whitening.digest() if whitening else None,
         }

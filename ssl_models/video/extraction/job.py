@@ -9,10 +9,10 @@ from time import monotonic
 import torch
 from accelerate import Accelerator
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import gather_json, on_main, process_count, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.outputs import claim_folder
+from ssl_models.core.progress import with_progress
 from ssl_models.core.signals import stop_request
 from ssl_models.core.storage import writing_to
 from ssl_models.data.loading.loader import load_batches

@@ -13,9 +13,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
 from ssl_models.core.migrations.stores import earlier_index_name
+from ssl_models.core.progress import with_progress
 from ssl_models.core.storage import cache_folder, writing_to
 from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.stores import Rows

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.distributed import gather_rows, process_count, process_index
+from ssl_models.core.progress import with_progress
 from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.stores import Rows
 from ssl_models.training.scoring.verdicts import Records

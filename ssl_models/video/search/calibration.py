@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssl_models.core.console import with_progress
+from ssl_models.core.progress import with_progress
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.core.storage import write_atomically
 from ssl_models.video.extraction.whitening import FRAMES_PER_VIDEO

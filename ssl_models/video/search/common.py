@@ -8,18 +8,21 @@ from ssl_models.data.stores import Rows
 from ssl_models.video.search.collection import Collection
 
 _MANY_VIDEOS = 3
+"""A frame that so many different videos have is common."""
 _STILL_COSINE = 0.9
 """From this cosine, a frame only repeats the one before it."""
 _SAME_COSINE = 0.7
 """From this cosine, a video has a frame of the query."""
 _SHARE_OF_BEST = 0.8
+"""An edited query reaches lower cosines. A video then has its frame from this share of the best one."""
 _LOWEST_SAME_COSINE = 0.4
-"""An edited query reaches less. Videos with that share of its best cosine then have the frame, down to here."""
+"""Below this cosine, no video has the frame, whatever the best one is."""
 _EDITED_COSINE = 0.5
 """From this cosine, one stored frame may be an edit of another."""
 _DIFFERENT_BELOW = 0.7
 """A video differs from another that shows less than this share of it."""
 _NEARLY_ALL = 0.95
+"""A video that others show this share of has nothing of its own, and so is their source."""
 _FRAMES_COMPARED = 64
 _ROWS_AT_ONCE = 1024
 

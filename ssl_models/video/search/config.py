@@ -9,6 +9,8 @@ from ssl_models.core.settings.fields import require_range
 
 @dataclass(frozen=True, kw_only=True)
 class SearchConfig:
+    """The settings of search_videos.py."""
+
     data: str
     """A feature store, or an HDF5 file of the authors' program."""
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssl_models.core.console import with_progress
 from ssl_models.core.errors import UserError
+from ssl_models.core.progress import with_progress
 from ssl_models.video.extraction.crops import centre_crop
 from ssl_models.video.extraction.decoding import Damage, decode_frames, duration, frames_at
 from ssl_models.video.extraction.extractor import warn_of_damage

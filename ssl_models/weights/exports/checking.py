@@ -50,12 +50,12 @@ def check_export(trained: Trained, export: Export, python: str | None) -> float 
     `python` is the interpreter of --check-with, which must have that library. Without it this interpreter is used,
     and None is returned if the library is not installed.
     """
-    output = _run_snippet(export, trained.description.preprocessing, _find_interpreter(python))
+    output = _run_snippet(export, trained.metadata.preprocessing, _find_interpreter(python))
     if output is None:
         if python is not None:
             raise UserError(f"--check-with is {python}, which does not have {' and '.join(export.modules)}.")
         return None
-    pixel_error = _pixel_error(trained.description.preprocessing, output.raw, output.prepared, export.fits_image)
+    pixel_error = _pixel_error(trained.metadata.preprocessing, output.raw, output.prepared, export.fits_image)
     if pixel_error > _LARGEST_PIXEL_ERROR:
         error = math.inf
     else:
@@ -73,7 +73,7 @@ def relative_error(trained: Trained, image: np.ndarray, *results: np.ndarray) ->
 
     The image is (H, W, channels) in 0..255, so the normalisation is checked too.
     """
-    standardize = Standardize(trained.description.preprocessing)
+    standardize = Standardize(trained.metadata.preprocessing)
     images = standardize(torch.from_numpy(image).permute(2, 0, 1)[None])
     with torch.no_grad():
         expected = [output.numpy() for output in trained.expected(images.contiguous())]

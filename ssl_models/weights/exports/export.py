@@ -22,10 +22,10 @@ _RGB_VARIABLE = re.compile(r"(?<![\w'])rgb\b")
 
 @dataclass(frozen=True)
 class Trained:
-    """A network in eval mode that is to be exported, with its description."""
+    """A network in eval mode that is to be exported, with its metadata."""
 
     backbone: Any
-    description: ModelMetadata
+    metadata: ModelMetadata
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -44,15 +44,15 @@ class Trained:
         def scaled(values: tuple[float, ...]) -> list[float]:
             return [float(f"{scale * value:.10g}") for value in values]
 
-        preprocessing = self.description.preprocessing
+        preprocessing = self.metadata.preprocessing
         return scaled(preprocessing.mean), scaled(preprocessing.std)
 
     def refuse(self, consumer: str, reason: str) -> UserError:
         """Return the error to raise if the library `consumer` cannot take it. It names the formats that can."""
-        spec = self.description.backbone
+        spec = self.metadata.backbone
         if not spec.opens_in_timm:
             alternatives = "--format onnx, or ssl_models.load"
-        elif spec.is_users_own or self.description.preprocessing.values:
+        elif spec.is_users_own or self.metadata.preprocessing.values:
             alternatives = "--format timm or onnx"
         else:
             alternatives = "--format timm, transformers or onnx"
@@ -111,32 +111,32 @@ def open_trained(location: str, network: str | None, output_stride: int | None) 
         network: "student" or "teacher". None means the one that its run scored.
         output_stride: The stride to build it with. None means the one that it was trained with.
     """
-    file, tensors, description = read_described(location)
+    file, tensors, metadata = read_described(location)
     if network is not None:
-        description = _describe_network(network, description, tensors, file)
-    if output_stride not in (None, description.backbone.output_stride):
-        spec = replace(description.backbone, output_stride=output_stride)
+        metadata = _describe_network(network, metadata, tensors, file)
+    if output_stride not in (None, metadata.backbone.output_stride):
+        spec = replace(metadata.backbone, output_stride=output_stride)
         check_stride(spec)
-        description = replace(description, backbone=spec, scores={})
-    backbone = build_backbone(file, tensors, description)
+        metadata = replace(metadata, backbone=spec, scores={})
+    backbone = build_backbone(file, tensors, metadata)
     nonfinite = first_nonfinite(backbone.state_dict())
     if nonfinite is not None:
         raise UserError(f"{file} holds values that are not finite, in {nonfinite}. Use other weights.")
-    return Trained(backbone, description.for_backbone_alone())
+    return Trained(backbone, metadata.for_backbone_alone())
 
 
 def _describe_network(
-    network: str, description: ModelMetadata, tensors: Mapping[str, Tensor], file: Path
+    network: str, metadata: ModelMetadata, tensors: Mapping[str, Tensor], file: Path
 ) -> ModelMetadata:
-    """Return the description of a run's "student" or "teacher". The scores stay only with the one that earned them."""
-    is_dinov2_backbone_file = description.method == "DINOv2" and not description.prefix
-    described = "teacher" if description.prefix == TEACHER_PREFIX or is_dinov2_backbone_file else "student"
+    """Return the metadata of a run's "student" or "teacher". The scores stay only with the one that earned them."""
+    is_dinov2_backbone_file = metadata.method == "DINOv2" and not metadata.prefix
+    described = "teacher" if metadata.prefix == TEACHER_PREFIX or is_dinov2_backbone_file else "student"
     if network == described:
-        return description
+        return metadata
     prefix = TEACHER_PREFIX if network == "teacher" else "backbone."
     if not with_prefix(tensors, prefix):
         raise UserError(
             f"{file} holds no {network}. CLoVE and DINOv2 have both, in a run's folder or a checkpoint, not in "
             "backbone/."
         )
-    return replace(description, prefix=prefix, method=f"{description.method} (its {network})", scores={})
+    return replace(metadata, prefix=prefix, method=f"{metadata.method} (its {network})", scores={})

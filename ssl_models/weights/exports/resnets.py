@@ -57,7 +57,7 @@ RESNETS = {
 
 def resnet_form(trained: Trained, consumer: str) -> ResNet:
     """Return the backbone's form, and refuse one that the library `consumer` has no stock ResNet for."""
-    spec = trained.description.backbone
+    spec = trained.metadata.backbone
     if spec.small_stem:
         raise trained.refuse(consumer, "its 3x3 stem (--small-stem) fits no stock ResNet")
     if spec.arguments:
@@ -73,7 +73,7 @@ def resnet_form(trained: Trained, consumer: str) -> ResNet:
 
 def refuse_dilation(trained: Trained, consumer: str) -> None:
     """Refuse a dilated ResNet. Call it after every other refusal, so that following its advice leads to an export."""
-    spec = trained.description.backbone
+    spec = trained.metadata.backbone
     if spec.output_stride not in (None, STOCK_STRIDE):
         raise UserError(
             f"This {spec.name} has stride {spec.output_stride}, and {consumer} dilates in another way. "

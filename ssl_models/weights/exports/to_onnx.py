@@ -46,8 +46,8 @@ class _PooledAndMap(nn.Module):
 
 def to_onnx(trained: Trained) -> Export:
     """Return a backbone as ONNX, with the outputs "pooled" and, if it has a map, "features"."""
-    spec = trained.description.backbone
-    size = trained.description.preprocessing.image_size
+    spec = trained.metadata.backbone
+    size = trained.metadata.preprocessing.image_size
     has_map = adapt(trained.backbone).pools_a_map
     module = _PooledAndMap(trained.backbone) if has_map else trained.backbone
     outputs = ["pooled", "features"] if has_map else ["pooled"]
@@ -77,7 +77,12 @@ def to_onnx(trained: Trained) -> Export:
 
 
 def onnx_bytes(
-    trained: Trained, module: nn.Module, outputs: Sequence[str], size: tuple[int, int], any_size: bool, **metadata: str
+    trained: Trained,
+    module: nn.Module,
+    outputs: Sequence[str],
+    size: tuple[int, int],
+    any_size: bool,
+    **extra_properties: str,
 ) -> bytes:
     """Return the content of an ONNX file, which also says how to preprocess and what the weights derive from.
 
@@ -87,19 +92,19 @@ def onnx_bytes(
         outputs: The names of its outputs.
         size: The height and width at which it is traced.
         any_size: Whether the file takes images of other sizes too.
-        **metadata: Further entries for the file's metadata.
+        **extra_properties: Further entries for the file's extra_properties.
 
     Raises:
         CannotTrace: If torch cannot write the module as one ONNX file.
     """
-    description = trained.description
-    program = _trace(module, outputs, (description.backbone.channels, *size), any_size)
+    metadata = trained.metadata
+    program = _trace(module, outputs, (metadata.backbone.channels, *size), any_size)
     properties = program.model.metadata_props
-    properties.update(metadata, preprocessing=json.dumps(description.preprocessing.to_json()))
-    if description.origins:
-        properties["origins"] = json.dumps(description.to_json()["origins"])
-    if description.tile_size:
-        properties["tile_size"] = str(description.tile_size)
+    properties.update(extra_properties, preprocessing=json.dumps(metadata.preprocessing.to_json()))
+    if metadata.origins:
+        properties["origins"] = json.dumps(metadata.to_json()["origins"])
+    if metadata.tile_size:
+        properties["tile_size"] = str(metadata.tile_size)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
     return program.model_proto.SerializeToString()
@@ -135,7 +140,7 @@ def _runs_at(trained: Trained, size: int) -> bool:
     """Return whether it takes images of `size`. A user's own module may be built for one size without saying so."""
     try:
         with torch.no_grad():
-            trained.backbone(torch.zeros(1, trained.description.backbone.channels, size, size))
+            trained.backbone(torch.zeros(1, trained.metadata.backbone.channels, size, size))
     except (RuntimeError, AssertionError):
         return False
     return True

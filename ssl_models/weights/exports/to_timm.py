@@ -22,9 +22,9 @@ features = {forward}(inputs.permute(2, 0, 1)[None])
 
 def to_timm(trained: Trained) -> Export:
     """Return a backbone as a timm folder."""
-    if trained.description.backbone.is_users_own:
+    if trained.metadata.backbone.is_users_own:
         return _registered_module_to_timm(trained)
-    preprocessing = trained.description.preprocessing
+    preprocessing = trained.metadata.preprocessing
     # timm's transform cannot map a file's values, so the comment that recommends it goes.
     code = re.sub("  # timm.*", "", _CODE) if preprocessing.values else _CODE
     return Export(
@@ -38,9 +38,9 @@ def to_timm(trained: Trained) -> Export:
 
 def timm_files(trained: Trained, consumer: str) -> dict[str, bytes]:
     """Return the files of a timm folder, for the library `consumer`. A form that timm cannot build is refused."""
-    if not trained.description.backbone.opens_in_timm:
+    if not trained.metadata.backbone.opens_in_timm:
         raise trained.refuse(consumer, "timm has no arguments for its stem or its strides")
-    return backbone_files(trained.tensors, trained.description)
+    return backbone_files(trained.tensors, trained.metadata)
 
 
 def _registered_module_to_timm(trained: Trained) -> Export:
@@ -48,7 +48,7 @@ def _registered_module_to_timm(trained: Trained) -> Export:
 
     timm leaves `pretrained=True` to the registered function, which may ignore it, so the snippet loads the file.
     """
-    name, arguments = trained.description.backbone.timm_arguments()
+    name, arguments = trained.metadata.backbone.timm_arguments()
     mean, std = trained.mean_and_std()
     forward = "model.forward_features" if adapt(trained.backbone).pools_a_map else "model"
     arguments = {"num_classes": 0, **arguments}
@@ -57,7 +57,7 @@ def _registered_module_to_timm(trained: Trained) -> Export:
         needs=("timm",),
         imports="import timm\nimport torch\nfrom safetensors.torch import load_file",
         code=_CODE_FOR_USERS_OWN.format(name=name, arguments=arguments, mean=mean, std=std, forward=forward),
-        size=trained.description.preprocessing.image_size,
+        size=trained.metadata.preprocessing.image_size,
         notes=[f"{name} is not part of timm, so first run the code that registers it there."],
         why_unchecked=f"only your own program knows {name}",
     )

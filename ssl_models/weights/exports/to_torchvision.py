@@ -39,14 +39,14 @@ _SWIN_SIZE_MULTIPLE = 224
 
 def to_torchvision(trained: Trained) -> Export:
     """Return a standard ResNet or Swin as torchvision holds it."""
-    spec = trained.description.backbone
+    spec = trained.metadata.backbone
     if spec.name in SWINS and not spec.arguments:
         return _swin_to_torchvision(trained)
     return _resnet_to_torchvision(trained)
 
 
 def _resnet_to_torchvision(trained: Trained) -> Export:
-    spec = trained.description.backbone
+    spec = trained.metadata.backbone
     form = resnet_form(trained, "torchvision")
     if form.form_d or form.scale != 1:
         raise trained.refuse("torchvision", "its ResNets all have one 7x7 stem of 64 channels")
@@ -54,11 +54,11 @@ def _resnet_to_torchvision(trained: Trained) -> Export:
     mean, std = trained.mean_and_std()
     warning = f"It has stride {stride}. Build it as the snippet does: the stock form silently gives other features."
     return Export(
-        files={FILE_NAME: serialize(trained.tensors, trained.description)},
+        files={FILE_NAME: serialize(trained.tensors, trained.metadata)},
         needs=("torchvision", "safetensors"),
         imports=_IMPORTS,
         code=_RESNET_CODE.format(model=_resnet_construction(spec.name, form, stride), mean=mean, std=std),
-        size=trained.description.preprocessing.image_size,
+        size=trained.metadata.preprocessing.image_size,
         notes=[] if stride == STOCK_STRIDE else [warning],
     )
 
@@ -82,7 +82,7 @@ def _resnet_construction(name: str, form: ResNet, stride: int) -> str:
 
 
 def _swin_to_torchvision(trained: Trained) -> Export:
-    size = trained.description.preprocessing.image_size
+    size = trained.metadata.preprocessing.image_size
     # Like a multi-task encoder, and unlike timm, torchvision pads a map before it shifts its windows.
     if size % _SWIN_SIZE_MULTIPLE:
         raise trained.refuse("torchvision", "it was trained in timm's Swin, which pads this image size otherwise")
@@ -93,7 +93,7 @@ def _swin_to_torchvision(trained: Trained) -> Export:
         if name.endswith("relative_position_index")
     }
     tensors = renamed(trained.tensors | indices, TORCHVISION_SWIN_NAMES)
-    form = SWINS[trained.description.backbone.name]
+    form = SWINS[trained.metadata.backbone.name]
     mean, std = trained.mean_and_std()
     return Export(
         files={FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"})},

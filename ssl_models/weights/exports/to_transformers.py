@@ -33,9 +33,9 @@ with torch.no_grad():
 
 def to_transformers(trained: Trained) -> Export:
     """Return a backbone as a folder that transformers opens."""
-    if trained.description.backbone.is_users_own:
+    if trained.metadata.backbone.is_users_own:
         raise trained.refuse("transformers", "it is a network of your own, which that library cannot build")
-    size = trained.description.preprocessing.image_size
+    size = trained.metadata.preprocessing.image_size
     native = _as_transformers_resnet(trained) or as_transformers_vit(trained)
     if native is None:
         return Export(
@@ -51,7 +51,7 @@ def to_transformers(trained: Trained) -> Export:
         FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"}),
         "config.json": json.dumps(config, indent=2).encode(),
         "preprocessor_config.json": json.dumps(_processor_config(trained), indent=2).encode(),
-        "README.md": model_card(trained.description, "transformers", "`example.py` loads it.").encode(),
+        "README.md": model_card(trained.metadata, "transformers", "`example.py` loads it.").encode(),
     }
     notes = []
     if config["model_type"] == "vit":
@@ -61,7 +61,7 @@ def to_transformers(trained: Trained) -> Export:
 
 def _as_transformers_resnet(trained: Trained) -> ConfigAndTensors | None:
     """Return the config.json and the tensors of transformers' ResNet, or None if that cannot express the backbone."""
-    spec = trained.description.backbone
+    spec = trained.metadata.backbone
     form = RESNETS.get(spec.name)
     # Its ResNet has settings for the depth and the width, and for nothing else of a form.
     if form is None or form != ResNet(form.depth, scale=form.scale):
@@ -82,7 +82,7 @@ def _as_transformers_resnet(trained: Trained) -> ConfigAndTensors | None:
 
 def _processor_config(trained: Trained) -> dict[str, Any]:
     """Return the settings of an image processor that prepares images as the backbone's `Preprocessing` does."""
-    preprocessing = trained.description.preprocessing
+    preprocessing = trained.metadata.preprocessing
     mean, std = trained.mean_and_std()
     side = int(preprocessing.image_size / preprocessing.crop_share)  # Before the crop.
     return {

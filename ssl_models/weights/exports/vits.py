@@ -25,21 +25,21 @@ def as_transformers_vit(trained: Trained) -> ConfigAndTensors | None:
 
     That is so for the plain ViTs that came from timm, whose users rely on `pooler_output`.
     """
-    spec = trained.description.backbone
+    spec = trained.metadata.backbone
     if spec.small_stem or not spec.model_args.keys() <= _EXPRESSIBLE:
         return None
     if _DINOV2.fullmatch(spec.name):
         return _as_dinov2(trained)
-    if _PLAIN_VIT.fullmatch(spec.name) and _came_from_transformers(trained.description):
+    if _PLAIN_VIT.fullmatch(spec.name) and _came_from_transformers(trained.metadata):
         return _as_plain_vit(trained)
     return None
 
 
-def _came_from_transformers(description: ModelMetadata) -> bool:
+def _came_from_transformers(metadata: ModelMetadata) -> bool:
     """Return whether these weights, or any that they were started from, were transformers'. A teacher's are not."""
-    if "model_type" in description.settings:
+    if "model_type" in metadata.settings:
         return True
-    starts = [origin for origin in description.origins if "teacher" not in origin["role"].partition(" of ")[0]]
+    starts = [origin for origin in metadata.origins if "teacher" not in origin["role"].partition(" of ")[0]]
     return any(origin["library"] == "transformers" for origin in starts)
 
 
@@ -85,7 +85,7 @@ def _shared_config(trained: Trained) -> dict[str, Any]:
         "num_hidden_layers": len(vit.blocks),
         "num_attention_heads": attention.num_heads,
         "patch_size": vit.patch_embed.patch_size[0],
-        "image_size": trained.description.preprocessing.image_size,
+        "image_size": trained.metadata.preprocessing.image_size,
         "qkv_bias": attention.qkv.bias is not None,
         "layer_norm_eps": vit.norm.eps,
     }

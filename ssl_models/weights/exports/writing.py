@@ -52,11 +52,11 @@ def write_export(
     _refuse_unsupported_values(trained, name)
     fits_image = name not in DETECTION_FORMATS
     if fits_image:
-        preprocessing = trained.description.preprocessing.with_crop(crop or _stored_crop(folder))
-        trained = replace(trained, description=replace(trained.description, preprocessing=preprocessing))
+        preprocessing = trained.metadata.preprocessing.with_crop(crop or _stored_crop(folder))
+        trained = replace(trained, metadata=replace(trained.metadata, preprocessing=preprocessing))
     export = replace(FORMATS[name](trained), fits_image=fits_image)
-    if trained.description.tile_size:
-        export = replace(export, notes=[*export.notes, tile_advice(trained.description.tile_size)])
+    if trained.metadata.tile_size:
+        export = replace(export, notes=[*export.notes, tile_advice(trained.metadata.tile_size)])
     write_files(trained, export, {"format": name}, folder, check, python)
 
 
@@ -78,7 +78,7 @@ def write_files(
         raise UserError(f"--check-with cannot check this export, as {export.why_unchecked}. Leave it out.")
     error = check_export(trained, export, python) if check and not export.why_unchecked else None
 
-    preprocessing = trained.description.preprocessing
+    preprocessing = trained.metadata.preprocessing
     record = _record(trained, export, kind, error)
     files = {**export.files, "example.py": _example(export, preprocessing).encode()}
     with claim_folder(folder, "an export"):
@@ -89,7 +89,7 @@ def write_files(
 
     snippet = export.snippet(repr(str(folder)), preprocessing)
     log.info(f"Wrote {', '.join(files)} into {folder}. To use it:\n\n{snippet}")
-    for origin in trained.description.origins:
+    for origin in trained.metadata.origins:
         log.info(f"Derived from {origin['name']} ({origin['role']}), whose licence is {origin['licence']}.")
     for note in export.notes:
         log.info(note)
@@ -99,8 +99,8 @@ def write_files(
 
 def _refuse_unsupported_values(trained: Trained, format_name: str) -> None:
     """Refuse a backbone for other data than 8-bit photos, if the format's library cannot feed it."""
-    values = trained.description.preprocessing.values
-    channels = trained.description.backbone.channels
+    values = trained.metadata.preprocessing.values
+    channels = trained.metadata.backbone.channels
     if not values or format_name in ("timm", "onnx"):
         return
     if format_name == "torchvision" and channels == 3:
@@ -122,24 +122,24 @@ def _refuse_another_export(folder: Path, trained: Trained, kind: Mapping[str, An
     check_folder(folder, "an export")
     with suppress(OSError, ValueError):
         earlier = json.loads((folder / RECORD_FILE).read_bytes())
-        identity = {**kind, "digest": digest(trained.tensors, trained.description, earlier.get("digest"))}
+        identity = {**kind, "digest": digest(trained.tensors, trained.metadata, earlier.get("digest"))}
         if not identity.items() <= earlier.items():
             raise UserError(f"{folder} already holds another export. Give another --output-dir.")
 
 
 def _record(trained: Trained, export: Export, kind: Mapping[str, Any], error: float | None) -> dict[str, Any]:
     """Return the content of export.json. `error` is the check's relative error, or None if there was no check."""
-    description = trained.description
+    metadata = trained.metadata
     record = {
         "format_version": FORMAT_VERSION,
         **kind,
-        "digest": digest(trained.tensors, description),
+        "digest": digest(trained.tensors, metadata),
         "relative_error": error,
-        "backbone": description.backbone.to_json(),
-        "preprocessing": description.preprocessing.to_json(),
+        "backbone": metadata.backbone.to_json(),
+        "preprocessing": metadata.preprocessing.to_json(),
     }
-    if description.origins:
-        record["origins"] = description.to_json()["origins"]
+    if metadata.origins:
+        record["origins"] = metadata.to_json()["origins"]
     if export.notes:
         record["notes"] = export.notes
     return record

@@ -213,7 +213,7 @@ def test_rgb_weights_are_spared_the_bands_of_noise(resnet_run, tmp_path):
     scored = open_backbone_with_preprocessing(NetworkConfig(weights=str(resnet_run))).fitted_to(
         opened(noisy), PixelsConfig()
     )
-    assert scored.description.preprocessing.values.bands == (4,)
+    assert scored.metadata.preprocessing.values.bands == (4,)
 
 
 def test_an_adapted_teacher_passes_on_its_mapping(bands, trained):

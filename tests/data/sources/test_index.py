@@ -22,8 +22,9 @@ from support.scripts import module_of, parse
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
-from ssl_models.data.loading.training_data import open_and_divide, training_data
+from ssl_models.data.loading.training_data import training_data
 from ssl_models.data.sources.opening import open_train_and_evaluation, open_training_stream
+from ssl_models.data.splits.pretraining import open_and_divide
 from ssl_models.methods.multitask.build import open_dense_data
 
 FILES = [encoded(picture(seed, 8, 8)) for seed in range(48)]

@@ -12,7 +12,8 @@ from support.files import encoded, picture, write_images
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.formats.photos import SUFFIXES, BrokenImage
-from ssl_models.data.loading.training_data import open_and_divide, training_data
+from ssl_models.data.loading.training_data import training_data
+from ssl_models.data.splits.pretraining import open_and_divide
 
 
 def opened(location, **settings):

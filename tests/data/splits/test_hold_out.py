@@ -16,10 +16,11 @@ from support.files import encoded, picture, write_images
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.index import Index, texts
-from ssl_models.data.loading.training_data import open_and_divide, training_data
+from ssl_models.data.loading.training_data import training_data
 from ssl_models.data.sources.layout import splits_of
 from ssl_models.data.splits.division import divide
 from ssl_models.data.splits.holdout import FOR_CLASSES, FOR_DENSE_TASKS, FOR_PRETRAINING, choose_groups
+from ssl_models.data.splits.pretraining import open_and_divide
 from ssl_models.data.stores import MemoryStore
 
 

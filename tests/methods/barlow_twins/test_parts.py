@@ -15,7 +15,7 @@ from ssl_models.core.settings.pretraining import AugmentationConfig
 from ssl_models.data.images import Images
 from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.loading.sampler import StepSampler
-from ssl_models.data.splits.identities import IdentityPairs, has_company, sample_identities
+from ssl_models.data.splits.identities import IdentityPairs, has_partner, sample_identities
 from ssl_models.data.stores import MemoryStore
 from ssl_models.methods.barlow_twins.config import TwinsConfig
 from ssl_models.methods.barlow_twins.loss import correlation_loss, standardize
@@ -96,5 +96,5 @@ def test_the_first_of_each_pair_gets_the_first_view_and_the_second_the_second():
 @given(LABELS, st.integers(4, 30))
 def test_a_sample_of_identities_keeps_company(labels, most):
     sample = sample_identities(Images(None, np.arange(len(labels)), labels, "abcdefg"), most)
-    assert min(4, has_company(labels).sum()) <= len(sample) <= most
-    assert has_company(sample.labels)[:-1].all()
+    assert min(4, has_partner(labels).sum()) <= len(sample) <= most
+    assert has_partner(sample.labels)[:-1].all()

@@ -107,7 +107,7 @@ def test_each_released_key_list_imports_strictly(name):
     found = imported(tensors)
     assert found.model.spec.image_size == tuple(case["image_size"])
     assert found.model.spec.tasks == tuple(BENCHMARKS[name.partition(".")[2]].tasks.values())
-    assert found.description.method == name[:3].upper()
+    assert found.metadata.method == name[:3].upper()
     assert all(x.std(correction=0) < 1e-6 < x.mean() for x in found.model.state_dict().values())
 
 
