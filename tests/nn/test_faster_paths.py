@@ -84,14 +84,14 @@ def test_recomputed_blocks_keep_less_and_give_the_same_gradients_and_statistics(
 
 
 def _count_collectives(rank, processes):
-    from collectives import exchanged
+    from collectives import collectives_in
 
     model = timm.create_model("test_resnet")
     share_batch_norm(model, processes)
     widths = [layer.num_features for layer in model.modules() if isinstance(layer, CrossProcessBatchNorm)]
     with torch.profiler.profile(record_shapes=True) as trace:
         model(torch.randn(2, 3, 32, 32)).sum().backward()
-    assert sorted(exchanged(trace)) == sorted(
+    assert sorted(collectives_in(trace)) == sorted(
         (name, 4 * rows * width) for width in widths for name, rows in (("all_gather", 3), ("all_reduce", 2))
     )
 

@@ -92,7 +92,7 @@ def onnx_bytes(
         outputs: The names of its outputs.
         size: The height and width at which it is traced.
         any_size: Whether the file takes images of other sizes too.
-        **extra_properties: Further entries for the file's extra_properties.
+        **extra_properties: Further entries for the file's metadata.
 
     Raises:
         CannotTrace: If torch cannot write the module as one ONNX file.
