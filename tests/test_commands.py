@@ -29,6 +29,7 @@ TINY = {
     "pretrain_clove": f"{_PRETRAINING} --knn-bank-size 4 --projector-width 16",
     "pretrain_barlow_twins": f"{_PRETRAINING} --projector-widths 16",
     "pretrain_vicreg": f"{_PRETRAINING} --knn-bank-size 4 --projector-widths 16",
+    "custom_vicreg": f"{_PRETRAINING} --knn-bank-size 4 --projector-widths 16",
     "pretrain_dinov2": f"{_SHORT} --image-size 32 --eval-samples 4 --knn-bank-size 4 --head-width 16",
     "distill": f"{_PRETRAINING} --knn-bank-size 4",
     "train_multitask": f"{_SHORT} --image-size 32 --eval-samples 2 --no-pretrained",
@@ -125,7 +126,7 @@ def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
             flags += ["--backbone", "swin_micro"]
         elif script.stem.startswith(("pretrain", "train", "distill")) and "--output-dir" not in flags:
             flags += ["--output-dir", f"run{number}"]
-        output = Forked(script.stem, flags, environment={"HOME": str(tmp_path)}).wait().succeeded().output
+        output = Forked(script.with_suffix(""), flags, environment={"HOME": str(tmp_path)}).wait().succeeded().output
         assert not re.search(r"\wWarning\b|^[WE]\d{4} ", output, re.M), (
             output
         )  # A library's, as Python or torch prints it.

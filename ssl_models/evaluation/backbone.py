@@ -64,7 +64,14 @@ class BackboneWithPreprocessing:
         if not has_begun:
             self._require_normalisation(pixels)
         is_trained = self.config.weights is not None
-        fitted = fit_to_data(self.preprocessing, images, pixels, drops_noise=is_trained, has_begun=has_begun)
+        fitted = fit_to_data(
+            self.preprocessing,
+            images,
+            pixels,
+            drops_noise=is_trained,
+            has_begun=has_begun,
+            has_window=self.metadata.has_window,
+        )
         return self._with_preprocessing(fitted)
 
     def for_embedding(self, images: Images, pixels: PixelsConfig) -> "BackboneWithPreprocessing":
@@ -73,7 +80,7 @@ class BackboneWithPreprocessing:
         All processes must call this.
         """
         self._require_normalisation(pixels)
-        return self._with_preprocessing(fit_to_flags(self.preprocessing, images, pixels))
+        return self._with_preprocessing(fit_to_flags(self.preprocessing, images, pixels, self.metadata.has_window))
 
     def digest(self, stored: str | None = None) -> str:
         """Return a digest of the weights and the preprocessing. `weights.files.digest` explains `stored`."""

@@ -117,7 +117,8 @@ def set_up(
     crop_of_weights = weights.preprocessing.crop if weights and weights.preprocessing else None
     preprocessing = preprocessing.with_crop(config.monitor.crop or crop_of_weights)
     config = replace(config, monitor=replace(config.monitor, crop=preprocessing.crop))
-    preprocessing = fit_to_data(preprocessing, divided.train, pixels, has_begun=has_begun)
+    has_window = weights is not None and weights.has_window
+    preprocessing = fit_to_data(preprocessing, divided.train, pixels, has_begun=has_begun, has_window=has_window)
     if not preprocessing.is_colour:
         _refuse_colour_changes(flatten(config))
 

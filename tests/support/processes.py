@@ -45,10 +45,14 @@ class Result:
 
     def succeeded(self):
         """It ran to its end. A tiny run's verdict is chance, so its status may be 3; `ended_as` tests that."""
-        has_failed_verdict = "Error: The run ended with the verdict" in self.output
-        assert self.status == (3 if has_failed_verdict else 0), self.output
+        output, failed_verdict, afterwards = self.output.partition("Error: The run ended with the verdict")
+        if not failed_verdict:
+            assert self.status == 0, self.output
+        else:  # A launcher reports the script's status 3 with a traceback of its own, and exits with 1.
+            is_launched = "accelerate/commands/launch.py" in afterwards
+            assert self.status == (1 if is_launched else 3), self.output
         # A launcher logs one of its own, harmlessly, when the first machine's launcher happens to leave before it.
-        ours = [line for line in self.output.splitlines() if "torch/distributed/elastic" not in line]
+        ours = [line for line in output.splitlines() if "torch/distributed/elastic" not in line]
         assert not any("Traceback" in line for line in ours), self.output
         return self
 

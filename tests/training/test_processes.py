@@ -191,7 +191,7 @@ def test_broken_files_are_named_once_also_across_a_resume(train, tmp_path):
     (cats / "002.jpg").write_bytes(b"")
     (cats / "004.jpg").write_bytes((cats / "000.jpg").read_bytes()[:700])
     (cats / "._x.jpg").write_bytes(b"\0\5\26\7")
-    flags = f"--data {data} --max-steps 24 --num-workers 1"
+    flags = f"--data {data} --max-steps 24 --num-workers 1 --holdout-share 0"
     output = train(tmp_path / "run", flags, processes=2, signal=[9, signal.SIGTERM]).output
     output += train(tmp_path / "run", flags, processes=2).succeeded().output
     assert [output.count(name) for name in ("002.jpg", "004.jpg", "._x.jpg")] == [1, 1, 0]

@@ -105,10 +105,12 @@ def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
         Image.new("L", (40, 40) if change == "add" else (38, 42), 1).save(
             data / "depth" / "cat" / ("004.png" if change == "add" else "002.png")
         )
+    elif change == "remove":
+        for file in data.glob("**/cat/002.*"):  # With its labels, if it has any.
+            file.unlink()
     else:
         {
             "add": lambda: picture(99).save(cats / "new.jpg"),
-            "remove": (cats / "002.jpg").unlink,
             "relabel": lambda: (cats / "062.jpg").rename(data / "dog" / "000.jpg"),
             "replace": lambda: picture(99, 38, 42).save(cats / "002.jpg"),
         }[change]()

@@ -16,6 +16,11 @@ from torch.testing import assert_close
 import ssl_models
 
 
+def delivered_step(run):
+    """A tiny run may end worse by chance, and then delivers earlier weights."""
+    return json.loads((run / "summary.json").read_text())["weights_step"]
+
+
 def test_the_run_folder(train, unbroken):
     first = json.loads((unbroken / "metrics.jsonl").read_text().splitlines()[0])
     assert (first["step"], first["samples"]) == (0, 64)
@@ -27,15 +32,16 @@ def test_the_run_folder(train, unbroken):
     assert {file.suffix for file in unbroken.glob("checkpoints/*/*")} == {".safetensors", ".json"}
     log = (unbroken / "train.log").read_text()
     assert re.search(r"Data: 64 .*step 12/12, epoch 1.5, loss.*s/s.*waiting for data.*Verdict", log, re.S)
-    assert "WARNING" not in log
+    assert not re.search("WARNING (?!Verdict)", log)
 
 
 @pytest.mark.slow
 @pytest.mark.pretraining
-def test_the_printed_snippet_loads_the_last_checkpoints_backbone(unbroken):
+def test_the_printed_snippet_loads_the_delivered_backbone(unbroken):
     snippet = re.search(r"^import ssl_models.*?\n\n", (unbroken / "train.log").read_text(), re.S | re.M)[0]
     run_python(f"{snippet}assert features.ndim == 2 and not backbone.training")
-    assert_close(*(ssl_models.load(unbroken / part).state_dict() for part in ("backbone", "checkpoints/step-12")))
+    source = "checkpoints/step-12" if delivered_step(unbroken) == 12 else "checkpoints/best-scored.safetensors"
+    assert_close(*(ssl_models.load(unbroken / part).state_dict() for part in ("backbone", source)))
 
 
 @pytest.mark.pretraining
@@ -43,8 +49,10 @@ def test_the_model_card_says_how_the_weights_were_made(train, unbroken):
     card = (unbroken / "backbone" / "README.md").read_text()
     assert ModelCard(card).data.library_name == "timm"
     rank = metrics(unbroken, "eval/effective_rank")
-    wanted = [f'name: "{train.data.name}"', "images: 64", "batch_size: 8", f"| {rank[0]:.4g} | {rank[12]:.4g} |"]
-    assert all(text in card for text in [*wanted, "after 12 steps. The method: ", "0.485, 0.456, 0.406"]), card
+    step = delivered_step(unbroken)
+    wanted = [f'name: "{train.data.name}"', "images: 64", "batch_size: 8", f"| {rank[0]:.4g} | {rank[step]:.4g} |"]
+    wanted += ["after 12 steps. The method: " if step else ". The method: ", "0.485, 0.456, 0.406"]
+    assert all(text in card for text in wanted), card
 
 
 @pytest.mark.on_images

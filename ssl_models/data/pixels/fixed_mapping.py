@@ -21,12 +21,15 @@ from ssl_models.data.pixels.stored_values import first_bands
 log = logging.getLogger(__name__)
 
 
-def fit_to_flags(usual: Preprocessing, images: Images, config: PixelsConfig) -> Preprocessing:
-    """Return `usual`, the preprocessing that the weights know, as the flags change it. All processes call it."""
+def fit_to_flags(usual: Preprocessing, images: Images, config: PixelsConfig, has_window: bool = False) -> Preprocessing:
+    """Return `usual`, the preprocessing that the weights know, as the flags change it. All processes call it.
+
+    `has_window` says that the weights were trained with a --value-range, which may clip much on purpose.
+    """
     fitted = with_given_reading(usual, config)
     fitted = _with_given_mapping(fitted, config)
     fitted = with_given_statistics(fitted, usual, config)
-    on_main(lambda: _check_images(fitted, images, config))
+    on_main(lambda: _check_images(fitted, images, config, has_window))
     return fitted
 
 
@@ -56,7 +59,7 @@ def _implied_bands(config: PixelsConfig) -> tuple[int, ...]:
     return first_bands(channels) if channels > 1 else ()
 
 
-def _check_images(fitted: Preprocessing, images: Images, config: PixelsConfig) -> None:
+def _check_images(fitted: Preprocessing, images: Images, config: PixelsConfig, has_window: bool) -> None:
     """Say what the network will see of the images, and refuse them if that is too little."""
     if fitted.values:
         samples = sample_values(images)
@@ -68,7 +71,7 @@ def _check_images(fitted: Preprocessing, images: Images, config: PixelsConfig) -
             _check_files_shown_as_photos(fitted, images, config)
         samples = sample_photos(images, fitted.reading)
     channels = report_input(samples, fitted)
-    refuse_lost_content(channels, fitted.values, config)
+    refuse_lost_content(channels, fitted.values, config, has_window)
 
 
 def _check_files_shown_as_photos(fitted: Preprocessing, images: Images, config: PixelsConfig) -> None:

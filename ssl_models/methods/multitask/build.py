@@ -181,7 +181,8 @@ def _fit_preprocessing(config: MultiTaskConfig, train: DenseImages, weights: Sta
     comes_from_checkpoint = weights is not None and not weights.tensors
     if comes_from_checkpoint:
         return preprocessing
-    return fit_to_data(preprocessing, train, config.data.pixels)
+    has_window = weights is not None and weights.has_window
+    return fit_to_data(preprocessing, train, config.data.pixels, has_window=has_window)
 
 
 def _with_depth_unit(task: Task, depth_units: Mapping[str, float]) -> Task:

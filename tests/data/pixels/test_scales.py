@@ -117,3 +117,14 @@ def test_weights_that_know_only_photos_ask_how_to_read_dark_files(tmp_path, fit)
     with pytest.raises(UserError, match=r"--as-photos.*--scale-each-file"):
         inputs(tmp_path, fit, of_photos)
     assert_each_shows_its_picture(inputs(tmp_path, fit, of_photos, scale_each_file=True))
+
+
+@pytest.mark.parametrize("fit", [fit_to_data, fit_to_flags])
+def test_weights_that_were_trained_on_a_window_take_the_files_that_it_clips(tmp_path, fit):
+    images = opened(write_rasters(tmp_path / "a", 4, np.float32))
+    whole = fit_to_data(USUAL, images, PixelsConfig()).values
+    low, high = min(whole.low), max(whole.high)
+    trained = fit_to_data(USUAL, images, PixelsConfig(value_range=(low, (low + high) / 2)))
+    with pytest.raises(UserError, match="heavily clipped"):
+        fit(trained, images, PixelsConfig())
+    assert fit(trained, images, PixelsConfig(), has_window=True).values.high == trained.values.high

@@ -102,7 +102,7 @@ def flags(train_dense, tmp_path_factory):
     data = train_dense.method.write_data(tmp_path_factory.mktemp("data"), 12)
     for file in sorted(data.glob("depth/*/*"))[1:]:
         file.unlink()
-    return f"--data {data} {TASKS} --batch-size 4 --max-steps 7 --eval-samples 1 --log-every-steps 1"
+    return f"--data {data} {TASKS} --batch-size 4 --max-steps 7 --log-every-steps 1 --holdout-share 0"
 
 
 @pytest.mark.slow
