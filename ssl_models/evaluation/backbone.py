@@ -50,6 +50,8 @@ class BackboneWithPreprocessing:
     """The settings that it was opened with, with the unset ones filled in."""
     bare_weights: StartingWeights | None = None
     """The weights without their tensors, if they do not say how to prepare images. Otherwise None."""
+    has_window: bool = False
+    """Whether its weights were trained with a --value-range, which may clip much on purpose."""
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -70,7 +72,7 @@ class BackboneWithPreprocessing:
             pixels,
             drops_noise=is_trained,
             has_begun=has_begun,
-            has_window=self.metadata.has_window,
+            has_window=self.has_window,
         )
         return self._with_preprocessing(fitted)
 
@@ -80,7 +82,7 @@ class BackboneWithPreprocessing:
         All processes must call this.
         """
         self._require_normalisation(pixels)
-        return self._with_preprocessing(fit_to_flags(self.preprocessing, images, pixels, self.metadata.has_window))
+        return self._with_preprocessing(fit_to_flags(self.preprocessing, images, pixels, self.has_window))
 
     def digest(self, stored: str | None = None) -> str:
         """Return a digest of the weights and the preprocessing. `weights.files.digest` explains `stored`."""
@@ -140,6 +142,7 @@ def open_backbone_with_preprocessing(
         metadata=ModelMetadata(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
         config=replace(config, image_size=preprocessing.image_size, crop=preprocessing.crop),
         bare_weights=replace(weights, tensors={}) if weights and weights.preprocessing is None else None,
+        has_window=weights is not None and weights.has_window,
     )
 
 

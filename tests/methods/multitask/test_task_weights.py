@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from segmentation_models_pytorch.losses import DiceLoss
 from support.dense import save
 from support.files import metrics, stored_state
+from support.methods import unseen_beside
 from support.processes import ROOT
 from support.scripts import parse
 from torch.testing import assert_close
@@ -102,7 +103,8 @@ def flags(train_dense, tmp_path_factory):
     data = train_dense.method.write_data(tmp_path_factory.mktemp("data"), 12)
     for file in sorted(data.glob("depth/*/*"))[1:]:
         file.unlink()
-    return f"--data {data} {TASKS} --batch-size 4 --max-steps 7 --log-every-steps 1 --holdout-share 0"
+    scoring = f"--eval-data {unseen_beside(train_dense.data)} --eval-samples 1"
+    return f"--data {data} {TASKS} --batch-size 4 --max-steps 7 --log-every-steps 1 {scoring}"
 
 
 @pytest.mark.slow
