@@ -21,7 +21,12 @@ class WithoutDepth(multitask.MultiTask):
 def test_a_subclass_changes_the_losses_and_the_pixels_are_surveyed_once(tmp_path, monkeypatch):
     surveys = []
     fit_to_data = building.fit_to_data
-    monkeypatch.setattr(building, "fit_to_data", lambda *inputs: surveys.append(inputs) or fit_to_data(*inputs))
+
+    def counted_fit(*inputs, **options):
+        surveys.append(inputs)
+        return fit_to_data(*inputs, **options)
+
+    monkeypatch.setattr(building, "fit_to_data", counted_fit)
     settings = {"backbone": "swin_micro", "tasks": ("depth", "normals"), "output_dir": str(tmp_path)}
     data, config = multitask.open_dense_data(build(multitask.MultiTaskConfig, settings))
     built = multitask.build_multitask(config, data, model_class=WithoutDepth)
