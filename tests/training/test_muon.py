@@ -13,6 +13,7 @@ from timm.optim.muon import zeropower_via_newtonschulz
 from torch import nn
 from torch.testing import assert_close
 
+from ssl_models.core.errors import UserError
 from ssl_models.core.settings.optimizer import CosineOptimizerConfig
 from ssl_models.training.optimization.muon import Muon, orthogonalize
 from ssl_models.training.optimization.optimizers import build_optimizer
@@ -111,19 +112,24 @@ def test_a_vits_tokens_positions_and_norms_are_left_to_adamw():
 @pytest.mark.parametrize(
     ("flags", "optimizer", "rate"),
     [
-        ("", "muon", 0.1),
-        ("--base-learning-rate 0.03", "muon", 0.03),
+        ("", "muon", 0.05),
+        ("--config fast_cpu --base-learning-rate 0.03", "muon", 0.03),
         ("--base-learning-rate 0.2", "lars", 0.2),
         ("--base-learning-rate 0.002", "adamw", 0.002),
         ("--lars-trust 0.002", "lars", 4),
         ("--config imagenet_200ep", "lars", 1),
-        ("--config imagenet_200ep --optimizer muon", "muon", 0.1),
+        ("--config imagenet_200ep --optimizer muon", "muon", 0.05),
         ("--config fast_cpu --optimizer lars", "lars", 4),
     ],
 )
 def test_muon_is_the_default_and_takes_no_rate_that_is_meant_for_another(flags, optimizer, rate):
     config = parse(ROOT / "scripts/pretrain_clove.py", ["--data", "photos", *flags.split()]).optimizer.resolved()
     assert (config.optimizer, config.base_learning_rate) == (optimizer, rate)
+
+
+def test_a_rate_that_suits_several_optimizers_needs_one_named():
+    with pytest.raises(UserError, match="Add --optimizer muon, lars or adamw"):
+        parse(ROOT / "scripts/pretrain_clove.py", ["--data", "x", "--base-learning-rate", "0.1"]).optimizer.resolved()
 
 
 @pytest.mark.parametrize(("script", "recipe"), [("train_multitask", "nyud_pgt"), ("train_tca", "vcdb_paper")])

@@ -17,7 +17,8 @@ TOO_HIGH_FOR_ADAM = 0.05
 
 _TOO_LOW_FOR_MUON = 0.01
 _TOO_HIGH_FOR_MUON = 0.2
-"""Where no optimizer is named, a learning rate below the first is meant for AdamW, and from the second up for LARS."""
+"""Where no optimizer is named, a learning rate below the first is meant for AdamW, and from the second up for LARS.
+One between them could be meant for any."""
 
 MUON_OVER_ADAM = 5
 """Muon's learning rate over the AdamW one that goes with it, which its biases and norms take."""
@@ -25,6 +26,7 @@ MUON_OVER_ADAM = 5
 OptimizerName = Literal["muon", "lars", "sgd", "adam", "adamw"]
 
 DEFAULT_MOMENTUM = 0.9
+ADAM_BETA2 = 0.999
 DEFAULT_WEIGHT_DECAY = 1e-4
 
 _REFERENCE_BATCH_SIZE = 256
@@ -92,6 +94,10 @@ class OptimizerConfig:
         """The weight decay, with its default where it is unset."""
         return DEFAULT_WEIGHT_DECAY if self.weight_decay is None else self.weight_decay
 
+    def resolved(self) -> Self:
+        """Return the settings with the defaults that depend on the optimizer. A subclass may have such."""
+        return self
+
     def grouping(self) -> Grouping:
         """Return the learning rates and the decay that the optimizer's groups of parameters get."""
         raise NotImplementedError
@@ -149,8 +155,8 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
     parameter; the others spare biases and norms. A change to another kind drops a recipe's rates and weight decay."""
 
     base_learning_rate: float | None = None
-    """The main learning rate. Unset: for Muon 0.1, and less in a long run; 4 for LARS; 0.03 for SGD; 5e-4 for Adam and
-    AdamW. With --weights, 2e-3 for those two and 0.01 for Muon."""
+    """The main learning rate. Unset: for Muon 0.1 (in CLoVE 0.05), and less in a long run; 4 for LARS; 0.03 for SGD;
+    5e-4 for Adam and AdamW. With --weights, 2e-3 for those two and 0.01 for Muon."""
 
     backbone_learning_rate: float | None = None
     """The backbone's learning rate, in the unit of the main one. 0 freezes the backbone, and its BatchNorm statistics
@@ -232,12 +238,17 @@ class PretrainingOptimizerConfig(BackboneOptimizerConfig):
         )
 
     def _optimizer_for_given_rates(self) -> OptimizerName:
-        """Return Muon, unless a setting that the user gave suits only another optimizer."""
+        """Return Muon, or the only optimizer that the user's settings suit. Refuse a rate that suits several."""
         if self.settings_for_lars(_TOO_HIGH_FOR_MUON):
             return "lars"
-        if self.base_learning_rate is not None and self.base_learning_rate < _TOO_LOW_FOR_MUON:
+        if self.base_learning_rate is None:
+            return "muon"
+        if self.base_learning_rate < _TOO_LOW_FOR_MUON:
             return "adamw"
-        return "muon"
+        raise UserError(
+            f"--base-learning-rate {self.base_learning_rate:g} could be meant for Muon, LARS or AdamW, whose rates "
+            "have different units. Add --optimizer muon, lars or adamw."
+        )
 
     def grouping(self) -> Grouping:
         """Return the learning rates and the decay that the optimizer's groups of parameters get."""

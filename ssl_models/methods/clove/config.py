@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import refuse_unused, require_range
@@ -64,12 +64,20 @@ class CloveModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CloveOptimizerConfig(CosineOptimizerConfig):
+    """The optimizer. Each learning rate is a peak. Except for Muon's, it is scaled by batch size / 256."""
+
+    # At the other methods' rate for Muon, CLoVE's features lose rank and k-NN accuracy.
+    default_learning_rates: ClassVar[dict[str, float]] = CosineOptimizerConfig.default_learning_rates | {"muon": 0.05}
+
+
+@dataclass(frozen=True, kw_only=True)
 class CloveConfig(PretrainingConfig):
     """The settings of pretrain_clove.py."""
 
     views: MultiCropConfig = field(default_factory=MultiCropConfig)
     model: CloveModelConfig = field(default_factory=CloveModelConfig)
-    optimizer: CosineOptimizerConfig = field(default_factory=CosineOptimizerConfig)
+    optimizer: CloveOptimizerConfig = field(default_factory=CloveOptimizerConfig)
 
     @property
     def method(self) -> str:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from ssl_models.core.settings.optimizer import ADAM_BETA2
+
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 NEWTON_SCHULZ_STEPS = 3
 """The authors take five. Three learn as well here, at three fifths of the cost."""
@@ -18,7 +20,6 @@ _SMALLEST_RADIUS_PER_ELEMENT = 0.01
 """A matrix that starts smaller than this root mean square, as one of zeros does, moves as if it had it."""
 _SMALLEST_NORM = 1e-30
 """Stands for a norm of zero, by which nothing can be divided."""
-_ADAM_BETA2 = 0.999
 _ADAM_EPS = 1e-8
 
 
@@ -171,7 +172,7 @@ class Muon(torch.optim.Optimizer):
             found_inf=self._skipped,
             amsgrad=False,
             beta1=float(group["momentum"]),
-            beta2=_ADAM_BETA2,
+            beta2=ADAM_BETA2,
             lr=group["lr"] * group["adam_share"],
             weight_decay=group["weight_decay"],
             eps=_ADAM_EPS,

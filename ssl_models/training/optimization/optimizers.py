@@ -15,17 +15,15 @@ from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.interface import Backbone
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.optimizer import (
+    ADAM_BETA2,
     ADAPTIVE,
     DEFAULT_MOMENTUM,
     MUON_OVER_ADAM,
     Grouping,
     OptimizerConfig,
-    PretrainingOptimizerConfig,
 )
 from ssl_models.training.optimization.lars import Lars
 from ssl_models.training.optimization.muon import Muon
-
-_ADAM_BETA2 = 0.999
 
 
 class _Treatment(NamedTuple):
@@ -47,17 +45,14 @@ def build_optimizer(
         in_backbone: Says of a parameter's name, as in "backbone.conv1.weight", whether it counts as the backbone's.
             New adapters inside a trained backbone do not.
     """
-    if isinstance(config, PretrainingOptimizerConfig):
-        config = config.resolved()
+    config = config.resolved()
     grouping = config.grouping()
     groups = _parameter_groups(model, config, in_backbone)
     momentum = DEFAULT_MOMENTUM if config.momentum is None else config.momentum
     if config.optimizer in ADAPTIVE:
         adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
         # Only torch's fused forms skip a step with no read from the device.
-        return adam(
-            groups, lr=0.0, betas=(float(momentum), _ADAM_BETA2), weight_decay=grouping.weight_decay, fused=True
-        )
+        return adam(groups, lr=0.0, betas=(float(momentum), ADAM_BETA2), weight_decay=grouping.weight_decay, fused=True)
     if config.optimizer == "muon":
         return Muon(groups, 0.0, 1 / MUON_OVER_ADAM, momentum, grouping.weight_decay)
     return Lars(

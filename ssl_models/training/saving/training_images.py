@@ -1,17 +1,14 @@
 """The images whose labels a run has learned. It keeps their checksums, so that no copy of them is ever scored."""
 
-import json
 from pathlib import Path
 
-from ssl_models.core.errors import UserError, check_format_version
-from ssl_models.core.storage import write_atomically
+from ssl_models.core.seen_records import read_record, write_record
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.data.splits.copies import file_checksums
 from ssl_models.training.saving.best_weights import BEST_FOLDER
 from ssl_models.weights.delivery import BACKBONE_FOLDER
 from ssl_models.weights.folders import find_weights
 
-FORMAT_VERSION = 1
 RECORD_FILE = "training_images.json"
 
 
@@ -31,8 +28,7 @@ def record_training_images(folder: Path, data: TrainingData, starting_weights: s
     if data.learns_labels:
         learned |= set(file_checksums((data.division or data).train)) - {""}
     if learned or file.exists():
-        record = {"format_version": FORMAT_VERSION, "checksums": sorted(learned)}
-        write_atomically(file, json.dumps(record).encode())
+        write_record(file, "checksums", learned)
 
 
 def checksums_learned_by(*weights: str | None) -> set[str]:
@@ -57,11 +53,4 @@ def folder_of_run(weights: Path) -> Path:
 def recorded_checksums(folder: Path) -> set[str] | None:
     """Return the checksums that the run in `folder` has recorded, or None if it has no record."""
     file = folder / RECORD_FILE
-    if not file.exists():
-        return None
-    try:
-        record = json.loads(file.read_bytes())
-        check_format_version(record["format_version"], FORMAT_VERSION, file)
-        return set(record["checksums"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{file} is damaged ({error!r}). Copy it again, or remove it.") from None
+    return read_record(file, "checksums") if file.exists() else None

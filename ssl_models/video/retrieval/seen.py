@@ -1,18 +1,15 @@
 """The record of the videos that an encoder was trained on, so that none of its scores comes from those."""
 
-import json
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ssl_models.core.errors import UserError, check_format_version
-from ssl_models.core.storage import write_atomically
+from ssl_models.core.seen_records import read_record, write_record
 from ssl_models.video.retrieval.protocols import Protocol, Question
 from ssl_models.weights.folders import find_weights
 
-FORMAT_VERSION = 1
 FILE_NAME = "training_videos.json"
 _MAX_DEPTH = 3
 """A checkpoint's weights lie so many folders below their run's."""
@@ -20,8 +17,7 @@ _MAX_DEPTH = 3
 
 def write_seen(run_folder: Path, keys: Collection[str]) -> None:
     """Record in a run's folder the videos that it trains on. `keys` are from `Videos.content_key`."""
-    record = {"format_version": FORMAT_VERSION, "keys": sorted(keys)}
-    write_atomically(run_folder / FILE_NAME, json.dumps(record).encode())
+    write_record(run_folder / FILE_NAME, "keys", keys)
 
 
 def read_seen(weights: str | None) -> set[str]:
@@ -31,12 +27,7 @@ def read_seen(weights: str | None) -> set[str]:
     for folder in find_weights(weights).absolute().parents[:_MAX_DEPTH]:
         file = folder / FILE_NAME
         if file.is_file():
-            try:
-                record = json.loads(file.read_bytes())
-                check_format_version(record["format_version"], FORMAT_VERSION, file)
-                return set(record["keys"])
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                raise UserError(f"{file} is damaged ({error!r}). Copy it again.") from None
+            return read_record(file, "keys")
     return set()
 
 

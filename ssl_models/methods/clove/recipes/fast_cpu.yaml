@@ -11,4 +11,5 @@ projector_width: 512
 embedding_size: 128
 batch_size: 64
 epochs: 2
+optimizer: muon
 eval_every_steps: 0

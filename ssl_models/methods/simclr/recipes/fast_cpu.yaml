@@ -12,4 +12,5 @@ solarize_probability: 0
 projector_width: 512
 batch_size: 128
 epochs: 2
+optimizer: muon
 eval_every_steps: 0
