@@ -115,6 +115,8 @@ CHANGES = {
     "turn_probability": None,
     "trained_blocks": ("--weights TRAINED", "all"),
     "freeze_batch_norm": ("--weights TRAINED", "False"),
+    "base_learning_rate": ("--optimizer muon", "0.02"),
+    "bias_learning_rate": ("--optimizer lars", "0.01"),
     "lars_trust": ("--optimizer lars", "0.01"),
     "lars_clip": ("--optimizer lars", "True"),
     "heads_first": ("", "0.3"),

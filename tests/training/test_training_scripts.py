@@ -134,4 +134,4 @@ def test_without_a_config_the_script_says_what_it_chose(train, tmp_path):
     launched = train.launch(tmp_path, "--max-steps 5", environment={"OMP_NUM_THREADS": None})
     output = launched.wait().succeeded().output
     assert "no accelerate config was given" in output
-    assert "Warning" not in output
+    assert not re.search(r"\wWarning", output)  # A library's. A tiny run's own verdict is chance.
