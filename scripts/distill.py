@@ -2,6 +2,7 @@
 
 accelerate launch scripts/distill.py --data FOLDER --backbone resnet18
 
+If --teacher is a run of train_classifier.py, the student is a classifier of the same classes.
 Without --data it runs a built-in demo. The same command again resumes a run that was stopped.
 """
 
@@ -19,7 +20,7 @@ def main(config: DistillConfig) -> TrainingResult:
     setup = set_up_distillation(config)
     config = setup.config  # It now has the defaults that follow from the data and the weights.
 
-    model = Student(setup.backbone, setup.student_widths, setup.teacher_widths, config.loss)
+    model = Student(setup.backbone, setup.student_widths, setup.teacher_widths, config.loss, setup.teacher.head)
     setup.load_weights(model, heads=["global_head", "dense_head"])
     optimizer = build_optimizer(model, config.optimizer)
 

@@ -2,7 +2,8 @@
 
 accelerate launch scripts/evaluate_backbone.py --weights RUN --data LABELLED --eval-data LABELLED
 
-The image size and the preprocessing come from the weights. Several --weights are compared in one table.
+The image size and the preprocessing come from the weights. Several --weights are compared in one table, and
+--labels-per-class 1 5 20 shows how each does with few labels.
 """
 
 import sys
@@ -36,6 +37,10 @@ def main(config: EvaluationConfig) -> dict[str, Any]:
     }
     is_training = config.protocol in TRAINING_PROTOCOLS
     accelerator = make_accelerator(config.run, exact=not is_training)
+    if config.classes.labels_per_class:
+        from ssl_models.evaluation.protocols.label_curve import score_label_curves  # Only this needs matplotlib.
+
+        return score_label_curves(config, accelerator)
     if config.more_weights:
         return compare(config, accelerator, frozen_protocols[config.protocol])
 

@@ -1,13 +1,15 @@
-"""Write a trained backbone for another library, with the settings and a snippet that it needs there.
+"""Write a trained backbone or classifier for another library, with the settings and a snippet that it needs there.
 
 python scripts/export_weights.py --weights RUN --format torchvision --output-dir FOLDER
 
 python scripts/export_weights.py --weights MULTITASK_RUN --format onnx --whole-network --output-dir FOLDER
 
-Where that library is installed, the snippet is run and its features are compared with ours.
+A classifier goes to onnx, timm and transformers with its head and classes. Where that library is installed, the
+snippet is run and its results are compared with ours.
 """
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -71,6 +73,14 @@ class ExportConfig:
         if not self.check:
             refuse_unused(self, "check_with", "--check")
 
+    def check_for_classifier(self, formats: Collection[str]) -> None:
+        """Refuse what would drop a classifier's head, or give it other features than it has learned from."""
+        for_backbone = "To export its backbone alone, give the run's backbone/ as --weights."
+        if self.format not in formats:
+            raise UserError(f"{self.format} has no place for a head, as {', '.join(formats)} have. {for_backbone}")
+        if self.output_stride or self.image_size:
+            raise UserError(f"A classifier is exported at the size and stride that it learned with. {for_backbone}")
+
     def _check_whole_network(self) -> None:
         if self.format != "onnx":
             raise UserError(f"--whole-network needs --format onnx, as {self.format} has no place for the decoders.")
@@ -85,17 +95,25 @@ def _check_image_size(sides: tuple[int, ...]) -> None:
 
 
 def main(config: ExportConfig) -> None:
-    """Export the backbone, or a whole multi-task network."""
+    """Export a backbone, a classifier, or a whole multi-task network."""
     from ssl_models.methods.multitask.exporting import export_network
+    from ssl_models.weights.exports.classifiers import FORMATS_WITH_A_HEAD, head_of, write_classifier
     from ssl_models.weights.exports.export import open_trained
     from ssl_models.weights.exports.writing import write_export
 
     folder = Path(config.output_dir).expanduser().absolute()
-    if config.whole_network:
+    head = head_of(config.weights)
+    if head is None and config.whole_network:
         export_network(config.weights, folder, config.image_size, config.check, config.check_with)
-    else:
-        trained = open_trained(config.weights, config.network, config.output_stride)
+        return
+    if head is not None:
+        config.check_for_classifier(FORMATS_WITH_A_HEAD)
+
+    trained = open_trained(config.weights, config.network, config.output_stride)
+    if head is None:
         write_export(trained, config.format, folder, config.check, config.check_with, config.crop)
+    else:
+        write_classifier(trained, head, config.format, folder, config.check, config.check_with, config.crop)
 
 
 if __name__ == "__main__" and is_main_process():

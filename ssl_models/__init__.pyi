@@ -6,6 +6,7 @@ from .data.views.random_views import RandomViews as RandomViews
 from .data.views.specs import ViewSpec as ViewSpec
 from .library import embed as embed
 from .library import evaluate as evaluate
+from .library import predict as predict
 from .library import train as train
 from .loading import load as load
 from .methods.barlow_twins.config import BarlowTwinsModelConfig as BarlowTwinsModelConfig

@@ -53,7 +53,7 @@ def train(method: str, **settings: Any) -> TrainingResult:
 
     Args:
         method: A training script's name less its verb: "clove", "simclr", "barlow_twins", "vicreg", "dinov2",
-            "distill", "multitask" or "tca".
+            "distill", "classifier", "multitask" or "tca".
         settings: The script's flags, as in `data="photos", batch_size=256`; `config` names a recipe. The launcher's
             `mixed_precision`, `cpu`, `dynamo_backend` and `dynamo_mode` may be among them.
 
@@ -91,6 +91,21 @@ def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list
     shared_names = on_main(lambda: names)
     shared_values = gather_rows(embeddings.flatten())[0]
     return shared_names, shared_values.view(len(shared_names), -1)
+
+
+def predict(weights: StrPath, data: StrPath, **settings: Any) -> list[dict[str, Any]]:
+    """Return the rows that predict_classes.py writes: the "file", "class" and "confidence" of each readable image.
+
+    They are also stored if `output_dir` is given. The settings and errors are as for `train`.
+    """
+    from ssl_models.methods.classifier.prediction_folder import read_predictions
+
+    with tempfile.TemporaryDirectory() as scratch:
+        output_dir = settings.pop("output_dir", None) or scratch
+        folder = _call_script(
+            "predict_classes", {"weights": weights, "data": data, "output_dir": output_dir, **settings}
+        )
+        return on_main(lambda: read_predictions(folder))
 
 
 def evaluate(weights: StrPath | Sequence[StrPath] | None, data: StrPath | None, **settings: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from ssl_models.data.views.own_loop import Preprocess
 from ssl_models.methods.multitask.loading import build_network
 from ssl_models.methods.tca.loading import build_encoder
+from ssl_models.weights.classifiers import build_classifier
 from ssl_models.weights.loading import build_backbone
 from ssl_models.weights.start import read_described
 
@@ -15,6 +16,9 @@ def load(path: str | PathLike[str]) -> Any:
 
     An image backbone maps normalised images (B, C, H, W) to pooled features (B, D), and its `forward_features` gives
     the feature map. Its `preprocess` turns a Pillow image or a file into one such image.
+
+    A classifier maps such images to logits (B, K), in the order of its `classes`. It has a `preprocess` too, and its
+    `probabilities` takes the same input.
 
     A multi-task network maps normalised images of any size to `{task: (B, K, H, W)}`, and also has a `preprocess`.
 
@@ -34,6 +38,7 @@ def load(path: str | PathLike[str]) -> Any:
         return build_encoder(file, tensors, metadata)
     if metadata.kind == "multitask":
         return build_network(file, tensors, metadata)
-    backbone = build_backbone(file, tensors, metadata)
-    backbone.preprocess = Preprocess(metadata.preprocessing)
-    return backbone
+    build = build_classifier if metadata.kind == "classifier" else build_backbone
+    network = build(file, tensors, metadata)
+    network.preprocess = Preprocess(metadata.preprocessing)
+    return network

@@ -7,7 +7,7 @@ so they never wait for the device.
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cache
 from itertools import pairwise
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_models.core.errors import UserError
 
@@ -128,6 +128,22 @@ def gather_rows(rows: Tensor) -> list[Tensor]:
     parts = [torch.empty_like(padded) for _ in counts]
     dist.all_gather(parts, padded, group=_host_group())
     return [part[:count] for part, count in zip(parts, counts.flatten().tolist(), strict=True)]
+
+
+@torch.no_grad()
+def load_from_main(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Copy the main process's `tensors` into those of the same names in every process's `model`.
+
+    Devices may round differently, so a value that each has computed for itself must not enter a shared model. All
+    processes give the same names and shapes.
+    """
+    state = model.state_dict()
+    for name, values in tensors.items():
+        state[name].copy_(values)
+        if process_count() > 1:
+            shared = state[name].contiguous()
+            dist.broadcast(shared, 0)
+            state[name].copy_(shared)
 
 
 def gather_json(value: T) -> list[T]:

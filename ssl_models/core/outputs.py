@@ -18,7 +18,7 @@ from ssl_models.core.errors import UserError
 
 log = logging.getLogger(__name__)
 
-OUTPUT_SETTINGS = ("output_dir", "json", "html", "contact_sheet", "index")
+OUTPUT_SETTINGS = ("output_dir", "json", "html", "plot", "contact_sheet", "index")
 """The settings, in any command, that name a place to write."""
 
 _LOGS_AND_LITTER = re.compile(

@@ -15,11 +15,16 @@ from typing import Literal, NamedTuple
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["a run", "embeddings", "a feature store", "predictions", "an export", "imported weights"]
+Kind = Literal[
+    "a run", "embeddings", "a feature store", "predictions", "predicted classes", "an export", "imported weights"
+]
 """The kinds of output folder, as messages call them."""
 
 PAGE_START = "<!DOCTYPE html>\n<!-- A report of ssl_models -->\n"
 """How each of our HTML reports begins."""
+
+PLOT_MARK = "A plot of ssl_models"
+"""What each of our plots has among its PNG metadata."""
 
 _START_BYTES = 4096
 """How much of a file is read to recognise it."""
@@ -51,6 +56,7 @@ _RECORDS = {
     "embeddings-00000.safetensors": _Record("embeddings", fragment=rb'"identity":"[{\"network'),
     "store.json": _Record("a feature store", ("format_version", "weights")),
     "predictions.json": _Record("predictions", ("format_version", "network")),
+    "classes.json": _Record("predicted classes", ("format_version", "classifier")),
     "export.json": _Record("an export", ("format_version", "format")),
 }
 """By a glob for the path in the output folder. Imported weights have no record, so their folder is never reused."""
@@ -82,10 +88,11 @@ def kinds_in(folder: Path) -> set[Kind]:
 
 
 def is_report(file: Path) -> bool:
-    """Return whether `file` is one that --json or --html wrote."""
+    """Return whether `file` is one that --json, --html or --plot wrote."""
     start = _start_of(file)
     is_empty_list = b"".join(start.split()) == b"[]"  # A search without hits.
-    if is_empty_list or start.startswith(PAGE_START.encode()):
+    is_plot = start.startswith(b"\x89PNG") and PLOT_MARK.encode() in start
+    if is_empty_list or is_plot or start.startswith(PAGE_START.encode()):
         return True
     return any(_has_outline(start, outline) for outline in _REPORT_OUTLINES)
 

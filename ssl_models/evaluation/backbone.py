@@ -128,7 +128,13 @@ def open_backbone_with_preprocessing(
         backbone=backbone,
         width=width,
         projector=_load_projector(weights, width) if config.features == "projector" else nn.Identity(),
-        metadata=ModelMetadata(method="", backbone=spec, prefix="backbone.", preprocessing=preprocessing),
+        metadata=ModelMetadata(
+            method="",
+            backbone=spec,
+            prefix="backbone.",
+            preprocessing=preprocessing,
+            origins=weights.origins("starting weights") if weights else [],
+        ),
         config=replace(config, image_size=preprocessing.image_size, crop=preprocessing.crop),
         bare_weights=replace(weights, tensors={}) if weights and weights.preprocessing is None else None,
     )

@@ -10,7 +10,7 @@ import tyro
 from ssl_models.core.errors import UserError
 from ssl_models.core.migrations.settings import upgrade_evaluation_file
 from ssl_models.core.settings.data import DataConfig
-from ssl_models.core.settings.fields import FREE, UNUSED, flag, flatten, leaves, require_range
+from ssl_models.core.settings.fields import FREE, UNUSED, flag, flatten, leaves, refuse_unused, require_range
 from ssl_models.core.settings.training import OutputConfig, RunConfig, TrainingConfig
 from ssl_models.evaluation.network_config import NetworkConfig
 
@@ -30,6 +30,15 @@ class ClassesConfig:
 
     subset: str | None = field(default=None, metadata=FREE)
     """Learn only from the images that this text file names, such as SimCLR's 1percent.txt."""
+
+    labels_per_class: tuple[int, ...] | None = field(default=None, metadata=FREE)
+    """knn and quick_probe: a table and a plot of the accuracy with so many labels of each class, such as 1 5 20."""
+
+    draws: int | None = field(default=None, metadata=FREE)
+    """How often the labels are drawn for each of --labels-per-class. Unset: 10."""
+
+    plot: str | None = field(default=None, metadata=FREE)
+    """The PNG file for the plot of --labels-per-class. Unset: runs/labels-DATA.png."""
 
     neighbours: int = 20
     """knn: how many of the most similar images vote."""
@@ -74,6 +83,11 @@ class ClassesConfig:
         require_range(self, "weight_decay", low=0)
         require_range(self, "crop_area", low=0, high=1, above=True)
         require_range(self, "flip_probability", low=0, high=1)
+        require_range(self, "labels_per_class", low=1)
+        require_range(self, "draws", low=2, high=1000)
+        if not self.labels_per_class:
+            refuse_unused(self, "draws", "--labels-per-class")
+            refuse_unused(self, "plot", "--labels-per-class")
         if not self.probe_rates:
             raise UserError("--probe-rates is empty. Give one or more.")
 
@@ -191,6 +205,7 @@ _PROTOCOLS_USING: dict[str, tuple[str, ...]] = {
     "cache_in_memory": TRAINING_PROTOCOLS,
     "backbone_learning_rate": ("finetune",),
     "freeze_batch_norm": ("finetune",),
+    "labels_per_class": ("knn", "quick_probe"),
     "neighbours": ("knn",),
     "temperature": ("knn",),
     "features": ("knn", "quick_probe", "identities"),
@@ -235,6 +250,11 @@ class EvaluationConfig(TrainingConfig):
     def all_weights(self) -> tuple[str | None, ...]:
         """Every value of --weights. None stands for an untrained network."""
         return (self.network.weights, *self.more_weights)
+
+    @property
+    def network_names(self) -> list[str]:
+        """What a table calls each of `all_weights`."""
+        return [self.network.weights or f"untrained {self.network.backbone}", *self.more_weights]
 
     @classmethod
     def upgrade_file(cls, entries: dict[str, Any], version: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 
@@ -41,22 +41,29 @@ def with_defaults_for_trained_weights(config: P, backbone: nn.Module) -> P:
     config = replace(config, optimizer=config.optimizer.for_trained_weights(config.run.batch_size))
     block_count = len(adapt(backbone).blocks)
     if not config.optimizer.freezes_backbone:
-        trained_blocks = max(block_count // 3, 1) if block_count else "all"
+        trained_blocks = last_third_of_blocks(backbone)
         settings = filled(config.backbone, freeze_batch_norm=has_batch_norm(backbone), trained_blocks=trained_blocks)
         config = replace(config, backbone=settings)
     log.info(f"To adapt trained weights: {_as_flags(config, block_count)}.")
     return config
 
 
-def freeze_as_asked(backbone: nn.Module, config: PretrainingConfig) -> None:
+def last_third_of_blocks(backbone: nn.Module) -> int | Literal["all"]:
+    """Return the --trained-blocks that suits trained weights."""
+    block_count = len(adapt(backbone).blocks)
+    return max(block_count // 3, 1) if block_count else "all"
+
+
+def freeze_as_asked(
+    backbone: nn.Module, trained_blocks: int | Literal["all"] | None, freezes_batch_norm: bool | None, freezes_all: bool
+) -> None:
     """Freeze BatchNorm's statistics, the first blocks or the whole backbone, as the settings say."""
     view = adapt(backbone)
-    if config.backbone.freeze_batch_norm:
+    if freezes_batch_norm:
         if not has_batch_norm(backbone):
             raise UserError(f"--freeze-batch-norm has no effect on {view.name}, which has no BatchNorm. Leave it out.")
         freeze_statistics(backbone)
 
-    trained_blocks = config.backbone.trained_blocks
     if isinstance(trained_blocks, int):
         blocks = view.blocks
         if trained_blocks > len(blocks):
@@ -65,7 +72,7 @@ def freeze_as_asked(backbone: nn.Module, config: PretrainingConfig) -> None:
             )
         freeze_before(backbone, blocks[-trained_blocks])
 
-    if config.optimizer.freezes_backbone:
+    if freezes_all:
         freeze(backbone)
 
 

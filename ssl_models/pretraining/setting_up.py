@@ -109,7 +109,7 @@ def set_up(
     config = replace(config, data=replace(config.data, canvas_size=config.data.canvas_for(image_size)))
     earlier_run = stored_identity(config)
     has_begun = earlier_run is not None
-    seen = checksums_learned_by(config.backbone.weights)
+    seen = checksums_learned_by(*config.trained_sources)
     divided = open_and_divide(config.data, config.monitor, pair_rule, earlier_run, seen)
 
     preprocessing = start.choose_preprocessing(weights, image_size, preprocessing_name)
@@ -134,7 +134,9 @@ def set_up(
         width = prepare_for_pooled_training(backbone, image_size, whole_patches, has_begun)
     data = training_data(divided, config.data, preprocessing.reading)
     config = _with_remaining_defaults(config, backbone, spec, weights, data.epoch_samples)
-    freeze_as_asked(backbone, config)
+    freeze_as_asked(
+        backbone, config.backbone.trained_blocks, config.backbone.freeze_batch_norm, config.optimizer.freezes_backbone
+    )
 
     metadata = ModelMetadata(
         method=config.method,

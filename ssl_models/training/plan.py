@@ -81,8 +81,13 @@ def make_plan(
         accumulation_steps=_accumulation_steps(config, batch_size, processes, earlier_accumulation),
         processes=processes,
         steps_per_epoch=steps_per_epoch,
-        total_steps=config.max_steps or (config.epochs or DEFAULT_EPOCHS) * steps_per_epoch,
+        total_steps=config.max_steps or epochs_of(config) * steps_per_epoch,
     )
+
+
+def epochs_of(config: RunConfig) -> int:
+    """Return the length of a run that has no --max-steps."""
+    return DEFAULT_EPOCHS if config.epochs is None else config.epochs
 
 
 def usual_batch_size(samples: int, most: int = DEFAULT_BATCH_SIZE) -> int:

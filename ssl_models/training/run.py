@@ -159,6 +159,11 @@ class Run:
         )
 
     @property
+    def is_new(self) -> bool:
+        """Whether the run begins here, so that the model has the weights that the script gave it."""
+        return self.step == 0 and not self._was_finished
+
+    @property
     def outputs(self) -> dict[str, Tensor]:
         """The last step's model outputs, averaged over its micro-batches and the processes."""
         return self._updater.outputs
@@ -238,18 +243,20 @@ class Run:
 
         After the verdict "worse" or "collapsed" it exports the best weights that it scored, and not the last.
         """
-        scores = self._scoreboard.scores
-        verdict = self._scoreboard.verdict()
         if self._was_finished:
             weights_step = on_main(self._step_of_delivered_weights)
         else:
-            weights_step = self._storage.finish(self.step, scores, verdict)
+            model_step = self._scorer.conclude(self.step)
+            weights_step = self._storage.finish(
+                self.step, model_step, self._scoreboard.scores, self._scoreboard.verdict()
+            )
             compile_cache.end_reservation()
 
+        verdict = self._scoreboard.verdict()
         result = TrainingResult(
             output_dir=self.folder,
             verdict=verdict.word if verdict else None,
-            scores={when: dict(values) for when, values in scores.items()},
+            scores={when: dict(values) for when, values in self._scoreboard.scores.items()},
             weights_step=weights_step,
         )
         tell_outcome(result, self._scoreboard, self._config, self._metadata, self.step, self.plan.total_steps)
@@ -279,8 +286,8 @@ class Run:
             log.info(f"Resuming at step {self.step:,} from {folder}.")
         self._first_step = self.step
         if isinstance(self._data, TrainingData):
-            weights = flatten(self._config).get("weights")
-            on_main(partial(record_training_images, self.folder, self._data, weights, is_new=self.step == 0))
+            sources = self._config.trained_sources
+            on_main(partial(record_training_images, self.folder, self._data, sources, is_new=self.step == 0))
 
         reporter = Reporter(self.folder, self._config, self.plan, self._data, self.step)
         self._reporter = self._resources.enter_context(closing(reporter))

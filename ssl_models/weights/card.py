@@ -8,6 +8,8 @@ from ssl_models.core.preprocessing import Preprocessing, ValueMap
 from ssl_models.weights.files import ModelMetadata
 
 _SCORE_TITLES = {
+    "top1": "accuracy of its classifier, %",
+    "class_match": "images that get the teacher's classes, %",
     "knn_top1": "k-NN accuracy, %",
     "teacher_knn_top1": "the teacher's k-NN accuracy, %",
     "neighbour_match": "images whose nearest neighbour for the teacher is among the student's ten, %",
@@ -42,16 +44,18 @@ def backbone_card(metadata: ModelMetadata) -> str:
     return model_card(metadata, "timm", use + _USE_IN_TIMM)
 
 
-def model_card(metadata: ModelMetadata, library: str, use: str) -> str:
+def model_card(metadata: ModelMetadata, library: str, use: str, is_classifier: bool = False) -> str:
     """Return a model card for weights that `library` loads. `use` is the Markdown that says how."""
     trained_with = f", trained with {metadata.method}" if metadata.method else ""
     after_steps = f", after {metadata.step:,} steps" if metadata.step else ""
     citation = f" The method: {metadata.citation}." if metadata.citation else ""
+    task = "image-classification" if is_classifier else "image-feature-extraction"
+    what = "An image classifier" if is_classifier else "A backbone without a classifier"
     stored = metadata.to_json()
     sections = [
-        f"---\nlibrary_name: {library}\npipeline_tag: image-feature-extraction\ntags: [ssl_models]\n---",
+        f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [ssl_models]\n---",
         f"# {metadata.backbone.name}{trained_with}",
-        f"A backbone without a classifier{after_steps}.{citation}",
+        f"{what}{after_steps}.{citation}",
         f"## Use\n\n{use}",
         _preprocessing_section(metadata),
         _scores_section(metadata),

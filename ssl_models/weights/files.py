@@ -31,7 +31,7 @@ TEACHER_PREFIX = "teacher_backbone."
 _PLACEHOLDER_PREPROCESSING = Preprocessing.for_size(224)
 _DIGEST_LENGTH = 16
 
-Kind = Literal["backbone", "multitask", "video"]
+Kind = Literal["backbone", "classifier", "multitask", "video"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class ModelMetadata:
     """What is stored with weights: how to rebuild the network, and how it was trained."""
 
     kind: Kind = "backbone"
-    """What users load: an image backbone, a multi-task network, or a video encoder."""
+    """What users load: an image backbone, a classifier, a multi-task network, or a video encoder."""
     method: str
     """The method that trained it. It is empty for weights from another library."""
     citation: str = ""
@@ -56,7 +56,7 @@ class ModelMetadata:
     overall: float | None = None
     """The overall score of the weights in `best/`, for a run that keeps its highest."""
     network: dict[str, Any] = field(default_factory=dict)
-    """How to rebuild a multi-task network or a video encoder. Empty where the backbone is what users load."""
+    """A classifier's classes, or how to rebuild a multi-task network or a video encoder. Empty for a backbone."""
     data: dict[str, Any] = field(default_factory=dict)
     """The name and size of what the weights were trained on."""
     scores: dict[str, Mapping[str, float]] = field(default_factory=dict)

@@ -35,6 +35,7 @@ COMMON_SETTINGS = (
     "learning_rate",
     "base_learning_rate",
     "architecture",
+    "labels_per_class",
     "pairs",
     "views",
     "eval_data",

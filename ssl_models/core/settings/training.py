@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import tyro
 
@@ -43,6 +43,8 @@ class BackboneConfig:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     """Length, batches and numerics."""
+
+    fewest_epochs: ClassVar[int] = 1
 
     seed: int = 0
     """Decides the first weights, the order of the samples and every random view."""
@@ -87,7 +89,8 @@ class RunConfig:
     def __post_init__(self) -> None:
         require_range(self, "seed", low=0, high=2**32 - 1)
         require_range(self, "batch_size", low=2)
-        require_range(self, "epochs", "max_steps", "gradient_accumulation_steps", "max_batch_per_device", low=1)
+        require_range(self, "epochs", low=self.fewest_epochs)
+        require_range(self, "max_steps", "gradient_accumulation_steps", "max_batch_per_device", low=1)
         require_range(self, "powersgd_rank", "max_nonfinite_steps", low=1)
         require_range(self, "max_gradient_norm", low=0, above=True)
         if self.gradient_compression != "powersgd":
@@ -161,6 +164,12 @@ class TrainingConfig:
     def method(self) -> str:
         """The method's name, as its runs store it and as their default folder begins."""
         raise NotImplementedError
+
+    @property
+    def trained_sources(self) -> list[str]:
+        """The trained weights that the run learns from. No image whose label those have learned is ever scored."""
+        settings = flatten(self)
+        return [settings[name] for name in ("weights", "teacher") if settings.get(name) is not None]
 
     @classmethod
     def flatten_file(cls, entries: dict[str, Any], path: Path) -> dict[str, Any]:

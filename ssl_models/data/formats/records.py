@@ -48,8 +48,19 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, str | int | float)
 
 
-def as_header_and_rows(records: list[Record]) -> tuple[Row, list[Row]]:
-    """Return records as a table of text, with a column for each key that has a scalar in any of them."""
-    header = list(dict.fromkeys(key for record in records for key, value in record.items() if is_scalar(value)))
-    rows = [["" if record.get(key) is None else str(record[key]) for key in header] for record in records]
-    return header, rows
+def as_header_and_rows(records: list[Record], list_column: str | None = None) -> tuple[Row, list[Row]]:
+    """Return records as a table of text, with a column for each key that has a scalar in any of them.
+
+    The key `list_column` may also hold lists, which become JSON.
+    """
+
+    def is_cell(key: str, value: object) -> bool:
+        return is_scalar(value) or (key == list_column and isinstance(value, list))
+
+    def as_text(value: object) -> str:
+        if isinstance(value, list):
+            return json.dumps(value, default=str)
+        return "" if value is None else str(value)
+
+    header = list(dict.fromkeys(key for record in records for key, value in record.items() if is_cell(key, value)))
+    return header, [[as_text(record.get(key)) for key in header] for record in records]

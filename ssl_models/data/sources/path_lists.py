@@ -29,6 +29,7 @@ from ssl_models.data.formats.csv_files import (
     split_lines,
 )
 from ssl_models.data.formats.photos import ARRAY_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
+from ssl_models.data.formats.spreadsheets import LITERAL
 from ssl_models.data.images import LABEL_NAMES
 from ssl_models.data.sources.folders import suffix
 from ssl_models.data.sources.split_names import is_split_name
@@ -43,8 +44,6 @@ INDEX_COLUMNS = ("path", "label", "split", "group")
 CLASS_TABLE_COLUMN = "class_table"
 QUOTED_PATH = "file:"
 """Begins a path that is written with percent escapes, as in a URL."""
-LITERAL = "'"
-"""Begins a cell that means just what follows, as in a spreadsheet."""
 
 _IMAGE_SUFFIXES = SUFFIXES | ARRAY_SUFFIXES | set(UNREADABLE_SUFFIXES)
 _SUFFIX = rf"\.(?:{'|'.join(sorted(_IMAGE_SUFFIXES))})"

@@ -191,7 +191,7 @@ def _parse_table(content: bytes, name: str, label_column: str | None, exists: Ca
     if suffix(name) in _LIST_SUFFIXES:
         return parse_list(decode_text(content, "surrogateescape"), name, label_column, exists)
     read_records = parquet_records if suffix(name) == "parquet" else json_records
-    header, rows = as_header_and_rows(read_records(content, name))
+    header, rows = as_header_and_rows(read_records(content, name), list_column=label_column)
     return parse_records(header, rows, name, label_column, exists)
 
 
@@ -228,7 +228,7 @@ def _merged_column(
             if column[image] not in ("", cell):
                 raise UserError(
                     f"{table.name} gives {paths[image]} the {noun} {cell}, and it already has {column[image]}. "
-                    "Keep one."
+                    "Keep one. For a classifier with several labels for an image, join them in one cell, as in cat;dog."
                 )
             column[image] = cell
     return texts(column) if any(column) else None

@@ -1,5 +1,6 @@
 """Which columns of a table hold its images, labels, splits and groups. Imported only when a table is opened."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class Columns:
             images=images,
             label=label.column,
             label_key=label.json_key,
-            class_names=getattr(features.get(label.column or ""), "names", None) or (),
+            class_names=getattr(_item_type(features.get(label.column or "")), "names", None) or (),
             array_type=array_dtype(features[images[0]]),
             split=_first_named(others, ["split"]),
             group=_first_named(others, GROUP_NAMES),
@@ -62,7 +63,9 @@ class Columns:
             return as_npy(np.array(cell, self.array_type))
 
     def class_name(self, value: Any) -> str | None:
-        """Return the class that a cell of the labels' column names, or None if it names none."""
+        """Return the class that a cell of the labels' column names, or None if it names none. A list becomes JSON."""
+        if isinstance(value, list):
+            return json.dumps([name for name in map(self.class_name, value) if name is not None])
         if value is not None and self.label_key is not None:
             value = value[self.label_key]
         if _is_missing(value) or value == -1:
@@ -102,6 +105,11 @@ def _is_missing(value: Any) -> bool:
 
 def _is_scalar(feature: Any) -> bool:
     return isinstance(feature, datasets.Value | datasets.ClassLabel)
+
+
+def _item_type(feature: Any) -> Any:
+    """Return the type of the items in a column of lists, and any other type as it is."""
+    return getattr(feature, "feature", feature)
 
 
 def _find_image_columns(features: Features, wanted: str | None, location: str) -> list[str]:
@@ -147,6 +155,9 @@ def _find_label(features: Features, wanted: str | None, location: str) -> _Label
     candidates = {
         name: feature for name, feature in features.items() if _is_scalar(feature) and name.lower() != "split"
     }
+    # A column of lists counts only if it is named.
+    if wanted is not None and _is_scalar(_item_type(features.get(wanted))):
+        candidates[wanted] = features[wanted]
     in_json = {}
     if is_webdataset:
         for column, feature in features.items():

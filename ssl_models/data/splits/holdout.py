@@ -107,6 +107,11 @@ def choose_identities(images: Images, share: float | None) -> HoldOut:
     return HoldOut(indices, f"{count:,} whole identities")
 
 
+def group_numbers(images: Images) -> Rows:
+    """Return a number for each image, which is the same for those that a hold-out would keep together."""
+    return _group(images).codes
+
+
 def _nothing_held_out(reason: str) -> HoldOut:
     return HoldOut(np.zeros(0, np.int64), reason)
 

@@ -3,20 +3,18 @@
 import csv
 import io
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.storage import write_atomically
+from ssl_models.data.formats.spreadsheets import FORMULA_STARTS, text_cell
 from ssl_models.data.images import ALONE, UNLABELLED, Images, class_name
-from ssl_models.data.sources.path_lists import INDEX_COLUMNS, LITERAL, QUOTED_PATH
+from ssl_models.data.sources.path_lists import INDEX_COLUMNS, QUOTED_PATH
 from ssl_models.data.splits.patients import groups_of
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
-_SPECIAL_PATH_STARTS = ("#", "~", "'", '"', QUOTED_PATH, *_FORMULA_STARTS)
+_SPECIAL_PATH_STARTS = ("#", "~", "'", '"', QUOTED_PATH, *FORMULA_STARTS)
 """A path that begins so would mean something else, to the index's reader or to a spreadsheet."""
 
 LabelCells = Mapping[str, Sequence[str]]
@@ -42,7 +40,7 @@ def _as_csv(splits: Mapping[str, tuple[Images, LabelCells]], folder: str) -> str
     label_headers = [f"{name}_file" if name in INDEX_COLUMNS else name for name in label_columns]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*INDEX_COLUMNS, *map(_text_cell, label_headers)])
+    writer.writerow([*INDEX_COLUMNS, *map(text_cell, label_headers)])
     for split, (images, cells) in splits.items():
         label_paths = [cells[name] for name in label_columns]
         writer.writerows(_rows(split, images, label_paths, folder))
@@ -52,13 +50,13 @@ def _as_csv(splits: Mapping[str, tuple[Images, LabelCells]], folder: str) -> str
 def _rows(split: str, images: Images, label_paths: Sequence[Sequence[str]], folder: str) -> Iterator[list[str]]:
     """Yield each image's cells: its path, label, split and group, and then its files of labels."""
     # A class such as "None" or "3.0" would be read back as something else, unless it is marked as literal.
-    class_cells = [_text_cell(name, is_literal=class_name(name) != name) for name in images.classes]
+    class_cells = [text_cell(name, is_literal=class_name(name) != name) for name in images.classes]
     for index, (label, group) in enumerate(zip(images.labels.tolist(), _group_names(images), strict=True)):
         yield [
             _path_cell(images.name(index), folder),
             "" if label == UNLABELLED else class_cells[label],
-            _text_cell(split),
-            _text_cell(group),
+            text_cell(split),
+            text_cell(group),
             *(_path_cell(paths[index], folder) for paths in label_paths),
         ]
 
@@ -69,14 +67,6 @@ def _group_names(images: Images) -> list[str]:
     if groups is None:
         return [""] * len(images)
     return ["" if code == ALONE else groups.names[code] for code in groups.codes.tolist()]
-
-
-def _text_cell(value: str, is_literal: bool = False) -> str:
-    """Return the cell for a text. One that looks like a formula is marked literal, or a spreadsheet would run it."""
-    is_formula = value.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
-    if is_literal or is_formula or value.startswith(LITERAL):
-        return LITERAL + value
-    return value
 
 
 def _path_cell(name: str, folder: str) -> str:

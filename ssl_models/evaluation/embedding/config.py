@@ -1,4 +1,4 @@
-"""The settings of embed_images.py."""
+"""The settings of embed_images.py, and those that it shares with other jobs on every image of a source."""
 
 from dataclasses import dataclass, field
 
@@ -9,17 +9,14 @@ from ssl_models.evaluation.network_config import NetworkConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingConfig:
-    """The images to embed, the network, and where the embeddings go."""
+class EveryImageConfig:
+    """The images that a network is applied to."""
 
     data: str
     """The images, in any form that the training scripts take."""
 
-    output_dir: str | None = None
-    """Where the embeddings are written; the same command again resumes there. Unset: runs/embeddings-DATA."""
-
     split: str | None = None
-    """Embed only this split. Unset: all of them."""
+    """Take only this split. Unset: all of them."""
 
     image_column: str | None = None
     """The column of a table that holds the images. Unset: found by its type or name."""
@@ -30,11 +27,8 @@ class EmbeddingConfig:
     exclude: tuple[str, ...] = ()
     """Leave out the files and folders that match any of these globs, such as '*.png' or drafts."""
 
-    shard_size: int = 100_000
-    """Images in one file."""
-
     batch_size: int | None = None
-    """Images embedded at once, over all processes."""
+    """Images that the network takes at once, over all processes."""
 
     num_workers: int | None = None
     """Decoding workers for each process. Unset: from the device and the number of cores."""
@@ -42,21 +36,13 @@ class EmbeddingConfig:
     max_broken_share: float = 0.01
     """Stop once more than this share of the images has proved unreadable. Ten files are always tolerated."""
 
-    show_neighbours: int = 0
-    """Draw this many images, each with its nearest neighbours, into neighbours.png."""
-
-    show_dense: int = 0
-    """Draw this many images, each above its feature map as colours, into dense.png."""
-
     tile_size: int | None = None
     """Cut each image into square tiles of this side, at full resolution, and embed each of those."""
 
     pixels: PixelsConfig = field(default_factory=PixelsConfig)
-    network: NetworkConfig = field(default_factory=NetworkConfig)
 
     def __post_init__(self) -> None:
-        require_range(self, "shard_size", "batch_size", low=1)
-        require_range(self, "show_neighbours", "show_dense", low=0, high=64)
+        require_range(self, "batch_size", low=1)
 
     @property
     def source(self) -> DataConfig:
@@ -71,3 +57,27 @@ class EmbeddingConfig:
             num_workers=self.num_workers,
             max_broken_share=self.max_broken_share,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingConfig(EveryImageConfig):
+    """The images to embed, the network, and where the embeddings go."""
+
+    output_dir: str | None = None
+    """Where the embeddings are written; the same command again resumes there. Unset: runs/embeddings-DATA."""
+
+    shard_size: int = 100_000
+    """Images in one file."""
+
+    show_neighbours: int = 0
+    """Draw this many images, each with its nearest neighbours, into neighbours.png."""
+
+    show_dense: int = 0
+    """Draw this many images, each above its feature map as colours, into dense.png."""
+
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "shard_size", low=1)
+        require_range(self, "show_neighbours", "show_dense", low=0, high=64)

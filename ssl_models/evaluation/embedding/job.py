@@ -20,7 +20,7 @@ from ssl_models.data.sources.opening import every_image, open_source, refuse_tab
 from ssl_models.data.sources.split_names import training_split
 from ssl_models.evaluation.backbone import BackboneWithPreprocessing, open_backbone_with_preprocessing
 from ssl_models.evaluation.embedder import Embedder
-from ssl_models.evaluation.embedding.config import EmbeddingConfig
+from ssl_models.evaluation.embedding.config import EmbeddingConfig, EveryImageConfig
 from ssl_models.evaluation.embedding.drawing import draw_dense, draw_neighbours
 from ssl_models.evaluation.embedding.folder import EmbeddingFolder, stored_job
 from ssl_models.evaluation.embedding.shards import INDEX_FILE
@@ -35,13 +35,13 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     earlier_job = on_main(lambda: stored_job(path))
     network_config = filled(config.network, crop=earlier_job["crop"]) if earlier_job else config.network
     network = open_backbone_with_preprocessing(network_config)
-    images = _open_images(config)
+    images = open_every_image(config)
 
     embedder = Embedder(accelerator, network, config.source, config.batch_size)
     mapped_from_data = _with_earlier_value_mapping(network, images, config, earlier_job)
     network = mapped_from_data or network.for_embedding(images, config.pixels)
     embedder.use(network)
-    identity = on_main(lambda: _job_identity(network, images, is_mapped_from_data=mapped_from_data is not None))
+    identity = on_main(lambda: job_identity(network, images, is_mapped_from_data=mapped_from_data is not None))
     folder = EmbeddingFolder(path, images, network.preprocessing.reading, config.shard_size, identity)
 
     with ExitStack() as resources:
@@ -56,7 +56,8 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
     return path
 
 
-def _open_images(config: EmbeddingConfig) -> Images:
+def open_every_image(config: EveryImageConfig) -> Images:
+    """Return the images of --split, or else those of all splits."""
     source = open_source(config.data, config.source)
     refuse_table_settings(config.source, source)
     if config.split is None:
@@ -83,7 +84,7 @@ def _with_earlier_value_mapping(
     return None
 
 
-def _job_identity(network: BackboneWithPreprocessing, images: Images, is_mapped_from_data: bool) -> dict[str, Any]:
+def job_identity(network: BackboneWithPreprocessing, images: Images, is_mapped_from_data: bool) -> dict[str, Any]:
     """Return what each shard stores, so that a later job can tell whether it continues this one."""
     return {
         "network": network.digest(),

@@ -38,7 +38,7 @@ def divide_classes(config: EvaluationConfig) -> Division[Images]:
         log.info(f"Held out to score on: {division.record['description']}.")
 
     train = _images_to_learn_from(division.train, config)
-    evaluation = _images_to_score_on(division.evaluation, train)
+    evaluation = images_to_score_on(division.evaluation, train)
     log.info(
         f"Data: {len(train):,} images in {len(train.classes):,} classes to learn from; {len(evaluation):,} to score on."
     )
@@ -50,17 +50,32 @@ def copy_count_entry(copies: int) -> dict[str, int]:
     return {"shared_images": copies} if copies else {}
 
 
+def require_classes(count: int, location: str | None) -> None:
+    """Refuse data with fewer than two classes."""
+    if count < 2:
+        raise UserError(
+            f"--data {location} has {'only one class' if count else 'no labels'}, and fewer than 2 classes cannot be "
+            "told apart. Give each class a folder of its own, or name a table's column with --label-column, or take "
+            "the classes from the files' names with --name-pattern."
+        )
+
+
 def share_of_each_class(images: Images, percent: float, seed: int) -> Images:
     """Return a random `percent` of each class, and at least one image of each.
 
     With the same `seed`, a smaller share is part of a larger one.
     """
-    random_keys = hash_keys(Purpose.SUBSET, seed, np.arange(len(images)))
-    by_class = np.lexsort((random_keys, images.labels))
-    sorted_labels = images.labels[by_class]
     quota_of_class = np.maximum(1, np.round(np.bincount(images.labels) * percent / 100))
-    is_chosen = places_in_runs(sorted_labels) < quota_of_class[sorted_labels]
-    return images.take(np.sort(by_class[is_chosen]))
+    return images.take(np.flatnonzero(places_in_class(images.labels, seed) < quota_of_class[images.labels]))
+
+
+def places_in_class(labels: Rows, seed: int) -> Rows:
+    """Return each image's place, from 0, in a random order of the images that have its label."""
+    random_keys = hash_keys(Purpose.SUBSET, seed, np.arange(len(labels)))
+    by_class = np.lexsort((random_keys, labels))
+    places = np.zeros(len(labels), np.int64)
+    places[by_class] = places_in_runs(labels[by_class])
+    return places
 
 
 def listed_in(images: Images, file: Path) -> Images:
@@ -86,16 +101,12 @@ def _images_to_learn_from(train: Images, config: EvaluationConfig) -> Images:
         train = listed_in(train, Path(config.classes.subset).expanduser())
     # `only` drops the classes that have no image left.
     train = train.only(np.arange(len(train)))
-    train = _without_unlabelled(train, "to learn from")
-    if len(train.classes) < 2:
-        raise UserError(
-            f"--data {config.data.data} has fewer than 2 classes. Give each class a folder of its own, or name a "
-            "table's column with --label-column, or take the classes from the files' names with --name-pattern."
-        )
+    train = without_unlabelled(train, "to learn from")
+    require_classes(len(train.classes), config.data.data)
     return share_of_each_class(train, config.classes.label_percent, config.run.seed)
 
 
-def _images_to_score_on(evaluation: Images, train: Images) -> Images:
+def images_to_score_on(evaluation: Images, train: Images) -> Images:
     """Return the labelled evaluation images, with their classes numbered as in `train`."""
     labels = evaluation.labels_in(train.classes)
     if labels.max() == UNLABELLED:
@@ -105,7 +116,7 @@ def _images_to_score_on(evaluation: Images, train: Images) -> Images:
         )
     _refuse_unknown_classes(evaluation, labels)
     relabelled = Images(evaluation.store, evaluation.rows, labels, train.classes)
-    return _without_unlabelled(relabelled, "to score on")
+    return without_unlabelled(relabelled, "to score on")
 
 
 def _refuse_unknown_classes(evaluation: Images, labels_in_train: Rows) -> None:
@@ -120,7 +131,7 @@ def _refuse_unknown_classes(evaluation: Images, labels_in_train: Rows) -> None:
         )
 
 
-def _without_unlabelled(images: Images, purpose: str) -> Images:
+def without_unlabelled(images: Images, purpose: str) -> Images:
     """Return the images that have a label, and log how many do not. `purpose` is a phrase such as "to score on"."""
     labelled = np.flatnonzero(images.labels != UNLABELLED)
     if 0 < len(labelled) < len(images):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ssl_models.core.distributed import gather_rows
+from ssl_models.core.distributed import load_from_main
 from ssl_models.core.errors import UserError
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
@@ -17,6 +17,7 @@ from ssl_models.evaluation.passes import Passes
 from ssl_models.evaluation.probe import fit_probe, label_ranks
 from ssl_models.evaluation.protocols.classes import share_of_each_class
 from ssl_models.evaluation.report import percent, percent_record
+from ssl_models.nn.classifier import BackboneWithHead
 from ssl_models.training.scoring.monitor import Monitor
 from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, changes, verdict_on
 
@@ -30,47 +31,12 @@ _ADVICE_IF_STALLED = "More labels may help."
 _ADVICE_IF_WORSE = "Start again with lower learning rates, or with a larger --crop-area."
 
 
-class Classifier(nn.Module):
-    """A backbone and a linear layer.
-
-    Args:
-        backbone: Maps images to pooled features.
-        width: The length of those features.
-        classes: How many classes there are.
-        standardizes: Whether the features are centred and scaled before the linear layer, as `start_as_probe` needs.
-    """
-
-    def __init__(self, backbone: nn.Module, width: int, classes: int, standardizes: bool = False) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.standardize = StandardizeFeatures(width) if standardizes else nn.Identity()
-        self.classifier = nn.Linear(width, classes)
-        nn.init.normal_(self.classifier.weight, std=0.01)
-        nn.init.zeros_(self.classifier.bias)
-
-    def logits(self, images: Tensor) -> Tensor:
-        """Return the (B, classes) logits of (B, C, H, W) images."""
-        return self.classifier(self.standardize(self.backbone(images)))
+class Classifier(BackboneWithHead):
+    """A backbone and a linear layer, which learn from one label for each image."""
 
     def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Return the mean cross-entropy with the (B,) `labels`, under the key "loss"."""
-        return {"loss": F.cross_entropy(self.logits(images).to(images.dtype), labels)}
-
-
-class StandardizeFeatures(nn.Module):
-    """Gives features a fixed centre and scale, so that one learning rate of the classifier suits any backbone."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(()))
-
-    def forward(self, features: Tensor) -> Tensor:
-        """Return the (B, D) features less the mean, divided by the scale."""
-        return (features - self.mean) / self.scale
+        return {"loss": F.cross_entropy(self.logits(images), labels)}
 
 
 @torch.no_grad()
@@ -99,11 +65,7 @@ def start_as_probe(model: Classifier, train: Images, passes: Passes, view: View,
         "classifier.weight": probe.weights[probe.best].T * scale,
         "classifier.bias": probe.biases[probe.best],
     }
-    state = model.state_dict()
-    for name, values in starting_values.items():
-        # Devices may round differently, so all take the main process's values.
-        main_values = gather_rows(values.cpu().flatten())[0]
-        state[name].copy_(main_values.view(values.shape))
+    load_from_main(model, starting_values)
 
 
 class AccuracyMonitor(Monitor):

@@ -36,7 +36,7 @@ _COLUMN_TITLES = {
 def compare(config: EvaluationConfig, accelerator: Accelerator, score: Scorer) -> dict[str, Any]:
     """Score each of the --weights, print the table, and return what --json holds."""
     # All are opened first, so that a mistyped name costs no time.
-    networks = _open_all(config)
+    networks = open_all(config)
     results = []
     while networks:
         # Taking each out of the list lets its memory be freed before the next one moves to the device.
@@ -68,7 +68,7 @@ class _TimedEmbedder(Embedder):
         return rows
 
 
-def _open_all(config: EvaluationConfig) -> list[BackboneWithPreprocessing]:
+def open_all(config: EvaluationConfig) -> list[BackboneWithPreprocessing]:
     """Open each of the --weights. The flags that give a backbone's form apply to the first one alone."""
     without_form = replace(config.network, backbone=None, small_stem=None, output_stride=None)
     later_configs = [replace(without_form, weights=weights) for weights in config.more_weights]
@@ -93,9 +93,8 @@ def _score_and_time(
 
 def _report(config: EvaluationConfig, results: list[dict[str, Any]]) -> dict[str, Any]:
     """Print the table with the best network first, write --json, and return what that holds."""
-    names = [config.network.weights or f"untrained {config.network.backbone}", *config.more_weights]
     score_names = [name for name in _COLUMN_TITLES if name in results[0]]
-    best_first = sorted(zip(names, results, strict=True), key=lambda named: -named[1][score_names[0]])
+    best_first = sorted(zip(config.network_names, results, strict=True), key=lambda named: -named[1][score_names[0]])
     header = ["weights", *(_COLUMN_TITLES[name] for name in score_names), "size", "input", "images/s"]
     print_table(header, [_table_row(name, result, score_names) for name, result in best_first])
 

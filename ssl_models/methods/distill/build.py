@@ -14,6 +14,7 @@ from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.methods.distill.model import FeatureWidths
 from ssl_models.methods.distill.teacher import Teacher, for_input, open_teacher
 from ssl_models.pretraining.setting_up import Setup, set_up
+from ssl_models.weights.classifiers import ClassifierMetadata
 
 C = TypeVar("C", bound=DistillConfig)
 
@@ -42,12 +43,15 @@ def set_up_distillation(config: C) -> DistillSetup[C]:
     teacher = for_input(teacher, setup.preprocessing, config.teaching.teacher_bands)
     channels = setup.preprocessing.channels
     is_dense = bool(config.loss.dense_weight)
+    metadata = replace(setup.metadata, origins=teacher.origins + setup.metadata.origins)
+    if teacher.head is not None:
+        metadata = ClassifierMetadata.of(metadata, teacher.head.classes)
     return DistillSetup(
         config=config,
         data=setup.data,
         backbone=setup.backbone,
         width=setup.width,
-        metadata=replace(setup.metadata, origins=teacher.origins + setup.metadata.origins),
+        metadata=metadata,
         starting_weights=setup.starting_weights,
         teacher=teacher,
         student_widths=_measure_widths(setup.backbone, channels, student_size, is_dense, "--image-size"),

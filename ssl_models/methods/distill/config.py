@@ -21,7 +21,8 @@ class TeacherConfig:
     """The frozen network whose features are learned."""
 
     teacher: str = "facebook/dinov2-small"
-    """Anything that --weights takes, or builtin:gradients, which needs no download."""
+    """Anything that --weights takes, or builtin:gradients, which needs no download. A classifier teaches its
+    classes too."""
 
     teacher_image_size: int | None = None
     """Side of the teacher's input, in pixels. Unset: its own, but at most the larger of 224 and --image-size."""

@@ -59,3 +59,11 @@ def _divergence(student_similarities: Tensor, teacher_similarities: Tensor) -> T
     log_student = F.log_softmax(student_similarities / TEMPERATURE, dim=-1)
     log_teacher = F.log_softmax(teacher_similarities / TEMPERATURE, dim=-1)
     return (log_teacher.exp() * (log_teacher - log_student)).sum(-1).mean()
+
+
+def class_loss(student: Tensor, teacher: Tensor, is_multi_label: bool) -> Tensor:
+    """Return the mean KL(teacher || student) between the probabilities of (B, K) logits (Hinton et al. 2015)."""
+    if is_multi_label:  # Each class is then a choice of its own, between present and absent.
+        student, teacher = (torch.stack([logits, torch.zeros_like(logits)], 2) for logits in (student, teacher))
+    log_teacher = teacher.log_softmax(-1)
+    return (log_teacher.exp() * (log_teacher - student.log_softmax(-1))).sum() / len(student)

@@ -9,13 +9,16 @@ from torch import Tensor, nn
 from ssl_models.backbones.adapters import adapt
 from ssl_models.methods.distill.config import DistillLossConfig
 from ssl_models.methods.distill.loss import (
+    class_loss,
     dense_features_loss,
     dense_relations_loss,
     global_features_loss,
     global_relations_loss,
 )
+from ssl_models.nn.frozen import freeze
 from ssl_models.nn.precision import at_least_float32
 from ssl_models.nn.projector import small_linear
+from ssl_models.weights.classifiers import Head
 
 _GLOBAL_LOSSES = {"features": global_features_loss, "relations": global_relations_loss}
 _DENSE_LOSSES = {"features": dense_features_loss, "relations": dense_relations_loss}
@@ -48,19 +51,28 @@ class Student(nn.Module):
         widths: Those of its features.
         teacher_widths: Those of the teacher's.
         config: The losses.
+        teacher_head: That of a teacher which is a classifier. The student then has a `classifier` for its classes.
     """
 
     queue: Tensor
     """The teacher's pooled features from earlier steps, the newest first. Unfilled rows are zero."""
 
     def __init__(
-        self, backbone: nn.Module, widths: FeatureWidths, teacher_widths: FeatureWidths, config: DistillLossConfig
+        self,
+        backbone: nn.Module,
+        widths: FeatureWidths,
+        teacher_widths: FeatureWidths,
+        config: DistillLossConfig,
+        teacher_head: Head | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.backbone = backbone
         self.global_head = small_linear(widths.pooled, teacher_widths.pooled)
         self.dense_head = small_linear(widths.map, teacher_widths.map) if widths.map and teacher_widths.map else None
+        self.teacher_head = None if teacher_head is None else freeze(teacher_head, stored=False)
+        if teacher_head is not None:
+            self.classifier = nn.Linear(widths.pooled, teacher_head.out_features)
         self.register_buffer("queue", torch.zeros(config.queue_size or 0, teacher_widths.pooled))
 
     def forward(self, images: Tensor, targets: Outputs, step_features: Tensor) -> dict[str, Tensor]:
@@ -72,10 +84,16 @@ class Student(nn.Module):
             step_features: (N, D) the teacher's pooled features of the step's whole batch.
         """
         features = adapt(self.backbone).features(images)
-        pooled = self.global_head(features.pooled)
+        own_pooled = features.pooled
+        pooled = self.global_head(own_pooled)
         feature_map = None if self.dense_head is None else self.dense_head(features.map)
         with torch.autocast(images.device.type, enabled=False):
-            return self.loss(Outputs(pooled, feature_map), targets, torch.cat([step_features, self.queue]))
+            terms = self.loss(Outputs(pooled, feature_map), targets, torch.cat([step_features, self.queue]))
+            if self.teacher_head is None:
+                return terms
+            logits = self.classifier(at_least_float32(own_pooled))
+            divergence = class_loss(logits, self.teacher_head(targets.pooled), self.teacher_head.classes.is_multi_label)
+            return {**terms, "loss": terms["loss"] + divergence, "class_loss": divergence}
 
     def loss(self, predicted: Outputs, targets: Outputs, others: Tensor) -> dict[str, Tensor]:
         """Return the scalar "loss" and its terms. `others` are (N, D) recent pooled features of the teacher."""

@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ssl_models.data.images import UNLABELLED
 from ssl_models.data.loading.loader import Loading
 from ssl_models.evaluation.knn import Neighbours
 from ssl_models.methods.distill.model import Student
 from ssl_models.methods.distill.teacher_features import TeacherFeatures, is_known
+from ssl_models.nn.classifier import decide
 from ssl_models.pretraining.monitor import FeatureMonitor
 from ssl_models.pretraining.setting_up import Setup
 from ssl_models.training.scoring.verdicts import Scores
@@ -19,15 +21,21 @@ _STUDENT_NEIGHBOURS = 10
 
 
 class DistillMonitor(FeatureMonitor):
-    """Adds how well the student finds the teacher's neighbours, and the teacher's own k-NN accuracy."""
+    """Adds how well the student finds the teacher's neighbours, and the teacher's own k-NN accuracy.
+
+    For a teacher that is a classifier, it adds how often both predict the same, and the accuracy of each.
+    """
 
     titles: ClassVar[Mapping[str, str]] = {
+        "class_match": "matching of the teacher's classes",
+        "top1": "accuracy",
         **FeatureMonitor.titles,
         "neighbour_match": "matching of the teacher's neighbours",
     }
 
     def __init__(self, model: Student, setup: Setup[Any], teacher_features: TeacherFeatures, loading: Loading) -> None:
         super().__init__(model.backbone, setup, loading)
+        self._model = model
         self._teacher_features = teacher_features
 
     def more_scores(self, indices: Tensor, pooled: Tensor) -> dict[str, float]:
@@ -36,14 +44,36 @@ class DistillMonitor(FeatureMonitor):
         if not known.any():
             return self._teacher_scores
         matches = neighbour_matches(pooled[known], teacher_pooled[known])
-        return self.percent_score("neighbour_match", indices[known.cpu()], matches) | self._teacher_scores
+        indices = indices[known.cpu()]
+        scores = self.percent_score("neighbour_match", indices, matches) | self._teacher_scores
+        return scores | self._class_scores(indices, pooled[known], teacher_pooled[known])
 
     @classmethod
     def show(cls, scores: Scores) -> str:
         text = super().show(scores)
         if "teacher_knn_top1" in scores:
             text += f"; the teacher's k-NN accuracy is {scores['teacher_knn_top1']:.1f}%"
+        if "teacher_top1" in scores:
+            text += f"; the teacher's accuracy is {scores['teacher_top1']:.1f}%"
         return text
+
+    @torch.no_grad()
+    def _class_scores(self, indices: Tensor, pooled: Tensor, teacher_pooled: Tensor) -> dict[str, float]:
+        head = self._model.teacher_head
+        if head is None:
+            return {}
+        device = self._loading.device
+        classes = head.classes
+        predicted = decide(self._model.classifier(pooled.to(device)), classes.is_multi_label)[0].cpu()
+        taught = decide(head(teacher_pooled.to(device)), classes.is_multi_label)[0].cpu()
+        scores = self.percent_score("class_match", indices, (predicted == taught).all(1))
+
+        labels = torch.from_numpy(self._images.labels_in(classes.names))[indices]
+        rows = (labels != UNLABELLED).nonzero()[:, 0]
+        if len(rows) and self._has_unseen_images and not classes.is_multi_label:
+            scores |= self.percent_score("top1", indices[rows], predicted[rows, labels[rows]])
+            scores["teacher_top1"] = 100 * float(taught[rows, labels[rows]].double().mean())
+        return scores
 
     @cached_property
     def _teacher_pooled(self) -> Tensor:

@@ -18,6 +18,7 @@ from ssl_models.methods.distill import gradients
 from ssl_models.methods.distill.config import DistillConfig
 from ssl_models.nn.frozen import freeze
 from ssl_models.weights import start
+from ssl_models.weights.classifiers import Head, read_head
 from ssl_models.weights.files import ModelMetadata, digest
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,9 @@ class Teacher:
 
     origins: list[dict[str, str]]
     """The networks that a student derives from, with their licences, for its model card."""
+
+    head: Head | None = None
+    """That of a teacher which is a classifier. The student then learns its classes too."""
 
 
 def open_teacher(config: DistillConfig) -> Teacher:
@@ -108,11 +112,18 @@ def _trained_teacher(config: DistillConfig) -> Teacher:
     origins = weights.origins("teacher")
     log.info(f"Teacher: {spec.name} from {weights.location} at {size} pixels; licence: {origins[0]['licence']}.")
     metadata = ModelMetadata(method="", backbone=spec, prefix="", preprocessing=preprocessing)
+    head = None
+    tensors = network.state_dict()
+    if weights.metadata is not None and weights.metadata.kind == "classifier":
+        head = freeze(read_head(weights.location, weights.tensors, weights.metadata))
+        tensors |= head.state_dict(prefix="classifier.")
+        log.info(f"It is a classifier, so the student learns its {len(head.classes.names):,} classes too.")
     return Teacher(
+        head=head,
         network=network,
         preprocessing=preprocessing,
         location=weights.location,
-        digest=digest(network.state_dict(), metadata, config.teaching.teacher_digest),
+        digest=digest(tensors, metadata, config.teaching.teacher_digest),
         origins=origins,
     )
 

@@ -14,7 +14,7 @@ from ssl_models.core.settings.resolution import shaping_settings
 from ssl_models.core.settings.training import OutputConfig, TrainingConfig
 from ssl_models.data.loading.training_data import RunData, TrainingData
 from ssl_models.data.sources.locating import absolute
-from ssl_models.training.plan import DEFAULT_EPOCHS, Plan, make_plan, resolve_output
+from ssl_models.training.plan import Plan, epochs_of, make_plan, resolve_output
 from ssl_models.training.resuming.same_run import ANOTHER_FOLDER, check_same_run, tell_if_script_changed
 from ssl_models.training.resuming.script_identity import ScriptIdentity
 from ssl_models.training.saving.checkpoints import (
@@ -163,7 +163,7 @@ def _resolve(config: TrainingConfig, plan: Plan, folder: Path) -> TrainingConfig
     )
     run = replace(
         config.run,
-        epochs=None if config.run.max_steps else config.run.epochs or DEFAULT_EPOCHS,
+        epochs=None if config.run.max_steps else epochs_of(config.run),
         batch_size=plan.batch_size,
         gradient_accumulation_steps=plan.accumulation_steps,
         powersgd_rank=powersgd_rank(config.run),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ssl_models.core.distributed import on_main, process_index
+from ssl_models.core.distributed import load_from_main, on_main, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.storage import write_atomically, writing_to
 from ssl_models.training.refusals import remedy_for_divergence
@@ -108,10 +108,23 @@ class RunStorage:
         self._checkpoints.prune(keep_last)
         return checkpoint
 
-    def finish(self, step: int, scores: dict[str, Scores], verdict: Verdict | None) -> int:
-        """Write the weights that the run delivers, and then its summary. Return the step of those weights."""
+    def load_best_scored(self, last_step: int) -> int:
+        """Put the weights of the highest merit into the model, and return their step. Without any, the last stay."""
+        kept = self._fallback.kept  # Only the main process has them.
+        step = on_main(lambda: last_step if kept is None else kept.step)
+        if step != last_step:
+            model = self._updater.model
+            tensors = model.state_dict()
+            load_from_main(model, tensors if kept is None else {name: kept.tensors[name] for name in tensors})
+        return step
+
+    def finish(self, step: int, model_step: int, scores: dict[str, Scores], verdict: Verdict | None) -> int:
+        """Write the weights that the run delivers, and then its summary. Return the step of those weights.
+
+        `step` is the run's last, and `model_step` is that of the weights which the model now has.
+        """
         has_failed = verdict is not None and verdict.is_failure
-        weights_step = on_main(lambda: self._deliver(step, scores, has_failed))
+        weights_step = on_main(lambda: self._deliver(model_step, scores, has_failed))
         summary = {
             "format_version": FORMAT_VERSION,
             "step": step,

@@ -1,5 +1,6 @@
 """The images whose labels a run has learned. It keeps their checksums, so that no copy of them is ever scored."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ssl_models.core.seen_records import read_record, write_record
@@ -12,19 +13,19 @@ from ssl_models.weights.folders import find_weights
 RECORD_FILE = "training_images.json"
 
 
-def record_training_images(folder: Path, data: TrainingData, starting_weights: str | None, is_new: bool) -> None:
+def record_training_images(folder: Path, data: TrainingData, trained_sources: Sequence[str], is_new: bool) -> None:
     """Write the checksums of the images whose labels a run learns, or its starting weights have learned, if any.
 
     Args:
         folder: The run's folder.
         data: What it trains on.
-        starting_weights: Its --weights.
+        trained_sources: Its --weights and --teacher.
         is_new: Whether it has taken no step yet. A run that is continued keeps the record that it has.
     """
     file = folder / RECORD_FILE
     if file.exists() and not is_new:
         return
-    learned = checksums_learned_by(starting_weights)
+    learned = checksums_learned_by(*trained_sources)
     if data.learns_labels:
         learned |= set(file_checksums((data.division or data).train)) - {""}
     if learned or file.exists():

@@ -70,3 +70,19 @@ class Monitor:
     def judge(self, first: Scores, last: Scores) -> Verdict:
         """Return the verdict on a run that went from the `first` scores to the `last`."""
         raise NotImplementedError
+
+
+class ConcludingMonitor(Monitor):
+    """A monitor that has the last word on the weights that a run delivers."""
+
+    scores_each_epoch = True
+
+    delivers_best = True
+    """Whether the weights of the highest `merit` are delivered. Otherwise the last are, unless they have failed."""
+
+    def conclude(self, step: int) -> Scores:
+        """Put the last touches to the model, which has the chosen weights of `step`, and return the run's last scores.
+
+        All processes call it, after the last checkpoint. So it may change the weights.
+        """
+        raise NotImplementedError

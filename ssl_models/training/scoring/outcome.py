@@ -36,9 +36,9 @@ def tell_outcome(
         return
     monitor = scoreboard.monitor
     start_title = "Starting weights" if starts_trained(config) else "Untrained"
-    first = monitor.show(scoreboard.scores["first"])
-    last = monitor.show(scoreboard.scores["last"])
-    log.info(f"\n{start_title}: {first}.\nTrained: {last}.")
+    first = scoreboard.scores["first"]
+    before = f"\n{start_title}: {monitor.show(first)}." if first else ""
+    log.info(f"{before}\nTrained: {monitor.show(scoreboard.scores['last'])}.")
 
     if verdict.is_failure:
         log.warning(f"{verdict.sentence}\n{_describe_delivered_weights(result, last_step, total_steps)}")

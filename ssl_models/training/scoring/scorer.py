@@ -7,6 +7,7 @@ from ssl_models.core.settings.training import TrainingConfig
 from ssl_models.training.plan import Plan
 from ssl_models.training.reporting.reporter import Reporter
 from ssl_models.training.saving.run_storage import RunStorage
+from ssl_models.training.scoring.monitor import ConcludingMonitor
 from ssl_models.training.scoring.outcome import starts_trained
 from ssl_models.training.scoring.scoreboard import Scoreboard
 from ssl_models.training.scoring.verdicts import Scores
@@ -51,7 +52,9 @@ class Scorer:
         self._reporter.write_evaluation(step, scores, pictures)
 
         self._offer_best(step, scores)
-        self._offer_fallback(step, scores)
+        # Where each epoch's weights compete, no others do, so that --eval-every-steps cannot change the choice.
+        if step == 0 or not monitor.scores_each_epoch:
+            self._offer_fallback(step, scores)
         if step > 0:
             self._storage.write_best(step)
         elif monitor.best:
@@ -81,6 +84,19 @@ class Scorer:
             has_failed = self._scoreboard.judge(epoch.scores).is_failure
         if epoch.validation and not has_failed:
             self._offer_best(step, epoch.validation)
+
+    def conclude(self, last_step: int) -> int:
+        """Let a `ConcludingMonitor` choose, finish and score the weights in the model. Return the step of those."""
+        monitor = self._scoreboard.monitor
+        if not isinstance(monitor, ConcludingMonitor):
+            return last_step
+        verdict = self._scoreboard.verdict()
+        takes_best = monitor.delivers_best or (verdict is not None and verdict.is_failure)
+        step = self._storage.load_best_scored(last_step) if takes_best else last_step
+        scores = monitor.conclude(step)
+        first = self._scoreboard.scores.get("first", {})
+        self._scoreboard.scores = {"first": first, "last": scores} if scores else {}
+        return step
 
     def _offer_best(self, step: int, scores: Scores) -> None:
         criterion = self._scoreboard.monitor.best

@@ -49,15 +49,18 @@ def write_export(
     `check` and `python` are as for `write_files`. Without a `crop`, the export keeps that of the same export in
     `folder`, or else that of the weights.
     """
-    _refuse_unsupported_values(trained, name)
-    fits_image = name not in DETECTION_FORMATS
-    if fits_image:
-        preprocessing = trained.metadata.preprocessing.with_crop(crop or _stored_crop(folder))
-        trained = replace(trained, metadata=replace(trained.metadata, preprocessing=preprocessing))
-    export = replace(FORMATS[name](trained), fits_image=fits_image)
-    if trained.metadata.tile_size:
-        export = replace(export, notes=[*export.notes, tile_advice(trained.metadata.tile_size)])
+    trained = ready_for(trained, name, folder, crop)
+    export = replace(FORMATS[name](trained), fits_image=name not in DETECTION_FORMATS)
     write_files(trained, export, {"format": name}, folder, check, python)
+
+
+def ready_for(trained: Trained, format_name: str, folder: Path, crop: Crop | None) -> Trained:
+    """Return the network with the crop that its export takes. Refuse it if the format's library cannot feed it."""
+    _refuse_unsupported_values(trained, format_name)
+    if format_name in DETECTION_FORMATS:
+        return trained
+    preprocessing = trained.metadata.preprocessing.with_crop(crop or _stored_crop(folder))
+    return replace(trained, metadata=replace(trained.metadata, preprocessing=preprocessing))
 
 
 def write_files(
@@ -73,6 +76,8 @@ def write_files(
         check: Whether to write nothing unless the other library, where it is installed, gives our results.
         python: The interpreter for that check. None means this one.
     """
+    if trained.metadata.tile_size and trained.metadata.kind != "multitask":  # That export has its own advice.
+        export = replace(export, notes=[*export.notes, tile_advice(trained.metadata.tile_size)])
     _refuse_another_export(folder, trained, kind)
     if python is not None and export.why_unchecked:
         raise UserError(f"--check-with cannot check this export, as {export.why_unchecked}. Leave it out.")
