@@ -138,7 +138,7 @@ def _schedule(config: OptimizerConfig, plan: Plan, formula: _Formula) -> Schedul
 
 def _clamp_warmup(config: OptimizerConfig, warmup: float, length: float, in_whole_units: bool) -> float:
     """Return `warmup`, or a tenth of the run's `length` if it would fill the run. Both are steps, or both epochs."""
-    if warmup < length or not config.cuts_long_warmup:
+    if warmup < length or warmup == 0 or not config.cuts_long_warmup:
         return warmup
     log.info(f"--warmup-epochs {config.warmup_epochs:g} would fill this run, so at most a tenth of it warms up.")
     return length // 10 if in_whole_units else length / 10
