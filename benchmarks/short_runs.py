@@ -48,6 +48,10 @@ CHAINS: tuple[dict[str, str], ...] = (
     {"pretrain_vicreg": f"pretrain_vicreg {_PRETRAINING} --output-dir vicreg"},
     {"pretrain_dinov2": f"pretrain_dinov2 {_PRETRAINING} --output-dir dinov2"},
     {"distill": f"distill {_PRETRAINING} --output-dir distill"},
+    {
+        "train_classifier": f"train_classifier {_BRIEF} --output-dir classifier",
+        "predict_classes": "predict_classes --weights classifier --data photos --output-dir classes",
+    },
     {"train_tca": f"train_tca {_BRIEF} --output-dir tca"},
     *(
         {f"train_multitask, {name}": f"{_DENSE} --architecture {name} --backbone swin_micro --output-dir {name}"}

@@ -121,9 +121,7 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="session", params=FIRST_IS_QUICK)
 def train(request):
     method = request.param
-    return Trainer(
-        method, request.getfixturevalue("images" if method.pretrains else "dense" if method.takes_images else "store")
-    )
+    return Trainer(method, request.getfixturevalue(method.data_fixture))
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,7 @@ TINY = {
     "custom_vicreg": f"{_PRETRAINING} --knn-bank-size 4 --projector-widths 16",
     "pretrain_dinov2": f"{_SHORT} --image-size 32 --eval-samples 4 --knn-bank-size 4 --head-width 16",
     "distill": f"{_PRETRAINING} --knn-bank-size 4",
+    "train_classifier": f"{_SHORT} --eval-samples 4",
     "train_multitask": f"{_SHORT} --image-size 32 --eval-samples 2 --no-pretrained",
     "train_tca": _SHORT,
     "extract_video_features": "--weights runs/clove-photos --image-size 32 --no-whiten",

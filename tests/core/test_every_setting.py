@@ -181,7 +181,7 @@ def outcome(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "name", "hint"), list(cases()))
 def test_a_setting_changes_what_a_run_learns_or_logs(request, outcome, method, name, hint):
-    data = request.getfixturevalue("images" if method.pretrains else "dense" if method.takes_images else "store")
+    data = request.getfixturevalue(method.data_fixture)
     needs, value = CHANGES.get(name, ("", None))
     if needs in SMALL:
         method, needs = replace(method, tiny=SMALL[needs] + f" --tasks {TASKS}" * method.takes_images), ""

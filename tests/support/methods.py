@@ -43,6 +43,17 @@ class Method:
         return not self.script.startswith("train")
 
     @property
+    def takes_class_folders(self):
+        return self.pretrains or self.script == "train_classifier"
+
+    @property
+    def data_fixture(self):
+        """The name of the fixture that has data for it."""
+        if self.takes_class_folders:
+            return "images"
+        return "dense" if self.takes_images else "store"
+
+    @property
     def takes_images(self):
         return self.script != "train_tca"
 
@@ -50,10 +61,10 @@ class Method:
         """Its images are cat/000.jpg, dog/001.jpg and so on, in `image_folder`."""
         if not self.takes_images:
             return write_store(folder, clips(count, first_seed))
-        return (write_images if self.pretrains else write_dense)(folder, count, first_seed=first_seed)
+        return (write_images if self.takes_class_folders else write_dense)(folder, count, first_seed=first_seed)
 
     def image_folder(self, data):
-        return data if self.pretrains else data / "images"
+        return data if self.takes_class_folders else data / "images"
 
 
 def _dense(architecture, tiny, dropout):
@@ -152,6 +163,16 @@ METHODS = [
         "transformer", "--heads 2 --feedforward-width 16 --mlp --no-identity-start --loss circle_reference --gamma 4"
     ),
     _video("nextvlad", "--clusters 3 --groups 2 --output-width 16"),
+    # methods/classifier/test_runs.py has the same promises with trained weights and images for validation.
+    Method(
+        "train_classifier",
+        tiny="--weights None --backbone test_resnet --image-size 32 --output-stride 16 --validation-share 0",
+        dropout="",
+        scores=("val_top1", "val_loss"),
+        step_graphs=2,
+        bf16_error=0.1,
+        weight_error=1e-8,
+    ),
 ]
 
 

@@ -30,6 +30,7 @@ PRELOADED = [
     "ssl_models.pretraining.monitor",
     "ssl_models.methods.distill.monitor",
     "ssl_models.evaluation.protocols.supervised",
+    "ssl_models.methods.classifier.monitor",
     "ssl_models.methods.multitask.build",
     "ssl_models.methods.tca.build",
 ]

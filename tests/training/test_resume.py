@@ -101,7 +101,7 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched(train, stop
 def test_a_changed_data_set_is_refused(train, stopped, tmp_path, change):
     data = shutil.copytree(train.data, tmp_path / "data")
     cats = train.method.image_folder(data) / "cat"
-    if not train.method.pretrains and change in ("add", "relabel"):
+    if not train.method.takes_class_folders and change in ("add", "relabel"):
         Image.new("L", (40, 40) if change == "add" else (38, 42), 1).save(
             data / "depth" / "cat" / ("004.png" if change == "add" else "002.png")
         )
