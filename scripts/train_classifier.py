@@ -26,7 +26,7 @@ def main(config: ClassifierConfig) -> TrainingResult:
     setup = set_up_classifier(config)
     config = setup.config  # It now has the defaults that follow from the data and the weights.
 
-    model = LearningClassifier(setup)
+    model = LearningClassifier(setup.backbone, setup.width, setup.head)
     views = prepare_views(classifier_views(setup), accelerator)
     optimizer = build_optimizer(model, config.optimizer)
 

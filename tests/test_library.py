@@ -35,6 +35,7 @@ def keywords(train, output, extra=""):
         settings[name if values else name.removeprefix("no_")] = (
             values if values[1:] else values[0] if values else not name.startswith("no_")
         )
+    settings = {name: None if value == "None" else value for name, value in settings.items()}
     return settings | {"data": train.data, "output_dir": output, "cpu": True, "mixed_precision": "no"}
 
 

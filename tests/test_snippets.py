@@ -24,6 +24,9 @@ def workplace(resnet_run, dense_run, tca_run, images, tmp_path_factory):
     (folder / "runs" / "clove-photos").symlink_to(resnet_run)
     (folder / "runs" / "multi-decoder-rooms").symlink_to(dense_run)
     (folder / "runs" / "tca-store").symlink_to(tca_run)
+    (folder / "photos").symlink_to(images)
+    head_only = ["--weights", resnet_run, "--data", images, "--epochs", 0, "--output-dir", folder / "classifier"]
+    Forked("train_classifier", head_only).wait().succeeded()
     picture(0).save(folder / "photo.jpg")
     put_in_hub_cache(folder, "your-name/clove-photos", resnet_run / "backbone")
     embedding = ["--weights", resnet_run, "--data", images, "--output-dir", folder / "embeddings"]

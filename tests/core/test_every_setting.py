@@ -117,6 +117,8 @@ CHANGES = {
     "freeze_batch_norm": ("--weights TRAINED", "False"),
     "base_learning_rate": ("--optimizer muon", "0.02"),
     "bias_learning_rate": ("--optimizer lars", "0.01"),
+    "labels_per_class": ("", "8"),
+    "label_separator": ("", ";"),
     "lars_trust": ("--optimizer lars", "0.01"),
     "lars_clip": ("--optimizer lars", "True"),
     "heads_first": ("", "0.3"),

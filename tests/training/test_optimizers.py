@@ -154,7 +154,7 @@ def test_a_backbone_learning_rate_of_0_freezes_trained_weights_with_their_statis
     train(tmp_path, f"{flags} --weights {unbroken}").succeeded()
     before, after = (stored_state(tmp_path, step) for step in (1, 3))
     changed = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert changed & {"projector", "heads", "head", "global_head"}
+    assert changed & {"projector", "heads", "head", "global_head", "classifier"}
     assert not changed & {"backbone", "teacher_backbone", "optimizer/backbone"}
 
 

@@ -113,7 +113,7 @@ def test_a_handful_of_broken_files_never_stops_a_run_but_more_do(train, tmp_path
     [
         ("--data {tmp}/fotos", ["fotos", "does not exist", "Did you mean photos"]),
         ("--data {tmp}/photos", ["photos", "images"]),
-        ("--data {tmp}/broken --batch-size 2", ["can be read"]),
+        ("--data {tmp}/broken --batch-size 2", ["be read", "check_data"]),
         ("--backbone resnet81", ["--backbone", "resnet18"]),
         ("--config imagenut", ["--config", "recipes"]),
         ("--batch-size 65", ["--batch-size", "64 images"]),

@@ -13,6 +13,8 @@ from ssl_models.data.views.specs import ViewSpec
 from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
 from ssl_models.methods.classifier.config import ClassifierConfig, ClassifierNetworkConfig, ClassifierOptimizerConfig
 from ssl_models.methods.classifier.data import ClassifierData, classifier_data, divide_labelled
+from ssl_models.methods.classifier.loss import prior_offsets
+from ssl_models.methods.classifier.model import HeadSpec
 from ssl_models.nn.frozen import has_batch_norm
 from ssl_models.pretraining.adapting import freeze_as_asked, last_third_of_blocks
 from ssl_models.training.optimization.schedules import Schedule, epoch_cosine
@@ -46,6 +48,7 @@ class ClassifierSetup:
     width: int
     """The number of its features."""
 
+    head: HeadSpec
     metadata: ClassifierMetadata
 
     @property
@@ -78,12 +81,15 @@ def set_up_classifier(config: ClassifierConfig) -> ClassifierSetup:
         config.optimizer.freezes_backbone,
     )
 
+    is_multi_label = parts.classes.is_multi_label
+    offsets = prior_offsets(parts.train.class_counts(), len(data.train), config.head.balance, is_multi_label)
     metadata = replace(network.metadata, method=config.method, preprocessing=preprocessing)
     return ClassifierSetup(
         config=config,
         data=data,
         backbone=network.backbone,
         width=network.width,
+        head=HeadSpec(offsets, is_multi_label, standardizes=config.fits_first_head),
         metadata=ClassifierMetadata.of(metadata, parts.classes),
     )
 

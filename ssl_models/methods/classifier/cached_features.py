@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.images import Images
-from ssl_models.data.splits.holdout import group_numbers
 from ssl_models.data.stores import Rows
 from ssl_models.evaluation.passes import Measure, Passes
 from ssl_models.evaluation.protocols.classes import places_in_class
@@ -58,7 +57,7 @@ def cache_features(parts: Parts, passes: Passes, embed: Measure, balance: float)
         balance=balance,
     )
     # No group is in both parts. Those of the first get even numbers, and those of the second odd ones.
-    groups = [2 * group_numbers(part.images) + number for number, part in enumerate(readable)]
+    groups = [2 * part.groups + number for number, part in enumerate(readable)]
     return CachedFeatures(
         problem=problem,
         names=[part.images.name(index) for part in readable for index in range(len(part.images))],

@@ -18,7 +18,7 @@ from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.data.sources.opening import open_train_and_evaluation
 from ssl_models.data.splits.division import Division, divide
-from ssl_models.data.splits.holdout import FOR_CLASSES, HoldOut, Needs, choose_groups
+from ssl_models.data.splits.holdout import FOR_CLASSES, HoldOut, Needs, choose_groups, group_numbers
 from ssl_models.evaluation.protocols.classes import (
     images_to_score_on,
     listed_in,
@@ -27,7 +27,7 @@ from ssl_models.evaluation.protocols.classes import (
     without_unlabelled,
 )
 from ssl_models.methods.classifier.config import ClassifierConfig, LabelledDataConfig
-from ssl_models.methods.classifier.labels import Targets, choose_separator, find_classes, targets_for
+from ssl_models.methods.classifier.labels import Part, choose_separator, find_classes, targets_for
 from ssl_models.training.saving.training_images import checksums_learned_by
 from ssl_models.weights.classifiers import Classes
 
@@ -43,10 +43,10 @@ class Parts:
     """The labelled images of a run, divided."""
 
     classes: Classes
-    train: Targets
-    validation: Targets | None
+    train: Part
+    validation: Part | None
     """These choose the epoch and calibrate the confidences."""
-    test: Targets | None
+    test: Part | None
     """These have no say in the classifier."""
     division: Division[Images]
     """Its `train` has the images for validation too."""
@@ -78,8 +78,7 @@ def divide_labelled(config: ClassifierConfig, earlier_run: Mapping[str, Any] | N
     separator = choose_separator(labelled.classes, settings.label_separator)
     classes = find_classes(labelled, separator)
     require_classes(len(classes.names), settings.data)
-    if separator is None:
-        _refuse_repeated_images(labelled)
+    _refuse_repeated_images(labelled)
     if given_test is not None:
         given_test = _labelled_test(given_test, labelled, classes)
 
@@ -92,26 +91,26 @@ def divide_labelled(config: ClassifierConfig, earlier_run: Mapping[str, Any] | N
     test_needs = _FOR_TESTING if settings.holdout_share is None else FOR_CLASSES
     seen = checksums_learned_by(config.network.weights)
     outer = divide(labelled, given_test, hold_out(settings.holdout_share, test_needs), earlier_run, seen=seen)
-    learned = outer.train
+    learned = labelled if given_test is not None else _all_but(labelled, outer.evaluation)
     if settings.labels_per_class is not None:
         places = places_in_class(by_rarest_class(learned).labels, config.run.seed)
         learned = learned.take(np.flatnonzero(places < settings.labels_per_class))
 
-    earlier_validation = (
-        {**earlier_run, "split": outer.record["validation"]} if outer.is_recalled and earlier_run else None
-    )
+    earlier_validation = None
+    if earlier_run is not None and outer.is_recalled:
+        earlier_validation = {**earlier_run, "split": outer.record["validation"]}
     inner = divide(learned, None, hold_out(settings.validation_share, _FOR_VALIDATION), earlier_validation, seen=seen)
     division = replace(outer, train=learned, record={**outer.record, "validation": inner.record})
 
-    def with_targets(images: Images) -> Targets:
+    def as_part(images: Images) -> Part:
         cached = images.in_memory(local_process_count()) if settings.cache_in_memory else images
-        return targets_for(cached, classes, separator)
+        return Part(cached, targets_for(images, classes, separator).of_label, group_numbers(images))
 
     parts = Parts(
         classes=classes,
-        train=with_targets(inner.train),
-        validation=None if inner.evaluation is None else with_targets(inner.evaluation),
-        test=None if outer.evaluation is None else with_targets(outer.evaluation),
+        train=as_part(_all_but(learned, inner.evaluation)),
+        validation=None if inner.evaluation is None else as_part(inner.evaluation),
+        test=None if outer.evaluation is None else as_part(outer.evaluation),
         division=division,
     )
     _tell(parts, f"{settings.data} ({split})" if split else str(settings.data))
@@ -144,6 +143,11 @@ def _open_labelled(config: LabelledDataConfig) -> tuple[str, Images, Images | No
         log.info(f"The split of {config.data} for evaluation has no labels, so it is not used.")
         evaluation = None
     return split, train, evaluation
+
+
+def _all_but(images: Images, held_out: Images | None) -> Images:
+    """Return the images that are not held out. So one that --weights have learned, and that is not scored, is used."""
+    return images if held_out is None else images.take(np.flatnonzero(~np.isin(images.rows, held_out.rows)))
 
 
 def _has_labels(evaluation: Images, train: Images) -> bool:

@@ -9,14 +9,13 @@ from torch import Tensor
 from ssl_models.core.distributed import load_from_main, on_main
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
-from ssl_models.data.splits.holdout import group_numbers
 from ssl_models.data.views.centre_view import CentreView
 from ssl_models.evaluation.embedder import DEFAULT_BATCH_SIZE_PER_PROCESS
 from ssl_models.evaluation.passes import Passes
 from ssl_models.methods.classifier.build import ClassifierSetup
 from ssl_models.methods.classifier.cached_features import CachedFeatures, cache_features
 from ssl_models.methods.classifier.head import FittedHead
-from ssl_models.methods.classifier.labels import Targets
+from ssl_models.methods.classifier.labels import Part
 from ssl_models.methods.classifier.loss import HeldOutLogits
 from ssl_models.methods.classifier.model import LearningClassifier
 from ssl_models.methods.classifier.scores import Outcomes
@@ -62,7 +61,7 @@ class Finisher:
             names = [cached.names[row] for row in rows.tolist()]
             on_main(lambda: write_doubts(self._folder, names, held_out, self._parts.classes))
 
-    def held_out_logits(self, part: Targets) -> tuple[Tensor, HeldOutLogits]:
+    def held_out_logits(self, part: Part) -> tuple[Tensor, HeldOutLogits]:
         """Return the indices of a part's readable images, and the model's logits for them."""
         indices, logits = self._passes.collect(part.images, self._logits)
         self._passes.loading.broken.report(len(self._parts.division.train))
@@ -97,6 +96,8 @@ class Finisher:
         # A fine-tuned backbone has learned the training images, so only the others can still be held out.
         uses_all_folds = is_frozen or self._parts.validation is None
         folds = cached.over_all_folds if uses_all_folds else cached.problem.cross_validate([cached.is_validation])
+        if uses_all_folds and not is_frozen:
+            log.warning("The backbone has learned the images that calibrate the head, so its confidences are too high.")
         head = cached.problem.fit(folds.penalty)
         if folds.held_out is None:
             self._load_head(head)
@@ -127,12 +128,12 @@ class Finisher:
         train = self._parts.train
         return outcomes.scores(commonest=train.of_label[train.label_counts().argmax()])
 
-    def _outcomes(self, part: Targets) -> Outcomes:
+    def _outcomes(self, part: Part) -> Outcomes:
         indices, held_out = self.held_out_logits(part)
         return Outcomes(
             logits=held_out.logits,
             targets=held_out.targets,
-            groups=group_numbers(part.images)[indices.numpy()],
+            groups=part.groups[indices.numpy()],
             is_multi_label=held_out.is_multi_label,
         )
 

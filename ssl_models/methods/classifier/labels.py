@@ -34,10 +34,6 @@ class Targets:
         """Return the (N, K) booleans of the images at these indices."""
         return self.of_label[self.images.labels[np.asarray(indices)]]
 
-    def take(self, indices: Rows) -> "Targets":
-        """Return the targets of the images at these indices."""
-        return replace(self, images=self.images.take(indices))
-
     def label_counts(self) -> Tensor:
         """Return how many images have each of the L labels."""
         return torch.from_numpy(np.bincount(self.images.labels, minlength=len(self.of_label)))
@@ -54,6 +50,18 @@ class Targets:
         rarest = np.array([classes[counts[classes].argmin()] if len(classes) else len(counts) for classes in present])
         names = [str(number) for number in range(len(counts) + 1)]
         return replace(self.images, labels=rarest[self.images.labels], classes=names)
+
+
+@dataclass(frozen=True)
+class Part(Targets):
+    """The images to train on, those for validation, or those for the final scores."""
+
+    groups: Rows
+    """For each image a number, which is the same for those that belong together."""
+
+    def take(self, indices: Rows) -> "Part":
+        """Return the images at these indices."""
+        return replace(self, images=self.images.take(indices), groups=self.groups[indices])
 
 
 def choose_separator(labels: Sequence[str], given: str | None) -> str | None:

@@ -1,25 +1,34 @@
 """The classifier as it is trained."""
 
-from torch import Tensor
+from typing import NamedTuple
 
-from ssl_models.methods.classifier.build import ClassifierSetup
-from ssl_models.methods.classifier.loss import cross_entropies, prior_offsets
+from torch import Tensor, nn
+
+from ssl_models.methods.classifier.loss import cross_entropies
 from ssl_models.nn.classifier import BackboneWithHead
 
 
-class LearningClassifier(BackboneWithHead):
-    """The backbone of a `setup`, with a linear head and a loss."""
+class HeadSpec(NamedTuple):
+    """What the data and the settings say about a classifier's head."""
 
     offsets: Tensor
     """(K,) what is added to the logits in the loss, so that rare classes are not neglected."""
 
-    def __init__(self, setup: ClassifierSetup) -> None:
-        parts = setup.data.parts
-        super().__init__(setup.backbone, setup.width, len(parts.classes.names), setup.config.fits_first_head)
-        self.is_multi_label = parts.classes.is_multi_label
-        balance = setup.config.head.balance
-        offsets = prior_offsets(parts.train.class_counts(), len(parts.train.images), balance, self.is_multi_label)
-        self.register_buffer("offsets", offsets, persistent=False)
+    is_multi_label: bool
+
+    standardizes: bool
+    """Whether the features are centred and scaled first, as for a head that starts fitted to them."""
+
+
+class LearningClassifier(BackboneWithHead):
+    """A backbone that gives `width` features, with a linear head and a loss."""
+
+    offsets: Tensor
+
+    def __init__(self, backbone: nn.Module, width: int, head: HeadSpec) -> None:
+        super().__init__(backbone, width, len(head.offsets), head.standardizes)
+        self.is_multi_label = head.is_multi_label
+        self.register_buffer("offsets", head.offsets, persistent=False)
 
     def forward(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return the scalar "loss" of (B, C, S, S) images, which have the classes in the (B, K) boolean `targets`."""

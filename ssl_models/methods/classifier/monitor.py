@@ -2,9 +2,8 @@
 
 import logging
 import math
-from dataclasses import replace
 
-from ssl_models.data.splits.subsets import fixed_subset
+from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.methods.classifier.build import ClassifierSetup
 from ssl_models.methods.classifier.finishing import Finisher
@@ -31,9 +30,10 @@ class ClassifierMonitor(ConcludingMonitor):
         parts = setup.data.parts
         watched = parts.validation or parts.test
         self.delivers_best = parts.validation is not None
-        self._watched = watched and replace(
-            watched, images=fixed_subset(watched.images, setup.config.head.eval_samples)
-        )
+        self._watched = None
+        if watched is not None:
+            order = permutation(len(watched.images), Purpose.SUBSET)
+            self._watched = watched.take(order[: setup.config.head.eval_samples])
         self._fits_first_head = setup.config.fits_first_head
         self._run = run
         self._finisher = Finisher(model, setup, run.folder, run.loading)

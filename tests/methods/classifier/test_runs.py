@@ -149,6 +149,10 @@ def test_a_class_that_only_a_fifth_band_shows(classify, tmp_path):
     assert [row["class"] for row in rows] == ["dry"] * 12 + ["wet"] * 12
 
 
+def test_a_child_trains_on_the_images_that_its_parent_has_spoilt_for_validation(classify, classifier_run, tmp_path):
+    assert "Data: 60 images" in classify(tmp_path, f"--weights {classifier_run} --epochs 0").succeeded().output
+
+
 def test_a_child_is_not_scored_on_what_its_parent_learned(classify, classifier_run, colours, tmp_path):
     flags = f"--weights {classifier_run} --data {colours / 'test'} --eval-data {colours / 'train'} --epochs 0"
     output = classify(tmp_path, flags).succeeded().output
