@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 from support.classes import CHANNELS, CLASSES, TUNING, tinted, write_tinted
 from support.files import assert_same_run, metrics, picture, stored_state, write_images
+from support.gpu import on_gpu
 from support.processes import Forked
 from support.rasters import write_tiff
 from torch.testing import assert_close
@@ -245,3 +246,14 @@ def test_a_student_of_a_classifier_predicts_its_classes(classifier_run, colours,
     assert [row["class"] for row in student] == [row["class"] for row in teacher]
     records = [(run / "training_images.json").read_text() for run in (tmp_path / "student", classifier_run)]
     assert records[0] == records[1]
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_head_is_fitted_and_predicts_on_a_gpu(twins_run, colours, tmp_path):
+    flags = ["--weights", twins_run, "--data", colours, "--epochs", 1, "--output-dir", tmp_path / "run"]
+    on_gpu("train_classifier", flags).succeeded()
+    assert final_scores(tmp_path / "run")["top1"] == 100
+    flags = ["--weights", tmp_path / "run", "--data", colours / "test", "--output-dir", tmp_path / "out"]
+    on_gpu("predict_classes", flags).succeeded()
+    assert [row[1].lstrip("'") for row in table(tmp_path / "out" / "predictions.csv")[1::8]] == list(CLASSES)
