@@ -37,6 +37,10 @@ class ExportConfig:
     output_dir: str
     """Where the files are written. Nothing else in it is overwritten."""
 
+    into: str | None = None
+    """For transformers: the folder or Hub id of the model, such as a CLIP or a detector, that the backbone came out of.
+    The export is that whole model with the new backbone. Unset: the Hub id that the weights name, if any."""
+
     whole_network: bool = False
     """Export a multi-task network with its decoders, as ONNX with an output for each task."""
 
@@ -65,6 +69,8 @@ class ExportConfig:
             self._check_whole_network()
         else:
             refuse_unused(self, "image_size", "--whole-network")
+        if self.format != "transformers":
+            refuse_unused(self, "into", "--format transformers")
         takes_whole_images = self.whole_network or self.format in ("detectron2", "mmdetection")
         if self.crop is not None and takes_whole_images:
             raise UserError("--crop has no effect on this export, which takes whole images of any size. Leave it out.")
@@ -78,6 +84,8 @@ class ExportConfig:
         for_backbone = "To export its backbone alone, give the run's backbone/ as --weights."
         if self.format not in formats:
             raise UserError(f"{self.format} has no place for a head, as {', '.join(formats)} have. {for_backbone}")
+        if self.into is not None:
+            raise UserError(f"--into takes a backbone, and no classifier. {for_backbone}")
         if self.output_stride or self.image_size:
             raise UserError(f"A classifier is exported at the size and stride that it learned with. {for_backbone}")
 
@@ -111,7 +119,7 @@ def main(config: ExportConfig) -> None:
 
     trained = open_trained(config.weights, config.network, config.output_stride)
     if head is None:
-        write_export(trained, config.format, folder, config.check, config.check_with, config.crop)
+        write_export(trained, config.format, folder, config.check, config.check_with, config.crop, config.into)
     else:
         write_classifier(trained, head, config.format, folder, config.check, config.check_with, config.crop)
 

@@ -16,17 +16,21 @@ from types import ModuleType
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssl_models.core.distributed import gather_rows, on_main, process_index
 from ssl_models.core.errors import UserError, did_you_mean
 from ssl_models.core.settings.keywords import config_from_keywords
 from ssl_models.core.signals import Stopped
+from ssl_models.lending import load_trained_weights, module_to_train, with_names_for_objects
 from ssl_models.training.command.running import TrainingResult, run_job
 
 log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
+Weights = StrPath | nn.Module
+Data = Any
+"""What --data takes, or a `Dataset`, an `IterableDataset` or a dictionary of those from the `datasets` library."""
 
 
 class _LauncherSetting(NamedTuple):
@@ -55,7 +59,9 @@ def train(method: str, **settings: Any) -> TrainingResult:
         method: A training script's name less its verb: "clove", "simclr", "barlow_twins", "vicreg", "dinov2",
             "distill", "classifier", "multitask" or "tca".
         settings: The script's flags, as in `data="photos", batch_size=256`; `config` names a recipe. The launcher's
-            `mixed_precision`, `cpu`, `dynamo_backend` and `dynamo_mode` may be among them.
+            `mixed_precision`, `cpu`, `dynamo_backend` and `dynamo_mode` may be among them. The data may be a
+            `datasets.Dataset`. `backbone`, `weights` and `teacher` may be modules of your own, and the first two then
+            get the trained weights.
 
     Raises:
         UserError: A setting or a file is wrong.
@@ -65,10 +71,14 @@ def train(method: str, **settings: Any) -> TrainingResult:
     method_name = str(method).lower().replace("-", "_").replace(" ", "_")
     if method_name not in scripts:
         raise UserError(f"method is {method!r}.{did_you_mean(str(method), scripts)} The methods: {', '.join(scripts)}.")
-    return _call_script(scripts[method_name], settings)
+    module = module_to_train(method_name, settings)
+    result = _call_script(scripts[method_name], settings)
+    if module is not None:
+        load_trained_weights(module, result.output_dir)
+    return result
 
 
-def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list[str], Tensor]:
+def embed(weights: Weights | None, data: Data, **settings: Any) -> tuple[list[str], Tensor]:
     """Return the names of the readable images, and their (N, D) float32 embeddings, as embed_images.py computes them.
 
     They are also stored if `output_dir` is given. The settings and errors are as for `train`.
@@ -93,7 +103,7 @@ def embed(weights: StrPath | None, data: StrPath, **settings: Any) -> tuple[list
     return shared_names, shared_values.view(len(shared_names), -1)
 
 
-def predict(weights: StrPath, data: StrPath, **settings: Any) -> list[dict[str, Any]]:
+def predict(weights: StrPath, data: Data, **settings: Any) -> list[dict[str, Any]]:
     """Return the rows that predict_classes.py writes: the "file", "class" and "confidence" of each readable image.
 
     They are also stored if `output_dir` is given. The settings and errors are as for `train`.
@@ -108,7 +118,7 @@ def predict(weights: StrPath, data: StrPath, **settings: Any) -> list[dict[str, 
         return on_main(lambda: read_predictions(folder))
 
 
-def evaluate(weights: StrPath | Sequence[StrPath] | None, data: StrPath | None, **settings: Any) -> dict[str, Any]:
+def evaluate(weights: Weights | Sequence[Weights] | None, data: Data, **settings: Any) -> dict[str, Any]:
     """Return the scores that evaluate_backbone.py writes with --json. The settings and errors are as for `train`."""
     scores = _call_script("evaluate_backbone", {"weights": weights, "data": data, **settings})
     return json.loads(json.dumps(scores))  # So that its types are those of the file.
@@ -131,8 +141,8 @@ def _call_script(name: str, settings: Mapping[str, Any]) -> Any:
     script = import_module(f"ssl_models.scripts.{name}")
     variables = _launcher_variables(settings)
     try:
-        with borrowing_the_process(variables):
-            return _run_main(script, settings)
+        with borrowing_the_process(variables), with_names_for_objects(settings) as named_settings:
+            return _run_main(script, named_settings)
     except Stopped as stopped:
         signal_number = stopped.number
     # The work is saved, so the caller's own handler has its turn now. Python's raises KeyboardInterrupt.

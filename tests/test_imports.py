@@ -18,6 +18,7 @@ LAYERS = [
     {"evaluation"},
     {"pretraining", "dense", "video"},
     {"methods"},
+    {"lending"},
     {"library", "loading"},
 ]
 """From the lowest up. The parts of one layer do not import each other."""

@@ -1,4 +1,4 @@
-"""Builds a backbone with timm, and finds the image size and the stride to build it for."""
+"""Builds a backbone, mostly with timm, and finds the image size and the stride to build it for."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,12 +7,14 @@ import timm
 import torch
 from torch import nn
 
+from ssl_models.backbones.own_module import copy_of_module
 from ssl_models.backbones.spec import DOUBLE_WIDTH, FULLY_DILATED, NORM_EPS, VGGFACE2, BackboneSpec, check_name
 from ssl_models.backbones.stems import (
     make_stem_small,
     stem_convolution,
     stem_stride,
 )
+from ssl_models.backbones.transformers_network import build_network
 from ssl_models.core.errors import UserError
 
 DENSE_CELLS = 5
@@ -24,12 +26,12 @@ _TRIAL_SIZE = 256
 
 
 def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
-    """Return a timm model without a classifier, with fresh weights.
+    """Return a network without a classifier, with fresh weights. A module of the user's own keeps those that it has.
 
     `drop_path` is the probability with which training skips the last block. Earlier blocks get less.
     """
     check_name(spec.name)
-    backbone = _create_in_timm(spec, drop_path)
+    backbone = _create_in_timm(spec, drop_path) if spec.is_built_by_timm else _create_as_it_is(spec, drop_path)
     # The adapters read these three, which cannot be told from the layers.
     backbone.form_name = spec.name
     backbone.input_channels = spec.channels
@@ -52,6 +54,8 @@ def create_backbone(spec: BackboneSpec, drop_path: float = 0.0) -> Any:
 def fit_size(spec: BackboneSpec, image_size: int) -> BackboneSpec:
     """Return `spec` with `image_size` if its architecture is built for one size, and otherwise with none."""
     check_name(spec.name)
+    if not spec.is_built_by_timm:
+        return spec
     architecture, _ = spec.timm_arguments()
     published = timm.get_pretrained_cfg(architecture)
     is_built_for_one_size = published and published.fixed_input_size
@@ -61,6 +65,8 @@ def fit_size(spec: BackboneSpec, image_size: int) -> BackboneSpec:
 def fit_stride(spec: BackboneSpec, image_size: int, cells: int = DENSE_CELLS) -> BackboneSpec:
     """Return `spec` with the largest stride that leaves a map `cells` wide, or else with the lowest that it offers."""
     check_name(spec.name)
+    if not spec.is_built_by_timm:
+        return spec
     removed_by_stem = stem_stride(spec.timm_arguments()[0]) if spec.small_stem else 1
     best = spec
     for stock_stride in _STRIDES:
@@ -91,6 +97,19 @@ def _has_stride(spec: BackboneSpec) -> bool:
     except (UserError, RuntimeError, AssertionError, AttributeError):
         return False
     return bool(_TRIAL_SIZE // cells == spec.output_stride)
+
+
+def _create_as_it_is(spec: BackboneSpec, drop_path: float) -> Any:
+    """Return a network of transformers or of the user's own, whose form cannot be changed."""
+    changes = {"--output-stride": spec.output_stride, "--small-stem": spec.small_stem}
+    if spec.is_module:
+        changes["--drop-path"] = bool(drop_path)
+    for flag, value in changes.items():
+        if value:
+            raise UserError(f"{flag} can change only timm's networks, and not {spec.name}. Leave it out.")
+    if spec.is_module:
+        return copy_of_module(spec.name)
+    return build_network(spec.name, spec.model_args, spec.channels, drop_path)
 
 
 def _create_in_timm(spec: BackboneSpec, drop_path: float) -> Any:

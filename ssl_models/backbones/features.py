@@ -52,6 +52,8 @@ def freeze_unused(backbone: nn.Module, output: Tensor) -> None:
     DDP stops at a parameter that gets no gradient.
     """
     parameters = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    if not output.requires_grad:  # A module of the user's own may be frozen already.
+        return
     gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is not None)
@@ -63,7 +65,7 @@ def _trial_pass(backbone: nn.Module, forward: Callable[[Tensor], Tensor], size: 
     backbone.eval()
     try:
         output = forward(torch.zeros(1, adapt(backbone).channels, size, size))
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ValueError) as error:
         raise UserError(
             f"{flag} is {size}, which this backbone cannot take ({error}). Change it, or --backbone."
         ) from error

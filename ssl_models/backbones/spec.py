@@ -9,7 +9,9 @@ from timm.models import model_entrypoint
 
 from ssl_models.backbones.stems import stem_stride
 from ssl_models.backbones.swins import NARROW, SHORT_NAMES
+from ssl_models.backbones.transformers_network import NAME_PREFIX
 from ssl_models.core.errors import UserError, did_you_mean
+from ssl_models.core.lent import MODULE_PREFIX
 
 VGGFACE2 = "vggface2_resnet50"
 FULLY_DILATED = "resnet50_16s"
@@ -54,7 +56,7 @@ class BackboneSpec:
     image_size: int | None = None
     """Set only for an architecture that is built for one size, as a ViT is."""
     arguments: str = ""
-    """timm's `model_args` as JSON, such as another activation or pooling."""
+    """timm's `model_args` as JSON, such as another pooling, or the description of transformers' network."""
     channels: int = 3
 
     def to_json(self) -> dict[str, Any]:
@@ -77,9 +79,25 @@ class BackboneSpec:
         return timm.is_model(self.name) and not model_entrypoint(self.name).__module__.startswith("timm.")
 
     @property
+    def is_module(self) -> bool:
+        """Whether it is a module that a call from Python gave."""
+        return self.name.startswith(MODULE_PREFIX)
+
+    @property
+    def is_from_transformers(self) -> bool:
+        """Whether transformers builds it."""
+        return self.name.startswith(NAME_PREFIX)
+
+    @property
+    def is_built_by_timm(self) -> bool:
+        """Whether timm builds it, before any layer is changed."""
+        return not self.is_module and not self.is_from_transformers
+
+    @property
     def opens_in_timm(self) -> bool:
         """Whether `timm_arguments` alone build it, with no layer changed afterwards."""
-        return not self.small_stem and self.name not in (DOUBLE_WIDTH, VGGFACE2, FULLY_DILATED)
+        has_changed_layers = self.small_stem or self.name in (DOUBLE_WIDTH, VGGFACE2, FULLY_DILATED)
+        return self.is_built_by_timm and not has_changed_layers
 
     def timm_arguments(self) -> tuple[str, dict[str, Any]]:
         """Return the architecture and the `model_args` that timm builds, before any change of stem."""
@@ -101,11 +119,14 @@ class BackboneSpec:
 
 def check_name(name: str) -> None:
     """Refuse a --backbone that names no architecture."""
+    if name.startswith((MODULE_PREFIX, NAME_PREFIX)):
+        return
     if name not in _EXTRA_FORMS and not timm.is_model(name):
         raise UserError(
             f"--backbone is {name!r}, which timm does not know."
             f"{did_you_mean(name, [*_EXTRA_FORMS, *timm.list_models()])} timm.list_models() gives the names. "
-            "A network of your own must first be registered, with timm.models.register_model."
+            "For a network of your own, give the module to ssl_models.train, or register it with "
+            "timm.models.register_model."
         )
     if "." in name:
         raise UserError(

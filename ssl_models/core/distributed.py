@@ -185,8 +185,10 @@ def all_failed_alike() -> bool:
     """
     if process_count() == 1:
         return True
-    group = dist.distributed_c10d._get_default_group()
-    collectives_so_far = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    group: Any = dist.group.WORLD
+    if not hasattr(group, "_get_sequence_number_for_group"):  # It is private to torch.
+        return False
+    collectives_so_far = group._get_sequence_number_for_group()
     store = group.get_group_store()
     keys = [f"out_of_memory/{collectives_so_far}/{rank}" for rank in range(process_count())]
     try:

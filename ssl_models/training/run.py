@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ssl_models.core.distributed import all_failed_alike, largest_on_host, on_main, process_index
-from ssl_models.core.errors import DoesNotFit, UserError, is_out_of_memory
+from ssl_models.core.errors import DoesNotFit, is_out_of_memory
 from ssl_models.core.outputs import claim_folder
 from ssl_models.core.randomness import Purpose, hash_keys
 from ssl_models.core.settings.fields import flatten
@@ -50,6 +50,7 @@ from ssl_models.training.scoring.scorer import Scorer
 from ssl_models.training.scoring.verdicts import Scores
 from ssl_models.training.updates.updater import MakeInputs, Updater
 from ssl_models.weights.files import ModelMetadata
+from ssl_models.weights.uploading import prepare_repository, upload_run
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ class Run:
         self._broken = BrokenFiles(config.data.max_broken_share, kind=data.kind)
         self._user_config = config
         self._data = data
+        self._stream = data.stream_batches if isinstance(data, TrainingData) else None
         self._metadata = replace(metadata, data=data.summary(config.data))
         self._scoreboard = Scoreboard()
         self._rescue = Rescue(accelerator.device, save=None)
@@ -260,6 +262,9 @@ class Run:
             weights_step=weights_step,
         )
         tell_outcome(result, self._scoreboard, self._config, self._metadata, self.step, self.plan.total_steps)
+        output = self._user_config.output
+        if output.push_to_hub is not None:
+            on_main(partial(upload_run, self.folder, output.push_to_hub, output.hub_public))
         return result
 
     def _claim_folder(self) -> None:
@@ -267,9 +272,12 @@ class Run:
 
     def _begin(self, start: RunStart, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Build the run's parts, and load the checkpoint if there is one."""
+        output = self._user_config.output
         if start.checkpoint is None:
+            if output.push_to_hub is not None:  # A missing token is best known before the hours of training.
+                on_main(partial(prepare_repository, output.push_to_hub, output.hub_public))
             refuse_frozen_random_weights(flatten(self._config))
-            if self._user_config.output.profile:
+            if output.profile:
                 refuse_short_profile(self.plan, self._workers)
         if is_compiled(self.accelerator):
             compile_cache.return_to(self.folder)
@@ -281,6 +289,8 @@ class Run:
             self._storage.restore(folder, state)
             self._scoreboard.load_state(state, read_first_records(folder))
             self._broken.known = set(state["broken_files"])
+            if self._stream is not None:
+                self._stream.restore(state.get("stream"))
             self._unlogged = state.get("unlogged")
             self.step = state["step"]
             log.info(f"Resuming at step {self.step:,} from {folder}.")
@@ -317,7 +327,9 @@ class Run:
         if self._user_config.output.profile and is_main:
             profiler = Profiler(self.folder, self.plan, self.step, self._workers, device)
             self._profiler = self._resources.enter_context(closing(profiler))
-        self._saver = Saver(self._storage, self._scoreboard, self._broken, self._intervals, self._progress)
+        self._saver = Saver(
+            self._storage, self._scoreboard, self._broken, self._intervals, self._progress, self._stream
+        )
         rescue = Rescue(device, self._saver.save_alone if is_main else None)
         self._rescue = self._resources.enter_context(closing(rescue))
         return batches
@@ -334,10 +346,8 @@ class Run:
 
         for number in range(self.plan.accumulation_steps):
             began = perf_counter()
-            batch = next(batches, None)
+            batch = next(batches)
             self._progress.waited(perf_counter() - began)
-            if batch is None:
-                raise UserError("The stream has no images for one of the processes. Use fewer, or more shards.")
             self._broken.note(batch.broken)
             is_first_batch = self.step == self._first_step and number == 0
             if is_first_batch and is_compiled(self.accelerator):

@@ -18,6 +18,13 @@ _SCORE_TITLES = {
     "view_match": "images matched between two views, %",
     "effective_rank": "effective rank of the features",
 }
+_TASK_AND_TITLE = {
+    "backbone": ("image-feature-extraction", "A backbone without a classifier"),
+    "classifier": ("image-classification", "An image classifier"),
+    "multitask": ("image-segmentation", "A network for dense prediction"),
+    "video": ("feature-extraction", "An encoder of videos' frame features"),
+}
+"""For each kind of weights, the Hub's name for its task, and what it is."""
 _USE_IN_TIMM = """
 timm opens it too, and takes `hf-hub:OWNER/NAME` in the same way:
 
@@ -30,6 +37,8 @@ backbone = timm.create_model("local-dir:.", pretrained=True).eval()
 def backbone_card(metadata: ModelMetadata) -> str:
     """Return the README.md of a backbone's folder."""
     spec = metadata.backbone
+    if spec.is_module:
+        return model_card(metadata, "pytorch", "`model.safetensors` is the state dict of the module that was trained.")
     use = (
         'From inside this folder, or with its Hub id in place of ".":\n\n'
         f"```python\n{loading_snippet('.', metadata)}\n```\n\n"
@@ -44,20 +53,26 @@ def backbone_card(metadata: ModelMetadata) -> str:
     return model_card(metadata, "timm", use + _USE_IN_TIMM)
 
 
-def model_card(metadata: ModelMetadata, library: str, use: str, is_classifier: bool = False) -> str:
+def network_card(metadata: ModelMetadata) -> str:
+    """Return the README.md for the `model.safetensors` of a classifier, a multi-task network or a video encoder."""
+    code = 'import ssl_models\nnetwork = ssl_models.load(".")'
+    use = f'From inside this folder, or with its Hub id in place of ".":\n\n```python\n{code}\n```'
+    return model_card(metadata, "ssl_models", use)
+
+
+def model_card(metadata: ModelMetadata, library: str, use: str) -> str:
     """Return a model card for weights that `library` loads. `use` is the Markdown that says how."""
     trained_with = f", trained with {metadata.method}" if metadata.method else ""
     after_steps = f", after {metadata.step:,} steps" if metadata.step else ""
     citation = f" The method: {metadata.citation}." if metadata.citation else ""
-    task = "image-classification" if is_classifier else "image-feature-extraction"
-    what = "An image classifier" if is_classifier else "A backbone without a classifier"
+    task, what = _TASK_AND_TITLE[metadata.kind]
     stored = metadata.to_json()
     sections = [
         f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [ssl_models]\n---",
         f"# {metadata.backbone.name}{trained_with}",
         f"{what}{after_steps}.{citation}",
         f"## Use\n\n{use}",
-        _preprocessing_section(metadata),
+        "" if metadata.kind == "video" else _preprocessing_section(metadata),
         _scores_section(metadata),
         _yaml_section("Derived from", {"origins": stored["origins"] or None}),
         _yaml_section("Data", stored["data"]),

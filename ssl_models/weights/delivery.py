@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.building import create_backbone
+from ssl_models.backbones.own_module import WRAPPER_PREFIX
 from ssl_models.backbones.spec import VGGFACE2
 from ssl_models.core.storage import write_atomically
 from ssl_models.weights.card import backbone_card, loading_snippet
@@ -35,6 +36,8 @@ def export_run(folder: Path, tensors: Mapping[str, Tensor], metadata: ModelMetad
 def loading_instructions(folder: Path, metadata: ModelMetadata) -> str:
     """Return a message that says what `export_run` wrote, and how to load it."""
     backbone_folder = folder / BACKBONE_FOLDER
+    if metadata.backbone.is_module:
+        return f"Your module has these weights now, and {backbone_folder / FILE_NAME} holds its state dict."
     return metadata.usage(folder) or (
         f"The backbone is in {backbone_folder}, and the whole network in {folder / FILE_NAME}. To load it:\n\n"
         f"{loading_snippet(backbone_folder, metadata)}\n"
@@ -44,6 +47,8 @@ def loading_instructions(folder: Path, metadata: ModelMetadata) -> str:
 def backbone_files(tensors: Mapping[str, Tensor], metadata: ModelMetadata) -> dict[str, bytes]:
     """Return, by name, the files of a folder that timm opens and the Hub takes. `tensors` are the backbone's alone."""
     metadata = metadata.for_backbone_alone()
+    if metadata.backbone.is_module:  # Its file loads into the user's module, as that is.
+        tensors = {name.removeprefix(WRAPPER_PREFIX): tensor for name, tensor in tensors.items()}
     return {
         FILE_NAME: serialize(tensors, metadata),
         "config.json": (json.dumps(_folder_config(metadata), indent=2) + "\n").encode(),
@@ -57,7 +62,7 @@ def _folder_config(metadata: ModelMetadata) -> dict[str, Any]:
     preprocessing = metadata.preprocessing
     architecture, arguments = spec.timm_arguments()
     with torch.device("meta"):
-        backbone = create_backbone(spec).eval()
+        backbone = nn.Identity() if spec.is_module else create_backbone(spec).eval()
     config: dict[str, Any] = {
         # A form that timm cannot build gets a name that timm refuses, not the nearest one that it would misload.
         "architecture": architecture if spec.opens_in_timm else f"ssl_models_{spec.name}",

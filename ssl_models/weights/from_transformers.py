@@ -1,4 +1,7 @@
-"""A folder in transformers' format, as the timm network that gives the same features. transformers is not imported."""
+"""A folder in transformers' format, as the timm network that gives the same features.
+
+transformers is imported only for a network that timm has no equal of.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,6 +17,7 @@ from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.image_processors import read_preprocessing
 from ssl_models.weights.names import Rules, renamed, with_class_position_in_token
 from ssl_models.weights.transformers_configs import Config, spec_of
+from ssl_models.weights.transformers_towers import read_tower
 
 _FIXED_SETTINGS = {
     "num_channels": 3,
@@ -91,7 +95,8 @@ def convert(config: Config, file: Path, tensors: Mapping[str, Tensor]) -> tuple[
     A ViT's position embeddings keep their size.
     """
     model_type = str(config["model_type"])
-    _refuse_unsupported(config, model_type, file)
+    if not _has_an_equal_in_timm(config, model_type):
+        return read_tower(file.parent)
     try:
         spec = spec_of(config)
         converted = _convert_tensors(tensors, model_type)
@@ -110,17 +115,11 @@ def convert(config: Config, file: Path, tensors: Mapping[str, Tensor]) -> tuple[
     return converted, metadata
 
 
-def _refuse_unsupported(config: Config, model_type: str, file: Path) -> None:
-    if model_type not in _NAMES_BY_MODEL_TYPE:
-        raise UserError(
-            f"{file} holds transformers' {model_type}, and only these can be read: {', '.join(_NAMES_BY_MODEL_TYPE)}."
-        )
+def _has_an_equal_in_timm(config: Config, model_type: str) -> bool:
     activation = "relu" if model_type == "resnet" else "gelu"
-    for name, value in {**_FIXED_SETTINGS, "hidden_act": activation}.items():
-        if config.get(name, value) != value:
-            raise UserError(
-                f"{file} holds a {model_type} whose {name} is {config[name]}, and only {value} can be read."
-            )
+    fixed_settings = {**_FIXED_SETTINGS, "hidden_act": activation}
+    has_timms_form = all(config.get(name, value) == value for name, value in fixed_settings.items())
+    return model_type in _NAMES_BY_MODEL_TYPE and has_timms_form
 
 
 def _convert_tensors(tensors: Mapping[str, Tensor], model_type: str) -> dict[str, Tensor]:

@@ -105,5 +105,18 @@ def _fetch(location: str, name: str, revision: str | None) -> Path | None:
         cause = str(reason).strip().partition("\n")[0][:_LONGEST_REASON]
         raise FetchFailed(
             f"{location} does not exist here, so it was taken for a Hub id, and its {name} could not be fetched: "
-            f"{cause}\nTry again, or check the path or the id; a private model needs `hf auth login`."
+            f"{cause}\n{remedy_for(reason, location)}"
         ) from error
+
+
+def remedy_for(error: BaseException, location: str) -> str:
+    """Return what to do about a failed request for the model at `location`."""
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error, GatedRepoError):
+        return (
+            f"It is gated. Accept its terms at https://huggingface.co/{_repository(location)}, and run `hf auth login`."
+        )
+    if getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.TOO_MANY_REQUESTS:
+        return "The Hub limits your requests. Try again in a few minutes; after `hf auth login` the limit is higher."
+    return "Try again, or check the path or the id; a private model needs `hf auth login`."

@@ -74,6 +74,11 @@ def read_preprocessing(folder: Path, config: Settings) -> Preprocessing:
     stored = read_json(folder / PROCESSOR_FILE).get("image_processor") or read_json(folder / IMAGE_PROCESSOR_FILE)
     if not stored:
         return _without_processor(folder, config)
+    return preprocessing_of(stored, config, folder)
+
+
+def preprocessing_of(stored: Settings, config: Settings, folder: Path) -> Preprocessing:
+    """Return what an image processor with the `stored` settings does. Messages say that it lies in `folder`."""
     try:
         return _from_settings(_with_defaults(stored, config["model_type"]), config)
     except _Unsupported as error:

@@ -18,7 +18,8 @@ from ssl_models.backbones.spec import VGGFACE2, BackboneSpec
 from ssl_models.backbones.stems import reverse_colour_order
 from ssl_models.backbones.swins import with_fitted_windows, with_timm_patch_merging
 from ssl_models.core.errors import UserError, did_you_mean
-from ssl_models.core.preprocessing import Preprocessing, PreprocessingName
+from ssl_models.core.lent import MODULE_PREFIX, borrow
+from ssl_models.core.preprocessing import DEFAULT_IMAGE_SIZE, Preprocessing, PreprocessingName
 from ssl_models.core.records import kinds_in
 from ssl_models.core.settings.training import BackboneConfig
 from ssl_models.weights.exported import StoredWeights, read_stored
@@ -66,7 +67,7 @@ class StartingWeights:
         return origins
 
     def _library(self) -> str:
-        if self.backbone is None:
+        if self.backbone is None or self.backbone.is_module:
             return "unknown"
         if self.metadata is None:
             return "timm"
@@ -75,6 +76,8 @@ class StartingWeights:
 
 def read_starting_weights(location: str) -> StartingWeights:
     """Read a run, an export, a file, a timm name, or a folder or Hub id in timm's or transformers' format."""
+    if location.startswith(MODULE_PREFIX):
+        return _of_module(location)
     path = Path(location).expanduser()
     if not path.exists() and "/" not in location and not location.endswith(FILE_ENDINGS):
         return _fetch_from_timm(location)
@@ -121,6 +124,13 @@ def _identify(stored: StoredWeights, location: str) -> StartingWeights:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"The config.json beside {file} is not as timm writes it ({error!r}). Copy it again.") from None
     return replace(weights, backbone=spec, preprocessing=preprocessing)
+
+
+def _of_module(name: str) -> StartingWeights:
+    """Return the weights of a lent module. It takes ImageNet's normalisation, unless timm knows its own."""
+    timm_config = getattr(borrow(name), "pretrained_cfg", None)
+    preprocessing = timm_preprocessing(timm_config) if timm_config else Preprocessing.for_size(DEFAULT_IMAGE_SIZE)
+    return StartingWeights(location=name, tensors={}, backbone=BackboneSpec(name=name), preprocessing=preprocessing)
 
 
 def _fetch_from_timm(name: str) -> StartingWeights:
@@ -175,6 +185,9 @@ def choose_backbone(
         output_stride=config.output_stride,
         arguments=default.arguments if config.backbone in (None, default.name) else "",
     )
+    if weights and spec.is_module and spec.name != weights.location:
+        borrow(spec.name)  # The weights of an earlier run name a module that this call may not have.
+        raise UserError("Load those weights into your module, and give the module alone, as `weights`.")
     # VGGFace2's ResNet has the keys and shapes of resnet50, so no later check would notice.
     if weights and trained and (spec.name == VGGFACE2) != (trained.name == VGGFACE2):
         raise UserError(
@@ -245,6 +258,8 @@ def load_matching(
         whole: The network is used as it is, and not trained, so it cannot take another stem.
     """
     view = adapt(backbone)
+    if weights.location.startswith(MODULE_PREFIX) and view.name == weights.location:
+        return  # It is a copy of that module, weights and all.
     wanted = backbone.state_dict()
     offered = offered_backbone(weights, backbone)
     offered = with_fitted_positions(offered, backbone, antialiases_positions(weights.metadata))

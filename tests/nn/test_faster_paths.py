@@ -2,8 +2,6 @@
 
 import copy
 import io
-import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,14 +14,12 @@ from support.files import picture
 from support.processes import in_processes
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import get_worker_info
 
 from ssl_models.data.images import Images
 from ssl_models.data.loading import device_jpeg
-from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.loading.device_jpeg import JpegReader, as_plain_jpeg
 from ssl_models.data.loading.loader import load_batches
-from ssl_models.data.loading.readers import BatchReader, StreamReader
+from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.stores import MemoryStore
 from ssl_models.nn.batch_norm import CrossProcessBatchNorm, share_batch_norm
 from ssl_models.nn.blocks import find_blocks, recompute_in_backward
@@ -124,16 +120,6 @@ def test_batches_that_are_held_outlast_a_workers_reuse_of_its_buffers(workers):
     assert_close(
         [x.pixels for x in held], [BatchReader(images, None, 64, True)[request].pixels for request in requests]
     )
-
-
-def test_a_streams_batches_are_whole_when_its_other_workers_have_ended():
-    files = [encoded(seed) for seed in range(24)]
-    stream = SimpleNamespace(files=lambda *_: [] if get_worker_info().id else (("", file) for file in files))
-    found = []
-    for batch in load_batches(StreamReader(stream, BatchPacker(64), 1, 0, 0), None, 3, CPU):
-        time.sleep(0.02)  # The worker reads as far ahead as it may.
-        found.append(batch.pixels[:3600].numpy().tobytes())
-    assert found == [Image.open(io.BytesIO(file)).tobytes() for file in files]
 
 
 @pytest.mark.parametrize(

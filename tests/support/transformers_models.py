@@ -32,9 +32,50 @@ SMALL = {
 }
 
 
+TOWER = {**VIT, "intermediate_size": 48, "image_size": 32}
+TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
+TEXT |= {"bos_token_id": 0, "eos_token_id": 1}
+SQUARE = {"size": {"height": 32, "width": 32}}
+DETECTOR = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+MAE_DECODER = {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1, "decoder_intermediate_size": 8}
+
+
+def _detr(backbone_config):
+    model = hf.DetrForObjectDetection(hf.DetrConfig(**DETECTOR, backbone_config=backbone_config))
+    return model, hf.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 64})
+
+
+TOWERS = {
+    "clip": lambda: (
+        hf.CLIPModel(hf.CLIPConfig(vision_config=TOWER, text_config=TEXT)),
+        hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}),
+    ),
+    "siglip": lambda: (
+        hf.SiglipModel(hf.SiglipConfig(vision_config=TOWER, text_config=TEXT)),
+        hf.SiglipImageProcessor(**SQUARE),
+    ),
+    "dinov3": lambda: (
+        hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**TOWER, num_register_tokens=2)),
+        hf.DINOv3ViTImageProcessor(**SQUARE),
+    ),
+    "mae": lambda: (hf.ViTMAEForPreTraining(hf.ViTMAEConfig(**TOWER, **MAE_DECODER)), hf.ViTImageProcessor(**SQUARE)),
+    "convnextv2": lambda: (
+        hf.ConvNextV2ForImageClassification(hf.ConvNextV2Config(depths=[1, 1, 2, 1], hidden_sizes=[8, 8, 16, 16])),
+        hf.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=1.0),
+    ),
+    "deit": lambda: (
+        hf.DeiTForImageClassification(hf.DeiTConfig(**TOWER)),
+        hf.DeiTImageProcessor(**SQUARE, do_center_crop=False),
+    ),
+    "detr": lambda: _detr(hf.ResNetConfig(depths=[1] * 4, hidden_sizes=[8, 8, 16, 16], out_features=["stage4"])),
+    "detr_timm": lambda: _detr(hf.TimmBackboneConfig(backbone="resnet10t", out_indices=[1, 2, 3, 4])),
+}
+"""Models that timm has no equal of. All take images of 32 pixels."""
+
+
 def save_transformers(kind, folder):
     torch.manual_seed(0)
-    model, processor = SMALL[kind]()
+    model, processor = (SMALL | TOWERS)[kind]()
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder), processor.save_pretrained(folder)

@@ -12,12 +12,13 @@ from torch.testing import assert_close
 
 from ssl_models.nn.batch_norm import normalize_globally
 from ssl_models.training.machine.compile_cache import CompileCache
-from ssl_models.training.machine.compiling import configure_compiler
+from ssl_models.training.machine.compiling import keep_collectives_whole_and_in_order, set_options_for_speed
 
 
 def use_cache(folder):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-    configure_compiler()
+    set_options_for_speed()
+    keep_collectives_whole_and_in_order()
 
 
 def gradient_and_hits(function, x, direction):

@@ -31,7 +31,7 @@ from ssl_models.methods.tca.model import Tca
 from ssl_models.methods.tca.spec import EncoderSpec
 from ssl_models.nn.batch_norm import share_batch_norm
 from ssl_models.training.machine import hardware, installation
-from ssl_models.training.machine.compiling import configure_compiler
+from ssl_models.training.machine.compiling import keep_collectives_whole_and_in_order, set_options_for_speed
 from ssl_models.video.features.packing import Packed
 
 OLDER_BUILD = "pip install --force-reinstall torch==2.14"
@@ -52,7 +52,8 @@ def _order_collectives():
     spec = EncoderSpec(encoder="nextvlad", frame_width=1024, clusters=64, groups=8, expansion=2, output_width=1024)
     model = Tca(create_encoder(spec), ContrastiveLoss(name="infonce", temperature=1), 4096, 0.9)
     share_batch_norm(model, 8)
-    configure_compiler()
+    set_options_for_speed()
+    keep_collectives_whole_and_in_order()
     labels = torch.zeros(64, device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
         compiled = torch.compile(model.cuda(), dynamic=False)

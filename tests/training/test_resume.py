@@ -8,8 +8,9 @@ import signal
 import pytest
 from PIL import Image
 from support.files import assert_same_run, checkpoint_steps, metrics, picture, stored_state
-from support.methods import quick_on_every_method
+from support.methods import quick_on_every_method, unseen_beside
 from support.processes import wait_until
+from support.shards import write_shards
 from torch.testing import assert_close
 
 
@@ -168,6 +169,18 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
 
 @pytest.mark.distributed
 @pytest.mark.pretraining
+def test_a_resumed_stream_equals_an_unbroken_one_on_two_processes(train, tmp_path):
+    contents = [file.read_bytes() for file in sorted(train.data.rglob("*.jpg"))]
+    shards = write_shards(tmp_path / "data", contents, (20, 6, 22, 16), "parquet")
+    flags = f"--data {shards} --eval-data {unseen_beside(train.data)} --streaming --num-workers 2"
+    train(tmp_path / "unbroken", flags, processes=2).succeeded()
+    assert train(tmp_path / "run", flags, processes=2, signal=[5, signal.SIGTERM]).status == 143
+    assert "new pass" not in train(tmp_path / "run", flags, processes=2).succeeded().output
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.distributed
+@pytest.mark.pretraining
 @pytest.mark.slow
 def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_path):
     import datasets
@@ -178,7 +191,7 @@ def test_a_stream_resumes_its_schedule_on_any_number_of_processes(train, tmp_pat
         table.to_parquet(tmp_path / "data" / f"{shard}.parquet")
     flags = f"--data {tmp_path / 'data'} --streaming --max-steps 8 --num-workers 2 --warmup-epochs 4"
     assert train(tmp_path / "run", flags, signal=[5, signal.SIGTERM]).status == 143
-    train(tmp_path / "run", flags, processes=2).succeeded()
+    assert "begins a new pass" in train(tmp_path / "run", flags, processes=2).succeeded().output
     rates = metrics(tmp_path / "run", "learning_rate")
     assert list(rates) == list(range(1, 9))
     assert rates[3] < rates[4] < rates[5] * (1 + 1e-9)

@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         if status == 404 and name not in self.server.failures:
             self.send_header("X-Error-Code", "EntryNotFound")
+        if status == 403:
+            self.send_header("X-Error-Code", "GatedRepo")
         self.end_headers()
         return body
 
@@ -82,6 +84,14 @@ def test_a_passing_failure_is_refused_and_the_next_try_works(hub, name, status):
         ssl_models.load(MODEL)
     hub.failures.clear()
     assert_same_network(MODEL, hub.folder)
+
+
+@pytest.mark.parametrize(("status", "remedy"), [(403, "Accept its terms"), (429, "Try again in a few minutes")])
+def test_a_gated_model_and_a_limit_on_requests_get_their_remedies(hub, status, remedy):
+    save_transformers("dinov2", hub.folder)
+    hub.failures["model.safetensors"] = status
+    with pytest.raises(ssl_models.UserError, match=remedy):
+        ssl_models.load(MODEL)
 
 
 def test_a_card_that_cannot_be_fetched_is_not_one_without_a_licence(hub):

@@ -60,15 +60,10 @@ def test_published_networks(name, monkeypatch):
     compare(name)
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [({"model_type": "clip"}, "transformers' clip"), ({"hidden_act": "silu"}, "hidden_act is silu")],
-)
-def test_another_network_is_refused_by_name(tmp_path, change, cause):
+def test_a_form_that_timm_lacks_is_built_by_transformers(tmp_path):
     config = save_transformers("dinov2", tmp_path) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(ssl_models.UserError, match=cause):
-        ssl_models.load(tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "silu"}))
+    compare(tmp_path)
 
 
 def test_a_run_starts_from_them_and_its_result_loads(images, tmp_path):

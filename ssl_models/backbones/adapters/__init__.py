@@ -7,8 +7,10 @@ from ssl_models.backbones.adapters.convnet import ConvNetBackbone
 from ssl_models.backbones.adapters.eva import EvaBackbone
 from ssl_models.backbones.adapters.plain import PlainBackbone
 from ssl_models.backbones.adapters.swin import SwinBackbone
+from ssl_models.backbones.adapters.transformers import TransformersBackbone
 from ssl_models.backbones.adapters.vit import HybridVitBackbone, VitBackbone
 from ssl_models.backbones.interface import Backbone
+from ssl_models.backbones.transformers_network import TransformersNetwork
 
 
 def adapt(module: nn.Module) -> Backbone:
@@ -21,6 +23,8 @@ def adapt(module: nn.Module) -> Backbone:
         return EvaBackbone(module)
     if isinstance(module, SwinTransformer | SwinTransformerV2):
         return SwinBackbone(module)
+    if isinstance(module, TransformersNetwork):
+        return TransformersBackbone(module)
     if hasattr(module, "forward_features") and hasattr(module, "forward_head"):
         return ConvNetBackbone(module)
     return PlainBackbone(module)

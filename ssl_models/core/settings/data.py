@@ -23,8 +23,8 @@ class SourceConfig:
 
     # The paths may change on a resume, because that compares the data itself, wherever it has moved.
     data: str | None = field(default=None, metadata=FREE)
-    """A folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set, WebDataset shards or a
-    Hub id. Unset: the built-in demo."""
+    """A folder, a zip or tar archive, a text list of paths, Parquet files, a saved data set, WebDataset shards, a
+    URL of Parquet or shards, or a Hub id. Unset: the built-in demo."""
 
     eval_data: str | None = field(default=None, metadata=FREE)
     """Images to evaluate on. Unset: the validation or test split of --data, else images held out of it."""

@@ -7,11 +7,14 @@ from typing import Any, ClassVar, Literal
 
 import tyro
 
+from ssl_models.core.errors import UserError
 from ssl_models.core.settings.data import SourceConfig
 from ssl_models.core.settings.fields import FREE, UNUSED, flatten, refuse_unused, require_range
 
 LENGTHS = ("epochs", "max_steps")
 """The two settings that give a run's length."""
+
+TrackerName = Literal["wandb", "mlflow", "trackio", "comet_ml", "clearml", "aim", "dvclive", "swanlab", "tensorboard"]
 
 _ALTERNATIVES = (LENGTHS, ("gradient_accumulation_steps", "max_batch_per_device"))
 """Pairs of settings that say the same thing in two ways. A flag for either replaces both in a recipe."""
@@ -133,8 +136,20 @@ class OutputConfig:
     keep_every_epochs: int | None = field(default=None, metadata=FREE)
     """Keep a checkpoint permanently at this interval; 0 keeps none. Unset: a tenth of the run, at least 10."""
 
+    log_with: tuple[TrackerName, ...] = field(default=(), metadata=FREE)
+    """Also send the settings and logged values to these of Accelerate's trackers. Each needs its own package."""
+
+    tracker_project: str | None = field(default=None, metadata=FREE)
+    """The project or experiment in those trackers. Unset: ssl_models."""
+
     wandb_project: str | None = field(default=None, metadata=FREE)
-    """Also send the settings, logged values and pictures to this Weights & Biases project. Needs wandb."""
+    """Short for --log-with wandb, with this project."""
+
+    push_to_hub: str | None = field(default=None, metadata=FREE)
+    """At the end, upload the weights and their model card to this repository on the Hub, such as your-name/model."""
+
+    hub_public: bool = field(default=False, metadata=FREE)
+    """Let that repository be public. Otherwise it is made private, and one that is public already is refused."""
 
     profile: bool = field(default=False, metadata=FREE)
     """Say early in the run whether data or compute limits it, and write a trace of two steps into its folder."""
@@ -143,6 +158,17 @@ class OutputConfig:
         require_range(self, "log_every_steps", "save_every_steps", "keep_last", low=1)
         require_range(self, "eval_every_steps", "keep_every_epochs", low=0)
         require_range(self, "save_every_minutes", low=0, above=True)
+        if not self.log_with:
+            refuse_unused(self, "tracker_project", "--log-with")
+        if self.hub_public and self.push_to_hub is None:
+            raise UserError("--hub-public has no effect without --push-to-hub. Add that, or leave it out.")
+
+    @property
+    def tracker_projects(self) -> dict[str, str]:
+        """The project in each tracker that is asked for. TensorBoard, which every run has, is not among them."""
+        projects: dict[str, str] = dict.fromkeys(self.log_with, self.tracker_project or "ssl_models")
+        projects.pop("tensorboard", None)
+        return projects if self.wandb_project is None else {**projects, "wandb": self.wandb_project}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,6 +68,8 @@ class ImageBatch(Batch):
     """The type of the values whose bytes are in `pixels`: int16 for `Levels`."""
     checksums: list[int] = field(default_factory=list)
     """The checksum of each image's file, from a reader that notes them."""
+    bookmark: Any = None
+    """Where a stream's reader stood after this batch."""
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -6,13 +6,11 @@ A reader returns a `UserError` instead of raising it, since a DataLoader would w
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset
 
-from ssl_models.core.distributed import process_count, process_index
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import ValueMap
 from ssl_models.core.randomness import Purpose, hash_keys
@@ -23,10 +21,7 @@ from ssl_models.data.loading.broken import FATAL
 from ssl_models.data.pixels.levels import Decoded, decode_as
 from ssl_models.data.stores import Rows, checksum
 
-if TYPE_CHECKING:
-    from ssl_models.data.sources.streams import Stream
-
-_MAX_FAILURES_IN_A_ROW = 200
+MAX_FAILURES_IN_A_ROW = 200
 
 
 class BatchReader(Dataset[ImageBatch | UserError]):
@@ -62,7 +57,7 @@ class BatchReader(Dataset[ImageBatch | UserError]):
             if not images and self.replace:
                 sample, images = self._read_replacement(sample_keys[0], broken)
                 if not images:
-                    return _nothing_readable(broken)
+                    return nothing_readable(broken)
             if images:
                 for image, key in zip(images, sample_keys, strict=True):
                     self.add(image, key)
@@ -97,7 +92,7 @@ class BatchReader(Dataset[ImageBatch | UserError]):
 
     def _read_replacement(self, key: int, broken: dict[str, str]) -> tuple[list[int], list[Any]]:
         """Return the indices and images of another sample, which `key` decides. Both are empty if none can be read."""
-        for attempt in range(_MAX_FAILURES_IN_A_ROW):
+        for attempt in range(MAX_FAILURES_IN_A_ROW):
             draw = int(hash_keys(Purpose.REPLACEMENT, key, attempt)[0])
             if self.spare_pairs is None:
                 sample = [draw % len(self.images)]
@@ -137,50 +132,11 @@ def checksum_number(content: bytes) -> int:
     return int(checksum(content) or "0", 16) >> 1
 
 
-class StreamReader(IterableDataset[ImageBatch | UserError]):
-    """Yields full batches of a stream, without end. A broken image gives way to the next one."""
-
-    def __init__(self, stream: Stream, packer: BatchPacker, batch_size: int, seed: int, first_step: int) -> None:
-        self.stream = stream
-        self.packer = packer
-        self.batch_size = batch_size
-        # These four decide which files this process gets, in which order, and with which random keys.
-        self._share = (seed, first_step, process_index(), process_count())
-
-    def __iter__(self) -> Iterator[ImageBatch | UserError]:
-        try:
-            yield from self._batches()
-        except UserError as error:
-            yield error
-
-    def _batches(self) -> Iterator[ImageBatch]:
-        worker = get_worker_info()
-        worker_id = worker.id if worker else 0
-        batch_number = 0
-        failures_in_a_row = 0
-        broken: dict[str, str] = {}
-        for name, content in self.stream.files(*self._share):
-            try:
-                image, _ = decode_as(content, self.packer.value_map, self.packer.side)
-                self.packer.add(image)
-                failures_in_a_row = 0
-            except BrokenImage as error:
-                broken[name] = str(error)
-                failures_in_a_row += 1
-                if failures_in_a_row == _MAX_FAILURES_IN_A_ROW:
-                    raise _nothing_readable(broken) from None
-            if len(self.packer) == self.batch_size:
-                keys = hash_keys(Purpose.VIEWS, *self._share, worker_id, batch_number, np.arange(self.batch_size))
-                yield self.packer.finish(keys, broken=broken)
-                batch_number += 1
-                broken = {}
-
-
-def _nothing_readable(broken: dict[str, str]) -> UserError:
+def nothing_readable(broken: dict[str, str]) -> UserError:
     """Return the error for a reader that gives up."""
     if FATAL in broken:
         return UserError(broken[FATAL])
     name, reason = next(iter(broken.items()))
     return UserError(
-        f"{_MAX_FAILURES_IN_A_ROW} images in a row could not be read, such as {name}: {reason}. check_data lists all."
+        f"{MAX_FAILURES_IN_A_ROW} images in a row could not be read, such as {name}: {reason}. check_data lists all."
     )

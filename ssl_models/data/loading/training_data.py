@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sized
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
@@ -16,8 +17,9 @@ from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import BatchPacker
 from ssl_models.data.loading.device_jpeg import JpegReader
 from ssl_models.data.loading.loader import load_batches
-from ssl_models.data.loading.readers import BatchReader, StreamReader
+from ssl_models.data.loading.readers import BatchReader
 from ssl_models.data.loading.sampler import StepSampler
+from ssl_models.data.loading.stream_batches import StreamBatches
 from ssl_models.data.pixels.levels import gives_levels
 from ssl_models.data.sources.locating import short_name
 from ssl_models.data.splits.division import Division
@@ -90,6 +92,11 @@ class TrainingData:
         if gives_levels(self.value_map) and self.decodes_on_device:
             raise UserError("--decode-on-device takes only 8-bit photos as they are. Leave it out.")
 
+    @cached_property
+    def stream_batches(self) -> StreamBatches | None:
+        """What reads the `stream`, and knows its place for a checkpoint."""
+        return None if self.stream is None else StreamBatches(self.stream)
+
     @property
     def epoch_samples(self) -> int | None:
         """How many images or pairs an epoch has. None for a stream."""
@@ -118,11 +125,8 @@ class TrainingData:
 
         Accelerate does not prepare the loader, as it would reshuffle a resumed run.
         """
-        if self.stream is not None:
-            packer = BatchPacker(self.canvas_size, self.value_map)
-            stream_reader = StreamReader(self.stream, packer, order.micro_batch_size, order.seed, order.steps.start)
-            workers = min(workers, self.stream.shards_per_process(order.processes))
-            return load_batches(stream_reader, None, workers, device)
+        if self.stream_batches is not None:
+            return self.stream_batches.batches(BatchPacker(self.canvas_size, self.value_map), order, workers, device)
         order = replace(order, pairs=self.pairs)
         spare_pairs = None if self.pairs is None else self.pairs.draw(order.seed, epoch=0)
         if self.decodes_on_device:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ssl_models.core.errors import UserError, did_you_mean
+from ssl_models.core.lent import DATASET_PREFIX, borrow
 from ssl_models.core.records import users_files
 from ssl_models.core.settings.data import is_demo
 from ssl_models.data.formats.photos import SUFFIXES
@@ -23,10 +24,10 @@ from ssl_models.data.sources.folders import FileStore, Listing, suffix, walk
 from ssl_models.data.sources.repositories import declared_splits
 from ssl_models.data.sources.shaping import Exclusion
 from ssl_models.data.sources.split_names import splits_of_shards
+from ssl_models.data.sources.urls import is_url, list_url, with_numbers
 from ssl_models.data.sources.webdataset import is_webdataset
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+|@[\w./-]+){0,2}")
-_NUMBER_RANGE = re.compile(r"\{(?P<first>\d{1,6})\.\.(?P<last>\d{1,6})\}")
 _LIST_SUFFIXES = ("txt", "lst", "list", "csv", "tsv", "")
 _TABLE_SUFFIXES = ("parquet", "arrow")
 _PACKED_ENDINGS = (*archives.ENDINGS, ".parquet", ".arrow")
@@ -61,12 +62,16 @@ Located = Listing | TableSplits | Path
 def locate(location: str, streaming: bool, flag: str, exclusion: Exclusion | None = None) -> Located:
     """Return the files or tables at `location` that `exclusion` leaves, or the file of a list of paths.
 
-    `location` is a path, a pattern of paths or a Hub id. Messages call it `flag`.
+    `location` is a path, a pattern of paths, a Hub id, a URL, or the name of a lent data set. Messages call it `flag`.
     """
     if _is_hub_id(location):
         return TableSplits(location, Path.cwd(), _tables_module().hub_tables(location, streaming))
+    if location.startswith(DATASET_PREFIX):
+        return TableSplits(location, Path.cwd(), _tables_module().given_tables(borrow(location), streaming))
 
     locator = _Locator(location, streaming, Exclusion() if exclusion is None else exclusion)
+    if is_url(location):
+        return locator.among_urls(list_url(location, flag), flag)
     path = Path(absolute(location))
     with reading_of(location, flag):
         repository, colon, configuration = str(path).rpartition(":")
@@ -92,14 +97,14 @@ def locate(location: str, streaming: bool, flag: str, exclusion: Exclusion | Non
 
 def absolute(location: str) -> str:
     """Return a location that means the same from any working directory."""
-    if is_demo(location) or _is_hub_id(location):
+    if _is_name(location) or is_url(location):
         return location
     return os.path.abspath(Path(location).expanduser())
 
 
 def short_name(location: str) -> str:
     """Return the last part of a path, or the whole of a Hub id or of a demo's name."""
-    if is_demo(location) or _is_hub_id(location):
+    if _is_name(location):
         return location
     return Path(absolute(location)).name
 
@@ -139,6 +144,21 @@ class _Locator:
         paths = [match.relative_to(root).as_posix() for match in matches]
         paths = self._without_excluded(users_files(root, paths, is_whole=False))
         return self.among_files(root, paths, declared={})
+
+    def among_urls(self, urls: Sequence[str], flag: str) -> TableSplits:
+        """Return the tables among these files on object storage. Tars win, as Parquet beside them describes them."""
+        folder = os.path.commonprefix([*urls]).rpartition("/")[0]  # noqa: RUF071 (A URL is no path.)
+        paths = self._without_excluded([url[len(folder) + 1 :] for url in urls])
+        for builder, ending in (("webdataset", ".tar"), ("parquet", ".parquet")):
+            shards = [path for path in paths if path.lower().endswith(ending)]
+            if shards:
+                files = [f"{folder}/{shard}" for shard in shards]
+                tables = _tables_module().shard_tables(builder, files, splits_of_shards(shards), self.streaming)
+                return TableSplits(self.location, Path.cwd(), tables)
+        raise UserError(
+            f"{flag} is {self.location}, where there are no Parquet files or WebDataset tars. Only those are read from "
+            "a URL; copy or mount anything else."
+        )
 
     def among_files(self, root: Path, paths: Sequence[str], declared: Mapping[str, str]) -> Listing | TableSplits:
         """Return what these files hold. `declared` has each path's split, where a README gives it.
@@ -194,6 +214,11 @@ class _Locator:
         return [paths[index] for index in self.exclusion.kept(paths, self.location)]
 
 
+def _is_name(location: str) -> bool:
+    """Return whether it names a demo, a data set on the Hub, or one that a call from Python has lent."""
+    return is_demo(location) or _is_hub_id(location) or location.startswith(DATASET_PREFIX)
+
+
 def _is_hub_id(location: str) -> bool:
     """Return whether a location has the form owner/name, and cannot well be a path."""
     is_file_name = location.lower().endswith((*archives.ENDINGS, ".parquet", ".txt", ".csv"))
@@ -209,15 +234,10 @@ def _is_saved_dataset(path: Path) -> bool:
 
 def _expand_pattern(pattern: str) -> list[Path]:
     """Return the files that match a pattern with `*`, or with a range such as `{000..127}`."""
-    number_range = _NUMBER_RANGE.search(pattern)
-    if number_range is None:
+    numbered = with_numbers(pattern)
+    if numbered is None:
         return [path for path in map(Path, sorted(glob.glob(pattern, recursive=True))) if path.is_file()]
-
-    before = pattern[: number_range.start()]
-    after = pattern[number_range.end() :]
-    digits = len(number_range["first"])
-    numbers = range(int(number_range["first"]), int(number_range["last"]) + 1)
-    files = [Path(f"{before}{number:0{digits}}{after}") for number in numbers]
+    files = list(map(Path, numbered))
     for file in files:
         if not file.is_file():
             raise UserError(f"{pattern} includes {file}, which does not exist.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count, islice
@@ -21,12 +21,15 @@ from ssl_models.data.index import Index, texts
 from ssl_models.data.sources.locating import TableSplits
 from ssl_models.data.sources.shaping import Exclusion
 from ssl_models.data.sources.split_names import is_training_name
+from ssl_models.data.sources.stream_order import Place, shuffled_in_blocks, start_of_pass
 from ssl_models.data.sources.table_columns import Columns, cell_text
 from ssl_models.data.sources.table_store import cell_bytes
 from ssl_models.data.sources.tables import opening
 from ssl_models.data.stores import MemoryStore
 
 SHUFFLE_BUFFER = 2000
+"""That of `Stream.sample`. Stored runs rest on it, since it decides which images they hold out."""
+_MOST_EMPTY_PASSES = 100
 
 TableRow = dict[str, Any]
 
@@ -87,7 +90,7 @@ class Stream:
         """Return the first `size` images of a fixed shuffle, in memory."""
         with opening(self._location):
             shuffled = self._table.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)
-            rows = list(islice(self._wanted_rows(shuffled), size))
+            rows = list(islice(filter(self._is_wanted_row, shuffled), size))
         if not rows:
             lacking = "rows" if self._is_wanted is None else "rows of that split. Name one with --split"
             raise UserError(f"{self._location} has no {lacking}.")
@@ -112,48 +115,50 @@ class Stream:
         if images.groups is not None:
             self._held_out_groups = {images.groups.names[code] for code in images.groups.codes if code != ALONE}
 
-    def shards_per_process(self, processes: int) -> int:
-        """Return how many shards each process reads at least.
+    def lanes_per_process(self, processes: int, workers: int) -> int:
+        """Return how many readers each process has: one for each worker, as long as each gets a shard.
 
         With fewer shards than processes, each process reads them all and keeps its share of the rows.
         """
-        shards = int(self._table.num_shards)
-        return shards // processes if shards >= processes else shards
+        return max(1, min(workers, int(self._table.num_shards) // processes))
 
-    def files(self, seed: int, first_step: int, rank: int, processes: int) -> Iterator[tuple[str, bytes]]:
-        """Yield one pass after another, each shuffled anew. It ends only if this process or worker has no share."""
-        for pass_number in count():
-            order = int(hash_keys(Purpose.ORDER, seed, first_step, pass_number)[0])
-            files = self.one_pass(order, rank, processes)
-            first_file = next(files, None)
-            if first_file is None:
-                return
-            yield first_file
-            yield from files
+    def files(self, order: Sequence[int], lane: int, lanes: int, start: Place) -> Iterator[tuple[str, bytes, Place]]:
+        """Yield without end the name and bytes of each image in one of so many `lanes`, and the place after it.
 
-    def one_pass(self, order: int, rank: int, processes: int) -> Iterator[tuple[str, bytes]]:
-        """Yield the name and the bytes of each image in this process's share, shuffled with the seed `order`.
-
-        Inside a loader's worker, `datasets` divides that share again.
+        Each pass deals the shards to the lanes anew, as follows from the numbers in `order`.
         """
-        shuffled = self._table.shuffle(seed=order, buffer_size=SHUFFLE_BUFFER)
-        strategy = "shards" if shuffled.num_shards >= processes else "examples"
+        empty_passes = 0
+        for pass_number in count(start["pass_number"]):
+            begin = start if pass_number == start["pass_number"] else start_of_pass(pass_number)
+            empty_passes += 1
+            for file in self.one_pass(order, lane, lanes, begin):
+                empty_passes = 0
+                yield file
+            if empty_passes == _MOST_EMPTY_PASSES:
+                raise UserError(
+                    "The stream has no images for one of the processes or workers. Use fewer, or more shards."
+                )
+
+    def one_pass(self, order: Sequence[int], lane: int, lanes: int, start: Place) -> Iterator[tuple[str, bytes, Place]]:
+        """Yield what `files` does, from `start` to the end of that pass."""
+        seed = int(hash_keys(Purpose.ORDER, *order, start["pass_number"])[0])
+        # The library's own shuffle buffer is no part of its state, so it only orders and interleaves the shards.
+        interleaved = self._table.shuffle(seed=seed, buffer_size=1)
+        strategy = "shards" if interleaved.num_shards >= lanes else "examples"
         with opening(self._location, "Run the same command again to continue from the last checkpoint."):
-            share = split_dataset_by_node(shuffled, rank, processes, strategy=strategy)
-            for row in self._wanted_rows(share):
-                if self._text(row, self._columns.group) in self._held_out_groups:
+            share = split_dataset_by_node(interleaved, lane, lanes, strategy=strategy)
+            for row, place in shuffled_in_blocks(share, (seed, lane), start):
+                if not self._is_wanted_row(row) or self._text(row, self._columns.group) in self._held_out_groups:
                     continue
                 name, content = self._file(row)
                 if not self._held_out_digests or _digest(content) not in self._held_out_digests:
-                    yield name, content
+                    yield name, content, place
 
     def _text(self, row: TableRow, column: str | None) -> str:
         return "" if column is None else cell_text(row[column], self._table.features[column])
 
-    def _wanted_rows(self, rows: Iterable[TableRow]) -> Iterator[TableRow]:
-        for row in rows:
-            if self._is_wanted is None or self._is_wanted(self._text(row, self._columns.split)):
-                yield row
+    def _is_wanted_row(self, row: TableRow) -> bool:
+        return self._is_wanted is None or self._is_wanted(self._text(row, self._columns.split))
 
     def _file(self, row: TableRow) -> tuple[str, bytes]:
         """Return a name for a row's image, and its bytes. Those of an unreadable one are empty."""

@@ -32,21 +32,27 @@ IMAGE_NAMES = ("image", "img", "picture", "photo", *sorted(SUFFIXES), "image_pat
 
 _TEXT_FIELDS = ("cls", "cls2", "index", "inx", "id", "txt", "text", "transcript")
 _MAX_SHARDS_OF_SAVED_TABLE = 64
+_MOST_REMOTE_SHARDS_INSPECTED = 8
 _MAX_CAUSE_LENGTH = 300
 
 
-def shard_tables(builder: str, files: Sequence[Path], splits: Sequence[str], streaming: bool) -> Tables:
-    """Return the tables that one of `datasets`' builders, such as "parquet", makes. `splits` has each file's split."""
+def shard_tables(builder: str, files: Sequence[Path | str], splits: Sequence[str], streaming: bool) -> Tables:
+    """Return the tables that one of `datasets`' builders, such as "parquet", makes. `splits` has each file's split.
+
+    A file that is a text is a URL.
+    """
     files_by_split = defaultdict(list)
     for file, split in zip(files, splits, strict=True):
         files_by_split[split].append(file)
 
-    def load(shards: Sequence[Path]) -> Any:
-        patterns = [glob.escape(str(shard)) for shard in shards]
-        with opening(shards[0] if len(shards) == 1 else os.path.commonpath(shards)):
+    def load(shards: Sequence[Path | str]) -> Any:
+        is_remote = isinstance(shards[0], str)
+        patterns = [shard if isinstance(shard, str) else glob.escape(str(shard)) for shard in shards]
+        with opening(shards[0] if len(shards) == 1 or is_remote else os.path.commonpath(shards)):
             features = None
             if builder == "webdataset":
-                features = _webdataset_features(fields_of(shards, only_starts=streaming))
+                inspected = shards[:_MOST_REMOTE_SHARDS_INSPECTED] if is_remote else shards
+                features = _webdataset_features(fields_of(inspected, only_starts=streaming or is_remote))
             return datasets.load_dataset(
                 builder, data_files=patterns, split="train", streaming=streaming, features=features
             )
@@ -58,14 +64,23 @@ def saved_tables(folder: Path, streaming: bool) -> Tables:
     """Return the tables that `save_to_disk` has written to a folder."""
     with opening(folder):
         saved = datasets.load_from_disk(str(folder))
-    tables = saved if isinstance(saved, dict) else {WHOLE: saved}
+    return given_tables(saved, streaming)
+
+
+def given_tables(dataset: Any, streaming: bool) -> Tables:
+    """Return the tables of a `Dataset` or an `IterableDataset`, or of a dictionary of those by split."""
+    tables = dataset if isinstance(dataset, dict) else {WHOLE: dataset}
 
     def load(table: Any) -> Any:
+        if isinstance(table, datasets.IterableDataset):
+            if not streaming:
+                raise UserError("An IterableDataset can only be pretrained on, with streaming=True and max_steps.")
+            return table
         if not streaming:
             return table
         return table.to_iterable_dataset(num_shards=max(1, min(len(table), _MAX_SHARDS_OF_SAVED_TABLE)))
 
-    return {split: partial(load, table) for split, table in tables.items()}
+    return {str(split): partial(load, table) for split, table in tables.items()}
 
 
 def hub_tables(location: str, streaming: bool) -> Tables:

@@ -7,10 +7,12 @@ rest is its field: `0007.seg.png` is the field `seg.png` of the sample `0007`.
 import json
 import tarfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import fsspec
 
 from ssl_models.data.formats.photos import SUFFIXES
 from ssl_models.data.formats.records import is_scalar
@@ -51,7 +53,7 @@ def is_webdataset(archive: Path) -> bool:
     return 2 * len(described_images) > len(samples)
 
 
-def fields_of(shards: Sequence[Path], only_starts: bool) -> dict[str, list[str]]:
+def fields_of(shards: Sequence[Path | str], only_starts: bool) -> dict[str, list[str]]:
     """Return each field of any sample, and for a JSON field the keys of the scalars in its first file.
 
     `datasets` would take the first five samples for all, and give a shard of PNGs after one of JPEGs as empty. With
@@ -59,7 +61,7 @@ def fields_of(shards: Sequence[Path], only_starts: bool) -> dict[str, list[str]]
     """
     fields: dict[str, list[str]] = {}
     for shard in shards:
-        with tarfile.open(shard) as tar:
+        with _open_shard(shard) as tar:
             for file in _files(tar, _SAMPLED_MEMBERS if only_starts else None):
                 if file.field not in fields:
                     fields[file.field] = _scalar_keys(tar, file.info) if field_suffix(file.field) == "json" else []
@@ -69,6 +71,17 @@ def fields_of(shards: Sequence[Path], only_starts: bool) -> dict[str, list[str]]
 def field_suffix(field: str) -> str:
     """Return the suffix that gives a field's format: "png" for both `png` and `seg.png`."""
     return suffix(f".{field}")
+
+
+@contextmanager
+def _open_shard(shard: Path | str) -> Iterator[tarfile.TarFile]:
+    """Open a file, or read a URL in order, since not every storage can seek."""
+    if isinstance(shard, Path):
+        with tarfile.open(shard) as tar:
+            yield tar
+        return
+    with fsspec.open(shard) as remote, tarfile.open(fileobj=remote, mode="r|*") as tar:
+        yield tar
 
 
 def _files(tar: tarfile.TarFile, max_members: int | None) -> Iterator[_File]:

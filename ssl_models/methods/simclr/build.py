@@ -18,7 +18,7 @@ CITATION = (
 def set_up_simclr(config: C) -> Setup[C]:
     """Open the data, and build a backbone for pooled features."""
     setup = set_up(config, config.augmentation.image_size, citation=CITATION)
-    if setup.starting_weights is None:
+    if setup.starting_weights is None and not setup.metadata.backbone.is_module:
         _open_residual_branches(setup.backbone)
     return setup
 

@@ -63,7 +63,8 @@ def _keep_torch_settings(undo: ExitStack) -> None:
     """Have `undo` restore torch's global settings and random generators."""
     for name in _TORCH_SETTINGS:
         owner, _, attribute = name.rpartition(".")
-        with suppress(RuntimeError):  # torch refuses the older spelling to a program that uses the newer.
+        # torch refuses the older spelling to a program that uses the newer, and may drop a private name.
+        with suppress(RuntimeError, AttributeError):
             undo.callback(setattr, attrgetter(owner)(torch), attribute, attrgetter(name)(torch))
     with suppress(RuntimeError):
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

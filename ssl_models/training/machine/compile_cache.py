@@ -16,8 +16,6 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
 from ssl_models.core.distributed import gather_json
 from ssl_models.core.storage import cache_folder
 
@@ -42,7 +40,7 @@ class CompileCache:
 
     def open(self) -> None:
         """Compile into a folder that no other job uses, unless the user has named one. All processes call it."""
-        is_chosen = os.environ.get(_VARIABLE, default_cache_dir()) != default_cache_dir()
+        is_chosen = os.environ.get(_VARIABLE) not in (None, _torchs_own_folder())
         if not is_chosen and os.environ.get("LOCAL_RANK", "0") == "0":
             with suppress(OSError):  # A container's home may be read-only.
                 self._take_first(_unreserved_folders())
@@ -136,3 +134,12 @@ def _lock(folder: Path) -> IO[bytes] | None:
 
 compile_cache = CompileCache()
 """The compiler's folder belongs to the process, so there is one."""
+
+
+def _torchs_own_folder() -> str | None:
+    """Return the folder that torch itself writes into the variable. Its name is private to torch."""
+    try:
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+    except ImportError:
+        return None
+    return default_cache_dir()

@@ -4,8 +4,10 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import reduce
+from importlib import import_module
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
 
@@ -13,8 +15,6 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
-from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from ssl_models.core import distributed
 from ssl_models.core.errors import UserError
@@ -24,6 +24,15 @@ log = logging.getLogger(__name__)
 
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 """For each of Inductor's modes that uses CUDA graphs, the same one without them."""
+
+_OPTIONS_FOR_SPEED = (
+    # Otherwise our BatchNorm keeps the traced backward pass out of the cache, and each resume derives it again.
+    ("torch._functorch.config", "autograd_cache_allow_custom_autograd_functions", True),
+    # A graph whose sizes vary would be recorded anew for each. Partitioning would also take loop indices for such
+    # sizes, and so leave nearly every kernel outside the CUDA graphs.
+    ("torch._inductor.config", "triton.cudagraph_skip_dynamic_graphs", True),
+    ("torch._inductor.config", "graph_partition", False),
+)
 
 _SECONDS_BETWEEN_REPORTS = 15
 
@@ -42,28 +51,48 @@ def is_compiled(accelerator: Accelerator) -> bool:
     return bool(accelerator.state.dynamo_plugin.backend != DynamoBackend.NO)
 
 
-class _ChainCollectives(CustomGraphPass):
-    """Keeps the collectives in their order. Inductor could otherwise order them differently on each process."""
+def configure_compiler(accelerator: Accelerator) -> None:
+    """Set the options of Dynamo and Inductor that our models need, if the job is compiled.
 
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        distributed.chain_collectives(graph)
+    They are private to torch. Where a release lacks one that results depend on, the job runs uncompiled.
+    """
+    if not is_compiled(accelerator):
+        return
+    set_options_for_speed()
+    try:
+        keep_collectives_whole_and_in_order()
+    except (ImportError, AttributeError) as error:
+        if accelerator.num_processes > 1:
+            log.warning(f"This torch cannot compile several processes safely ({error}), so nothing is compiled.")
+            accelerator.state.dynamo_plugin = replace(accelerator.state.dynamo_plugin, backend=DynamoBackend.NO)
 
-    def uuid(self) -> str:
-        """Return this pass's part of the cache's key. It also covers the collectives' backward pass."""
-        return inspect.getsource(distributed)
+
+def set_options_for_speed() -> None:
+    """Set those of `_OPTIONS_FOR_SPEED` that this torch has."""
+    for module, path, value in _OPTIONS_FOR_SPEED:
+        *owners, name = path.split(".")
+        with suppress(ImportError, AttributeError):
+            setattr(reduce(getattr, owners, import_module(module)), name, value)
 
 
-def configure_compiler() -> None:
-    """Set the options of Dynamo and Inductor that our models need."""
+def keep_collectives_whole_and_in_order() -> None:
+    """Set the options without which several compiled processes would hang, or exchange the wrong tensors."""
+    from torch._inductor import config as inductor_config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class ChainCollectives(CustomGraphPass):
+        """Keeps the collectives in their order. Inductor could otherwise order them differently on each process."""
+
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            distributed.chain_collectives(graph)
+
+        def uuid(self) -> str:
+            """Return this pass's part of the cache's key. It also covers the collectives' backward pass."""
+            return inspect.getsource(distributed)
+
     # Splitting the graph at DDP's buckets would cut through the cross-process BatchNorm's backward.
     torch._dynamo.config.optimize_ddp = False
-    inductor_config.post_grad_custom_post_pass = _ChainCollectives()
-    # Otherwise our BatchNorm keeps the traced backward pass out of the cache, and each resume derives it again.
-    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
-    # A graph whose sizes vary would be recorded anew for each. Partitioning would also take loop indices for such
-    # sizes, and so leave nearly every kernel outside the CUDA graphs.
-    inductor_config.triton.cudagraph_skip_dynamic_graphs = True
-    inductor_config.graph_partition = False
+    inductor_config.post_grad_custom_post_pass = ChainCollectives()
 
 
 def _compile_options(accelerator: Accelerator, cuda_graphs: bool = False) -> dict[str, Any]:
@@ -77,7 +106,6 @@ def _compile_options(accelerator: Accelerator, cuda_graphs: bool = False) -> dic
             "The accelerate config asks for regional compilation, which these scripts do not offer: a model is "
             "compiled whole. Leave out dynamo_use_regional_compilation."
         )
-    configure_compiler()
     if plugin.backend == DynamoBackend.INDUCTOR:
         require_compiler(accelerator.device)
     options = plugin.to_kwargs()
@@ -127,8 +155,10 @@ def showing_compilation(show: Callable[[str], None]) -> Iterator[None]:
 
     def report() -> None:
         while not ended.wait(_SECONDS_BETWEEN_REPORTS):
-            graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-            show(f"compiling for {perf_counter() - began:.0f} s, {graphs} graph(s) so far")
+            graphs = ""
+            with suppress(AttributeError):
+                graphs = f", {torch._dynamo.utils.counters['stats']['unique_graphs']} graph(s) so far"
+            show(f"compiling for {perf_counter() - began:.0f} s{graphs}")
 
     show("compiling")
     threading.Thread(target=report, daemon=True).start()

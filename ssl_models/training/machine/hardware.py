@@ -17,7 +17,7 @@ from ssl_models.core.distributed import TIMEOUT, local_process_count
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.training import RunConfig
 from ssl_models.training.machine.compile_cache import compile_cache
-from ssl_models.training.machine.compiling import is_compiled
+from ssl_models.training.machine.compiling import configure_compiler, is_compiled
 from ssl_models.training.machine.cores import cores_per_process, set_threads_and_allocator
 from ssl_models.training.machine.installation import can_compile_for, has_usable_gpu
 from ssl_models.training.machine.launcher import how_launched
@@ -45,12 +45,18 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
         exact: For work whose result must not depend on how it is batched. The default precision is then true float32.
     """
     launch = how_launched()
-    if launch.sharding is not None:  # Without a GPU, Accelerate would run plain data parallelism in its place.
-        raise _unsupported(launch.sharding)
+    if launch.refused:  # Accelerate would pass over many of these in silence.
+        raise _unsupported(" and ".join(launch.refused))
     processes = int(os.environ.get("WORLD_SIZE", "1"))
+    if launch.processes > 1 and processes == 1:
+        raise _too_few_processes(launch.processes)
     device_type = choose_device_type(processes)
     on_cpu = device_type == "cpu"
     _silence_harmless_warnings()
+    if on_cpu and os.environ.get("ACCELERATE_CPU_AFFINITY"):
+        raise _unsupported("enable_cpu_affinity without a GPU")
+    if os.environ.get("ACCELERATE_DEBUG_MODE"):  # Accelerate checks only its own collectives, which we do not use.
+        torch.distributed.set_debug_level(torch.distributed.DebugLevel.DETAIL)
 
     precision = None  # Accelerate then takes the launcher's.
     if not launch.chose_precision:
@@ -66,6 +72,7 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
 
     set_threads_and_allocator(on_cpu)
     _choose_kernels(config.deterministic, exact)
+    configure_compiler(accelerator)
     if is_compiled(accelerator):
         compile_cache.open()
     torch.manual_seed(config.seed)
@@ -130,7 +137,7 @@ def release_memory() -> None:
 
 def choose_device_type(processes: int) -> str:
     """Return "cuda", "mps" or "cpu": the kind of device that a job of so many processes runs on."""
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1"):
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1") or how_launched().wants_cpu:
         return "cpu"
     if has_usable_gpu(or_refuse=True):
         return "cuda"
@@ -196,7 +203,18 @@ def _check(accelerator: Accelerator, processes: int) -> None:
 def _unsupported(asked: str) -> UserError:
     return UserError(
         f"The accelerate config asks for {asked}. Only plain data parallelism in float32, fp16 or bf16 is supported: "
-        f"use one of the files in {_configs_folder()}."
+        f"leave that out, or use one of the files in {_configs_folder()}."
+    )
+
+
+def _too_few_processes(asked: int) -> UserError:
+    name = "multi_gpu" if torch.cuda.device_count() > 1 else "multi_cpu"
+    flags = ["--config_file", str(_configs_folder() / f"{name}.yaml"), "--num_processes", str(asked)]
+    if name == "multi_cpu":
+        flags.append(f"--gpu_ids={','.join(['-1'] * asked)}")
+    return UserError(
+        f"The launcher was asked for {asked} processes, and has started one, as it does unless distributed_type is "
+        f"MULTI_GPU and --cpu is left out. This starts them: accelerate launch {shlex.join(flags)} ..."
     )
 
 

@@ -26,7 +26,8 @@ def has_usable_gpu(or_refuse: bool = False) -> bool:
         if torch.cuda.is_available():
             _require_kernels()
             return True
-        is_present = torch.cuda._device_count_nvml() > 0  # The driver's own count, less those that are hidden.
+        # The driver's own count, less those that are hidden. It is private to torch.
+        is_present = getattr(torch.cuda, "_device_count_nvml", torch.cuda.device_count)() > 0
     if is_present and or_refuse:
         raise UserError(
             f"This machine has a GPU that torch cannot use. {_why_unreachable()}\nTo run on the CPU all the same, put "

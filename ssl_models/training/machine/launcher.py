@@ -6,12 +6,12 @@ it was told nothing. Only its own command line and environment tell the two apar
 
 import argparse
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import environ
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import yaml
@@ -19,6 +19,7 @@ import yaml
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import flag
 from ssl_models.core.settings.training import TrainingConfig
+from ssl_models.training.machine.launcher_keys import is_on, refused_among, settings_in
 
 C = TypeVar("C", bound=TrainingConfig)
 
@@ -52,8 +53,14 @@ class Launch:
     run_settings: Mapping[str, str]
     """The values that were given for the flags of `_RUN_SETTINGS`, by flag or by variable."""
 
-    sharding: str | None
-    """The way to shard a network that was asked for, such as "FSDP"."""
+    refused: Sequence[str] = ()
+    """What was asked for and cannot be given, such as "FSDP"."""
+
+    processes: int = 1
+    """How many processes were asked for."""
+
+    wants_cpu: bool = False
+    """Whether the config says use_cpu. The launcher passes that on only when it starts one process."""
 
 
 _python_calls: list[Launch] = []
@@ -94,7 +101,7 @@ def _from_the_process() -> Launch:
         chose_precision="ACCELERATE_MIXED_PRECISION" in environ,
         chose_threads="OMP_NUM_THREADS" in environ,
         run_settings=_run_settings_in(environ),
-        sharding=_sharding_in(environ),
+        refused=_sharding_in(environ) + _mpi_in(environ),
     )
 
 
@@ -102,27 +109,40 @@ def _read(words: list[str], environment: dict[str, str]) -> Launch:
     """Read a launcher's command, up to the script's name, and its environment."""
     from accelerate.commands.config.config_args import default_config_file
 
-    flags = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
     is_accelerate = any("accelerate" in Path(word).name for word in words[:_WORDS_BEFORE_FLAGS])
-    values = _flag_values(words, ["config_file", *_RUN_SETTINGS])
-    config_file = values.pop("config_file", None)
+    flags = _flag_values(words)
+    config_file = flags.get("config_file")
     if config_file is None and is_accelerate and "cpu" not in flags and Path(default_config_file).is_file():
         config_file = default_config_file
     has_config = config_file is not None
+    settings = {**_read_config(config_file), **flags} if is_accelerate else {}
+    if "dynamo_backend" in flags and not is_on(flags["dynamo_backend"]):  # The flag overrules the whole section.
+        settings = {name: value for name, value in settings.items() if name in flags or "dynamo" not in name}
     return Launch(
         has_launcher=True,
         chose_precision=has_config or "mixed_precision" in flags or "ACCELERATE_MIXED_PRECISION" in environment,
         chose_threads="num_cpu_threads_per_process" in flags or "OMP_NUM_THREADS" in environment,
-        run_settings=_run_settings_in(environ) | values,
-        sharding=_sharding_in(environ) or _sharding_in_file(config_file),
+        run_settings=_run_settings_in(environ) | {name: str(flags[name]) for name in _RUN_SETTINGS if name in flags},
+        refused=_sharding_in(environ) or refused_among(settings, is_under_torchrun="TORCHELASTIC_RUN_ID" in environ),
+        processes=max(int(settings.get(name) or 1) for name in ("num_processes", "num_machines")),
+        wants_cpu=is_on(settings.get("use_cpu")),
     )
 
 
-def _flag_values(words: list[str], names: list[str]) -> dict[str, str]:
+def _flag_values(words: list[str]) -> dict[str, Any]:
+    """Return the value of each long flag among the words, by its name. One without a value has True."""
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")} - {""}
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name in names:
-        parser.add_argument(f"--{name}", flag(name), nargs="?")
+        parser.add_argument(*{f"--{name}", flag(name)}, dest=name, nargs="?", const=True)
     return vars(parser.parse_known_args(words)[0])
+
+
+def _read_config(config_file: str | None) -> dict[str, Any]:
+    """Read the config itself, since the launcher passes on only a part of it."""
+    if config_file is None or not Path(config_file).is_file():
+        return {}
+    return settings_in(yaml.safe_load(Path(config_file).read_bytes()))
 
 
 def _run_settings_in(environment: Mapping[str, str]) -> dict[str, str]:
@@ -130,19 +150,14 @@ def _run_settings_in(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: environment[variable] for name, variable in variables.items() if variable in environment}
 
 
-def _sharding_in(environment: Mapping[str, str]) -> str | None:
-    for kind in _SHARDED_KINDS:
-        if environment.get(f"ACCELERATE_USE_{kind}", "").lower() in ("true", "1"):
-            return kind
-    return None
+def _sharding_in(environment: Mapping[str, str]) -> list[str]:
+    return [kind for kind in _SHARDED_KINDS if environment.get(f"ACCELERATE_USE_{kind}", "").lower() in ("true", "1")]
 
 
-def _sharding_in_file(config_file: str | None) -> str | None:
-    """Read the sharding from the config itself, since with --cpu the launcher passes on nothing of it."""
-    if config_file is None or not Path(config_file).is_file():
-        return None
-    kind = str(yaml.safe_load(Path(config_file).read_bytes()).get("distributed_type")).upper()
-    return kind if kind in _SHARDED_KINDS else None
+def _mpi_in(environment: Mapping[str, str]) -> list[str]:
+    """Name MPI if it has started several processes, and nothing has told torch of them."""
+    has_several = any(environment.get(name, "1") != "1" for name in ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"))
+    return ["processes that mpirun starts"] if has_several and "WORLD_SIZE" not in environment else []
 
 
 def with_launcher_settings(config: C) -> C:

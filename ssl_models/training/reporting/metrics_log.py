@@ -1,21 +1,18 @@
-"""A run's metrics, in `metrics.jsonl`, TensorBoard and Weights & Biases."""
+"""A run's metrics, in `metrics.jsonl`, TensorBoard and any other trackers."""
 
 import json
 import logging
 import math
-import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from accelerate.tracking import TensorBoardTracker, WandBTracker
+from accelerate.tracking import TensorBoardTracker
 from torch import Tensor
-from torchvision.transforms.functional import to_pil_image
 
-from ssl_models.core.errors import UserError
 from ssl_models.core.storage import path_in_utf8, write_atomically, writing_to
+from ssl_models.training.reporting.trackers import Trackers
 
 FORMAT_VERSION = 1
 EVALUATION_PREFIX = "eval/"
@@ -36,7 +33,7 @@ class MetricsLog:
         self._folder = folder
         self._file = folder / _FILE_NAME
         self._is_resumed = step > 0
-        self._wandb: Any = None
+        self._trackers = Trackers({}, folder, {}, self._is_resumed)
 
         lines = [json.dumps({"step": 0, "format_version": FORMAT_VERSION, **header})]
         first_stale_step = 0
@@ -52,27 +49,9 @@ class MetricsLog:
             self._tensorboard = TensorBoardTracker("tensorboard", utf8_folder, purge_step=first_stale_step)
             self._tensorboard.start()
 
-    def send_to_wandb(self, project: str, settings: Mapping[str, Any]) -> None:
-        """Also log to Weights & Biases, under the folder's name. Only a resume continues an earlier run there."""
-        if not find_spec("wandb"):
-            raise UserError("--wandb-project needs wandb: pip install wandb")
-        import wandb
-
-        tracker = WandBTracker(
-            project,
-            id=self._wandb_run_id(),
-            name=self._folder.name,
-            dir=self._folder,
-            config=dict(settings),
-            resume="allow",
-        )
-        try:
-            tracker.start()
-        except wandb.Error as error:
-            raise UserError(f"wandb could not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
-        # wandb's own step may never go back, and ours does after a kill.
-        tracker.run.define_metric("*", step_metric="step")
-        self._wandb = tracker
+    def send_to(self, projects: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+        """Also log to the trackers of these names, each in its project."""
+        self._trackers = Trackers(projects, self._folder, settings, self._is_resumed)
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """Log the finite ones of `values`. JSON has no NaN."""
@@ -81,8 +60,7 @@ class MetricsLog:
             with self._file.open("a") as file:
                 file.write(json.dumps({"step": step, **finite}) + "\n")
             self._tensorboard.log(finite, step=step)
-        if self._wandb is not None:
-            self._wandb.log({"step": step, **finite})
+        self._trackers.write(step, finite)
 
     def write_pictures(self, step: int, pictures: Mapping[str, Tensor]) -> None:
         """Log pictures, each (3, H, W) in 0..1."""
@@ -91,26 +69,18 @@ class MetricsLog:
             for name, picture in on_host.items():
                 self._tensorboard.writer.add_image(name, picture, step)
             self._tensorboard.writer.flush()
-        if self._wandb is not None:
-            self._wandb.log_images({name: [to_pil_image(picture)] for name, picture in on_host.items()})
+        self._trackers.write_pictures(on_host)
 
     def close(self) -> None:
         with suppress(OSError):
             self._tensorboard.finish()
-        if self._wandb is not None:
-            self._wandb.finish()
+        self._trackers.close()
         self._links.close()
 
     def _earlier_lines(self) -> list[str]:
         if not self._file.exists():
             return []
         return self._file.read_text(errors="replace").splitlines()
-
-    def _wandb_run_id(self) -> str:
-        latest = self._folder / "wandb" / "latest-run"
-        if self._is_resumed and latest.is_symlink():
-            return latest.readlink().name.rpartition("-")[2]  # wandb names the folder run-DATE_TIME-ID.
-        return secrets.token_hex(8)
 
 
 def read_lines(folder: Path) -> list[dict[str, Any]]:

@@ -47,8 +47,7 @@ class Reporter:
             "trainable_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         }
         self._metrics = MetricsLog(self._folder, self._first_step, header, is_step_logged)
-        if self._config.output.wandb_project is not None:
-            self._metrics.send_to_wandb(self._config.output.wandb_project, shaping_settings(self._config))
+        self._metrics.send_to(self._config.output.tracker_projects, shaping_settings(self._config))
 
         plan = self._plan
         log.info(

@@ -169,5 +169,7 @@ def _resolve(config: TrainingConfig, plan: Plan, folder: Path) -> TrainingConfig
         powersgd_rank=powersgd_rank(config.run),
     )
     output = resolve_output(config.output, plan)
-    output = replace(output, output_dir=str(folder), resume=None, extend=False, profile=False)
+    output = replace(
+        output, output_dir=str(folder), resume=None, extend=False, profile=False, push_to_hub=None, hub_public=False
+    )
     return replace(config, data=data, run=run, output=output)

@@ -8,6 +8,7 @@ from time import monotonic
 from ssl_models.core.distributed import on_main
 from ssl_models.core.signals import stop_request
 from ssl_models.data.loading.broken import BrokenFiles
+from ssl_models.data.loading.stream_batches import StreamBatches
 from ssl_models.training.machine.compile_cache import compile_cache
 from ssl_models.training.plan import Intervals
 from ssl_models.training.reporting.progress import RunProgress
@@ -28,12 +29,14 @@ class Saver:
         broken: BrokenFiles,
         intervals: Intervals,
         progress: RunProgress,
+        stream: StreamBatches | None,
     ) -> None:
         self._storage = storage
         self._scoreboard = scoreboard
         self._broken = broken
         self._intervals = intervals
         self._progress = progress
+        self._stream = stream
         self._saved_at = monotonic()
 
     @property
@@ -50,6 +53,8 @@ class Saver:
             alone: Whether the main process must do without the others. Otherwise all processes call this.
         """
         state = {**self._scoreboard.state(), "broken_files": sorted(self._broken.known), "unlogged": unlogged}
+        if self._stream is not None:
+            state["stream"] = self._stream.record(alone)
         return self._storage.snapshot(step, state, self._scoreboard.first_records, alone)
 
     def save(self, step: int) -> Path:

@@ -174,7 +174,7 @@ def _folder_files(trained: TrainedClassifier, library: str) -> dict[str, bytes]:
     config["problem_type"] = f"{'multi' if classes.is_multi_label else 'single'}_label_classification"
     tensors = backbone.tensors
     tensors |= _head_in_timm(trained, tensors)
-    card = model_card(trained.metadata, library, "`example.py` loads it.", is_classifier=True)
+    card = model_card(replace(trained.metadata, kind="classifier"), library, "`example.py` loads it.")
     return {
         FILE_NAME: safetensors.torch.save(tensors, {"format": "pt"}),
         "config.json": json.dumps(config, indent=2).encode(),

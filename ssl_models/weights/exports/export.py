@@ -34,7 +34,7 @@ class Trained:
 
     def expected(self, images: Tensor) -> list[Tensor]:
         """Return what an export's `results` must equal for normalised images (B, C, H, W)."""
-        if adapt(self.backbone).pools_a_map:
+        if adapt(self.backbone).pools_a_map or self.metadata.backbone.is_from_transformers:
             return [self.backbone.forward_features(images)]
         return [self.backbone(images)]
 
@@ -50,7 +50,9 @@ class Trained:
     def refuse(self, consumer: str, reason: str) -> UserError:
         """Return the error to raise if the library `consumer` cannot take it. It names the formats that can."""
         spec = self.metadata.backbone
-        if not spec.opens_in_timm:
+        if spec.is_from_transformers:
+            alternatives = "--format onnx, or for a backbone transformers"
+        elif not spec.opens_in_timm:
             alternatives = "--format onnx, or ssl_models.load"
         elif spec.is_users_own or self.metadata.preprocessing.values:
             alternatives = "--format timm or onnx"

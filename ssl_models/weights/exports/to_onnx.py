@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.spec import STOCK_STRIDE, VGGFACE2
+from ssl_models.backbones.transformers_network import TransformersNetwork
 from ssl_models.core.errors import UserError
 from ssl_models.weights.exports.export import Export, Trained
 
@@ -40,6 +41,9 @@ class _PooledAndMap(nn.Module):
         self.backbone = backbone
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(self.backbone, TransformersNetwork):
+            last, own_pooled = self.backbone.outputs(images)
+            return self.backbone.pool(last, own_pooled, images), last
         features = self.backbone.forward_features(images)
         return self.backbone.forward_head(features), features
 
@@ -48,13 +52,13 @@ def to_onnx(trained: Trained) -> Export:
     """Return a backbone as ONNX, with the outputs "pooled" and, if it has a map, "features"."""
     spec = trained.metadata.backbone
     size = trained.metadata.preprocessing.image_size
-    has_map = adapt(trained.backbone).pools_a_map
+    has_map = adapt(trained.backbone).pools_a_map or spec.is_from_transformers
     module = _PooledAndMap(trained.backbone) if has_map else trained.backbone
     outputs = ["pooled", "features"] if has_map else ["pooled"]
 
     # The tracer takes a side of 1 for a constant, so its example is large enough to leave a wider map.
     larger_size = max(size + STOCK_STRIDE, _SMALLEST_TRACED_SIZE)
-    is_built_for_one_size = spec.image_size or spec.name == VGGFACE2
+    is_built_for_one_size = spec.image_size or spec.name == VGGFACE2 or adapt(trained.backbone).patch_size
     any_size = not is_built_for_one_size and _runs_at(trained, larger_size)
     traced_size = larger_size if any_size else size
     try:

@@ -9,6 +9,7 @@ from PIL import Image
 from ssl_models.backbones.spec import STOCK_STRIDE
 from ssl_models.weights.card import model_card
 from ssl_models.weights.exports.export import Export, Trained
+from ssl_models.weights.exports.into_transformers import into_original, original_on_the_hub, tower_alone
 from ssl_models.weights.exports.resnets import RESNETS, ResNet
 from ssl_models.weights.exports.to_timm import timm_files
 from ssl_models.weights.exports.vits import ConfigAndTensors, as_transformers_vit
@@ -35,6 +36,11 @@ def to_transformers(trained: Trained) -> Export:
     """Return a backbone as a folder that transformers opens."""
     if trained.metadata.backbone.is_users_own:
         raise trained.refuse("transformers", "it is a network of your own, which that library cannot build")
+    if trained.metadata.backbone.is_from_transformers:
+        original = original_on_the_hub(trained.metadata)
+        if original is not None:
+            return into_original(trained, original)
+        return tower_alone(trained, json.dumps(_processor_config(trained), indent=2).encode())
     size = trained.metadata.preprocessing.image_size
     native = _as_transformers_resnet(trained) or as_transformers_vit(trained)
     if native is None:

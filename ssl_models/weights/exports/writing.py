@@ -18,6 +18,7 @@ from ssl_models.weights.card import tile_advice
 from ssl_models.weights.exported import FORMAT_VERSION, RECORD_FILE
 from ssl_models.weights.exports.checking import check_export
 from ssl_models.weights.exports.export import Export, Trained
+from ssl_models.weights.exports.into_transformers import into_original
 from ssl_models.weights.exports.to_detectron2 import to_detectron2
 from ssl_models.weights.exports.to_mmdetection import to_mmdetection
 from ssl_models.weights.exports.to_onnx import to_onnx
@@ -42,16 +43,24 @@ _COMMENT_WIDTH = 100
 
 
 def write_export(
-    trained: Trained, name: str, folder: Path, check: bool, python: str | None, crop: Crop | None = None
+    trained: Trained,
+    name: str,
+    folder: Path,
+    check: bool,
+    python: str | None,
+    crop: Crop | None = None,
+    into: str | None = None,
 ) -> None:
     """Export a backbone into `folder`, in the format of that `name`.
 
     `check` and `python` are as for `write_files`. Without a `crop`, the export keeps that of the same export in
-    `folder`, or else that of the weights.
+    `folder`, or else that of the weights. `into` names the model of transformers whose own backbone it replaces.
     """
     trained = ready_for(trained, name, folder, crop)
-    export = replace(FORMATS[name](trained), fits_image=name not in DETECTION_FORMATS)
-    write_files(trained, export, {"format": name}, folder, check, python)
+    export = FORMATS[name](trained) if into is None else into_original(trained, into)
+    export = replace(export, fits_image=name not in DETECTION_FORMATS)
+    kind = {"format": name} if into is None else {"format": name, "into": Path(into).name}
+    write_files(trained, export, kind, folder, check, python)
 
 
 def ready_for(trained: Trained, format_name: str, folder: Path, crop: Crop | None) -> Trained:

@@ -13,6 +13,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataConfig
 from ssl_models.data.formats.photos import SUFFIXES, BrokenImage
 from ssl_models.data.loading.training_data import training_data
+from ssl_models.data.sources.stream_order import start_of_pass
 from ssl_models.data.splits.pretraining import open_and_divide
 
 
@@ -236,9 +237,11 @@ def test_a_streams_processes_share_a_pass_and_skip_what_is_held_out(tmp_path, ex
     data.stream.hold_out(data.train.take([0]))
     held_out, passes = data.train.read(0), []
     for rank in range(processes):
-        passes.append(list(data.stream.one_pass(order=5, rank=rank, processes=processes)))
+        passes.append(list(data.stream.one_pass([5], rank, processes, start_of_pass(0))))
     assert all(passes)
-    assert sorted(content for share in passes for _, content in share) == sorted({x for x, _ in expected} - {held_out})
+    assert sorted(content for share in passes for _, content, _ in share) == sorted(
+        {x for x, _ in expected} - {held_out}
+    )
 
 
 def test_a_hub_id_with_a_configuration_and_a_split(expected, monkeypatch):

@@ -18,6 +18,7 @@ from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataC
 from ssl_models.data.index import Index, texts
 from ssl_models.data.loading.training_data import training_data
 from ssl_models.data.sources.layout import splits_of
+from ssl_models.data.sources.stream_order import start_of_pass
 from ssl_models.data.splits.division import divide
 from ssl_models.data.splits.holdout import FOR_CLASSES, FOR_DENSE_TASKS, FOR_PRETRAINING, choose_groups
 from ssl_models.data.splits.pretraining import open_and_divide
@@ -115,7 +116,7 @@ def test_a_tables_group_column_holds_also_in_a_stream(tmp_path, streaming):
     config = PretrainingDataConfig(data=str(tmp_path), holdout_share=0.4, streaming=streaming)
     data = open_and_divide(config, MonitorConfig(knn_bank_size=60))
     if streaming:
-        trained = [content for _, content in data.stream.one_pass(0, 0, 1)]
+        trained = [content for _, content, _ in data.stream.one_pass([0], 0, 1, start_of_pass(0))]
     else:
         trained = map(data.train.read, range(len(data.train)))
     held = {files.index(data.evaluation.read(index)) % 9 for index in range(len(data.evaluation))}
