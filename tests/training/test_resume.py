@@ -171,7 +171,7 @@ def test_a_folder_in_use_is_refused(train, tmp_path):
 @pytest.mark.pretraining
 def test_a_resumed_stream_equals_an_unbroken_one_on_two_processes(train, tmp_path):
     contents = [file.read_bytes() for file in sorted(train.data.rglob("*.jpg"))]
-    shards = write_shards(tmp_path / "data", contents, (20, 6, 22, 16), "parquet")
+    shards = write_shards(tmp_path / "data", contents, (20, 6, 22, 16), "tar")
     flags = f"--data {shards} --eval-data {unseen_beside(train.data)} --streaming --num-workers 2"
     train(tmp_path / "unbroken", flags, processes=2).succeeded()
     assert train(tmp_path / "run", flags, processes=2, signal=[5, signal.SIGTERM]).status == 143

@@ -35,6 +35,7 @@ KINDS = pytest.mark.parametrize("kind", ["parquet", "tar"])
 @pytest.fixture(autouse=True)
 def small_blocks_and_no_proxy(monkeypatch):
     monkeypatch.setattr(stream_order, "BLOCK_ROWS", 6)
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)  # It waits 5 s after each pass.
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
