@@ -24,6 +24,12 @@ def import_transformers(what: object) -> Any:
     return transformers
 
 
+def model_class_named(transformers: Any, name: str) -> Any:
+    """Return the library's model of that name, or None. The name comes from a file, and so may be anything's."""
+    found = getattr(transformers, name, None)
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
 class PatchConvolution(nn.Conv2d):
     """The convolution that embeds a ViT's patches. It can put a token in the place of some."""
 
@@ -121,14 +127,13 @@ def describe_tower(tower: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_tower(name: str, description: Mapping[str, Any], **changes: Any) -> Any:
     """Return transformers' network for what `describe_tower` gave, with fresh weights and `changes` to its config."""
-    transformers = import_transformers(name)
-    tower_class = getattr(transformers, str(description.get("class")), None)
-    if not (isinstance(tower_class, type) and issubclass(tower_class, transformers.PreTrainedModel)):
+    tower_class = model_class_named(import_transformers(name), str(description.get("class")))
+    if tower_class is None:
         raise UserError(
             f"{name} needs --weights that describe it, and a transformers that has its class. Give those, or run "
             "pip install -U transformers."
         )
-    config = tower_class.config_class.from_dict({**description["config"], **changes})  # type: ignore[attr-defined]
+    config = tower_class.config_class.from_dict({**description["config"], **changes})
     return tower_class(config, **description["options"])
 
 

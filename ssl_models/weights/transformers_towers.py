@@ -15,7 +15,13 @@ from torch import Tensor, nn
 
 from ssl_models.backbones.building import fit_size
 from ssl_models.backbones.spec import BackboneSpec
-from ssl_models.backbones.transformers_network import NAME_PREFIX, TOWER_PREFIX, describe_tower, import_transformers
+from ssl_models.backbones.transformers_network import (
+    NAME_PREFIX,
+    TOWER_PREFIX,
+    describe_tower,
+    import_transformers,
+    model_class_named,
+)
 from ssl_models.core.errors import UserError
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.image_processors import preprocessing_of
@@ -54,9 +60,7 @@ def load_whole_model(transformers: Any, location: str | Path) -> tuple[Any, set[
     """Return a model in the class that saved it, with any head, and the names of the tensors that its files lack."""
     config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
     class_name = (config.architectures or ["AutoModel"])[0]
-    model_class = getattr(transformers, class_name, None)
-    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
-        model_class = transformers.AutoModel
+    model_class = model_class_named(transformers, class_name) or transformers.AutoModel
     model, report = model_class.from_pretrained(
         location, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
     )

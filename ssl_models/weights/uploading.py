@@ -23,6 +23,7 @@ def prepare_repository(repository: str, may_be_public: bool) -> str:
     with _asking_the_hub(repository, "Writing to the Hub needs `hf auth login`, with a token that may write."):
         api = HfApi()
         whole_id = api.create_repo(repository, private=not may_be_public, exist_ok=True).repo_id
+        api.auth_check(whole_id, write=True)  # For a repository that exists, a token that only reads has come this far.
         is_private = api.model_info(whole_id).private
     if not is_private and not may_be_public:
         raise UserError(f"{whole_id} is public on the Hub. Give another --push-to-hub, or add --hub-public.")

@@ -115,6 +115,14 @@ def test_each_setting_that_is_called_honoured_is_one_of_the_launchers():
     assert known >= launcher_keys.HONOURED | launcher_keys.NEED_SEVERAL_PROCESSES
 
 
+@pytest.mark.parametrize(("variable", "words"), [("DEBUG_MODE", "debug"), ("CPU_AFFINITY", "enable_cpu_affinity")])
+def test_what_only_accelerate_or_a_gpu_could_use_is_refused(monkeypatch, variable, words):
+    for name, value in {f"ACCELERATE_{variable}": "1", "WORLD_SIZE": "2", "ACCELERATE_USE_CPU": "true"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=f"asks for {words}"):
+        hardware.make_accelerator(RunConfig())
+
+
 def test_use_cpu_holds_under_the_launcher_for_several_processes(launched_with, monkeypatch, tmp_path):
     (tmp_path / "config.yaml").write_text("distributed_type: MULTI_GPU\nuse_cpu: true")
     monkeypatch.setattr(hardware, "has_usable_gpu", lambda or_refuse: True)
@@ -128,7 +136,7 @@ def test_the_command_that_a_refusal_names_starts_the_processes(images, tmp_path)
     train = Trainer(METHODS[0], images)
     refusal = train.launch(tmp_path, launcher_flags=["--cpu", "--num_processes", 3]).wait().output
     named = re.search(r"accelerate launch (.*) \.\.\.", refusal)[1].split()
-    flags = [*named, "--debug", "--main_process_port", free_port()]
+    flags = [*named, "--main_process_port", free_port()]
     assert (
         "3 process(es)"
         in train.launch(tmp_path, "--max-steps 2 --batch-size 6", launcher_flags=flags).wait().succeeded().output

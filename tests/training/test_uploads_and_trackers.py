@@ -18,7 +18,10 @@ TOKEN = "hf_" + "made4tests" * 3
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer({"id": "ann/model", "private": self.server.is_private})
+        if self.path.endswith("/auth-check/write") and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.answer({"error": "This token may only read"}, 403)
+        else:
+            self.answer({"id": "ann/model", "private": self.server.is_private})
 
     def do_POST(self):
         hub = self.server

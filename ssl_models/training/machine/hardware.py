@@ -55,8 +55,8 @@ def make_accelerator(config: RunConfig, exact: bool = False) -> Accelerator:
     _silence_harmless_warnings()
     if on_cpu and os.environ.get("ACCELERATE_CPU_AFFINITY"):
         raise _unsupported("enable_cpu_affinity without a GPU")
-    if os.environ.get("ACCELERATE_DEBUG_MODE"):  # Accelerate checks only its own collectives, which we do not use.
-        torch.distributed.set_debug_level(torch.distributed.DebugLevel.DETAIL)
+    if processes > 1 and os.environ.get("ACCELERATE_DEBUG_MODE"):
+        raise _unsupported("debug, which checks only Accelerate's own collectives, and none of ours")
 
     precision = None  # Accelerate then takes the launcher's.
     if not launch.chose_precision:

@@ -92,8 +92,9 @@ def _from_the_process() -> Launch:
         parent = psutil.Process(psutil.Process().ppid())
         words = parent.cmdline()
         if any(Path(word).name in _LAUNCHER_NAMES for word in words[:_WORDS_BEFORE_FLAGS]):
-            launcher_words = words[: len(words) - len(sys.argv)]
-            return _read(launcher_words, parent.environ())
+            # A user's program may have taken some of its own arguments out of `sys.argv`.
+            end = words.index(sys.argv[0]) if sys.argv[0] in words else len(words) - len(sys.argv)
+            return _read(words[:end], parent.environ())
     except psutil.Error:
         pass
     return Launch(
