@@ -13,19 +13,12 @@ import torch
 from torch import Tensor
 
 from ssl_models.core.errors import UserError
+from ssl_models.weights.early_checkpoints import EARLY_START, read_early_checkpoint
+from ssl_models.weights.inert import INERT, Recorded
 
-_TORCH_STARTS = (b"PK\x03\x04", pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2))
-"""The first bytes of torch's zip format, and of its older one."""
+_ZIP_START = b"PK\x03\x04"
 _NESTING_KEYS = ("model", "state_dict", "teacher")
 """The keys under which checkpoints hold their tensors, from the outermost in."""
-INERT = (
-    "argparse.Namespace",
-    *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    "numpy.dtype",
-    "numpy.ndarray",
-)
-"""What programs store beside their tensors, such as their settings. Each is read as an object that does nothing."""
 
 
 class Pickled(NamedTuple):
@@ -34,22 +27,6 @@ class Pickled(NamedTuple):
     tensors: dict[str, Tensor]
     arguments: dict[str, str]
     """The texts among the command-line arguments that its program stored beside them."""
-
-
-class Recorded:
-    """Stands in for a class that a pickle names, and only records what the pickle gives it.
-
-    Even NumPy's own classes can be made to treat a file's bytes as pointers.
-    """
-
-    arguments: tuple[Any, ...]
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
 
 def read_pickled(file: Path) -> Pickled:
@@ -61,9 +38,9 @@ def read_pickled(file: Path) -> Pickled:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
     if start[8:10] == b'{"':  # A safetensors file starts with the length of its header, and then that JSON.
         raise UserError(f"{file} is a safetensors file, which needs no import. Give it as --weights.")
-    if not start.startswith(_TORCH_STARTS):
+    if not start.startswith((_ZIP_START, EARLY_START)):
         return Pickled(read_numpy_pickle(file), {})
-    checkpoint = _load_torch_checkpoint(file)
+    checkpoint = _load_torch_checkpoint(file, is_zip=start.startswith(_ZIP_START))
     if not isinstance(checkpoint, Mapping):
         return Pickled({}, {})
     return Pickled(_named_tensors(checkpoint), _text_arguments(checkpoint))
@@ -88,9 +65,11 @@ def read_numpy_pickle(file: Path, key: str | None = None) -> dict[str, Tensor]:
         ) from None
 
 
-def _load_torch_checkpoint(file: Path) -> Any:
+def _load_torch_checkpoint(file: Path, is_zip: bool) -> Any:
     stand_ins: list[Any] = [(Recorded, name) for name in INERT]
     try:
+        if not is_zip:
+            return read_early_checkpoint(file)
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise anything.

@@ -19,6 +19,7 @@ import ssl_models
 from ssl_models.backbones.building import create_backbone
 from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.weights.importing import find_resnet
+from ssl_models.weights.pickles import read_pickled
 
 
 def import_checkpoint(file, folder, *flags):
@@ -151,6 +152,20 @@ class Trap:
 
     def __reduce__(self):
         return self.reduced
+
+
+def test_the_format_before_torch_1_6_gives_every_kind_of_tensor(tmp_path):
+    shared = torch.arange(24.0).view(4, 6)
+    tensors = {"whole": shared, "part": shared.T[1:, ::2], "count": torch.tensor(7), "none": torch.zeros(0, 2)}
+    tensors |= {"half": shared.half(), "mask": shared > 3, "parameter": nn.Parameter(shared + 1)}
+    content = {"model": tensors, "opt": argparse.Namespace(arch="resnet50"), "best": np.float64(1), "seen": {1}}
+    torch.save(content, tmp_path / "x", _use_new_zipfile_serialization=False)
+    found = read_pickled(tmp_path / "x")
+    torch.testing.assert_close(found.tensors, tensors, rtol=0, atol=0)
+    assert found.arguments == {"arch": "resnet50"}
+    (tmp_path / "x").write_bytes((tmp_path / "x").read_bytes()[:-1])
+    with pytest.raises(ssl_models.UserError, match="not a whole"):
+        read_pickled(tmp_path / "x")
 
 
 @pytest.mark.parametrize("kind", ["zip", "before torch 1.6", "plain pickle"])

@@ -38,8 +38,11 @@ def to_timm(trained: Trained) -> Export:
 
 def timm_files(trained: Trained, consumer: str) -> dict[str, bytes]:
     """Return the files of a timm folder, for the library `consumer`. A form that timm cannot build is refused."""
-    if not trained.metadata.backbone.opens_in_timm:
-        raise trained.refuse(consumer, "timm cannot build it with its stem, its strides or its layers")
+    spec = trained.metadata.backbone
+    if not spec.is_built_by_timm:
+        raise trained.refuse(consumer, "timm has no such network")
+    if not spec.opens_in_timm:
+        raise trained.refuse(consumer, "timm has no arguments for its stem or its strides")
     return backbone_files(trained.tensors, trained.metadata)
 
 
