@@ -39,7 +39,7 @@ def fetch_first(location: str, names: Sequence[str]) -> Path | None:
 
     They must be forms of the same content, since any that is cached stands in while the Hub cannot be asked.
     """
-    revision = _revision(location)
+    revision = revision_of(location)
     for name in names:
         try:
             file = _fetch(location, name, revision)
@@ -61,11 +61,13 @@ def fetch_beside(location: str, fetched: Path, name: str) -> Path | None:
     return Path(cached) if isinstance(cached, str) else None
 
 
-def _repository(location: str) -> str:
+def repository_of(location: str) -> str:
+    """Return the `owner/name` in a Hub id."""
     return location.removeprefix("hf-hub:").partition("@")[0]
 
 
-def _revision(location: str) -> str | None:
+def revision_of(location: str) -> str | None:
+    """Return what follows the `@` in a Hub id, if it has one."""
     return location.partition("@")[2] or None
 
 
@@ -81,7 +83,7 @@ def _look_in_cache(location: str, name: str, revision: str | None) -> object:
     """Return the file's path as text, None if the cache knows nothing of it, or a mark that the Hub lacks it."""
     from huggingface_hub import try_to_load_from_cache
 
-    return try_to_load_from_cache(_repository(location), name, revision=revision)
+    return try_to_load_from_cache(repository_of(location), name, revision=revision)
 
 
 def _fetch(location: str, name: str, revision: str | None) -> Path | None:
@@ -90,7 +92,7 @@ def _fetch(location: str, name: str, revision: str | None) -> Path | None:
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(_repository(location), name, revision=revision))
+        return Path(hf_hub_download(repository_of(location), name, revision=revision))
     except Exception as error:  # The Hub's client and its HTTP library share no base class.
         # The client reports any other answer than the Hub's own "no such file" as a *local* entry that is not found.
         if isinstance(error, LocalEntryNotFoundError):
@@ -114,9 +116,8 @@ def remedy_for(error: BaseException, location: str) -> str:
     from huggingface_hub.errors import GatedRepoError
 
     if isinstance(error, GatedRepoError):
-        return (
-            f"It is gated. Accept its terms at https://huggingface.co/{_repository(location)}, and run `hf auth login`."
-        )
+        page = f"https://huggingface.co/{repository_of(location)}"
+        return f"It is gated. Accept its terms at {page}, and run `hf auth login`."
     if getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.TOO_MANY_REQUESTS:
         return "The Hub limits your requests. Try again in a few minutes; after `hf auth login` the limit is higher."
     return "Try again, or check the path or the id; a private model needs `hf auth login`."

@@ -56,13 +56,18 @@ def reading_with_transformers(source: object) -> Iterator[Any]:
             transformers.logging.enable_progress_bar()
 
 
-def load_whole_model(transformers: Any, location: str | Path) -> tuple[Any, set[str]]:
+def load_whole_model(transformers: Any, location: str | Path, revision: str | None = None) -> tuple[Any, set[str]]:
     """Return a model in the class that saved it, with any head, and the names of the tensors that its files lack."""
-    config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=False)
     class_name = (config.architectures or ["AutoModel"])[0]
     model_class = model_class_named(transformers, class_name) or transformers.AutoModel
     model, report = model_class.from_pretrained(
-        location, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        location,
+        revision=revision,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        trust_remote_code=False,
     )
     return model, set(report["missing_keys"])
 

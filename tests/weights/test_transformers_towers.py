@@ -141,6 +141,14 @@ def test_an_export_replaces_the_original(kind, images, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_export_keeps_a_tokenizer_that_cannot_be_loaded_here(tmp_path):
+    original = save_transformers("siglip", tmp_path / "original")
+    (original / "spiece.model").write_bytes(b"pieces")
+    export(original, tmp_path / "new", "--into", original).succeeded()
+    assert (tmp_path / "new" / "spiece.model").read_bytes() == b"pieces"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [("clip", "transformers"), ("mae", "transformers"), ("siglip", "onnx")])
 def test_a_tower_is_exported_alone(kind, name, tmp_path):
     start = save_transformers(kind, tmp_path / "start")

@@ -1,7 +1,6 @@
 """A backbone that came out of one of transformers' models, put back into it or saved as transformers' own network."""
 
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,21 @@ from ssl_models.backbones.transformers_network import TOWER_PREFIX, build_tower
 from ssl_models.core.errors import UserError
 from ssl_models.weights.exports.export import Export, Trained
 from ssl_models.weights.files import ModelMetadata, with_prefix
-from ssl_models.weights.hub import is_hub_id
+from ssl_models.weights.hub import is_hub_id, repository_of, revision_of
 from ssl_models.weights.matching import is_derived
 from ssl_models.weights.transformers_towers import find_tower, load_whole_model, reading_with_transformers
 
+# What a model's processor needs for text. They are copied, since loading a tokenizer may need another package.
+_TEXT_FILES = (
+    "tokenizer*",
+    "*.model",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "processor_config.json",
+    "chat_template.*",
+)
 _CODE = """
 model = transformers.{model_class}.from_pretrained(folder{options})
 vision = model{path}  # The part that was trained.
@@ -33,9 +43,10 @@ def into_original(trained: Trained, original: str) -> Export:
     """Return the whole model at `original`, with its processor, and with the trained backbone in place of its own."""
     spec = trained.metadata.backbone
     tensors = with_prefix(trained.tensors, TOWER_PREFIX) if spec.is_from_transformers else trained.tensors
-    location = original if is_hub_id(original) else Path(original).expanduser()
+    location = repository_of(original) if is_hub_id(original) else Path(original).expanduser()
+    revision = revision_of(original) if is_hub_id(original) else None
     with reading_with_transformers(original) as transformers:
-        model, _ = load_whole_model(transformers, location)
+        model, _ = load_whole_model(transformers, location, revision)
         prefix, tower = find_tower(transformers, model)
         wanted = {name: tensor.shape for name, tensor in tower.state_dict().items() if not is_derived(name)}
         offered = {name: tensor.shape for name, tensor in tensors.items() if not is_derived(name)}
@@ -43,10 +54,10 @@ def into_original(trained: Trained, original: str) -> Export:
         if offered | kept != wanted:
             raise UserError(f"{spec.name} did not come out of {original}, or is of another form. Leave out --into.")
         tower.load_state_dict({name: tensors[name] for name in offered}, strict=False)
-        processor = transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
-        with suppress(OSError, ValueError, ImportError):  # This has any tokenizer too, which may need another package.
-            processor = transformers.AutoProcessor.from_pretrained(location, trust_remote_code=False)
-        files = _saved_files(model, processor)
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            location, revision=revision, trust_remote_code=False
+        )
+        files = _saved_files(model, processor) | _text_files(location, revision)
     notes = []
     if tower is not model:
         notes.append(
@@ -64,6 +75,16 @@ def tower_alone(trained: Trained, processor_config: bytes) -> Export:
         files = _saved_files(tower) | {"preprocessor_config.json": processor_config}
     notes = ["This is the vision network alone. --into ORIGINAL gives the whole model that it came from."]
     return _as_export(trained, files, tower, "", spec.model_args["options"], notes)
+
+
+def _text_files(location: str | Path, revision: str | None) -> dict[str, bytes]:
+    """Return the tokenizer's files of a model on the Hub or in a folder, by name."""
+    from huggingface_hub import snapshot_download
+
+    folder = location
+    if not isinstance(folder, Path):
+        folder = Path(snapshot_download(folder, revision=revision, allow_patterns=list(_TEXT_FILES)))
+    return {file.name: file.read_bytes() for pattern in _TEXT_FILES for file in folder.glob(pattern) if file.is_file()}
 
 
 def _saved_files(*parts: Any) -> dict[str, bytes]:
