@@ -64,7 +64,7 @@ _RECORDS = {
 _RESEMBLING_DATA: dict[Kind, tuple[str, ...]] = {
     "a run": ("source.zip", "wandb"),
     "embeddings": ("neighbours.png", "dense.png"),
-    "predictions": ("side-by-side", "overlays", "worst"),
+    "predictions": ("side-by-side", "overlays", "worst", "probabilities"),
 }
 """The files and folders in each kind of output that could pass for data. Predictions also have one for each task."""
 

@@ -45,12 +45,20 @@ def writing_to(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one step. Of several processes that do so at once, the last one's content stays."""
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which then takes the place of `path` in one step. After an error it is removed."""
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _temporary_file(path) as file:
             try:
                 file.truncate(0)  # A killed writer may have left something in it.
-                _write_to_disk(file, content)
+                yield Path(file.name)
+                os.fsync(file.fileno())
                 rename_durably(Path(file.name), path)
             finally:
                 if _still_has_its_name(file):

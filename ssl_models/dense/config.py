@@ -190,6 +190,9 @@ class PredictionConfig:
     """For weights that do not say how they read dark files of more than 8 bits: as a viewer does, or each scaled by its
     own range."""
 
+    probabilities: bool = False
+    """For GeoTIFFs, also write each class's probability as a band of a GeoTIFF."""
+
     pictures: bool = True
     """Also draw each image beside its predictions, and with each mask laid over it."""
 

@@ -19,6 +19,12 @@ def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
     return stored.swapaxes(0, 1) if orientation in _TRANSPOSED else stored
 
 
+def as_stored(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Return a view of an upright array as a file with that orientation stores it."""
+    opposite_turns = {6: 8, 8: 6}  # Every other orientation is its own inverse.
+    return upright(values, opposite_turns.get(orientation, orientation))
+
+
 def upright_shape(shape: tuple[int, int], orientation: int) -> tuple[int, int]:
     """Return the two sides of a stored image, swapped if the orientation turns it by a quarter."""
     return shape[::-1] if orientation in _TRANSPOSED else shape

@@ -43,6 +43,14 @@ def known_values(raster: Raster, bands: tuple[int, ...], nodata: float | None, h
     return values
 
 
+def pixels_without_data(raster: Raster, mapping: ValueMap | None) -> np.ndarray:
+    """Return the (H, W) pixels in which none of the bands that a network gets has data."""
+    if mapping is None or mapping.folds_bands or raster.palette is not None:
+        mapping = ValueMap.like_photos(bands_without_opacity(raster.bands, raster.has_opacity), 0, 1)
+    has_opacity = mapping.has_opacity or (raster.has_opacity and raster.bands not in mapping.bands)
+    return np.isnan(known_values(raster, mapping.bands, mapping.nodata, has_opacity)).all(2)
+
+
 def thinned_known_values(raster: Raster, mapping: ValueMap) -> np.ndarray:
     """Return the `known_values` of the mapping's bands, at only as many pixels as statistics need."""
     small = raster._replace(values=thinned(raster.values))

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps
 
+from ssl_models.data.formats.geotiff import Grid, read_grid
 from ssl_models.data.formats.photos import MAX_PIXELS, BrokenImage, decode, open_image, upright_size
 from ssl_models.data.formats.rasters import (
     NPY,
@@ -57,6 +58,12 @@ class Scene:
     def is_windowed(self) -> bool:
         """Whether a window is read alone. Otherwise the first window decodes all of it, and the scene keeps that."""
         return self._windowed_format is not None
+
+    def read_grid(self) -> Grid | None:
+        """Return where its pixels lie, if it is a GeoTIFF."""
+        if self._windowed_format == "npy":
+            return None
+        return read_grid(self._path if self.is_windowed else self._images.read(self._index))
 
     def window(self, top: int, left: int, size: int) -> bytes:
         """Return a file of the square with this corner and side, cut off at the scene's edges."""

@@ -24,6 +24,7 @@ from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
 from ssl_models.data.workers import in_threads
 from ssl_models.dense.network import DenseNetwork
+from ssl_models.dense.prediction.geo_maps import PlacedOutputs, geotiff_path, write_geotiffs
 from ssl_models.dense.scores.drawing import as_jpeg, legend_rows, overlay, resize_nearest, stack_vertically
 from ssl_models.dense.scores.maps import as_colours, as_file, file_path
 from ssl_models.dense.tasks import MASK_KINDS, Task
@@ -69,6 +70,12 @@ class PredictionFolder:
         for task, values in maps.items():
             path, content = as_file(task, values, self._names[index])
             write_atomically(self.folder / path, content)
+
+    def write_geotiffs(
+        self, index: int, tasks: Sequence[Task], placed: PlacedOutputs, has_probabilities: bool
+    ) -> dict[Task, Tensor]:
+        """Store each task's GeoTIFF for the image with that index, and return small maps for `draw`."""
+        return write_geotiffs(self.folder, self._names[index], tasks, placed, has_probabilities, PICTURE_SIDE)
 
     def draw(self, index: int, image: Image.Image, maps: Mapping[Task, Tensor]) -> None:
         """Store a picture of the image beside each task's map, and one with each mask laid over it."""
@@ -122,7 +129,7 @@ class PredictionFolder:
         return sources
 
     def _has_predictions(self, name: str, tasks: Sequence[Task]) -> bool:
-        return any((self.folder / file_path(task, name)).exists() for task in tasks)
+        return any((self.folder / path(task, name)).exists() for task in tasks for path in (file_path, geotiff_path))
 
     def _read_record(self) -> dict[str, Any]:
         """Return the folder's record in the present format, or an empty one."""

@@ -22,6 +22,7 @@ from ssl_models.data.workers import in_threads
 from ssl_models.dense.config import PredictionConfig
 from ssl_models.dense.network import DenseNetwork, with_known_reading
 from ssl_models.dense.prediction.folder import OVERLAYS, PICTURES, PredictionFolder
+from ssl_models.dense.prediction.geo_maps import PlacedOutputs
 from ssl_models.dense.prediction.inputs import open_input_images
 from ssl_models.dense.prediction.predictor import Prediction, Predictor
 from ssl_models.dense.tasks import MASK_KINDS, Task
@@ -37,6 +38,8 @@ _MAX_DEFAULT_THREADS = 8
 def predict(config: PredictionConfig, accelerator: Accelerator, network: DenseNetwork, metadata: ModelMetadata) -> None:
     """Write the network's predictions for the images of --data into --output-dir. All processes call it."""
     tasks = _choose_tasks(config.tasks, network)
+    if config.probabilities and not any(task.has_classes for task in tasks):
+        raise UserError("--probabilities is for tasks with classes, and none is predicted. Leave it out.")
     output_dir = Path(config.output_dir or default_folder("predictions", config.data)).expanduser().absolute()
     images = open_input_images(config, network.spec.tasks)
     metadata = with_known_reading(metadata, images, config.as_photos)
@@ -53,12 +56,22 @@ def predict(config: PredictionConfig, accelerator: Accelerator, network: DenseNe
 
         def write(indexed: tuple[int, Prediction]) -> None:
             index, prediction = indexed
-            folder.write(index, prediction.maps)
+            maps = prediction.maps
+            if isinstance(maps, PlacedOutputs):
+                try:
+                    maps = folder.write_geotiffs(index, tasks, maps, config.probabilities)
+                except BrokenImage as error:  # A scene's tiles are read only now.
+                    broken.note({images.name(index): str(error)})
+                    return
+            elif config.probabilities:
+                raise UserError(f"--probabilities is for GeoTIFFs, and {images.name(index)} is none. Leave it out.")
+            else:
+                folder.write(index, maps)
             if config.pictures:
-                folder.draw(index, prediction.picture, prediction.maps)
+                folder.draw(index, prediction.picture, maps)
 
         predictions = _predict_each(predictor, images, value_map, canvas_size, tile_size, threads, broken)
-        # A scene's maps are large, so none waits in a queue to be written.
+        # A scene's maps are large, so none waits in a queue, and writing a GeoTIFF's is what runs the network.
         writing_threads = 0 if tile_size else threads
         for _ in in_threads(write, predictions, writing_threads):
             pass
@@ -94,8 +107,9 @@ def _predict_each(
         try:
             if tile_size:
                 return partial(predictor.predict_scene, Scene(images, index), tile_size)
-            image, stored_size = decode_as(images.read(index), value_map, canvas_size, exact=True)
-            return partial(predictor.predict_image, image, stored_size)
+            content = images.read(index)
+            image, stored_size = decode_as(content, value_map, canvas_size, exact=True)
+            return partial(predictor.predict_image, image, stored_size, predictor.find_placement(content))
         except BrokenImage as error:
             return error
 

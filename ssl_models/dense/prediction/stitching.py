@@ -1,6 +1,6 @@
 """Predictions for a large scene at full resolution, from overlapping tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,20 @@ from ssl_models.dense.tasks import Task
 def stitch(
     shape: tuple[int, int], size: int, tasks: Sequence[Task], predict: Callable[[int, int], dict[str, Tensor]]
 ) -> dict[Task, Tensor]:
-    """Return each task's map of a whole scene, as `as_map` gives it.
+    """Return each task's map of a whole scene, as `as_map` gives it. The arguments are those of `stitched_strips`."""
+    maps = {task: torch.empty(task.label_channels, *shape) for task in tasks}
+    top = 0
+    for outputs in stitched_strips(shape, size, tasks, predict):
+        for task, output in outputs.items():
+            maps[task][:, top : top + output.shape[1]] = as_map(task, output)
+        top += output.shape[1]
+    return maps
+
+
+def stitched_strips(
+    shape: tuple[int, int], size: int, tasks: Sequence[Task], predict: Callable[[int, int], dict[str, Tensor]]
+) -> Iterator[dict[Task, Tensor]]:
+    """Yield each task's (K, rows, width) output for strips of a scene, from the top down.
 
     Tiles overlap by at least a quarter. Their outputs are averaged with weights that fall towards a tile's edges, where
     the network sees least. Only one strip of the scene, as high as a tile, is held as outputs.
@@ -34,7 +47,6 @@ def stitch(
 
     strip_sums = {task: torch.zeros(task.outputs, tile_height, width) for task in tasks}
     strip_weights = torch.zeros(1, tile_height, width)
-    maps = {task: torch.empty(task.label_channels, height, width) for task in tasks}
     for top, next_top in zip(tops, [*tops[1:], height], strict=True):
         for left in lefts:
             outputs = predict(top, left)
@@ -43,12 +55,9 @@ def stitch(
             for task in tasks:
                 strip_sums[task][..., columns] += outputs[task.name].float().cpu() * tile_weights
         finished_rows = next_top - top  # No later tile covers them.
-        for task in tasks:
-            mean_output = strip_sums[task][:, :finished_rows] / strip_weights[:, :finished_rows]
-            maps[task][:, top:next_top] = as_map(task, mean_output)
+        yield {task: strip_sums[task][:, :finished_rows] / strip_weights[:, :finished_rows] for task in tasks}
         for strip in (strip_weights, *strip_sums.values()):
             _scroll_up(strip, finished_rows)
-    return maps
 
 
 def _ramp_to_middle(length: int) -> Tensor:
