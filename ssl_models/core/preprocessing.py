@@ -81,6 +81,9 @@ class ValueMap:
     example: str = field(default="", compare=False, repr=False)
     """A file that the map was found from, for messages. It is not stored."""
 
+    true_colour: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """The red, green and blue one among many `bands`, if known. RGB weights start there. It is not stored."""
+
     @classmethod
     def like_photos(cls, bands: tuple[int, ...], low: float, high: float) -> "ValueMap":
         """Return a map for any file with these bands, with `low` as black, `high` as white and photos' statistics."""
@@ -248,7 +251,7 @@ class Preprocessing:
                 del stored[name]
         values = stored.pop("values")
         if values:
-            del values["example"]
+            del values["example"], values["true_colour"]
             stored["values"] = values
         return stored
 

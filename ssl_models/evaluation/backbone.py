@@ -22,6 +22,7 @@ from ssl_models.weights.start import (
     StartingWeights,
     choose_backbone,
     load_matching,
+    log_true_colour,
     read_starting_weights,
     refuse_unknown_normalisation,
     resolved,
@@ -54,15 +55,22 @@ class BackboneWithPreprocessing:
         """How images are read, resized and normalised for the backbone."""
         return self.metadata.preprocessing
 
-    def fitted_to(self, images: Images, pixels: PixelsConfig, has_begun: bool = False) -> "BackboneWithPreprocessing":
+    def fitted_to(
+        self, images: Images, pixels: PixelsConfig, has_begun: bool = False, stored_digest: str | None = None
+    ) -> "BackboneWithPreprocessing":
         """Return the backbone with the preprocessing that suits the `images` which a protocol learns from.
 
-        `has_begun` says that an earlier job is being continued. All processes must call this.
+        `has_begun` says that an earlier job is being continued, and `stored_digest` is that of its network. If its
+        RGB kernels were spread over all bands, they are so again. All processes must call this.
         """
         if not has_begun:
             self._require_normalisation(pixels)
         is_trained = self.config.weights is not None
         fitted = fit_to_data(self.preprocessing, images, pixels, drops_noise=is_trained, has_begun=has_begun)
+        if stored_digest and fitted.values and fitted.values.true_colour:
+            spread = self._with_preprocessing(replace(fitted, values=replace(fitted.values, true_colour=())))
+            if spread.digest(stored_digest) == stored_digest:
+                return spread
         return self._with_preprocessing(fitted)
 
     def for_embedding(self, images: Images, pixels: PixelsConfig) -> "BackboneWithPreprocessing":
@@ -99,7 +107,10 @@ class BackboneWithPreprocessing:
             return replace(self, metadata=replace(self.metadata, preprocessing=preprocessing))
         # Another number of channels needs another first layer, so the backbone is built again.
         with quietly():
-            return open_backbone_with_preprocessing(self.config, preprocessing)
+            rebuilt = open_backbone_with_preprocessing(self.config, preprocessing)
+        if self.config.weights is not None and preprocessing.values and preprocessing.values.true_colour:
+            log_true_colour(preprocessing.values)
+        return rebuilt
 
 
 def open_backbone_with_preprocessing(

@@ -1,7 +1,7 @@
 """Fits trained tensors to a backbone that is built for another image size, stem or number of channels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch.nn.functional as F
 from timm.layers import resample_abs_pos_embed
@@ -51,18 +51,25 @@ def resized_kernel(kernel: Tensor, side: int) -> Tensor:
 
 
 def with_fitted_rgb_kernels(
-    tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor], channels: int
+    tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor], channels: int, colours: Sequence[int] = ()
 ) -> dict[str, Tensor]:
     """Return the tensors with each RGB kernel adapted where its namesake in `wanted` takes `channels` channels.
 
-    As in timm, the kernels are summed for one channel, and otherwise repeated and scaled by 3 / channels.
+    `colours` are the indices of the red, green and blue channel. Those get the kernels, and the others zeros.
+    Without them, as in timm, the kernels are summed for one channel, and otherwise repeated and scaled by 3 / channels.
     """
     fitted = dict(tensors)
     if channels == 3:
         return fitted
     for name in tensors.keys() & wanted.keys():
-        if _is_kernel_for(tensors[name], 3) and _is_kernel_for(wanted[name], channels):
-            fitted[name] = adapt_input_conv(channels, tensors[name])
+        kernel = tensors[name]
+        if not _is_kernel_for(kernel, 3) or not _is_kernel_for(wanted[name], channels):
+            continue
+        if colours:
+            fitted[name] = kernel.new_zeros(len(kernel), channels, *kernel.shape[2:])
+            fitted[name][:, list(colours)] = kernel
+        else:
+            fitted[name] = adapt_input_conv(channels, kernel)
     return fitted
 
 

@@ -19,7 +19,7 @@ from ssl_models.backbones.stems import reverse_colour_order
 from ssl_models.backbones.swins import with_fitted_windows, with_timm_patch_merging
 from ssl_models.core.errors import UserError, did_you_mean
 from ssl_models.core.lent import MODULE_PREFIX, borrow
-from ssl_models.core.preprocessing import DEFAULT_IMAGE_SIZE, Preprocessing, PreprocessingName
+from ssl_models.core.preprocessing import DEFAULT_IMAGE_SIZE, Preprocessing, PreprocessingName, ValueMap
 from ssl_models.core.records import kinds_in
 from ssl_models.core.settings.training import BackboneConfig
 from ssl_models.weights.exported import StoredWeights, read_stored
@@ -264,7 +264,7 @@ def load_matching(
     offered = offered_backbone(weights, backbone)
     offered = with_fitted_positions(offered, backbone, antialiases_positions(weights.metadata))
     offered = with_fitted_windows(offered, wanted)
-    offered = with_fitted_channels(offered, wanted, weights, view.channels)
+    offered = with_fitted_channels(offered, wanted, weights, view.channels, preprocessing.values)
     had_small_stem = weights.backbone is not None and weights.backbone.small_stem
     if not whole and view.has_small_stem != had_small_stem:
         offered = with_fitted_stem(offered, backbone)
@@ -304,7 +304,11 @@ def offered_backbone(weights: StartingWeights, backbone: nn.Module) -> dict[str,
 
 
 def with_fitted_channels(
-    offered: Mapping[str, Tensor], wanted: Mapping[str, Tensor], weights: StartingWeights, channels: int
+    offered: Mapping[str, Tensor],
+    wanted: Mapping[str, Tensor],
+    weights: StartingWeights,
+    channels: int,
+    mapping: ValueMap | None,
 ) -> dict[str, Tensor]:
     """Return the tensors that `weights` offer, for images of `channels` channels. Only RGB weights can be adapted."""
     trained_channels = weights.backbone.channels if weights.backbone else 3
@@ -313,7 +317,21 @@ def with_fitted_channels(
             f"--weights {weights.location} take {trained_channels} channel(s), and the input has {channels}. "
             "Give --bands."
         )
-    return with_fitted_rgb_kernels(offered, wanted, channels)
+    has_many_bands = mapping is not None and len(mapping.bands) == channels > trained_channels
+    if mapping is None or not has_many_bands or not mapping.true_colour:
+        return with_fitted_rgb_kernels(offered, wanted, channels)
+    log_true_colour(mapping)
+    colours = [mapping.bands.index(band) for band in mapping.true_colour]
+    return with_fitted_rgb_kernels(offered, wanted, channels, colours)
+
+
+def log_true_colour(mapping: ValueMap) -> None:
+    """Say to which of the mapping's bands RGB weights were fitted."""
+    red, green, blue = mapping.true_colour
+    log.info(
+        f"The RGB weights take bands {red}, {green} and {blue} as red, green and blue. The others count only once the "
+        "first layer is trained. --bands overrides."
+    )
 
 
 def _with_timm_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

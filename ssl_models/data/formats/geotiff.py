@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
-from xml.sax.saxutils import escape
 
 import numpy as np
 import tifffile
 
+from ssl_models.data.formats.band_names import band_names_tag
 from ssl_models.data.formats.rasters import GDAL_NODATA, is_tiff, reading
 from ssl_models.data.formats.tiff_pages import open_tiff, orientation_of
 
@@ -17,7 +16,6 @@ _PLACING_TAGS = (33922, 34264, 50844)
 _DESCRIBING_TAGS = (33550, 34735, 34736, 34737)
 """The size of a pixel, and the three tags that name the coordinate system."""
 _ORIENTATION = 274
-_GDAL_METADATA = 42112
 _TILE_SIDE = 256
 _MAX_CLASSIC_BYTES = 2**31
 """Values beyond this may not fit in a classic TIFF's 4 GiB, so they are written as BigTIFF."""
@@ -79,7 +77,6 @@ def write_geotiff(file: Path, open_values: Callable[[], np.ndarray], grid: Grid,
         *grid.tags,
         (_ORIENTATION, "H", 1, grid.orientation),
         (GDAL_NODATA, "s", 0, str(bands.nodata)),
-        (_GDAL_METADATA, "s", 0, _band_descriptions(bands.names)),
     ]
     tifffile.imwrite(
         file,
@@ -93,15 +90,6 @@ def write_geotiff(file: Path, open_values: Callable[[], np.ndarray], grid: Grid,
         photometric="minisblack" if bands.colours is None else "palette",
         planarconfig="contig" if band_count > 1 else None,
         colormap=bands.colours,
-        extratags=[(*tag, True) for tag in tags],
+        extratags=[*((*tag, True) for tag in tags), band_names_tag(bands.names)],
         metadata=None,
     )
-
-
-def _band_descriptions(names: Sequence[str]) -> bytes:
-    """Return the XML in which GDAL keeps the names of bands."""
-    root = ElementTree.Element("GDALMetadata")
-    for index, name in enumerate(names):
-        item = ElementTree.SubElement(root, "Item", name="DESCRIPTION", sample=str(index), role="description")
-        item.text = escape(name)  # GDAL unescapes an item's text a second time.
-    return ElementTree.tostring(root, encoding="unicode").encode()

@@ -18,6 +18,7 @@ from tifffile import PHOTOMETRIC
 from ssl_models.core.current_file import get_current_file
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats import dicom
+from ssl_models.data.formats.band_names import read_band_names
 from ssl_models.data.formats.deep_pictures import deep_header, read_deep
 from ssl_models.data.formats.orientations import upright
 from ssl_models.data.formats.photos import BrokenImage, open_image, orientation_of_image
@@ -62,6 +63,8 @@ class Raster(NamedTuple):
     """Whether the file says that its values are physical ones, such as Hounsfield units."""
     bits: int | None = None
     """How many bits a DICOM file without such units says that its greys have."""
+    band_names: tuple[str, ...] = ()
+    """What a GeoTIFF calls each band, if it names any."""
 
     @property
     def kind(self) -> str:
@@ -258,6 +261,7 @@ def tiff_raster(page: Any, stored: np.ndarray) -> Raster:
         has_alpha=has_one_extra_band and any(page.extrasamples),
         nodata=tiff_nodata(page),
         palette=page.colormap if page.photometric == PHOTOMETRIC.PALETTE and bands == 1 else None,
+        band_names=read_band_names(page, bands),
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
+from ssl_models.data.formats.band_names import band_names_tag
 from ssl_models.data.formats.orientations import stored_window, upright_shape
 from ssl_models.data.formats.rasters import GDAL_NODATA, Raster, band_axis, bands_last, tiff_nodata, tiff_raster
 from ssl_models.data.formats.tiff_pages import further_images, open_tiff, orientation_of
@@ -75,6 +76,10 @@ def as_tiff(raster: Raster, is_premultiplied: bool = False) -> bytes:
     else:
         extra_sample = "unassalpha"
 
+    tags: list[tuple[Any, ...]] = [band_names_tag(raster.band_names)] if raster.band_names else []
+    if raster.nodata is not None:
+        tags.append((GDAL_NODATA, "s", 0, repr(raster.nodata), False))
+
     file = io.BytesIO()
     tifffile.imwrite(
         file,
@@ -83,7 +88,7 @@ def as_tiff(raster: Raster, is_premultiplied: bool = False) -> bytes:
         planarconfig="contig" if raster.bands > 1 else None,
         extrasamples=[extra_sample] * extra_bands or None,
         colormap=raster.palette,
-        extratags=[] if raster.nodata is None else [(GDAL_NODATA, "s", 0, repr(raster.nodata), False)],
+        extratags=tags,
         metadata=None,
     )
     return file.getvalue()

@@ -29,6 +29,7 @@ from ssl_models.data.pixels.refusals import refuse_foreign_files, refuse_lost_co
 from ssl_models.data.pixels.scales import without_strays
 from ssl_models.data.pixels.shares import shares
 from ssl_models.data.pixels.stretching import MIN_CORRELATION, neighbour_correlation
+from ssl_models.data.pixels.true_colour import true_colour_bands
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +61,28 @@ def fit_to_data(
         channels = report_input(samples, fitted, shows_channels)
         if not has_begun:
             refuse_lost_content(channels, fitted.values, config)
-        # The other processes get the result as JSON, of which the example's name is no part.
-        return {"fitted": fitted.to_json(), "example": fitted.values.example if fitted.values else None}
+        # The other processes get the result as JSON, of which these two are no part.
+        return {
+            "fitted": fitted.to_json(),
+            "example": fitted.values.example if fitted.values else None,
+            "true_colour": _true_colour(samples, fitted.values, config),
+        }
 
     result = on_main(survey)
     fitted = Preprocessing.from_json(result["fitted"])
     if fitted.values is None:
         return fitted
-    return replace(fitted, values=replace(fitted.values, example=result["example"]))
+    values = replace(fitted.values, example=result["example"], true_colour=tuple(result["true_colour"]))
+    return replace(fitted, values=values)
+
+
+def _true_colour(samples: Sequence[FileSample], mapping: ValueMap | None, config: PixelsConfig) -> tuple[int, ...]:
+    """Return the red, green and blue among many bands, if the files agree. Those of --bands all count alike."""
+    if mapping is None or len(mapping.bands) <= 3 or config.bands:
+        return ()
+    known = {true_colour_bands(sample.raster) for sample in samples} - {()}
+    bands = shared_value(known, ())
+    return bands if set(bands) <= set(mapping.bands) else ()
 
 
 def _fit_mapping(

@@ -77,7 +77,7 @@ def _with_earlier_value_mapping(
         return None
     earlier_digest = earlier_job["network"]
     with quietly(), suppress(UserError):
-        fitted = network.fitted_to(images, config.pixels, has_begun=True)
+        fitted = network.fitted_to(images, config.pixels, has_begun=True, stored_digest=earlier_digest)
         is_same_network = on_main(lambda: fitted.digest(earlier_digest) == earlier_digest)
         if is_same_network and fitted.preprocessing.values:
             return fitted

@@ -43,8 +43,9 @@ def score_by_training(
     """Train a classifier on the backbone, as `config.protocol` says, and return its scores."""
     # The data comes first, because the default batch size and the name of the run's folder depend on it.
     division = divide_classes(config)
-    is_resumed = stored_identity(config) is not None
-    network = network.fitted_to(division.train, config.data.pixels, has_begun=is_resumed)
+    earlier_run = stored_identity(config)
+    stored_digest = earlier_run["settings"].get("weights_digest") if earlier_run else None
+    network = network.fitted_to(division.train, config.data.pixels, earlier_run is not None, stored_digest)
     data = _training_data(division, config.data, network.preprocessing)
     data = replace(data, learns_labels=config.protocol == "finetune")  # A linear probe leaves the backbone as it is.
     assert data.evaluation is not None

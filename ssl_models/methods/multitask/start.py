@@ -86,7 +86,7 @@ def load_start(
 ) -> None:
     """Load the whole encoder and, from a multi-task run, those of its other parts that fit."""
     if backbone in SWINS:
-        _load_swin(network, backbone, weights, preprocessing.channels)
+        _load_swin(network, backbone, weights, preprocessing)
     else:
         load_matching(network.backbone, weights, preprocessing)
     if _is_multitask(weights):
@@ -134,7 +134,9 @@ def _is_multitask(weights: StartingWeights) -> bool:
     return weights.metadata is not None and weights.metadata.kind == "multitask"
 
 
-def _load_swin(network: MultiTaskNetwork, backbone: str, weights: StartingWeights, channels: int) -> None:
+def _load_swin(
+    network: MultiTaskNetwork, backbone: str, weights: StartingWeights, preprocessing: Preprocessing
+) -> None:
     """Load a Swin encoder apart from its prompts and adapters."""
     wanted = _shared_encoder(network.state_dict())
     if _is_multitask(weights):
@@ -144,7 +146,7 @@ def _load_swin(network: MultiTaskNetwork, backbone: str, weights: StartingWeight
         # The last norm comes after the maps that an encoder gives, and serves only the classifier.
         offered = {name: tensor for name, tensor in offered.items() if not name.startswith("norm.")}
     offered = with_fitted_windows(offered, wanted)
-    offered = with_fitted_channels(offered, wanted, weights, channels)
+    offered = with_fitted_channels(offered, wanted, weights, preprocessing.channels, preprocessing.values)
     refuse_misfit(offered, wanted, weights.location, backbone)
     network.backbone.load_state_dict(offered, strict=False)
     log.info(f"Starting from {weights.location}: all of the backbone's {len(wanted)} tensors matched.")
