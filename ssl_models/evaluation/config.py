@@ -191,7 +191,6 @@ _PROTOCOLS_USING: dict[str, tuple[str, ...]] = {
     "batch_size": _ALL_PROTOCOLS,
     "deterministic": _ALL_PROTOCOLS,
     "crop": _ON_POOLED_FEATURES,
-    "tile_size": _ON_POOLED_FEATURES,
     "label_column": _ON_POOLED_FEATURES,
     "label_percent": _CLASSIFYING,
     "subset": _CLASSIFYING,

@@ -97,7 +97,10 @@ def open_masked(config: EvaluationConfig) -> tuple[DenseImages, DenseImages]:
     if task.legend is None or not task.legend.by_colour:
         check_palettes(train.maps[_TASK].files, scored.maps[_TASK].files)
     scored, _ = without_copies(train, scored, checksums_learned_by(*config.all_weights))
-    return train.with_tasks([task]), scored.with_tasks([task])
+    train, scored = train.with_tasks([task]), scored.with_tasks([task])
+    if data.tile_size:
+        return train.tiled(data.tile_size), scored.tiled(data.tile_size)
+    return train, scored
 
 
 def ignored_value(task: Task) -> int:
@@ -137,8 +140,10 @@ def _task_for(masks: Images, tables: FoundTables, config: MasksConfig) -> Task:
 
 def _with_masks_inside(config: EvaluationConfig, location: str, flag: str) -> _MaskedSource:
     """Open a location whose masks lie in a folder or column beside the images."""
-    index = open_labelled(location, flag, config.data, for_masks=True)
-    source = _source_of_masks(index, config.masks.mask_column, location)
+    mask_column = config.masks.mask_column
+    are_named_like_masks = mask_column is None or is_mask_name(mask_column.casefold())
+    index = open_labelled(location, flag, config.data, for_masks=are_named_like_masks)
+    source = _source_of_masks(index, mask_column, location)
     log.info(f"The masks of {location} are those of the {index.kind} {source}.")
     task_of_source = replace(_TASK, name=source)  # A label's name may end in its task's.
 
@@ -164,7 +169,7 @@ def _source_of_masks(index: LabelSource, mask_column: str | None, location: str)
             reason = index.why_absent(name)
             if reason:
                 raise UserError(reason)
-    choices = ", ".join(candidates or index.sources) or "it has none"
+    choices = ", ".join(candidates or index.sources) or "none has a usual name"
     other_remedy = " Or give --masks." if index.kind == "folder" else ""
     raise UserError(
         f"{location} needs one {index.kind} named {mask_column or 'masks'}. "

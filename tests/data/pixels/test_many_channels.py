@@ -230,3 +230,24 @@ def test_an_adapted_teacher_passes_on_its_mapping(bands, trained):
 def test_a_dense_step_on_levels_has_no_host_sync(train_dense, tmp_path):
     counts = train_dense.counts(tmp_path, f"--bands 3 1 {TURNS} --normals-y up", "--compile trace")
     assert (counts["syncs"], counts["recompiles_by_step"]) == ({}, [0] * 4)
+
+
+@pytest.mark.slow
+def test_the_dense_probe_scores_tiles_as_it_does_the_same_pieces(resnet_run, tmp_path):
+    for first, split in enumerate(("train", "val")):
+        pieces = [grey(10 * first + number)[:32, :32] for number in range(4)]
+        named = {f"pieces/{split}/{{}}/{number}.tif": piece for number, piece in enumerate(pieces)}
+        named[f"scenes/{split}/{{}}/all.tif"] = np.block([pieces[:2], pieces[2:]])
+        for name, picture in named.items():
+            write_tiff(tmp_path / name.format("images"), picture * np.uint16(12))
+            write_tiff(tmp_path / name.format("water"), (picture > 128).astype(np.uint8))
+
+    def score(data, flags=""):
+        report = tmp_path / f"{data}.json"
+        flags += f" --weights {resnet_run} --protocol dense --num-workers 0 --data {tmp_path / data} --json {report}"
+        run("evaluate_backbone", f"{flags} --mask-column water").succeeded()
+        return json.loads(report.read_text())
+
+    of_tiles = score("scenes", "--tile-size 32")
+    assert of_tiles["images"] == 4
+    assert of_tiles["dense_miou"] == pytest.approx(score("pieces")["dense_miou"])
