@@ -85,9 +85,10 @@ def read_early_checkpoint(file: Path) -> Any:
 
 
 def _read_storage(stream: BinaryIO, dtype: torch.dtype, most_bytes: int) -> Tensor:
-    size = int.from_bytes(stream.read(_COUNT_BYTES), "little") * dtype.itemsize
+    count = stream.read(_COUNT_BYTES)
+    size = int.from_bytes(count, "little") * dtype.itemsize
     content = bytearray(stream.read(min(size, most_bytes)))
-    if len(content) < size:
+    if len(count) < _COUNT_BYTES or len(content) < size:
         raise EOFError("it is cut short")
     return torch.frombuffer(content, dtype=dtype) if size else torch.zeros(0, dtype=dtype)
 

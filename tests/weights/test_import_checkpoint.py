@@ -168,6 +168,13 @@ def test_the_format_before_torch_1_6_gives_every_kind_of_tensor(tmp_path):
         read_pickled(tmp_path / "x")
 
 
+def test_an_early_checkpoint_that_is_cut_within_a_count_is_refused(tmp_path):
+    torch.save({"none": torch.zeros(0)}, tmp_path / "x", _use_new_zipfile_serialization=False)
+    (tmp_path / "x").write_bytes((tmp_path / "x").read_bytes()[:-1])
+    with pytest.raises(ssl_models.UserError, match="not a whole"):
+        read_pickled(tmp_path / "x")
+
+
 @pytest.mark.parametrize("kind", ["zip", "before torch 1.6", "plain pickle"])
 @pytest.mark.parametrize("call", [os.mkdir, eval, np.save], ids=lambda call: call.__name__)
 def test_a_pickle_that_calls_anything_else_is_refused_and_nothing_runs(tmp_path, kind, call):
