@@ -14,6 +14,8 @@ _SIGNS_OF_NO_MEMORY = (
 )
 """Parts of the messages with which torch reports a lack of memory."""
 
+_LONGEST_REASON = 300
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the setting or file, its value and the remedy."""
@@ -31,6 +33,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return a sentence, with a leading space, that offers the names closest to `word`. It is empty if none is."""
     close_names = get_close_matches(word, list(known), n=3)
     return f" Did you mean {' or '.join(close_names)}?" if close_names else ""
+
+
+def short_reason(error: BaseException) -> str:
+    """Return the first line of another library's error, cut to a length that suits a message."""
+    return str(error).strip().partition("\n")[0][:_LONGEST_REASON]
 
 
 def check_format_version(found: object, supported: int, what: object) -> None:

@@ -113,6 +113,12 @@ class ValueMap:
         upper_ends = tuple(min(high, mean + 3 * std) for _, high, mean, std in channels)
         return lower_ends, upper_ends
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields that are stored, and that identify the map."""
+        stored = asdict(self)
+        del stored["example"], stored["true_colour"]
+        return stored
+
     def stretched_to(self, low: tuple[float, ...], high: tuple[float, ...]) -> "ValueMap":
         """Return the map that gives the same input from files in other units, whose range is `low` to `high`."""
         if (low, high) == (self.low, self.high):
@@ -249,10 +255,9 @@ class Preprocessing:
         for name in ("as_a_viewer", "crop"):
             if not stored[name]:
                 del stored[name]
-        values = stored.pop("values")
-        if values:
-            del values["example"], values["true_colour"]
-            stored["values"] = values
+        del stored["values"]
+        if self.values:
+            stored["values"] = self.values.to_json()
         return stored
 
     @classmethod

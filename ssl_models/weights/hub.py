@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
-from ssl_models.core.errors import UserError
+from ssl_models.core.errors import UserError, short_reason
 
 _HUB_ID = re.compile(r"(?P<scheme>hf-hub:)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".pkl")
 """A location with one of these endings is a file, even if there is no such file."""
-_LONGEST_REASON = 300
 
 
 class FetchFailed(UserError):
@@ -104,7 +103,7 @@ def _fetch(location: str, name: str, revision: str | None) -> Path | None:
             is_missing = isinstance(error, EntryNotFoundError)
         if is_missing:
             return None
-        cause = str(reason).strip().partition("\n")[0][:_LONGEST_REASON]
+        cause = short_reason(reason)
         raise FetchFailed(
             f"{location} does not exist here, so it was taken for a Hub id, and its {name} could not be fetched: "
             f"{cause}\n{remedy_for(reason, location)}"

@@ -22,11 +22,10 @@ from ssl_models.backbones.transformers_network import (
     import_transformers,
     model_class_named,
 )
-from ssl_models.core.errors import UserError
+from ssl_models.core.errors import UserError, short_reason
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.image_processors import preprocessing_of
 
-_LONGEST_REASON = 300
 _INNER_CONFIGS = ("vision_config", "backbone_config", "encoder")
 """Where the config of a model with several parts has that of its vision network."""
 
@@ -45,7 +44,7 @@ def reading_with_transformers(source: object) -> Iterator[Any]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Its errors share no base class.
-        reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON]
+        reason = short_reason(error)
         raise UserError(
             f"transformers cannot load {source}: {reason}\nIt may need a newer transformers. Code that comes with a "
             "model is never run here; if you trust it, load the model yourself, and give it to ssl_models.train."

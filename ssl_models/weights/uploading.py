@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ssl_models.core.errors import UserError
+from ssl_models.core.errors import UserError, short_reason
 from ssl_models.weights.card import network_card
 from ssl_models.weights.delivery import BACKBONE_FOLDER
 from ssl_models.weights.files import FILE_NAME, ModelMetadata, read_metadata
 from ssl_models.weights.hub import remedy_for
 
 log = logging.getLogger(__name__)
-
-_LONGEST_REASON = 300
 
 
 def prepare_repository(repository: str, may_be_public: bool) -> str:
@@ -56,7 +54,7 @@ def _asking_the_hub(repository: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The Hub's client and its HTTP library share no base class.
-        reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON]
+        reason = short_reason(error)
         raise UserError(
             f"--push-to-hub {repository} failed: {reason}\n{remedy_for(error, repository)} {advice}"
         ) from None

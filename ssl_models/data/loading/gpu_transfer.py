@@ -16,6 +16,13 @@ PIECE_BYTES = 16 * 2**20
 """torch keeps and reuses pinned blocks, but rounds each up to a power of two. Pieces of this size waste nothing."""
 
 
+def send_without_waiting(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a small tensor of the host on any `device`. The host does not wait for a copy to a CUDA device."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def send_to_gpu(batches: Iterator[Batch], device: torch.device, ahead: bool) -> Generator[Batch, None, None]:
     """Yield the batches with their tensors on `device`. With `ahead`, a thread pins the next batch during the step.
 

@@ -3,12 +3,11 @@
 import re
 from urllib.parse import urlsplit
 
-from ssl_models.core.errors import UserError
+from ssl_models.core.errors import UserError, short_reason
 from ssl_models.data.sources.folders import is_hidden
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _NUMBER_RANGE = re.compile(r"\{(?P<first>\d{1,6})\.\.(?P<last>\d{1,6})\}")
-_LONGEST_REASON = 300
 
 
 def is_url(location: str) -> bool:
@@ -48,6 +47,6 @@ def list_url(url: str, flag: str) -> list[str]:
             return [url]
         paths = storage.glob(path) if "*" in path else storage.find(path)
     except Exception as error:  # Each storage has errors of its own. A missing package says which to install.
-        reason = str(error).strip().partition("\n")[0][:_LONGEST_REASON]
+        reason = short_reason(error)
         raise UserError(f"{flag} is {url}, which cannot be listed: {reason}") from error
     return sorted(storage.unstrip_protocol(path) for path in paths if not is_hidden(path.rpartition("/")[2]))

@@ -74,10 +74,7 @@ def checksums(images: Images, indices: Rows) -> Iterator[str]:
 
 def _mapping_as_json(value_map: ValueMap | None) -> str:
     """Return the mapping without the name of its example file, which changes when the data move."""
-    fields = asdict(value_map) if value_map else {}
-    fields.pop("example", None)
-    fields.pop("true_colour", None)
-    return json.dumps(fields, sort_keys=True)
+    return json.dumps(value_map.to_json() if value_map else {}, sort_keys=True)
 
 
 def _files_to_read(sizes: Rows) -> Rows:

@@ -56,9 +56,7 @@ class Predictor:
         self._stored_map = metadata.preprocessing.values
         self._tile_scale = tile_scale(network.spec, metadata)
 
-    def predict_image(
-        self, image: Decoded, file_size: tuple[int, int], placement: Placement | None = None
-    ) -> Prediction:
+    def predict_image(self, image: Decoded, file_size: tuple[int, int], placement: Placement | None) -> Prediction:
         """Predict an image in one pass, and enlarge the maps to the width and height of its file."""
         width, height = file_size
         picture, outputs = self._forward(image)

@@ -15,6 +15,7 @@ from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.data import SourceConfig
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.gpu_transfer import send_without_waiting
 from ssl_models.data.loading.training_data import TrainingData
 from ssl_models.data.sources.opening import open_train_and_evaluation
 from ssl_models.data.splits.division import Division, divide
@@ -60,11 +61,7 @@ class ClassifierData(TrainingData):
 
     def targets_of(self, batch: ImageBatch) -> Tensor:
         """Return the (B, K) booleans of a training batch, on its device."""
-        targets = self.parts.train[batch.indices]
-        device = batch.keys.device
-        if device.type == "cuda":
-            return targets.pin_memory().to(device, non_blocking=True)
-        return targets.to(device)
+        return send_without_waiting(self.parts.train[batch.indices], batch.keys.device)
 
     def summary(self, config: SourceConfig) -> dict[str, Any]:
         summary = {**super().summary(config), "classes": len(self.parts.classes.names)}

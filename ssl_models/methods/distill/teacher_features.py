@@ -17,6 +17,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
+from ssl_models.data.loading.gpu_transfer import send_without_waiting
 from ssl_models.data.loading.loader import Loading
 from ssl_models.data.splits.fingerprints import fingerprint
 from ssl_models.data.stores import Rows
@@ -76,10 +77,7 @@ class TeacherFeatures:
                 embedded = self._embed(batch).to("cpu", rows.dtype)
             rows[is_missing] = embedded[is_missing]
             self.of_training[batch.indices] = rows
-        device = self._loading.device
-        if device.type == "cuda":
-            return rows.pin_memory().to(device, non_blocking=True)
-        return rows.to(device)
+        return send_without_waiting(rows, self._loading.device)
 
     def of_some_training(self, images: Images, name: str) -> Tensor:
         """Return the features of a part of the training images, from those of all if the run holds them."""

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from ssl_models.backbones.adapters import adapt
 from ssl_models.backbones.spec import STOCK_STRIDE, VGGFACE2
 from ssl_models.backbones.transformers_network import TransformersNetwork
-from ssl_models.core.errors import UserError
+from ssl_models.core.errors import UserError, short_reason
 from ssl_models.weights.exports.export import Export, Trained
 
 INPUT = "images"
 _MOST_BYTES = 2**31 - 2**24
 """The 2 GiB that one ONNX file can hold, less room for the graph."""
 _SMALLEST_TRACED_SIZE = 128
-_LONGEST_REASON = 300
 _CODE = """
 session = onnxruntime.InferenceSession(f"{{folder}}/model.onnx")
 inputs = ((rgb / 255 - {mean}) / {std}).transpose(2, 0, 1)[None].astype(np.float32)
@@ -136,8 +135,7 @@ def _trace(module: nn.Module, outputs: Sequence[str], image_shape: tuple[int, in
                 verbose=False,
             )
     except (torch.onnx.OnnxExporterError, PassError) as error:
-        first_line = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise CannotTrace(first_line[:_LONGEST_REASON]) from None
+        raise CannotTrace(short_reason(error.__cause__ or error)) from None
 
 
 def _runs_at(trained: Trained, size: int) -> bool:
