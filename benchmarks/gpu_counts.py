@@ -27,7 +27,7 @@ _ROOT = Path(__file__).parents[1]
 _PHOTOS = "--data photos.txt --batch-size 256"
 _VIT = "--backbone vit_small_patch14_dinov2 --prototypes 65536"
 _DENSE = "--data builtin:shapes --tasks segmentation:classes=40 depth normals edges --backbone swin_t"
-_DENSE += " --image-size 448 576 --batch-size 2"
+_DENSE += " --no-pretrained --image-size 448 576 --batch-size 2"
 _COMMANDS = {
     "clove": f"pretrain_clove --config imagenet_200ep {_PHOTOS}",
     "barlow_twins": f"pretrain_barlow_twins --config imagenet --projector-widths 2048 4096 8192 {_PHOTOS}",

@@ -54,7 +54,7 @@ _GIB_PER_SAMPLE = 0.17
 _PUBLISHED_OPTIMIZER = {"optimizer": "lars"}
 _CROPS = {"image_size": 224, "batch_size": 32}
 _DENSE_CROPS = {"image_size": (448, 576), "batch_size": 2}
-_DENSE = {**_DENSE_CROPS, "backbone": "swin_t", "loader_images": 64, "cuda_graphs": True}
+_DENSE = {**_DENSE_CROPS, "backbone": "swin_t", "pretrained": False, "loader_images": 64, "cuda_graphs": True}
 _FOR_VITS = {} if torch.cuda.is_available() else {"image_size": 112, "batch_size": 16}
 _DINOV2 = {
     "backbone": "vit_small_patch14_dinov2",

@@ -24,10 +24,10 @@ LAYERS = [
 """From the lowest up. The parts of one layer do not import each other."""
 
 DATA_STAGES = [
-    {"formats", "workers"},
+    {"formats", "stretching", "workers"},
     {"stores"},
     {"images"},
-    {"index"},
+    {"index", "volumes"},
     {"sources"},
     {"splits"},
     {"pixels"},

@@ -120,6 +120,15 @@ class Backbone(ABC):
         return StageReader(self.module, count)
 
     @property
+    def has_block_maps(self) -> bool:
+        """Whether it is a ViT that gives `block_maps` for images of any size and shape."""
+        return False
+
+    def block_maps(self, images: Tensor, count: int) -> list[Tensor]:
+        """Return the (B, h, w, D) patch tokens after each of the last `count` blocks, under the network's last norm."""
+        raise NotImplementedError
+
+    @property
     def no_decay_names(self) -> Collection[str]:
         """The names of the parameters, such as tokens and position embeddings, that timm would not decay."""
         return getattr(self.module, "no_weight_decay", set)()

@@ -78,6 +78,12 @@ class ValueMap:
     is_window: bool = False
     """Whether the user gave the range, which may then clip much on purpose, as a window on CT does."""
 
+    is_for_volumes: bool = False
+    """Whether it was found from the slices of volumes."""
+
+    has_neighbours: bool = False
+    """Whether the three channels of a slice are the slice before it, itself, and the one after."""
+
     example: str = field(default="", compare=False, repr=False)
     """A file that the map was found from, for messages. It is not stored."""
 
@@ -117,6 +123,9 @@ class ValueMap:
         """Return the fields that are stored, and that identify the map."""
         stored = asdict(self)
         del stored["example"], stored["true_colour"]
+        for name in ("is_for_volumes", "has_neighbours"):
+            if not stored[name]:
+                del stored[name]
         return stored
 
     def stretched_to(self, low: tuple[float, ...], high: tuple[float, ...]) -> "ValueMap":
@@ -248,6 +257,15 @@ class Preprocessing:
         means = tuple((mean + shift * std - low) / (high - low) for low, high, mean, std in channels)
         stds = tuple(scale * std / (high - low) for low, high, _, std in channels)
         return replace(self, mean=means, std=stds, values=values, as_photos=False, as_a_viewer=False)
+
+    def with_neighbours(self) -> "Preprocessing":
+        """Return a copy that gives a slice of one channel together with its two neighbours."""
+        assert self.values is not None
+        of_channels: dict[str, Any] = {
+            name: 3 * getattr(self.values, name) for name in ("bands", "low", "high", "mean", "std")
+        }
+        values = replace(self.values, has_neighbours=True, **of_channels)
+        return replace(self, mean=3 * self.mean, std=3 * self.std, values=values)
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields as they are stored. `as_a_viewer`, `crop` and `values` are left out unless they are set."""

@@ -34,6 +34,10 @@ class DenseDataConfig(DataConfig):
     """Images with a longer side than this are shrunk, with their labels, for training and for scores. Unset:
     --tile-size, else 16/7 of the image size's longer side."""
 
+    neighbour_slices: bool | None = None
+    """Give the network each slice of a volume between its two neighbours, as three channels. Unset: as --weights take
+    slices, else yes."""
+
     label_column: tyro.conf.Suppress[str | None] = field(default=None, metadata=UNUSED)
     streaming: tyro.conf.Suppress[bool] = field(default=False, metadata=UNUSED)
 

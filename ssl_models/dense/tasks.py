@@ -269,7 +269,7 @@ def _parse_value(option: str, text: str) -> Any:
         return word in _TRUE
     if option in _VALUES_OF_TRUE and word in _TRUE:
         return _VALUES_OF_TRUE[option]
-    if option in _VALUES_OF_TRUE and word in (*_FALSE, "none", "0"):
+    if option in _VALUES_OF_TRUE and word in (*_FALSE, "none", "0", "0.0"):
         return 0.0
     if option in ("ignore", "max_depth", "scale") and word in ("none", "null", "~", ""):
         return None

@@ -13,7 +13,20 @@ from ssl_models.core.outputs import write_report
 from ssl_models.training.scoring.verdicts import Record
 
 FORMAT_VERSION = 1
-_PERCENT_ENDINGS = ("top1", "top5", "_map", "iou", "accuracy", "IoU", "maxF", "odsF", "delta_m", "mAP", "micro_AP")
+_PERCENT_ENDINGS = (
+    "top1",
+    "top5",
+    "_map",
+    "iou",
+    "accuracy",
+    "IoU",
+    "Dice",
+    "maxF",
+    "odsF",
+    "delta_m",
+    "mAP",
+    "micro_AP",
+)
 """A score whose name has one of these endings is in percent."""
 
 
@@ -62,6 +75,8 @@ def report(subject: Mapping[str, Any], scores: Mapping[str, Any], file: str | No
 def format_score(scores: Mapping[str, Any], name: str) -> str:
     """Return the value under `name` as text. A percentage has its standard error beside it, if `scores` has that."""
     value = scores[name]
+    if value is None:
+        return ""
     if name.endswith(_PERCENT_ENDINGS):
         error_name = f"{name}_error"
         return f"{value:.2f}% ± {scores[error_name]:.2f}" if error_name in scores else f"{value:.2f}%"

@@ -91,6 +91,19 @@ def loading_snippet(path: Path | str, metadata: ModelMetadata) -> str:
     )
 
 
+def volume_advice(values: ValueMap) -> str:
+    """Say how the slices were made that a network with this mapping has learned from."""
+    sentences = [
+        "It was trained on slices of volumes, turned as radiologists view them: in an axial one, the patient's front "
+        "is at the top, and the right is on the left."
+    ]
+    if values.has_neighbours:
+        sentences.append("Its three channels are the slice before, the slice itself, and the one after.")
+    if values.scales_each_file:
+        sentences.append("Scale a slice by the range of its whole volume, and not by its own.")
+    return " ".join(sentences)
+
+
 def tile_advice(tile_size: int) -> str:
     """Return what to tell the users of a backbone that was trained on tiles."""
     return (
@@ -108,6 +121,9 @@ def _preprocessing_section(metadata: ModelMetadata) -> str:
     paragraphs.append(_describe_resizing_and_normalisation(preprocessing))
     if metadata.tile_size:
         paragraphs.append(tile_advice(metadata.tile_size))
+    values = metadata.preprocessing.values
+    if values and values.is_for_volumes:
+        paragraphs.append(volume_advice(values))
     if stride:
         paragraphs.append(
             f"The feature map has one cell for every {stride} pixels. A network built with another stride loads "

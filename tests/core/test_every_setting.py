@@ -112,6 +112,9 @@ CHANGES = {
     "tile_size": ("", "24"),
     "normals_y": None,  # data/pixels/test_many_channels.py, as are the next two.
     "teacher_bands": None,
+    "true_colour": None,  # data/pixels/test_true_colour.py
+    "neighbour_slices": None,  # dense/test_labelled_volumes.py
+    "encoder_zoom": None,  # methods/multitask/test_vits.py
     "turn_probability": None,
     "trained_blocks": ("--weights TRAINED", "all"),
     "freeze_batch_norm": ("--weights TRAINED", "False"),
@@ -136,6 +139,8 @@ SMALL = {
 def can_show_a_change(method, name):
     if name == "colour":
         return method.pretrains  # In a dense run it changes only the pictures and the stored mapping.
+    if name == "trained_blocks" and method.script == "train_multitask":
+        return False  # PGT refuses it: methods/multitask/test_vits.py.
     needs, _ = CHANGES.get(name, ("", None))
     needs_a_convnet = "test_resnet" in needs or name == "freeze_batch_norm"
     return not (needs_a_convnet and method.script == "pretrain_dinov2")

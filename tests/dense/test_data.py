@@ -8,13 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support.dense import TASKS, box, labels_of, save, write_dense, write_nyud, write_pascal
+from support.dense import TASKS, box, labels_of, open_for_training, save, write_dense, write_nyud, write_pascal
 from support.files import encoded, picture
 from torch.testing import assert_close
 
 from ssl_models import Preprocessing, UserError
 from ssl_models.core.randomness import hash_keys
-from ssl_models.core.settings.command_line import parse_config
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.dense.data import colour, derived_labels
@@ -25,8 +24,6 @@ from ssl_models.dense.data.views import DenseViews
 from ssl_models.dense.labels.decoding import decode_label
 from ssl_models.dense.labels.files import WrongLabel
 from ssl_models.dense.tasks import parse_tasks
-from ssl_models.methods.multitask.build import open_dense_data
-from ssl_models.methods.multitask.config import RECIPES, MultiTaskConfig
 
 NAN = np.nan
 
@@ -39,7 +36,7 @@ def messages(caplog, monkeypatch, tmp_path):
 
 
 def opened(data, flags=f"--tasks {TASKS}"):
-    return open_dense_data(parse_config(MultiTaskConfig, ["--data", str(data), *flags.split()], RECIPES, ""))[0]
+    return open_for_training(f"--data {data} {flags}")[0]
 
 
 def maps(images, index):

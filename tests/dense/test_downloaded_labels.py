@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
-from support.dense import put, save
+from support.dense import open_for_training, put, save
 from support.processes import ROOT
 from support.scripts import parse
 
@@ -23,7 +23,6 @@ from ssl_models.dense.classes.legend import voc_colours
 from ssl_models.dense.probe.masks import open_masked, stored_mask
 from ssl_models.dense.scores.maps import as_file
 from ssl_models.dense.tasks import Task
-from ssl_models.methods.multitask.build import open_dense_data
 
 NAN = np.nan
 COLOURS = np.uint8([[128, 64, 128], [0, 0, 192], [0, 0, 0], [64, 192, 0]])
@@ -49,7 +48,7 @@ def write(root, files, values, splits=("train", "val"), palette=False):
 
 
 def opened(root, tasks="segmentation", flags=""):
-    return open_dense_data(parse(ROOT / "scripts/train_multitask.py", f"--data {root} --tasks {tasks} {flags}".split()))
+    return open_for_training(f"--data {root} --tasks {tasks} {flags}")
 
 
 def probed(root, flags=""):

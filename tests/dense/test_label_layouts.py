@@ -6,7 +6,7 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
-from support.dense import save
+from support.dense import open_for_training, save
 from support.files import encoded
 from support.processes import ROOT
 from support.scripts import parse
@@ -15,7 +15,6 @@ from ssl_models.core.errors import UserError
 from ssl_models.dense.labels.decoding import decode_label
 from ssl_models.dense.probe.masks import open_masked, stored_mask
 from ssl_models.dense.tasks import parse_tasks
-from ssl_models.methods.multitask.build import open_dense_data
 
 NUMBERS = {"train": range(4), "val": range(4, 6)}
 LONG = {"train": "training", "val": "validation"}
@@ -28,7 +27,7 @@ def by_the_probe(data, flags=""):
 
 def by_the_trainer(data, source):
     flags = f"--data {data} --tasks rooms:classes=9,source={source}"
-    found = open_dense_data(parse(ROOT / "scripts/train_multitask.py", flags.split()))[0]
+    found = open_for_training(flags)[0]
     return [
         [(x.read(at), x.sample(at, None, 64).labels[..., 0]) for at in range(len(x))]
         for x in (found.train, found.evaluation)
@@ -158,11 +157,11 @@ def test_constant_labels_are_refused_but_one_rare_object_is_enough(tmp_path):
     for number in range(40):
         save(tmp_path / f"images/{number}.png", image(number))
         save(tmp_path / f"masks/{number}.png", np.uint8(255 * OBJECT))
-    config = parse(ROOT / "scripts/train_multitask.py", f"--data {tmp_path} --tasks masks:classes=2,ignore=255".split())
+    flags = f"--data {tmp_path} --tasks masks:classes=2,ignore=255"
     with pytest.raises(UserError, match=r"ignored 255.* hold only 0.*kind=saliency"):
-        open_dense_data(config)
+        open_for_training(flags)
     save(tmp_path / "masks/17.png", np.uint8(OBJECT))
-    assert len(open_dense_data(config)[0].train) == 32
+    assert len(open_for_training(flags)[0].train) == 32
 
 
 @pytest.mark.parametrize(
@@ -190,5 +189,5 @@ def test_a_table_of_dense_labels_keeps_the_bands_and_depth_of_its_image_arrays(t
         tmp_path / "a.parquet"
     )
     flags = f"--data {tmp_path} --tasks mask:classes=9"
-    images = open_dense_data(parse(ROOT / "scripts/train_multitask.py", flags.split()))[0].train
+    images = open_for_training(flags)[0].train
     assert np.array_equal(np.load(io.BytesIO(images.read(2))), scans[2])

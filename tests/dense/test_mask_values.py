@@ -120,13 +120,6 @@ def test_of_two_sensors_the_chosen_one_finds_its_labels(data):
     np.testing.assert_equal(images.label(images.tasks[0], 1, (16, 24))[..., 0], stripes([1, 1, NAN], float))
 
 
-def test_nifti_volumes_are_refused_by_that_name(data):
-    for folder in ("images", "labels"):
-        put(data / f"train/{folder}/hippocampus_001.nii.gz", "")
-    with pytest.raises(UserError, match="2 NIfTI volume"):
-        open_whole(data)
-
-
 @pytest.mark.parametrize("label", [(375, 1242), (374, 1242), (187, 621), (188, 621), (94, 311), (750, 2484)])
 def test_a_label_may_be_a_scaled_copy_of_its_image(data, label):
     save(data / "images/0.png", Image.new("L", (1242, 375)))

@@ -126,6 +126,7 @@ def test_on_a_benchmark_an_image_with_nothing_salient_and_nothing_predicted_scor
 def monitor_of(task):
     monitor = object.__new__(DenseMonitor)
     monitor._tasks = [task]
+    monitor._cases = None
     return monitor
 
 
@@ -160,7 +161,7 @@ def test_reaching_a_constant_guess_is_no_learning(first, last, word):
     rest = {"sal_constant_mIoU": 40, "sal_mIoU_error": 1, "overall": 1, "images": 9}
     monitor = monitor_of(TASKS[1])
     assert monitor.judge({"sal_mIoU": first, **rest}, {"sal_mIoU": last, **rest}).word == word
-    assert "a constant guess has 40" in monitor.show({"sal_mIoU": last, **rest})
+    assert "(constant 40)" in monitor.show({"sal_mIoU": last, **rest})
 
 
 def test_the_overall_score_inverts_errors():

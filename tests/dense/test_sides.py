@@ -56,7 +56,9 @@ def opened(folder, names, **settings):
     mask[:4] = 255
     put(write_masks(folder, [mask] * 2) / "classes.txt", "\n".join(names))
     usual = {"data": str(folder), "tasks": ["segmentation"], "zoom_range": [1, 1], "holdout_share": 0}
-    return open_dense_data(build(MultiTaskConfig, usual | {"output_dir": str(folder / "run")} | settings))
+    return open_dense_data(
+        build(MultiTaskConfig, usual | {"output_dir": str(folder / "run"), "pretrained": False} | settings)
+    )
 
 
 def first_view(data):

@@ -8,7 +8,10 @@ from scipy.io import savemat
 
 from ssl_models.core.settings.data import DataConfig
 from ssl_models.dense.data.sources import choose_tasks, open_dense_source
+from ssl_models.methods.multitask.build import open_dense_data
 from support.files import picture
+from support.processes import ROOT
+from support.scripts import parse
 
 TASKS = "rooms:classes=3 depth:scale=0.001 normals edges"
 
@@ -147,6 +150,11 @@ def open_splits(location, tasks="segmentation", **settings):
     return {
         name: opener() for name, opener in source.splits(choose_tasks(tasks.split(), source, str(location))).items()
     }
+
+
+def open_for_training(flags):
+    """What train_multitask opens for these flags, and its settings. It starts from random weights, to stay offline."""
+    return open_dense_data(parse(ROOT / "scripts/train_multitask.py", [*flags.split(), "--no-pretrained"]))
 
 
 def open_whole(location, tasks="segmentation", **settings):

@@ -152,7 +152,7 @@ METHODS = [
         bf16_error=0.5,
         weight_error=1e-8,
     ),
-    _dense("multi_decoder", "--backbone test_resnet --output-stride 16", ""),
+    _dense("multi_decoder", "--backbone test_resnet --no-pretrained --output-stride 16", ""),
     _dense(
         "pgt",
         "--backbone swin_micro --prompts 2 --decoder-depths 2 --decoder-heads 2 --decoder-drop-path 0",

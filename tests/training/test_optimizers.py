@@ -161,7 +161,7 @@ def test_a_backbone_learning_rate_of_0_freezes_trained_weights_with_their_statis
 def test_layer_decay_in_a_multitask_swin_spares_its_adapters():
     flags = "--architecture tit --backbone swin_micro --learning-rate 1 --backbone-learning-rate 0.1 --layer-decay 0.5"
     config = parse(ROOT / "scripts" / "train_multitask.py", flags.split())
-    spec = network_spec(config, "swin_micro", parse_tasks(["depth"]), (32, 32))[0]
+    spec = network_spec(config, BackboneSpec(name="swin_micro"), parse_tasks(["depth"]), (32, 32))[0]
     found = settings_by_parameter(MultiTask(BackboneSpec(name="swin_micro"), spec), config.optimizer, is_shared_encoder)
     rates = {name: rate for name, (rate, _) in found.items()}
     assert {rate for name, rate in rates.items() if ".adapters_" in name or name.startswith("heads.")} == {1}

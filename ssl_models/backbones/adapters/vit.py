@@ -1,5 +1,7 @@
 """timm's vision transformers (Dosovitskiy et al. 2021), DINOv2's among them."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,8 +24,26 @@ class VitBackbone(Backbone):
             patches = torch.where(mask[..., None], mask_token, patches)
         grid = (patches.shape[1], patches.shape[2])
         tokens = self._add_prefix_and_positions(patches.flatten(1, 2), grid)
-        tokens = self._run_blocks(self.module.norm_pre(tokens), grid)
+        tokens = self.module.norm_pre(tokens)
+        for block in self._blocks_for(grid):
+            tokens = block(tokens)
         return Features(self, self.module.norm(tokens), grid)
+
+    @property
+    def has_block_maps(self) -> bool:
+        return isinstance(getattr(self.patch_embedding, "proj", None), nn.Conv2d)
+
+    def block_maps(self, images: Tensor, count: int) -> list[Tensor]:
+        patches = self._embed_patches(images)
+        grid = (patches.shape[1], patches.shape[2])
+        tokens = self.module.norm_pre(self._add_prefix_and_positions(patches.flatten(1, 2), grid))
+        blocks = self._blocks_for(grid)
+        maps = []
+        for depth, block in enumerate(blocks):
+            tokens = block(tokens)
+            if depth >= len(blocks) - count:
+                maps.append(Features(self, self.module.norm(tokens), grid).map)
+        return maps
 
     @property
     def patch_size(self) -> int:
@@ -60,8 +80,9 @@ class VitBackbone(Backbone):
         positions = torch.cat([vit.pos_embed[0, :embedded_prefixes], of_patches])
         return F.pad(positions, (0, 0, vit.num_prefix_tokens - embedded_prefixes, 0))
 
-    def _run_blocks(self, tokens: Tensor, grid: tuple[int, int]) -> Tensor:
-        return self.module.blocks(tokens)
+    def _blocks_for(self, grid: tuple[int, int]) -> Sequence[Callable[[Tensor], Tensor]]:
+        """Return each block as a function of the tokens of a grid with these rows and columns."""
+        return list(self.module.blocks)
 
 
 class HybridVitBackbone(Backbone):

@@ -18,6 +18,8 @@ _IMPLIED_FOR_IMAGES: dict[str, Any] = {
     "std": [],
     "nodata": None,
     "colour": None,
+    "true_colour": [],
+    "scales_by_modality": False,
     "max_gradient_norm": None,
     "vertical_flip_probability": 0.0,
     "turn_probability": 0.0,

@@ -10,7 +10,6 @@ from ssl_models.core.current_file import get_current_file
 from ssl_models.core.errors import UserError
 from ssl_models.data.formats.photos import BrokenImage
 
-_MODALITIES_WITH_UNITS = ("CT", "PT", "RTDOSE")
 _PALETTE = "PALETTE COLOR"
 _LOWEST_IS_WHITE = "MONOCHROME1"
 
@@ -39,9 +38,9 @@ def is_in_colour(dataset: Any) -> bool:
     return dataset.PhotometricInterpretation == _PALETTE or dataset.SamplesPerPixel == 3
 
 
-def has_physical_units(dataset: Any) -> bool:
-    """Return whether the modality's values mean the same in every file, as Hounsfield units do."""
-    return dataset.get("Modality") in _MODALITIES_WITH_UNITS
+def modality(dataset: Any) -> str:
+    """Return the code of the kind of scan, such as CT or MR, or "" if the file does not say."""
+    return str(dataset.get("Modality") or "").strip().upper()
 
 
 def first_frame_in_colour(dataset: Any) -> np.ndarray:

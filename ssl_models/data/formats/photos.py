@@ -32,7 +32,8 @@ SUFFIXES = {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "bmp", "
 SUFFIXES |= {"ppm", "pgm", "pbm", "pnm"}
 SUFFIXES |= {"apng", "dds", "dib", "j2c", "j2k", "jif", "jpf", "jpx", "pcx", "pjpeg", "qoi", "sgi", "tga"}
 DICOM_SUFFIXES = {"dcm", "dicom", "ima"}
-ARRAY_SUFFIXES = {"npy", *DICOM_SUFFIXES}
+NIFTI_SUFFIXES = {"nii", "nii.gz"}
+ARRAY_SUFFIXES = {"npy", *DICOM_SUFFIXES, *NIFTI_SUFFIXES}
 """These count as images only where there are hardly any others, since they also hold labels, features and reports."""
 UNREADABLE_SUFFIXES = dict.fromkeys(
     ("arw", "cr2", "cr3", "dng", "exr", "jxl", "nef", "orf", "psd", "raf", "rw2", "svg"),

@@ -17,7 +17,7 @@ from tifffile import PHOTOMETRIC
 
 from ssl_models.core.current_file import get_current_file
 from ssl_models.core.errors import UserError
-from ssl_models.data.formats import dicom
+from ssl_models.data.formats import dicom, modalities, slices
 from ssl_models.data.formats.band_names import read_band_names
 from ssl_models.data.formats.deep_pictures import deep_header, read_deep
 from ssl_models.data.formats.orientations import upright
@@ -42,7 +42,7 @@ _FIRST_ELEMENTS_OF_OLD_DICOM = (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0")
 _BANDS_OF_COLOUR_SPACE = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
 _MAX_REASON_LENGTH = 300
 
-for _library in ("tifffile", "imagecodecs", "pydicom"):  # They remark on every file's metadata.
+for _library in ("tifffile", "imagecodecs", "pydicom", "PIL.TiffImagePlugin"):  # They remark on every file's metadata.
     logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 
@@ -59,12 +59,26 @@ class Raster(NamedTuple):
     """The value that marks pixels without data."""
     palette: np.ndarray | None = None
     """(3, colours) in 0..65535, for a TIFF whose one band holds indices into them."""
-    has_units: bool = False
-    """Whether the file says that its values are physical ones, such as Hounsfield units."""
+    modality: str = ""
+    """DICOM's code for the kind of scan, such as CT or MR, if it is known."""
     bits: int | None = None
     """How many bits a DICOM file without such units says that its greys have."""
     band_names: tuple[str, ...] = ()
     """What a GeoTIFF calls each band, if it names any."""
+    volume: slices.VolumeFacts | None = None
+    """For a slice, what is known of its volume."""
+    with_neighbours: np.ndarray | None = None
+    """For a slice, (H, W, 3): the slice before it, itself, and the one after."""
+
+    @property
+    def has_units(self) -> bool:
+        """Whether its values are physical ones, such as Hounsfield units."""
+        return self.modality in modalities.WITH_UNITS
+
+    @property
+    def lacks_units(self) -> bool:
+        """Whether its values have no fixed unit: those of MRI and X-ray, and of any volume that is not known as CT."""
+        return self.modality in modalities.WITHOUT_UNITS or (self.volume is not None and not self.has_units)
 
     @property
     def kind(self) -> str:
@@ -115,6 +129,8 @@ def read_raster(content: bytes, first_colour_frame: bool = False) -> Raster:
     with reading():
         if content.startswith(NPY):
             return from_array(read_npy(content))
+        if content.startswith(slices.SIGNATURE):
+            return _read_slice(content)
         if is_tiff(content):
             return _read_tiff(content)
         if is_dicom(content):
@@ -126,6 +142,8 @@ def is_photo(content: bytes) -> bool:
     """Return whether the 8-bit RGB that a viewer shows is all of a file. The usual formats need only their header."""
     if content.startswith(_JPEG) and not is_dicom(content):
         return True
+    if content.startswith(slices.SIGNATURE):
+        return False
     with suppress(BrokenImage), reading():
         if is_tiff(content):
             return _is_photo_tiff(content)
@@ -342,6 +360,12 @@ def _read_dicom(content: bytes, first_colour_frame: bool) -> Raster:
         return Raster(dicom.first_frame_in_colour(dataset), is_colour=True)
 
     raster = from_array(dicom.grey_values(dataset), "ZYX")
-    if dicom.has_physical_units(dataset):
-        return raster._replace(has_units=True)
-    return raster._replace(bits=int(dataset.BitsStored))
+    raster = raster._replace(modality=dicom.modality(dataset))
+    return raster if raster.has_units else raster._replace(bits=int(dataset.BitsStored))
+
+
+def _read_slice(content: bytes) -> Raster:
+    """Read the slice of a volume. Its values become floats, as those of DICOM files do."""
+    array_file, facts = slices.split_slice(content)
+    stack = read_npy(array_file).astype(np.float32).transpose(1, 2, 0)
+    return Raster(stack[..., 1:2], modality=facts.modality, volume=facts, with_neighbours=stack)

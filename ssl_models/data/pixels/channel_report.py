@@ -135,7 +135,7 @@ def _describe_mapping(mapping: ValueMap, sample_size: int) -> str:
     origin = f"found from {sample_size} images" if mapping.example else "that the weights and flags give"
     sentences = [f"Input: {len(mapping.bands)} channel(s), by a mapping {origin}."]
     if mapping.scales_each_file:
-        sentences.append("Each file is first scaled by its own range.")
+        sentences.append(f"Each {'volume' if mapping.is_for_volumes else 'file'} is first scaled by its own range.")
     if mapping.nodata is not None:
         sentences.append(f"{mapping.nodata:g} marks no data.")
     if mapping.has_opacity:

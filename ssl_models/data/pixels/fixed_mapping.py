@@ -23,6 +23,12 @@ log = logging.getLogger(__name__)
 
 def fit_to_flags(usual: Preprocessing, images: Images, config: PixelsConfig) -> Preprocessing:
     """Return `usual`, the preprocessing that the weights know, as the flags change it. All processes call it."""
+    if config.true_colour:
+        if usual.values or config.bands:
+            raise UserError(
+                "--true-colour is for RGB weights, which then embed only those bands. Give --bands instead."
+            )
+        config = replace(config, bands=config.true_colour, colour=config.colour is not False)
     fitted = with_given_reading(usual, config)
     fitted = _with_given_mapping(fitted, config)
     fitted = with_given_statistics(fitted, usual, config)

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from ssl_models.core.preprocessing import AS_A_VIEWER, ValueMap
+from ssl_models.data.formats import slices
 from ssl_models.data.formats.photos import BrokenImage, decode, fitted_size, prepare
 from ssl_models.data.formats.rasters import (
     NPY,
@@ -70,7 +71,7 @@ def decode_as(
     """
     as_a_viewer = value_map == AS_A_VIEWER
     is_shown_as_stored = as_a_viewer or (value_map is None and is_photo(content))
-    if is_shown_as_stored and not content.startswith(NPY) and not is_dicom(content):
+    if is_shown_as_stored and not content.startswith((NPY, slices.SIGNATURE)) and not is_dicom(content):
         try:
             return decode(content, longest, exact)
         except BrokenImage as pillows_error:

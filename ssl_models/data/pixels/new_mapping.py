@@ -17,7 +17,7 @@ from ssl_models.data.pixels.misfits import misfit
 from ssl_models.data.pixels.pixel_samples import FileSample
 from ssl_models.data.pixels.scales import why_scales_differ, without_strays
 from ssl_models.data.pixels.stored_values import bands_without_opacity, known_values
-from ssl_models.data.pixels.stretching import NEAR, TAIL, undeclared_marker
+from ssl_models.data.stretching import NEAR, TAIL, undeclared_marker
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +90,7 @@ def _choose_bands(samples: Sequence[FileSample], config: PixelsConfig) -> ValueM
         stored_bands=stored_bands,
         has_opacity=has_opacity,
         is_colour=bands == (1, 2, 3) and all(raster.is_colour for raster in rasters),
+        is_for_volumes=any(raster.volume for raster in rasters),
         example=samples[0].name,
     )
 
@@ -109,11 +110,14 @@ def _describe_file(sample: FileSample) -> str:
 
 
 def _should_scale_each_file(samples: Sequence[FileSample], config: PixelsConfig) -> bool:
-    """Return what the flags say or imply, or else whether the files are on different scales."""
+    """Return what the flags say or imply, else what the modality needs, else whether the files' scales differ."""
     if config.scale_each_file is not None:
         return config.scale_each_file
     if config.value_range or config.mean or config.std:
         return False
+    by_modality = _scaling_by_modality(samples) if config.scales_by_modality else None
+    if by_modality is not None:
+        return by_modality
     commonest_count = mode(sample.raster.bands for sample in samples)
     comparable = [sample for sample in samples if sample.raster.bands == commonest_count]
     reason = why_scales_differ(comparable, config.nodata)
@@ -121,6 +125,23 @@ def _should_scale_each_file(samples: Sequence[FileSample], config: PixelsConfig)
         return False
     log.info(f"The files are on different scales: {reason}. If that difference matters, add --no-scale-each-file.")
     return True
+
+
+def _scaling_by_modality(samples: Sequence[FileSample]) -> bool | None:
+    """Return whether each scan needs its own scale, and say why. Return None unless most files are scans."""
+    rasters = [sample.raster for sample in samples]
+    modality = mode(raster.modality for raster in rasters)
+    if 2 * sum(raster.has_units for raster in rasters) > len(rasters):
+        log.info(
+            f"{modality} values have a fixed unit, so all files keep one mapping. --scale-each-file overrides that."
+        )
+        return False
+    if 2 * sum(raster.lacks_units for raster in rasters) > len(rasters):
+        reason = f"{modality} values have no fixed unit" if modality else "The values are not CT's Hounsfield units"
+        whole = "volume" if any(raster.volume for raster in rasters) else "image"
+        log.info(f"{reason}, so each {whole} is scaled by its own range. --no-scale-each-file overrides that.")
+        return True
+    return None
 
 
 def _with_statistics(mapping: ValueMap, stored: np.ndarray, config: PixelsConfig, margin: float) -> ValueMap:

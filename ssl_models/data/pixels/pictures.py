@@ -8,7 +8,7 @@ from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.rasters import Raster
 from ssl_models.data.pixels.shares import fold_bands, mapping_of_all_bands
 from ssl_models.data.pixels.stored_values import bands_without_opacity
-from ssl_models.data.pixels.stretching import thinned
+from ssl_models.data.stretching import thinned
 
 _WHITES = {"uint8": 255, "uint16": 65535, "float": 1}
 """The value that a viewer shows as white, in each type that viewers show."""

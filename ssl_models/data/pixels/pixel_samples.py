@@ -97,7 +97,7 @@ def _read_some(images: Images, count: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _sample_of_raster(images: Images, index: int, raster: Raster, is_a_photo: bool) -> FileSample:
-    few_pixels = raster._replace(values=_pairs_of_neighbours(raster.values, key=index))
+    few_pixels = raster._replace(values=_pairs_of_neighbours(raster.values, key=index), with_neighbours=None)
     return FileSample(
         name=images.name(index),
         raster=few_pixels,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ssl_models.data.pixels.pixel_samples import FileSample
 from ssl_models.data.pixels.stored_values import bands_without_opacity, known_values
-from ssl_models.data.pixels.stretching import TAIL, neighbour_correlation, undeclared_marker
+from ssl_models.data.stretching import TAIL, neighbour_correlation, undeclared_marker
 
 _MAX_SHARE_OF_STRAYS = 0.1
 _OTHER_LEVEL = 2

@@ -8,7 +8,7 @@ from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.rasters import Raster
 from ssl_models.data.pixels.misfits import has_bands_of, has_other_scale
 from ssl_models.data.pixels.stored_values import bands_without_opacity, known_values, thinned_known_values
-from ssl_models.data.pixels.stretching import (
+from ssl_models.data.stretching import (
     MIN_CORRELATION,
     USUAL_MARKERS,
     neighbour_correlation,
@@ -38,6 +38,8 @@ def for_one_file(raster: Raster, mapping: ValueMap) -> tuple[Raster, ValueMap]:
         mapping = replace(mapping, has_opacity=False)
     if mapping.scales_each_file or has_other_scale(raster, mapping):
         mapping = _scaled_to_file(raster, mapping)
+    if mapping.has_neighbours and raster.with_neighbours is not None:
+        return Raster(raster.with_neighbours), replace(mapping, bands=(1, 2, 3))
     return raster, mapping
 
 
@@ -94,10 +96,15 @@ def _as_grey_or_colour(picture: Raster, is_colour: bool) -> Raster:
 
 
 def _scaled_to_file(raster: Raster, mapping: ValueMap) -> ValueMap:
-    """Return the mapping under which this file's own range fills the usual range of `mapping`."""
-    values = thinned_known_values(raster, mapping)
-    nodata = undeclared_marker(values, _MARKERS_IN_ONE_FILE) if mapping.nodata is None else mapping.nodata
-    darkest, brightest = robust_range(np.where(values == nodata, np.nan, values), jointly=mapping.is_colour)
+    """Return the mapping under which the range of this file, or of a slice's volume, fills `mapping.usual_range`."""
+    nodata = mapping.nodata
+    if raster.volume is None:
+        values = thinned_known_values(raster, mapping)
+        nodata = undeclared_marker(values, _MARKERS_IN_ONE_FILE) if nodata is None else nodata
+        darkest, brightest = robust_range(np.where(values == nodata, np.nan, values), jointly=mapping.is_colour)
+    else:
+        darkest = np.array(raster.volume.low)
+        brightest = np.array(raster.volume.high)
     usual_start, usual_end = np.array(mapping.usual_range)
     scale = (brightest - darkest) / (usual_end - usual_start)
     low = darkest + (mapping.low - usual_start) * scale

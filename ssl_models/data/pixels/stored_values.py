@@ -4,7 +4,7 @@ import numpy as np
 
 from ssl_models.core.preprocessing import ValueMap
 from ssl_models.data.formats.rasters import Raster
-from ssl_models.data.pixels.stretching import thinned
+from ssl_models.data.stretching import thinned
 
 LARGEST_VALUE = 1e30
 """Beyond it lie only the markers for no data, such as the lowest float."""

@@ -28,8 +28,8 @@ from ssl_models.data.pixels.pixel_samples import (
 from ssl_models.data.pixels.refusals import refuse_foreign_files, refuse_lost_content, refuse_unknown_reading
 from ssl_models.data.pixels.scales import without_strays
 from ssl_models.data.pixels.shares import shares
-from ssl_models.data.pixels.stretching import MIN_CORRELATION, neighbour_correlation
 from ssl_models.data.pixels.true_colour import true_colour_bands
+from ssl_models.data.stretching import MIN_CORRELATION, neighbour_correlation
 
 log = logging.getLogger(__name__)
 
@@ -77,12 +77,25 @@ def fit_to_data(
 
 
 def _true_colour(samples: Sequence[FileSample], mapping: ValueMap | None, config: PixelsConfig) -> tuple[int, ...]:
-    """Return the red, green and blue among many bands, if the files agree. Those of --bands all count alike."""
+    """Return the red, green and blue among many bands: those of the flag, or those that the files agree on.
+
+    Without the flag, the bands that --bands names all count alike.
+    """
+    if config.true_colour:
+        if mapping is None or len(mapping.bands) <= 3 or not set(config.true_colour) <= set(mapping.bands):
+            listed = " ".join(map(str, mapping.bands)) if mapping else "1 2 3"
+            raise UserError(f"--true-colour chooses among more than three bands, and the input has the bands {listed}.")
+        return config.true_colour
     if mapping is None or len(mapping.bands) <= 3 or config.bands:
         return ()
-    known = {true_colour_bands(sample.raster) for sample in samples} - {()}
-    bands = shared_value(known, ())
+    bands = shared_true_colour(samples)
     return bands if set(bands) <= set(mapping.bands) else ()
+
+
+def shared_true_colour(samples: Sequence[FileSample]) -> tuple[int, ...]:
+    """Return the red, green and blue band of the files that have such, or nothing unless they agree."""
+    known = {true_colour_bands(sample.raster) for sample in samples} - {()}
+    return shared_value(known, ())
 
 
 def _fit_mapping(
@@ -152,7 +165,8 @@ def _refuse_missing_bands(samples: Sequence[FileSample], config: PixelsConfig) -
 
 def _adapt_mapping(samples: Sequence[FileSample], trained_mapping: ValueMap, config: PixelsConfig) -> ValueMap:
     """Return the weights' mapping as the flags change it. --bands and --value-range also make it fit other files."""
-    mapping = replace(trained_mapping, example="")
+    are_slices = any(sample.raster.volume for sample in samples)
+    mapping = replace(trained_mapping, example="", is_for_volumes=trained_mapping.is_for_volumes or are_slices)
     if config.bands:
         mapping = replace(mapping, stored_bands=shared_value({sample.raster.bands for sample in samples}, 0))
     if config.value_range:

@@ -18,6 +18,7 @@ from ssl_models.data.formats.photos import (
     ARRAY_SUFFIXES,
     DICOM_SUFFIXES,
     MAX_FILE_BYTES,
+    NIFTI_SUFFIXES,
     SUFFIXES,
     UNREADABLE_SUFFIXES,
     BrokenImage,
@@ -32,6 +33,8 @@ _SYSTEM_FOLDERS = ("lost+found/", "System Volume Information/", "$RECYCLE.BIN/")
 
 _MIN_ARRAYS_PER_PHOTO = 10
 """Arrays and DICOM files are the images only where they outnumber the photos by more than this."""
+_PHOTOS_PER_VOLUME = 10
+"""Volumes are the images unless there are more photos for each than this, since photos beside them are previews."""
 _TOLERATED_FILES = 10
 _TOLERATED_SHARE = 0.01
 """So many images of another kind may be left out, or this share of those that are read if that is more."""
@@ -150,9 +153,16 @@ def walk(root: Path, is_excluded: Callable[[str], bool] = lambda _: False) -> li
 
 
 def suffix(path: str) -> str:
-    """Return a file's last suffix in lower case and without its dot, or "" if it has none."""
-    _, dot, after = path.rpartition(".")
-    return after.lower() if dot and "/" not in after else ""
+    """Return a file's last suffix in lower case and without its dot, or "" if it has none. nii.gz is one."""
+    before, dot, after = path.rpartition(".")
+    last = after.lower() if dot and "/" not in after else ""
+    return "nii.gz" if last == "gz" and before.lower().endswith(".nii") else last
+
+
+def without_suffix(path: str) -> str:
+    """Return a path without its `suffix` and the dot before that."""
+    ending = suffix(path)
+    return path[: -len(ending) - 1] if ending else path
 
 
 def is_hidden(name: str) -> bool:
@@ -178,6 +188,8 @@ def image_suffixes(suffixes: Sequence[str], read: Callable[[int], bytes] | None 
             if is_dicom(read(rows[len(rows) // 2])):
                 return numbers_or_none | DICOM_SUFFIXES
     array_suffixes = max(DICOM_SUFFIXES, {"npy"}, key=count_files)
+    if _PHOTOS_PER_VOLUME * count_files(NIFTI_SUFFIXES) > count_files(SUFFIXES) and not count_files(DICOM_SUFFIXES):
+        return NIFTI_SUFFIXES
     return array_suffixes if count_files(array_suffixes) > enough_to_outweigh_photos else SUFFIXES
 
 
@@ -240,7 +252,7 @@ def _refuse_many_other_images(
     lost_counts = Counter(suffixes[row] for row in other_rows if _stem(paths[row]) not in read_stems)
     for kind, count in lost_counts.most_common():
         # Arrays also hold labels and features, and a set of scans may come with previews.
-        is_plainly_an_image = kind in UNREADABLE_SUFFIXES or kind in DICOM_SUFFIXES
+        is_plainly_an_image = kind in UNREADABLE_SUFFIXES or kind in DICOM_SUFFIXES | NIFTI_SUFFIXES
         tolerated = max(_TOLERATED_FILES, _TOLERATED_SHARE * len(rows)) if is_plainly_an_image else len(rows)
         if count <= tolerated:
             continue
@@ -258,5 +270,4 @@ def _refuse_many_other_images(
 
 
 def _stem(path: str) -> str:
-    file_name = path.rpartition("/")[2]
-    return file_name.rpartition(".")[0].casefold()
+    return without_suffix(path).rpartition("/")[2].casefold()

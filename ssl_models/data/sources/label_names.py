@@ -16,6 +16,7 @@ import numpy as np
 
 from ssl_models.core.errors import UserError
 from ssl_models.data.images import MISSING
+from ssl_models.data.sources.folders import without_suffix
 from ssl_models.data.stores import Rows
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,12 @@ _SECOND_CHOICES = re.compile(
 _OTHER_LABEL_WORDS = {"depth", "depths", "normal", "normals", "edge", "edges", "boundaries", "saliency"}
 _SPLIT = r"(?:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:\d{4})?"
 _FUSED = re.compile(rf"(?P<first>{_SPLIT})[_. -]*(?P<after>.+)|(?P<before>.+?)[_. -]+(?P<last>{_SPLIT})")
+_FUSED_AS_IN_NNUNET = re.compile(r"(images|labels)(tr|val?|ts)")
+_SPLITS_OF_NNUNET = {"tr": "train", "va": "val", "val": "val", "ts": "test"}
+_FIRST_CHANNEL_OF_NNUNET = "_0000"
 _WORD_START = re.compile(r"(?<![_. -])[_. -]+(?=[^\W\d_])|(?<=\d)(?=[^\W\d_])")
 _FIRST_WORD = re.compile(r"[^\W\d_]+[_. -]*")
+_MRI_SEQUENCE = re.compile(r"t[12][a-z]*")
 _WORD_SEPARATORS = "_. -"
 _MAX_WORDS_IN_ENDING = 3
 _FILES_PER_ENDING = 20
@@ -90,13 +95,16 @@ def likely_masks(sources: Collection[str]) -> list[str]:
 
 def below_shared_folder(paths: Sequence[str]) -> list[Parts]:
     """Return each path's parts below the folder that all share. An archive's paths often begin with its own name."""
-    without_suffixes = [path.casefold().rpartition(".")[0] or path.casefold() for path in paths]
+    without_suffixes = [without_suffix(path).casefold() for path in paths]
     start = os.path.commonprefix(without_suffixes).rfind("/") + 1  # noqa: RUF071
     return [tuple(path[start:].split("/")) for path in without_suffixes]
 
 
 def unfused(folder: str) -> Parts:
-    """Return a name that joins a split and what it holds, such as trainannot or masks_val, as two folders."""
+    """Return a name that joins a split and what it holds, such as trainannot, masks_val or imagesTr, as two."""
+    of_nnunet = _FUSED_AS_IN_NNUNET.fullmatch(folder)
+    if of_nnunet is not None:
+        return _SPLITS_OF_NNUNET[of_nnunet[2]], of_nnunet[1]
     match = _FUSED.fullmatch(folder)
     if match is None:
         return (folder,)
@@ -216,7 +224,8 @@ def _bases_by_ending(files: Sequence[Parts]) -> list[dict[str, Parts]]:
     for parts in files:
         stem = parts[-1]
         endings = ["", *_endings(stem)]
-        if stem.isalpha():  # The whole stem may name the kind, as in scene_1/image.png and scene_1/mask.png.
+        # The whole stem may name the kind, as in scene_1/image.png and scene_1/mask.png, or case_1/t1.nii.
+        if stem.isalpha() or _MRI_SEQUENCE.fullmatch(stem):
             endings.append(stem)
         endings_of_files.append(endings)
 
@@ -242,6 +251,7 @@ def _without_affixes(stems: Sequence[str]) -> list[list[str]]:
 
     first_words = Counter(match[0] for match in map(_FIRST_WORD.match, stems) if match)
     endings = Counter(ending for stem in stems for ending in _endings(stem))
+    endings[_FIRST_CHANNEL_OF_NNUNET] = sum(stem.endswith(_FIRST_CHANNEL_OF_NNUNET) for stem in stems)
     return [
         [stem.removesuffix(ending).removeprefix(first_word) or stem for stem in stems]
         for first_word, ending in product(common(first_words), common(endings))

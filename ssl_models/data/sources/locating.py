@@ -17,7 +17,7 @@ from ssl_models.core.errors import UserError, did_you_mean
 from ssl_models.core.lent import DATASET_PREFIX, borrow
 from ssl_models.core.records import users_files
 from ssl_models.core.settings.data import is_demo
-from ssl_models.data.formats.photos import SUFFIXES
+from ssl_models.data.formats.photos import NIFTI_SUFFIXES, SUFFIXES
 from ssl_models.data.index import WHOLE
 from ssl_models.data.sources import archives
 from ssl_models.data.sources.folders import FileStore, Listing, suffix, walk
@@ -165,7 +165,7 @@ class _Locator:
 
         Image files win, so that a stray archive or table among them changes nothing.
         """
-        if not any(suffix(path) in SUFFIXES for path in paths):
+        if (SUFFIXES | NIFTI_SUFFIXES).isdisjoint(map(suffix, paths)):
             packed = self._among_packed_files(root, paths, declared)
             if packed is not None:
                 return packed

@@ -4,7 +4,8 @@
 2. `reading`: read that into an `Index`, with the labels, groups and splits that the source itself gives.
 3. `shaping`: apply --exclude and --name-pattern.
 4. `layout`: take the splits, classes and groups that are still missing from the folders.
-5. `tiles`: cut large images, with --tile-size.
+5. `volumes.slicing`: cut volumes into slices.
+6. `tiles`: cut large images, with --tile-size.
 
 `split_names` then says which split is for training and which for evaluation.
 """
@@ -30,6 +31,7 @@ from ssl_models.data.sources.shaping import Exclusion, refuse_unmatched, with_na
 from ssl_models.data.sources.split_names import evaluation_split, scored_split, training_split
 from ssl_models.data.sources.tiles import tiled
 from ssl_models.data.stores import JoinedStore
+from ssl_models.data.volumes.slicing import sliced
 
 if TYPE_CHECKING:
     from ssl_models.data.sources.streams import Stream
@@ -75,7 +77,7 @@ def open_training_stream(config: DataConfig) -> "ChosenSplits[Stream, Stream | I
     return _open_splits(config)
 
 
-def open_source(location: str, config: DataConfig, flag: str = "--data") -> Source:
+def open_source(location: str, config: DataConfig, flag: str = "--data", slices_volumes: bool = True) -> Source:
     """Open the folder, archive, list or table at `location`. Messages call it `flag`."""
     if location == DEMO_DATA:
         refuse_shaping(config, "the built-in demo")
@@ -88,6 +90,8 @@ def open_source(location: str, config: DataConfig, flag: str = "--data") -> Sour
     if contents.streams is None:
         indexes = _shape(contents, config.name_pattern, exclusion)
         splits = _lay_out(indexes, contents.is_table)
+        if slices_volumes:
+            splits = {name: partial(_open_slices, open_split) for name, open_split in splits.items()}
     else:
         splits = contents.streams  # A stream's rows are not known ahead, so it has no index.
     return Source(
@@ -195,6 +199,10 @@ def _lay_out(indexes: Indexes, is_table: bool) -> Splits:
     if is_table and index.splits is None:
         return {name: index.images}
     return splits_of(index)
+
+
+def _open_slices(open_split: Callable[[], Images]) -> Images:
+    return sliced(open_split())
 
 
 def _read_images(read_index: Callable[[], Index]) -> Images:

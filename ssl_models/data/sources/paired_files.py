@@ -15,7 +15,7 @@ from ssl_models.data.formats.csv_files import decode_text
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.data.images import MISSING
 from ssl_models.data.index import WHOLE
-from ssl_models.data.sources.folders import Listing, image_suffixes, suffix
+from ssl_models.data.sources.folders import Listing, image_suffixes, suffix, without_suffix
 from ssl_models.data.sources.label_names import (
     IMAGE_FOLDERS,
     NAMED_AS_COCO,
@@ -270,7 +270,7 @@ class PairedFiles:
             return {}
         images_by_name = defaultdict(list)
         for image, row in enumerate(self.image_rows.tolist()):
-            whole_stem = os.path.basename(self._listing.paths[row]).casefold().rpartition(".")[0]
+            whole_stem = without_suffix(os.path.basename(self._listing.paths[row])).casefold()
             for name in {self._keys[row][-1], whole_stem}:
                 images_by_name[name].append(image)
 
@@ -333,7 +333,7 @@ def _images_named_by(line: str, images_by_name: Mapping[str, list[int]]) -> list
     first_word = re.split(r"[\s,;]", line.strip())[0]
     for text in (first_word, line):
         file_name = re.split(r"[\\/]", text.strip(" \t\"',;"))[-1]
-        for name in (file_name, file_name.rpartition(".")[0]):
+        for name in (file_name, without_suffix(file_name)):
             if name in images_by_name:
                 return images_by_name[name]
     return []

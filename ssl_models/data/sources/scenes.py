@@ -27,6 +27,7 @@ from ssl_models.data.formats.rasters import (
     reading,
     require_plain_colours,
 )
+from ssl_models.data.formats.slices import write_slice
 from ssl_models.data.formats.tiff_windows import as_tiff, read_window, shape_if_windowed
 from ssl_models.data.images import Images
 
@@ -118,6 +119,8 @@ class Scene:
 
     def _window_of_decoded(self, rows: slice, columns: slice) -> bytes:
         whole = self._decoded
+        if isinstance(whole, Raster) and whole.volume and whole.with_neighbours is not None:
+            return write_slice(whole.with_neighbours[rows, columns].transpose(2, 0, 1), whole.volume)
         if isinstance(whole, Raster):
             return as_tiff(whole._replace(values=whole.values[rows, columns]))
         if isinstance(whole, np.ndarray):

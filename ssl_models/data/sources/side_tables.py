@@ -17,7 +17,7 @@ from ssl_models.core.errors import UserError
 from ssl_models.data.formats.csv_files import MAX_BYTES, decode_text
 from ssl_models.data.formats.records import as_header_and_rows, json_records, parquet_records
 from ssl_models.data.index import Index, Texts, texts
-from ssl_models.data.sources.folders import Listing, image_rows, suffix
+from ssl_models.data.sources.folders import Listing, image_rows, suffix, without_suffix
 from ssl_models.data.sources.masks_among_images import label_rows
 from ssl_models.data.sources.path_lists import NoImages, PathTable, parse_list, parse_records
 from ssl_models.data.sources.sidecars import read_side_file, sidecar_labels
@@ -116,7 +116,7 @@ class _ImageFinder:
             for image_path, image in self._image_by_path.items():
                 for tail in _tails(image_path):
                     self._images_by_tail[tail].append(image)
-                    self._images_by_tail[tail.rpartition(".")[0]].append(image)
+                    self._images_by_tail[without_suffix(tail)].append(image)
         for tail in _tails(path):
             if tail in self._images_by_tail:
                 return self._images_by_tail[tail]

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
+
 from ssl_models.core.errors import UserError
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.formats.spreadsheets import FORMULA_STARTS, text_cell
 from ssl_models.data.images import ALONE, UNLABELLED, Images, class_name
 from ssl_models.data.sources.path_lists import INDEX_COLUMNS, QUOTED_PATH
 from ssl_models.data.splits.patients import groups_of
+from ssl_models.data.volumes.names import SERIES_ENDING, are_slices, file_name_of
 
 _SPECIAL_PATH_STARTS = ("#", "~", "'", '"', QUOTED_PATH, *FORMULA_STARTS)
 """A path that begins so would mean something else, to the index's reader or to a spreadsheet."""
@@ -22,16 +25,30 @@ LabelCells = Mapping[str, Sequence[str]]
 
 
 def write_index(file: Path, splits: Mapping[str, tuple[Images, LabelCells]]) -> int:
-    """Write a row for each image of each split, and return the number of rows.
+    """Write a row for each image or volume of each split, and return the number of rows.
 
     A file that holds anything else is never replaced, since users edit their index.
     """
     folder = os.path.join(os.path.abspath(file.parent), "")
+    splits = {name: _one_slice_of_each_volume(images, cells) for name, (images, cells) in splits.items()}
     content = _as_csv(splits, folder).encode(errors="surrogateescape")
     if file.exists() and file.stat().st_size and file.read_bytes() != content:
         raise UserError(f"--index is {file}, which exists and holds something else. Remove it, or give another name.")
     write_atomically(file, content)
     return sum(len(images) for images, _ in splits.values())
+
+
+def _one_slice_of_each_volume(images: Images, cells: LabelCells) -> tuple[Images, LabelCells]:
+    """Return the slices that stand for their volumes, with their cells. Other images stay as they are."""
+    if not are_slices(images):
+        return images, cells
+    last_slices = {file_name_of(images.name(index)): index for index in range(len(images))}
+    if any(name.endswith(SERIES_ENDING) for name in last_slices):
+        raise UserError("An index names files, and a DICOM series is a folder. Leave out --index.")
+    indices = list(last_slices.values())
+    return images.take(np.array(indices)), {
+        name: [column[index] for index in indices] for name, column in cells.items()
+    }
 
 
 def _as_csv(splits: Mapping[str, tuple[Images, LabelCells]], folder: str) -> str:
@@ -63,7 +80,7 @@ def _rows(split: str, images: Images, label_paths: Sequence[Sequence[str]], fold
 
 def _group_names(images: Images) -> list[str]:
     """Return the name of each image's group, or ""."""
-    groups = groups_of(images)
+    groups = images.groups if are_slices(images) else groups_of(images)
     if groups is None:
         return [""] * len(images)
     return ["" if code == ALONE else groups.names[code] for code in groups.codes.tolist()]
@@ -71,7 +88,7 @@ def _group_names(images: Images) -> list[str]:
 
 def _path_cell(name: str, folder: str) -> str:
     """Return the cell for a path: relative to the index's `folder` if it lies below that, so both can move together."""
-    path = name.removeprefix(folder)
+    path = file_name_of(name).removeprefix(folder)
     has_plain_characters = path.isprintable() and "\\" not in path and path == path.strip()
     if has_plain_characters and not path.startswith(_SPECIAL_PATH_STARTS):
         return path

@@ -1,20 +1,22 @@
-"""The groups that a hold-out keeps whole. For DICOM files, their headers say whose scan each one is."""
+"""The groups that a hold-out keeps whole. A volume's slices are one, and DICOM headers name the patient."""
 
 import io
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 
 from ssl_models.core.progress import with_progress
-from ssl_models.data.formats.photos import SUFFIXES, BrokenImage
+from ssl_models.data.formats.photos import NIFTI_SUFFIXES, SUFFIXES, BrokenImage
 from ssl_models.data.formats.rasters import is_dicom
-from ssl_models.data.images import Groups, Images
+from ssl_models.data.images import ALONE, Groups, Images
 from ssl_models.data.index import numbered
 from ssl_models.data.sources.folders import suffix
+from ssl_models.data.volumes.names import are_slices, file_name_of
 from ssl_models.data.workers import in_threads
 
 _GROUP_KINDS = {"PatientID": "DICOM patients", "StudyInstanceUID": "DICOM studies", "SeriesInstanceUID": "DICOM series"}
@@ -24,19 +26,34 @@ _THREADS = 8
 
 
 def groups_of(images: Images) -> Groups | None:
-    """Return the groups that the user gave; else those that DICOM files name; else those of the folders."""
+    """Return the groups that the user gave; else those that DICOM files name; else those of the folders.
+
+    The slices of a volume that is in none of those are a group of their own.
+    """
+    if are_slices(images):
+        return _with_volumes(images)
     if images.groups is not None and images.groups.are_given:
         return images.groups
-    if find_spec("pydicom") and _holds_dicom(images):
+    if find_spec("pydicom") and holds_dicom(images):
         return _dicom_groups(images)
     return images.groups
 
 
-def _holds_dicom(images: Images) -> bool:
+def _with_volumes(slices: Images) -> Groups:
+    volume_codes, paths = numbered(file_name_of(slices.name(index)) for index in range(len(slices)))
+    volume_names = [os.path.basename(path.rstrip("/")) for path in paths]
+    groups = slices.groups
+    if groups is None:
+        return Groups(codes=volume_codes, names=volume_names, kind="volumes", are_given=False)
+    codes = np.where(groups.codes == ALONE, len(groups.names) + volume_codes, groups.codes)
+    return replace(groups, codes=codes, names=[*groups.names, *volume_names])
+
+
+def holds_dicom(images: Images) -> bool:
     """Return whether the first of a few files that can be read is a DICOM file."""
     for index in np.linspace(0, len(images) - 1, _FILES_TRIED).astype(int).tolist():
         with suppress(BrokenImage):
-            is_named_otherwise = suffix(images.name(index)) in SUFFIXES | {"npy"}
+            is_named_otherwise = suffix(images.name(index)) in SUFFIXES | NIFTI_SUFFIXES | {"npy"}
             return not is_named_otherwise and is_dicom(images.read(index))
     return False
 

@@ -26,10 +26,13 @@ class CropSpan(NamedTuple):
     zoomed: int
     offset: int
     length: int
+    is_centred: bool = False
+    """Whether a pixel's label is the one under its centre. OpenCV takes the one under its corner, half a pixel off."""
 
     def nearest(self) -> np.ndarray:
-        """Return the source pixel of each of the view's pixels, rounded down as OpenCV does."""
-        return np.arange(self.offset, self.offset + self.length) * self.source // self.zoomed
+        """Return the source pixel whose label each of the view's pixels gets."""
+        in_half_pixels = 2 * np.arange(self.offset, self.offset + self.length) + self.is_centred
+        return in_half_pixels * self.source // (2 * self.zoomed)
 
     def needed(self) -> tuple[int, int]:
         """Return the start and the end of the source pixels that interpolation may touch."""
@@ -67,6 +70,8 @@ class Cropping:
     """The probability of a quarter turn, to either side."""
     is_y_up: bool = False
     """Whether the y of the normals points up in the image."""
+    centres_labels: bool = False
+    """See `CropSpan.is_centred`."""
     partners: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each task with a left and a right class, the class that each of its classes is in a mirror image."""
 
@@ -103,8 +108,8 @@ class Cropping:
         is_flipped = numbers[1] < self.flip_probability
         for attempt in range(_ATTEMPTS):
             slot = 2 + 2 * attempt
-            rows = _draw_span(shape[0], zoom, self.size[0], numbers[slot])
-            columns = _draw_span(shape[1], zoom, self.size[1], numbers[slot + 1])
+            rows = _draw_span(shape[0], zoom, self.size[0], numbers[slot], self.centres_labels)
+            columns = _draw_span(shape[1], zoom, self.size[1], numbers[slot + 1], self.centres_labels)
             shows_everything = rows.length == rows.zoomed and columns.length == columns.zoomed
             if classes is None or shows_everything or self._is_mixed(classes[rows.nearest()][:, columns.nearest()]):
                 break
@@ -147,8 +152,8 @@ def first_channels(tasks: Sequence[Task]) -> list[int]:
     return starts
 
 
-def _draw_span(source: int, zoom: float, view_length: int, draw: float) -> CropSpan:
+def _draw_span(source: int, zoom: float, view_length: int, draw: float, is_centred: bool) -> CropSpan:
     zoomed = max(1, int(source * zoom))
     length = min(zoomed, view_length)
     offset = int(draw * (zoomed - length + 1))
-    return CropSpan(source, zoomed, offset, length)
+    return CropSpan(source, zoomed, offset, length, is_centred)

@@ -29,7 +29,7 @@ class DenseBatch(ImageBatch):
     labels: Tensor
     """(N, L) float32, with a row for each pixel of `pixels`."""
     spans: Tensor
-    """(B, 2, 5): for each axis, the fields of its `CropSpan`, and the first source pixel that is in the batch."""
+    """(B, 2, 6): for each axis, the fields of its `CropSpan`, and the first source pixel that is in the batch."""
     zooms: Tensor
     """(B,) float32."""
     flipped: Tensor

@@ -13,11 +13,13 @@ from ssl_models.data.images import Images, plain_images
 from ssl_models.data.sources.folders import suffix
 from ssl_models.data.sources.label_names import likely_masks, words
 from ssl_models.data.stores import JoinedStore
+from ssl_models.data.volumes.slicing import sliced_labels
 from ssl_models.dense.classes.built_in import BUILT_IN
 from ssl_models.dense.classes.choice import FROM_LABELS, NO_TABLE
 from ssl_models.dense.classes.fitting import refuse_other_numbers
 from ssl_models.dense.classes.tables import FoundTables
 from ssl_models.dense.data.dense_images import DenseImages, LabelFiles
+from ssl_models.dense.data.volumes import sliced_with_labels
 from ssl_models.dense.labels.index import LabelSource, covering_splits
 from ssl_models.dense.tasks import MASK_KINDS, Task, kind_of
 
@@ -54,7 +56,7 @@ class UserData:
         images = self.index.images(split)
         maps = {task: LabelFiles.at(*self.index.labels(split, source, task.name)) for task, source in sources.items()}
         location = self.index.location
-        return DenseImages.of(images, maps, f"{location} ({split})" if split else str(location))
+        return sliced_with_labels(DenseImages.of(images, maps, f"{location} ({split})" if split else str(location)))
 
     def candidate_sources(self, tasks: Sequence[Task]) -> dict[Task, list[str]]:
         """Return the sources that may hold each task's labels.
@@ -103,7 +105,8 @@ class UserData:
             parts = [self.index.label_files(split, source, task.name) for split in splits]
             count = sum(map(len, parts))
             if count:
-                yield task, plain_images(JoinedStore(parts), np.arange(count)), self._tables_of(task, sources)
+                masks = sliced_labels(plain_images(JoinedStore(parts), np.arange(count)))
+                yield task, masks, self._tables_of(task, sources)
 
     def _candidates_by_name(self, task: Task, unnamed: Sequence[str]) -> list[str]:
         wanted = task.source.casefold()

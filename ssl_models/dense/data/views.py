@@ -144,8 +144,8 @@ class DenseViews(nn.Module):
 
 
 def _axis(spans: Tensor, frame_length: int, flipped: Tensor) -> _Axis:
-    """Map one axis of the views to their sources as OpenCV's linear and nearest resizing do, without antialiasing."""
-    source, zoomed, offset, length, first_packed = spans[..., None].unbind(1)
+    """Map one axis of the views to their sources: linearly and without antialiasing, and labels as `CropSpan` does."""
+    source, zoomed, offset, length, is_centred, first_packed = spans[..., None].unbind(1)
     in_crop = torch.arange(frame_length, device=spans.device) - (frame_length - length) // 2
     inside = (in_crop >= 0) & (in_crop < length)
     in_crop = in_crop.clamp(min=0).minimum(length - 1)
@@ -158,7 +158,7 @@ def _axis(spans: Tensor, frame_length: int, flipped: Tensor) -> _Axis:
     high = (low + 1).minimum(source - 1)
     return _Axis(
         inside=inside,
-        nearest=in_zoomed * source // zoomed - first_packed,
+        nearest=(2 * in_zoomed + is_centred) * source // (2 * zoomed) - first_packed,
         low=low - first_packed,
         high=high - first_packed,
         high_weight=centre - low * total_weight,

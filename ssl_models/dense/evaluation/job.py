@@ -17,12 +17,19 @@ from ssl_models.data.loading.broken import BrokenFiles
 from ssl_models.data.loading.loader import Loading
 from ssl_models.data.workers import in_parallel
 from ssl_models.dense.config import DenseEvaluationConfig
-from ssl_models.dense.evaluation.scored_images import BOUNDARIES_SUFFIX, ReadRunConfig, ScoredImages
+from ssl_models.dense.evaluation.scored_images import (
+    BOUNDARIES_SUFFIX,
+    ReadRunConfig,
+    ScoredImages,
+    find_training_images,
+)
 from ssl_models.dense.evaluation.single_task import compare, read_scores
 from ssl_models.dense.network import OpenedNetwork, with_known_reading
 from ssl_models.dense.prediction.folder import WORST, PredictionFolder
+from ssl_models.dense.scores.cases import Cases
 from ssl_models.dense.scores.edges import THRESHOLDS, edge_counts, ods_f
 from ssl_models.dense.scores.examples import WorstImages, worst_sheet
+from ssl_models.dense.scores.guesses import Guesses, GuessSums, fit_guesses
 from ssl_models.dense.scores.maps import as_levels, as_map
 from ssl_models.dense.scores.metrics import class_scores
 from ssl_models.dense.scores.passes import predictions
@@ -62,10 +69,11 @@ def evaluate(
     baselines = {location: read_scores(location) for location in config.single_task_files}
     data = ScoredImages.choose(config, [opened, *single_task_networks.values()], read_run_config)
 
-    scores = _Evaluation(config, accelerator, data, opened).score(config.output_dir)
+    evaluation = _Evaluation(config, accelerator, data, opened)
+    scores = evaluation.score(evaluation.fit_guesses(read_run_config), config.output_dir)
     if config.single_task:
         for location, network in single_task_networks.items():
-            baselines[location] = _Evaluation(config, accelerator, data, network).score()
+            baselines[location] = _Evaluation(config, accelerator, data, network).score(guesses={})
         scores |= compare(tasks, scores, baselines)
     scored_data = data.data_config.eval_data or data.data_config.data
     return {"protocol": "multitask", "weights": config.weights, "data": scored_data}, scores
@@ -110,22 +118,34 @@ class _Evaluation:
             canvas_size=config.canvas_size or network.spec.canvas_size,
         )
 
-    def score(self, output_dir: str | None = None) -> dict[str, Any]:
+    def fit_guesses(self, read_run_config: ReadRunConfig) -> Guesses:
+        """Return the trivial guesses, which learn from the network's own training images if those are still there."""
+        network, metadata, _ = self._opened
+        train = find_training_images(self._opened, read_run_config)
+        if train is None:
+            log.info("The network's training images are not at hand, so no per-pixel regression is scored beside it.")
+            return {}
+        return fit_guesses(train, metadata.preprocessing, network.spec.canvas_size)
+
+    def score(self, guesses: Guesses, output_dir: str | None = None) -> dict[str, Any]:
         """Return all scores. The predictions, and a picture of each task's worst images, go into any `output_dir`."""
         if output_dir is None:
-            return self._score(folder=None)
+            return self._score(guesses, folder=None)
         network, metadata, _ = self._opened
         with closing(PredictionFolder(output_dir, network, metadata, self._images)) as folder:
-            return self._score(folder)
+            return self._score(guesses, folder)
 
-    def _score(self, folder: PredictionFolder | None) -> dict[str, Any]:
-        sums = Sums(self._tasks, self._loading.device)
+    def _score(self, guesses: Guesses, folder: PredictionFolder | None) -> dict[str, Any]:
+        cases = Cases.of(self._images)
+        sums = Sums(self._tasks, self._loading.device, cases=cases)
+        guess_sums = GuessSums(guesses, self._tasks, self._loading.device, cases)
         worst = WorstImages(self._tasks if folder else ())
         # The pass is a generator, so that other processes match the edges while the network goes on predicting.
-        counts = _count_all_edges(self._edge_tasks, self._predict_all(sums, worst, folder))
+        counts = _count_all_edges(self._edge_tasks, self._predict_all([sums, guess_sums, worst], folder))
 
         scores: dict[str, Any] = sums.finish(self._loading, len(self._images))
         scores |= _odsf_scores(counts)
+        scores |= {name: score for name, score in guess_sums.finish().items() if name not in scores}
         if not all(map(math.isfinite, scores.values())):
             raise UserError("The network's predictions are not finite, so there are no scores.")
         if folder is not None:
@@ -134,13 +154,17 @@ class _Evaluation:
             table = _class_table(task, sums.by_task[task])
             if table:
                 scores[f"{task.name}_classes"] = table
+            if cases and task in sums.dice:
+                scores[f"{task.name}_cases"] = sums.dice[task].table(cases.names)
         return scores
 
-    def _predict_all(self, sums: Sums, worst: WorstImages, folder: PredictionFolder | None) -> Iterator[_EdgeJob]:
-        """Add this process's images to `sums`, `worst` and `folder`, and yield the edges that are to be matched."""
+    def _predict_all(
+        self, tallies: Sequence[Sums | GuessSums | WorstImages], folder: PredictionFolder | None
+    ) -> Iterator[_EdgeJob]:
+        """Add this process's images to the `tallies` and to `folder`, and yield the edges that are to be matched."""
         for batch in self._predict(images=self._images):
-            sums.add(batch)
-            worst.add(batch)
+            for tally in tallies:
+                tally.add(batch)
             for member, index in enumerate(batch.indices):
                 if folder is not None:
                     folder.write(index, {task: _predicted_map(task, batch, member) for task in self._tasks})

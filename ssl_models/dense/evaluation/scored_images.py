@@ -117,6 +117,15 @@ class ScoredImages:
         return images.take(np.delete(np.arange(len(images)), seen))
 
 
+def find_training_images(opened: OpenedNetwork, read_run_config: ReadRunConfig) -> DenseImages | None:
+    """Return the images that a network learned from, or None if its run or its data is no longer there."""
+    with quietly(), suppress(UserError):
+        run = read_run_config(folder_of_run(opened.file))
+        if run is not None:
+            return _training_images(run, opened)
+    return None
+
+
 def _choose_data(
     config: DenseEvaluationConfig, opened: OpenedNetwork, read_run_config: ReadRunConfig
 ) -> tuple[DenseDataConfig, Mapping[str, Any] | None]:
@@ -173,16 +182,11 @@ def _evaluation_images(division: Division[DenseImages]) -> DenseImages:
 
 def _training_checksums(opened: OpenedNetwork, read_run_config: ReadRunConfig) -> set[str] | None:
     """Return those in the run's record, or else those of its data if that is still there, or else None."""
-    folder = folder_of_run(opened.file)
-    recorded = recorded_checksums(folder)
+    recorded = recorded_checksums(folder_of_run(opened.file))
     if recorded is not None:
         return recorded
-    with quietly(), suppress(UserError):
-        run = read_run_config(folder)
-        if run is not None:
-            images = _training_images(run, opened)
-            return set(on_main(lambda: file_checksums(images)))
-    return None
+    images = find_training_images(opened, read_run_config)
+    return None if images is None else set(on_main(lambda: file_checksums(images)))
 
 
 def _training_images(run: TrainingConfig, opened: OpenedNetwork) -> DenseImages:

@@ -24,6 +24,7 @@ from ssl_models.dense.classes.tables import FoundTables, tables_in
 from ssl_models.dense.labels.index import LabelSource, covering_splits, index_of, join_rows, number_present
 from ssl_models.dense.labels.pairing import LABEL_SUFFIXES, read_listing
 from ssl_models.dense.labels.readers import LabelReader
+from ssl_models.dense.labels.series import with_series_as_volumes
 
 if TYPE_CHECKING:
     from ssl_models.dense.labels.columns import LabelColumns
@@ -75,6 +76,7 @@ def open_labelled(location: str, flag: str, config: DataConfig, for_masks: bool 
         if exclusion:
             index = index.take(np.array(exclusion.kept(index.paths.tolist(), location), np.int64))
     else:
+        located = with_series_as_volumes(located)
         reader = read_listing(located, config.image_column, for_masks, description)
         table_files = _table_files(located, reader)
         index = index_of(reader)

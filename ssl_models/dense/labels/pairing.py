@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.formats.photos import DICOM_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
+from ssl_models.data.formats.photos import DICOM_SUFFIXES, NIFTI_SUFFIXES, SUFFIXES, UNREADABLE_SUFFIXES
 from ssl_models.data.images import Images, plain_images
 from ssl_models.data.sources.folders import Listing, image_rows, suffix
 from ssl_models.data.sources.label_names import (
@@ -19,17 +19,15 @@ from ssl_models.data.sources.paired_files import PairedFiles
 from ssl_models.data.stores import Rows, Store
 from ssl_models.dense.classes.tables import FoundTables, tables_in
 from ssl_models.dense.labels.coco import CocoLabels, coco_files
-from ssl_models.dense.labels.files import UnusableLabels
 from ssl_models.dense.labels.readers import LabelReader
 from ssl_models.dense.labels.yolo import find_yolo
 
-LABEL_SUFFIXES = SUFFIXES | {"npy"}
+LABEL_SUFFIXES = SUFFIXES | NIFTI_SUFFIXES | {"npy"}
 _TEXT_SUFFIXES = ("json", "xml", "txt")
-_ARRAY_SUFFIXES = ("exr", "pfm", "mat", "h5", "hdf5", "npz", "pt", "nii", "gz")
+_ARRAY_SUFFIXES = ("exr", "pfm", "mat", "h5", "hdf5", "npz", "pt", "gz", "nrrd", "mha")
 _UNREADABLE_LABEL_SUFFIXES = {*_ARRAY_SUFFIXES, *_TEXT_SUFFIXES, *UNREADABLE_SUFFIXES, *DICOM_SUFFIXES}
-_READABLE_FORMS = "PNG, TIFF or .npy"
+_READABLE_FORMS = "PNG, TIFF, NIfTI or .npy"
 _COCO_PIXEL_MAPS = re.compile(r"(^|/)(panoptic_\w+|\w+_pixelmaps)/", re.IGNORECASE)
-_NIFTI = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 
 
 def read_listing(
@@ -154,7 +152,6 @@ def _usable_rows(listing: Listing, image_column: str | None, is_coco: bool) -> l
     rows = [row for row, path in enumerate(listing.paths) if _is_usable(path, image_folders)]
     if is_coco:
         rows = [row for row in rows if not _COCO_PIXEL_MAPS.search(listing.paths[row])]
-    _refuse_volumes(listing, len(rows))
     if not rows:
         image_rows(listing.paths, listing.location, read=listing.store.read)  # It says why, if there are no images.
         raise UserError(f"{listing.location} holds no labels. Put the scans into images/, and their masks into masks/.")
@@ -173,12 +170,3 @@ def _has_label_files(listing: Listing, usable: Sequence[int]) -> bool:
     """Return whether a folder outside those of the images is named for labels, and holds image files or arrays."""
     folders = {parts[:-1] for parts in below_shared_folder([listing.paths[row] for row in usable])}
     return any(names_labels(name) for folder in folders if "images" not in folder for name in folder[-2:])
-
-
-def _refuse_volumes(listing: Listing, usable_count: int) -> None:
-    volumes = list(filter(_NIFTI.search, listing.paths))
-    if 2 * len(volumes) > usable_count:
-        raise UnusableLabels(
-            f"{listing.location} holds {len(volumes):,} NIfTI volume(s), such as {volumes[0]}, which cannot be read. "
-            f"Save their slices as {_READABLE_FORMS}, or leave them out with --exclude."
-        )

@@ -22,9 +22,11 @@ from ssl_models.core.outputs import claim_folder
 from ssl_models.core.progress import with_progress
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
+from ssl_models.data.volumes.names import SERIES_ENDING
 from ssl_models.data.workers import in_threads
 from ssl_models.dense.network import DenseNetwork
 from ssl_models.dense.prediction.geo_maps import PlacedOutputs, geotiff_path, write_geotiffs
+from ssl_models.dense.prediction.volumes import volume_path
 from ssl_models.dense.scores.drawing import as_jpeg, legend_rows, overlay, resize_nearest, stack_vertically
 from ssl_models.dense.scores.maps import as_colours, as_file, file_path
 from ssl_models.dense.tasks import MASK_KINDS, Task
@@ -44,7 +46,9 @@ _MAX_STEM_BYTES = 251
 _SHORTENED_STEM_BYTES = 200
 _TABLE_ROW = re.compile(r"(?: \(([^()]*)\))?, row (\d+)$")
 """The end of the name of an image in a table, such as " (train), row 7"."""
-_FILE_SUFFIX = re.compile(r"(?<=[^/])\.\w+$")
+_FILE_SUFFIX = re.compile(r"(?<=[^/])(\.nii)?\.\w+$", re.IGNORECASE)
+_PATHS = (file_path, geotiff_path, volume_path)
+"""Where the prediction for a photo, a GeoTIFF and a volume lies."""
 
 
 class PredictionFolder:
@@ -76,6 +80,11 @@ class PredictionFolder:
     ) -> dict[Task, Tensor]:
         """Store each task's GeoTIFF for the image with that index, and return small maps for `draw`."""
         return write_geotiffs(self.folder, self._names[index], tasks, placed, has_probabilities, PICTURE_SIDE)
+
+    def write_volumes(self, index: int, files: Mapping[Task, bytes]) -> None:
+        """Store each task's NIfTI file for the volume with that index."""
+        for task, content in files.items():
+            write_atomically(self.folder / volume_path(task, self._names[index]), content)
 
     def draw(self, index: int, image: Image.Image, maps: Mapping[Task, Tensor]) -> None:
         """Store a picture of the image beside each task's map, and one with each mask laid over it."""
@@ -129,7 +138,7 @@ class PredictionFolder:
         return sources
 
     def _has_predictions(self, name: str, tasks: Sequence[Task]) -> bool:
-        return any((self.folder / path(task, name)).exists() for task in tasks for path in (file_path, geotiff_path))
+        return any((self.folder / path(task, name)).exists() for task in tasks for path in _PATHS)
 
     def _read_record(self) -> dict[str, Any]:
         """Return the folder's record in the present format, or an empty one."""
@@ -149,8 +158,11 @@ def file_names(image_names: Sequence[str]) -> list[str]:
 
     It is the image's path below the folder that all share, without its suffix unless two would then be the same.
     """
-    paths = _relative_paths(image_names)
-    stems = [_FILE_SUFFIX.sub("", path) for path in paths]
+    paths = _relative_paths([name.removesuffix(SERIES_ENDING) for name in image_names])
+    stems = [
+        path if name.endswith(SERIES_ENDING) else _FILE_SUFFIX.sub("", path)
+        for name, path in zip(image_names, paths, strict=True)
+    ]
     stem_counts = Counter(map(str.casefold, stems))
     used_names = set()
     names = []

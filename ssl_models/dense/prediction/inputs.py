@@ -15,6 +15,8 @@ from ssl_models.data.sources.label_names import IMAGE_FOLDERS
 from ssl_models.data.sources.locating import absolute
 from ssl_models.data.sources.opening import Source, every_image, open_source, refuse_shaping, refuse_table_settings
 from ssl_models.data.sources.split_names import training_split
+from ssl_models.data.splits.patients import holds_dicom
+from ssl_models.data.volumes.series import SeriesStore
 from ssl_models.dense.config import PredictionConfig
 from ssl_models.dense.data.demo import DemoShapes
 from ssl_models.dense.tasks import Task, parse_tasks
@@ -22,8 +24,11 @@ from ssl_models.dense.tasks import Task, parse_tasks
 log = logging.getLogger(__name__)
 
 
-def open_input_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images:
-    """Return the images of --data, without the label files of `tasks` that lie among them."""
+def open_input_images(config: PredictionConfig, tasks: Sequence[Task], takes_series: bool) -> Images:
+    """Return the images or whole volumes of --data, without the label files of `tasks` that lie among them.
+
+    With `takes_series`, the DICOM files of a folder are one volume.
+    """
     data_config = DataConfig(
         data=config.data, image_column=config.image_column, name_pattern=config.name_pattern, exclude=config.exclude
     )
@@ -35,7 +40,7 @@ def open_input_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images
         refuse_shaping(data_config, config.data)
         source = Source({"": lambda: plain_images(FileStore(path.parent, [path.name]), np.arange(1))})
     else:
-        source = open_source(config.data, data_config)
+        source = open_source(config.data, data_config, slices_volumes=False)
     refuse_table_settings(data_config, source)
 
     if config.split is None:
@@ -43,7 +48,13 @@ def open_input_images(config: PredictionConfig, tasks: Sequence[Task]) -> Images
     else:
         split = training_split(source.splits, config.split, config.data)
         images = source.splits[split]()
-    return images if source.is_table else _without_labels(images, str(path), tasks)
+    if source.is_table:
+        return images
+    images = _without_labels(images, str(path), tasks)
+    if takes_series and holds_dicom(images):
+        series = SeriesStore(images)
+        return plain_images(series, np.arange(len(series)))
+    return images
 
 
 def _without_labels(images: Images, root: str, tasks: Sequence[Task]) -> Images:

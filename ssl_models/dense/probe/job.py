@@ -1,19 +1,20 @@
 """A linear probe on the cells of the feature map, learnt from masks and scored at their full size."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssl_models.core.distributed import gather_rows
+from ssl_models.core.distributed import gather_rows, on_main
 from ssl_models.core.errors import UserError
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.probe.masks import MASK_VALUES, ignored_value, open_masked, stored_mask
-from ssl_models.dense.scores.segmentation import count_overlap, overlap_scores, predict_classes
+from ssl_models.dense.scores.regression import Linear, fit_logistic, labelled_pixels
+from ssl_models.dense.scores.segmentation import count_overlap, mean_iou, overlap_scores, predict_classes
 from ssl_models.dense.tasks import Task
 from ssl_models.evaluation.config import EvaluationConfig
 from ssl_models.evaluation.embedder import Embedder
@@ -22,6 +23,17 @@ from ssl_models.evaluation.probe import fit_probe
 MOST_CELLS = 1 << 18
 """The probe learns from at most this many cells, with an equal share from each image."""
 _POINTS_ACROSS_A_CELL = 4
+_LONGEST_SIDE = 512
+"""Larger images are shrunk before the per-pixel regression learns from them."""
+
+
+class _Classifier(NamedTuple):
+    """Anything that gives each image of a batch a map of logits."""
+
+    logits: Callable[[ImageBatch], Tensor]
+    """Gives (B, h, w, classes)."""
+    class_values: Tensor
+    """Each class's mask value."""
 
 
 def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
@@ -51,13 +63,16 @@ def score_dense(config: EvaluationConfig, embedder: Embedder) -> dict[str, Any]:
     )
 
     best = probe.best
-    counts, image_count = _count_pixels(scored, embedder, lambda cells: probe.logits(cells, best), class_values)
+    of_cells = _Classifier(lambda batch: probe.logits(embedder.maps(batch), best), class_values)
+    of_pixels = _pixel_regression(train, embedder)
+    (counts, regression_counts), image_count = _count_pixels(scored, embedder, [of_cells, of_pixels])
     if not counts.any():
         raise UserError(f"Every pixel of the masks to score on has --ignore-value {ignored}.")
     scores = overlap_scores(counts)
     return {
         "dense_miou": scores["miou"],
         "constant_miou": scores["constant_miou"],
+        "regression_miou": mean_iou(regression_counts),
         "dense_pixel_accuracy": scores["pixel_accuracy"],
         "probe_rate": learning_rates[best],
         "images": image_count,
@@ -101,29 +116,39 @@ def _commonest_values(mask: Tensor, rows: int, columns: int) -> Tensor:
     return points_by_cell.mode(0).values.view(-1, 1)
 
 
-def _count_pixels(
-    scored: DenseImages, embedder: Embedder, logits_of: Callable[[Tensor], Tensor], class_values: Tensor
-) -> tuple[Tensor, int]:
-    """Return `count_overlap` over all processes, by mask value, and the number of images that could be read.
+def _pixel_regression(train: DenseImages, embedder: Embedder) -> _Classifier:
+    """Return the logistic regression on each pixel's own channels, which the backbone's features should beat."""
+    (task,) = train.tasks
 
-    `logits_of` turns (h, w, D) features into (h, w, classes) logits, and `class_values` has each class's mask value.
-    """
+    def fit() -> tuple[list[int], Linear]:
+        inputs, labels = labelled_pixels(train, task, embedder.network.preprocessing, _LONGEST_SIDE)
+        if not len(labels):
+            raise UserError("The masks have too few labelled pixels to learn from.")
+        return fit_logistic(inputs, labels[:, 0])
+
+    classes, numbers = on_main(fit)
+    regression = Linear(*numbers)
+    values = classes if task.legend is None else task.legend.values[classes].tolist()
+    return _Classifier(lambda batch: regression(embedder.uncropped(batch)).permute(0, 2, 3, 1), torch.tensor(values))
+
+
+def _count_pixels(scored: DenseImages, embedder: Embedder, classifiers: Sequence[_Classifier]) -> tuple[Tensor, int]:
+    """Return each classifier's `count_overlap` by mask value, and the number of images that could be read."""
     device = embedder.device
     ignored = ignored_value(scored.tasks[0])
-    class_values = class_values.to(device)
-    counts = torch.zeros(3, MASK_VALUES, dtype=torch.int64, device=device)
+    class_values = [classifier.class_values.to(device) for classifier in classifiers]
+    counts = torch.zeros(len(classifiers), 3, MASK_VALUES, dtype=torch.int64, device=device)
 
     def count_batch(batch: ImageBatch) -> Tensor:
         """Add a batch to `counts`. The result only lets the embedder check that each image's logits are finite."""
-        logit_sums = []
-        for _, feature_map, mask in _maps_and_masks(scored, batch, embedder):
-            logits = logits_of(feature_map).permute(2, 0, 1)
-            truth = mask.to(device)
-            predicted = class_values[predict_classes(logits, (mask.shape[0], mask.shape[1]))]
+        all_logits = [classifier.logits(batch) for classifier in classifiers]
+        for member, (index, size) in enumerate(zip(batch.indices, batch.sizes.tolist(), strict=True)):
+            truth = torch.from_numpy(stored_mask(scored, index, size)).to(device)
             has_class = truth != ignored
-            counts.add_(count_overlap(predicted[has_class], truth[has_class], MASK_VALUES))
-            logit_sums.append(logits.sum())
-        return torch.stack(logit_sums)
+            for overlap, values, logits in zip(counts, class_values, all_logits, strict=True):
+                predicted = values[predict_classes(logits[member].permute(2, 0, 1), (truth.shape[0], truth.shape[1]))]
+                overlap.add_(count_overlap(predicted[has_class], truth[has_class], MASK_VALUES))
+        return all_logits[0].sum((1, 2, 3))
 
     indices, _ = embedder.collect(scored, count_batch)
     return torch.stack(gather_rows(counts.cpu())).sum(0), len(indices)

@@ -35,6 +35,7 @@ from ssl_models.dense.classes.legend import WHITE
 from ssl_models.dense.classes.tables import FoundTables, tables_in
 from ssl_models.dense.data.dense_images import DenseImages, LabelFiles
 from ssl_models.dense.data.user_data import UserData
+from ssl_models.dense.data.volumes import sliced_with_labels
 from ssl_models.dense.labels.index import LabelSource
 from ssl_models.dense.labels.opening import open_labelled
 from ssl_models.dense.labels.pairing import LABEL_SUFFIXES
@@ -179,7 +180,7 @@ def _source_of_masks(index: LabelSource, mask_column: str | None, location: str)
 
 def _with_masks_elsewhere(config: EvaluationConfig, location: str, flag: str, masks_location: str) -> _MaskedSource:
     """Open a location of images whose masks are in the place that --masks or --eval-masks gives."""
-    image_source = open_source(location, config.data, flag)
+    image_source = open_source(location, config.data, flag, slices_volumes=False)
     if image_source.is_table:
         raise UserError(f"{location} is a table, so its masks come from --mask-column. Leave out {masks_location}.")
     refuse_table_settings(config.data, image_source)
@@ -195,7 +196,7 @@ def _with_masks_elsewhere(config: EvaluationConfig, location: str, flag: str, ma
             raise UserError(
                 f"No image has a mask in {masks_location}. The mask of a.jpg is a.png, a_mask.png or a.npy."
             )
-        return DenseImages.of(images, {_TASK: labels}, location)
+        return sliced_with_labels(DenseImages.of(images, {_TASK: labels}, location))
 
     return _MaskedSource(image_source.splits, open_split, tables)
 

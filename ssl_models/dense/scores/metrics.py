@@ -1,7 +1,7 @@
 """Each task's scores, from sums that stay on the device and add up over batches and processes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -94,13 +94,18 @@ def class_scores(task: Task, sums: Tensor) -> list[ClassScore]:
     is_mean_over_images = task.kind == "saliency" and task.has_paper_scores
     if task.kind not in MASK_KINDS or is_mean_over_images or not sums.any():
         return []
-    overlap = _overlap(task, sums.cpu())
+    overlap = mask_overlap(task, sums.cpu())
     true_pixels = overlap[2]
-    entries = task.full_legend.classes if task.has_classes else _SALIENCY_CLASSES
+    entries = mask_classes(task)
     ious = class_ious(overlap)
     if task.has_paper_scores:
         ious = dict.fromkeys(range(task.classes), 0.0) | ious
     return [ClassScore(entries[index], iou, int(true_pixels[index])) for index, iou in ious.items()]
+
+
+def mask_classes(task: Task) -> Sequence[LegendEntry]:
+    """Return the classes of a task of masks, in the order of its outputs."""
+    return task.full_legend.classes if task.has_classes else _SALIENCY_CLASSES
 
 
 def image_error(task: Task, output: Tensor, label: Tensor) -> Tensor:
@@ -183,13 +188,13 @@ def _mask_scores(task: Task, sums: Tensor) -> dict[str, float]:
         scores["maxF"] = 100 * float(f_measures.nan_to_num(0).max())
         if task.has_paper_scores:
             return scores | {"mIoU": 100 * float((iou_sum / images).max())}
-    overlap = _overlap(task, sums)
+    overlap = mask_overlap(task, sums)
     if task.has_paper_scores:  # A class that is neither labelled nor predicted scores 0.
         return {"mIoU": sum(class_ious(overlap).values()) / task.classes}
     return scores | {"mIoU": mean_iou(overlap), CONSTANT_MIOU: constant_mean_iou(overlap)}
 
 
-def _overlap(task: Task, sums: Tensor) -> Tensor:
+def mask_overlap(task: Task, sums: Tensor) -> Tensor:
     """Return a mask's `count_overlap`. Saliency has two classes, with a probability of one half between them."""
     if task.has_classes:
         return overlap_of_confusion(sums)

@@ -1,6 +1,7 @@
 """The evaluations made during training, and what they say."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -13,10 +14,13 @@ from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.data.loading.loader import Loading
 from ssl_models.dense.config import DenseMonitorConfig
+from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.data.sources import DenseData
 from ssl_models.dense.network import DenseNetwork
+from ssl_models.dense.scores.cases import Cases
 from ssl_models.dense.scores.examples import example_sheets
-from ssl_models.dense.scores.metrics import CONSTANT_MIOU, class_scores, direction, main_names, overall
+from ssl_models.dense.scores.guesses import GUESSES, GuessSums, fit_guesses, guess_score_name
+from ssl_models.dense.scores.metrics import class_scores, direction, main_names, overall
 from ssl_models.dense.scores.passes import predictions
 from ssl_models.dense.scores.sums import Sums
 from ssl_models.training.scoring.monitor import HIGHEST_OVERALL_SCORE, Monitor
@@ -25,7 +29,7 @@ from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, chang
 _PICTURED_IMAGES = 4
 _JACKKNIFE_GROUPS = 16
 _MARGIN_OVER_CONSTANT = 1.02
-"""An mIoU is better than a constant guess once it is this many times as high."""
+"""A score is better than a constant guess once it is this many times as good."""
 
 
 class DenseMonitor(Monitor):
@@ -53,8 +57,10 @@ class DenseMonitor(Monitor):
     ) -> None:
         # A score on the images that it learns from would say nothing, so without others there is none.
         images = data.evaluation or data.train.take(np.zeros(0, np.int64))
-        subset = permutation(len(images), Purpose.SUBSET)[: config.eval_samples]
-        self._images = images.take(np.sort(subset))
+        self._images = _subset(images, config.eval_samples)
+        self._cases = Cases.of(self._images)
+        self._fit_guesses = partial(fit_guesses, data.train, preprocessing, data.canvas_size)
+        self._guess_scores: Scores | None = None
         self._predict = partial(
             predictions,
             network,
@@ -71,13 +77,20 @@ class DenseMonitor(Monitor):
         self._records: Records = {}
 
     def score(self) -> Scores:
-        """Return each task's scores with their standard errors, each class's IoU, and the overall score."""
+        """Return each task's scores with their standard errors, the guesses', each class's, and the overall one."""
         if not len(self._images):
             return {}
-        sums = Sums(self._tasks, self._loading.device, _JACKKNIFE_GROUPS)
+        device = self._loading.device
+        sums = Sums(self._tasks, device, _JACKKNIFE_GROUPS, self._cases)
+        guesses = self._fit_guesses() if self._guess_scores is None else {}  # Their scores never change.
+        guess_sums = GuessSums(guesses, self._tasks, device, self._cases)
         for batch in self._predict(images=self._images):
             sums.add(batch)
+            guess_sums.add(batch)
         scores = sums.finish(self._loading, len(self._images))
+        if self._guess_scores is None:
+            self._guess_scores = guess_sums.finish()
+        scores = {**self._guess_scores, **scores}
 
         main_scores = {name: scores[name] for name in main_names(self._tasks, scores)}
         self._records = {name: sums.records[name] for name in main_scores if name in sums.records}
@@ -86,7 +99,12 @@ class DenseMonitor(Monitor):
             for task in self._tasks
             for class_score in class_scores(task, sums.by_task[task])
         }
-        return {**scores, **class_ious, "overall": overall(main_scores)}
+        class_dice = {
+            f"{task.name}_Dice/{name}": score
+            for task, dice in sums.dice.items()
+            for name, score in dice.by_class().items()
+        }
+        return {**scores, **class_ious, **class_dice, "overall": overall(main_scores)}
 
     def records(self) -> Records:
         """Return the last evaluation's main scores for each group of images, which the paired test compares."""
@@ -106,21 +124,26 @@ class DenseMonitor(Monitor):
         phrases = []
         for name in main_names(self._tasks, scores):
             phrase = f"{_title(name)} {scores[name]:.4g}"
-            constant = _constant_guess_score(name, scores)
-            if constant is not None:
-                phrase += f" (a constant guess has {constant:.4g})"
-            phrases.append(phrase)
-        return ", ".join([*phrases, f"on {scores['images']:,.0f} images"])
+            guessed = [f"{guess} {score:.4g}" for guess, score in _guess_scores(name, scores).items()]
+            phrases.append(f"{phrase} ({', '.join(guessed)})" if guessed else phrase)
+            dice_name = name.replace("_mIoU", "_Dice")
+            if dice_name != name and dice_name in scores:
+                phrases.append(f"{_title(dice_name)} {scores[dice_name]:.4g}")
+        scored = f"{scores['images']:,.0f} " + (
+            f"slices of {len(self._cases.names):,} volumes" if self._cases else "images"
+        )
+        return ", ".join([*phrases, f"on {scored}"])
 
     def judge(self, first: Scores, last: Scores) -> Verdict:
         """Say whether the network has learned between the first evaluation and the last, and which tasks lag."""
         if not math.isfinite(last["overall"]):
             return Verdict("collapsed", "Verdict: collapsed. The predictions are not finite. Lower --learning-rate.")
         names = main_names(self._tasks, last)
-        unlearned = [name for name in names if _is_like_a_constant_guess(name, first, last)]
+        unbeaten = {name: _unbeaten_guess(name, first, last) for name in names}
+        unlearned = {name: guess for name, guess in unbeaten.items() if guess}
         titles = {name: _title(name) for name in names if name not in unlearned}
         remedy = "Train for longer, or raise a lagging task's weight."
-        unlearned_sentence = f"No better than a constant guess: {', '.join(map(_title, unlearned))}."
+        unlearned_sentence = _no_better_than(unlearned)
         if not titles:
             return Verdict("stalled", f"Verdict: stalled. {unlearned_sentence} {remedy}")
 
@@ -136,19 +159,45 @@ class DenseMonitor(Monitor):
         return Verdict(verdict.word, " ".join(sentences))
 
 
-def _constant_guess_score(name: str, scores: Scores) -> float | None:
-    """Return what a constant guess scores in place of the named mIoU. Other scores have no such baseline."""
-    if not name.endswith("mIoU"):
-        return None
-    return scores.get(name.removesuffix("mIoU") + CONSTANT_MIOU)
+def _subset(images: DenseImages, most: int | None) -> DenseImages:
+    """Return up to `most` of the images, in their order. Volumes stay whole, and there is at least one."""
+    cases = Cases.of(images)
+    if cases is None or most is None:
+        return images.take(np.sort(permutation(len(images), Purpose.SUBSET)[:most]))
+    order = permutation(len(cases.names), Purpose.SUBSET)
+    slices_so_far = np.bincount(cases.codes)[order].cumsum()
+    chosen = order[: max(int((slices_so_far <= most).sum()), 1)]
+    return images.take(np.flatnonzero(np.isin(cases.codes, chosen)))
 
 
-def _is_like_a_constant_guess(name: str, first: Scores, last: Scores) -> bool:
-    """Return whether a score has stayed so low that a rise is no sign of learning, and a fall loses nothing."""
-    constant = _constant_guess_score(name, last)
-    if constant is None:
-        return False
-    return max(first.get(name, 0), last[name]) <= _MARGIN_OVER_CONSTANT * constant
+def _guess_scores(name: str, scores: Scores) -> dict[str, float]:
+    """Return what each of GUESSES scores in place of the named score."""
+    names = {guess: guess_score_name(name, guess) for guess in GUESSES}
+    return {guess: scores[guess_name] for guess, guess_name in names.items() if guess_name in scores}
+
+
+def _unbeaten_guess(name: str, first: Scores, last: Scores) -> str | None:
+    """Return the simplest guess that the named score has not beaten, neither at first nor at last.
+
+    A rise of such a score is no sign of learning, and a fall loses nothing.
+    """
+    sign = direction(name)
+    best = max(sign * first.get(name, last[name]), sign * last[name])
+    for guess, score in _guess_scores(name, last).items():
+        margin = _MARGIN_OVER_CONSTANT**sign if guess == "constant" else 1
+        if best <= sign * score * margin:
+            return guess
+    return None
+
+
+def _no_better_than(guess_of_score: Mapping[str, str]) -> str:
+    """Return a sentence for each guess, with the scores that have not beaten it."""
+    sentences = []
+    for guess, description in GUESSES.items():
+        titles = [_title(name) for name, unbeaten in guess_of_score.items() if unbeaten == guess]
+        if titles:
+            sentences.append(f"No better than {description}: {', '.join(titles)}.")
+    return " ".join(sentences)
 
 
 def _title(name: str) -> str:

@@ -10,9 +10,10 @@ from torch import Tensor
 from ssl_models.core.distributed import all_sum
 from ssl_models.core.errors import UserError
 from ssl_models.data.loading.loader import Loading
-from ssl_models.dense.scores.metrics import CONSTANT_MIOU, task_scores, task_sums
+from ssl_models.dense.scores.cases import CaseDice, Cases
+from ssl_models.dense.scores.metrics import CONSTANT_MIOU, mask_overlap, task_scores, task_sums
 from ssl_models.dense.scores.predicted import Predicted
-from ssl_models.dense.tasks import Task
+from ssl_models.dense.tasks import MASK_KINDS, Task
 from ssl_models.training.scoring.verdicts import Record
 
 _MIN_PAIRS = 8
@@ -22,14 +23,25 @@ _MIN_PAIRS = 8
 class Sums:
     """Adds up each task's `task_sums`. All processes call `add` with their own images, and then `finish`.
 
-    The sums are kept apart for `groups` of the images, whose differences give each score's standard error.
+    The sums are kept apart for `groups` of the images, whose differences give each score's standard error. The
+    slices of one of the `cases` are in one group, and each case's masks also get a Dice score.
     """
 
-    def __init__(self, tasks: Sequence[Task], device: torch.device, groups: int = 1) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], device: torch.device, groups: int = 1, cases: Cases | None = None
+    ) -> None:
         self._image_count = 0
         self._device = device
         self._groups = groups
         self._by_group = {task: torch.stack([_zero_sums(task, device)] * groups) for task in tasks}
+        self._cases = cases
+        self._by_case = {
+            task: torch.stack([mask_overlap(task, _zero_sums(task, device))] * len(cases.names))
+            for task in tasks
+            if cases and task.kind in MASK_KINDS
+        }
+        self.dice: dict[Task, CaseDice] = {}
+        """After `finish`: the Dice scores of the cases, for each task of masks."""
         self.by_task: dict[Task, Tensor] = {}
         """After `finish`: each task's sums over all images."""
         self.records: dict[str, Record] = {}
@@ -40,7 +52,21 @@ class Sums:
         self._image_count += len(batch.indices)
         for task, sums in self._by_group.items():
             for index, output, label in batch.each_image(task):
-                sums[index % self._groups] += task_sums(task, output, label)
+                of_image = task_sums(task, output, label)
+                case = index if self._cases is None else int(self._cases.codes[index])
+                sums[case % self._groups] += of_image
+                if task in self._by_case:
+                    self._by_case[task][case] += mask_overlap(task, of_image)
+
+    def pool(self) -> dict[Task, dict[str, float]]:
+        """Pool the processes' sums, and return each task's scores by metric. Call either this or `finish`, once."""
+        self._by_group = {task: all_sum(sums).cpu() for task, sums in self._by_group.items()}
+        self.by_task = {task: sums.sum(0) for task, sums in self._by_group.items()}
+        self.dice = {task: CaseDice(task, all_sum(overlaps)) for task, overlaps in self._by_case.items()}
+        scores = {task: task_scores(task, sums) for task, sums in self.by_task.items()}
+        for task, dice in self.dice.items():
+            scores[task] |= dice.summary()
+        return scores
 
     def finish(self, loading: Loading, offered: int) -> dict[str, float]:
         """Pool the processes' sums, and report the unreadable ones among the `offered` number of images.
@@ -49,18 +75,17 @@ class Sums:
             TASK_METRIC for each task that had a label, any TASK_METRIC_error, and the number of "images".
         """
         loading.broken.report(offered)
-        by_group = {task: all_sum(sums).cpu() for task, sums in self._by_group.items()}
-        self.by_task = {task: sums.sum(0) for task, sums in by_group.items()}
+        pooled = self.pool()
         image_count = int(all_sum(torch.tensor(self._image_count, device=self._device)))
         if not image_count:
             raise UserError(f"None of the {offered} images to evaluate on can be read.")
 
-        scores: dict[str, float] = {}
-        for task, sums in self.by_task.items():
-            scores |= _named_scores(task, sums)
+        scores = {
+            f"{task.name}_{metric}": score for task, of_task in pooled.items() for metric, score in of_task.items()
+        }
         if not scores:
             raise UserError("The images to evaluate on have no labelled pixel. Check the tasks' ignore values.")
-        for task, sums in by_group.items():
+        for task, sums in self._by_group.items():
             scores |= _standard_errors(task, sums)
             self.records |= _records(task, sums)
         return {**scores, "images": image_count}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from ssl_models.core.distributed import on_main
 from ssl_models.core.errors import UserError
 from ssl_models.core.outputs import claim_folder
 from ssl_models.core.settings.fields import filled
+from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.core.storage import write_atomically
 from ssl_models.data.images import Images
+from ssl_models.data.pixels.pixel_samples import has_more_than_photos, sample_values
+from ssl_models.data.pixels.value_survey import shared_true_colour
 from ssl_models.data.sources.locating import absolute
 from ssl_models.data.sources.opening import every_image, open_source, refuse_table_settings
 from ssl_models.data.sources.split_names import training_split
@@ -39,7 +43,7 @@ def embed_images(config: EmbeddingConfig, accelerator: Accelerator) -> Path:
 
     embedder = Embedder(accelerator, network, config.source, config.batch_size)
     mapped_from_data = _with_earlier_value_mapping(network, images, config, earlier_job)
-    network = mapped_from_data or network.for_embedding(images, config.pixels)
+    network = mapped_from_data or _with_fixed_mapping(network, images, config.pixels, earlier_job)
     embedder.use(network)
     identity = on_main(lambda: job_identity(network, images, is_mapped_from_data=mapped_from_data is not None))
     folder = EmbeddingFolder(path, images, network.preprocessing.reading, config.shard_size, identity)
@@ -76,12 +80,40 @@ def _with_earlier_value_mapping(
     if earlier_job is None or not earlier_job["is_mapped_from_data"]:
         return None
     earlier_digest = earlier_job["network"]
+    pixels = replace(config.pixels, scales_by_modality=False)
     with quietly(), suppress(UserError):
-        fitted = network.fitted_to(images, config.pixels, has_begun=True, stored_digest=earlier_digest)
+        fitted = network.fitted_to(images, pixels, has_begun=True, stored_digest=earlier_digest)
         is_same_network = on_main(lambda: fitted.digest(earlier_digest) == earlier_digest)
         if is_same_network and fitted.preprocessing.values:
             return fitted
     return None
+
+
+def _with_fixed_mapping(
+    network: BackboneWithPreprocessing, images: Images, pixels: PixelsConfig, earlier_job: Mapping[str, Any] | None
+) -> BackboneWithPreprocessing:
+    """Return the network as the flags make it. RGB weights get the true colours of files with many bands.
+
+    A folder whose rows were made from all bands goes on in that way.
+    """
+    preprocessing = network.preprocessing
+    may_choose = not (pixels.maps_values or pixels.as_photos or preprocessing.values or preprocessing.as_photos)
+    bands = tuple(on_main(lambda: _true_colour_among_many(images))) if may_choose else ()
+    if bands:
+        with quietly():
+            coloured = network.for_embedding(images, replace(pixels, true_colour=bands))
+        if earlier_job is None or on_main(lambda: coloured.digest() == earlier_job["network"]):
+            log.info(
+                f"Bands {bands[0]}, {bands[1]} and {bands[2]} are embedded as red, green and blue. --bands overrides."
+            )
+            return coloured
+    return network.for_embedding(images, pixels)
+
+
+def _true_colour_among_many(images: Images) -> tuple[int, ...]:
+    samples = sample_values(images) if has_more_than_photos(images) else []
+    have_many_bands = all(sample.raster.bands > 3 and not sample.raster.is_picture for sample in samples)
+    return shared_true_colour(samples) if have_many_bands else ()
 
 
 def job_identity(network: BackboneWithPreprocessing, images: Images, is_mapped_from_data: bool) -> dict[str, Any]:

@@ -100,9 +100,10 @@ class ArchitectureConfig:
     task_map_channels: int | None = None
     """Channels of the map that the gate decoder makes of that vector. Unset: 16."""
 
-    head: Literal["transpose", "base"] | None = None
-    """Two transposed convolutions and a 1x1 one; or a 1x1 convolution and a bilinear enlargement, which learns sooner.
-    Unset: transpose for a Swin, as published, else base."""
+    head: Literal["transpose", "base", "detail"] | None = None
+    """Two transposed convolutions and a 1x1 one; a 1x1 convolution and a bilinear enlargement, which learns sooner; or
+    a few convolutions that also see the pixels. Unset: transpose for a Swin, as published, detail for a ViT, else
+    base."""
 
     task_statistics: bool | None = None
     """Keep the running statistics of PGT's and TIT's BatchNorm apart for each task. The authors keep one average, which

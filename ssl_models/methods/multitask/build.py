@@ -5,28 +5,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ssl_models.backbones.swins import SWINS
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.data import DEMO_SHAPES
+from ssl_models.core.settings.fields import filled, refuse_unused
 from ssl_models.data.pixels.given_values import with_given_reading
 from ssl_models.data.pixels.value_survey import fit_to_data
 from ssl_models.data.splits.subsets import cached_if_wanted
+from ssl_models.data.volumes.names import are_slices
 from ssl_models.dense.classes.of_tasks import find_class_weights
 from ssl_models.dense.data.benchmarks import BenchmarkFolder
 from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.data.sources import DenseData, choose_tasks, divide_dense, open_dense_source
 from ssl_models.dense.data.survey import check_labels, survey
+from ssl_models.dense.scores.guesses import fit_guesses
 from ssl_models.dense.tasks import BENCHMARKS, Task
 from ssl_models.methods.multitask.config import MultiTaskConfig
+from ssl_models.methods.multitask.learning import (
+    freeze_encoder,
+    text_with_balance,
+    with_balanced_loss,
+    with_learning_defaults,
+)
 from ssl_models.methods.multitask.loading import describe
 from ssl_models.methods.multitask.model import MultiTask
-from ssl_models.methods.multitask.network_settings import choose_backbone, network_spec
+from ssl_models.methods.multitask.network_settings import choose_backbone, has_detail_head, network_spec
 from ssl_models.methods.multitask.resuming import tasks_of_continued_run
 from ssl_models.methods.multitask.spec import STRIDE
-from ssl_models.methods.multitask.start import EncoderStart, load_start
+from ssl_models.methods.multitask.start import EncoderStart, load_start, start_from_regression, trained_zoom
 from ssl_models.methods.multitask.view_settings import check_turns, make_cropping, resolve_mirrors
-from ssl_models.nn.frozen import freeze
 from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.training.run_folder import choose_folder
@@ -39,9 +46,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_SIZE = 8
 _MIN_DEFAULT_BATCH_SIZE = 2
-_DEFAULT_LEARNING_RATE = 5e-4
-_TRAINED_SWIN_LEARNING_RATE = 1e-4
-_SGD_AND_MUON_FACTOR = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,13 +101,16 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[MultiTaskData, MultiTaskCo
         tasks = tuple(_with_depth_unit(task, depth_units) for task in tasks)
     else:
         default_size = BENCHMARKS[benchmark].image_size
+    is_detailed = has_detail_head(config, encoder_start.backbone_name(encoder_start.weights), encoder_start.weights)
+    if is_detailed:
+        tasks = tuple(with_balanced_loss(task, preprocessing.is_colour) for task in tasks)
     train = train.with_tasks(tasks)
     if evaluation:
         evaluation = evaluation.with_tasks(tasks)
     if not Checkpoints(folder).newest_first():
         check_labels(train, evaluation, value_map)
 
-    cropping = make_cropping(views, default_size, mirror_partners)
+    cropping = make_cropping(views, default_size, mirror_partners, preprocessing.is_colour, centres_labels=is_detailed)
     data = MultiTaskData(
         train=train,
         evaluation=evaluation,
@@ -116,7 +123,7 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[MultiTaskData, MultiTaskCo
         preprocessing=preprocessing,
         encoder_start=encoder_start,
     )
-    return data, _with_settings_of_data(replace(config, views=views), data, benchmark)
+    return data, _with_settings_of_data(replace(config, views=views), data, benchmark, is_detailed)
 
 
 def build_multitask(
@@ -134,29 +141,30 @@ def build_multitask(
     """
     weights = data.encoder_start.take_weights()
     encoder = replace(config.encoder, backbone=data.encoder_start.backbone_name(weights))
+    encoder = filled(encoder, encoder_zoom=trained_zoom(weights))
+    config = replace(config, encoder=encoder)
     backbone = choose_backbone(encoder, weights, config.network, data.cropping.size)
     backbone = replace(backbone, channels=data.preprocessing.channels)
-    spec, network_settings = network_spec(config, backbone.name, data.train.tasks, data.cropping.size)
+    spec, network_settings = network_spec(config, backbone, data.train.tasks, data.cropping.size)
 
     model = model_class(backbone, spec, config.optimizer.task_weighting, data.class_weights)
+    if spec.head == "detail" and backbone.channels > 3:
+        start_from_regression(model, fit_guesses(data.train, data.preprocessing, data.canvas_size))
     if weights is not None and weights.tensors:
         load_start(model, backbone.name, weights, data.preprocessing)
     elif weights is None and config.data.data != DEMO_SHAPES:
-        log.info("The encoder starts from random weights. It learns much sooner with --pretrained or --weights.")
-    if config.optimizer.freezes_backbone:
-        if not spec.has_plain_encoder:
-            raise UserError("--backbone-learning-rate 0 would freeze the prompts or adapters too. Give a small one.")
-        freeze(model.backbone)
+        log.info("The encoder starts from random weights. It learns much sooner from trained ones.")
+    config = with_learning_defaults(config, model, has_weights=weights is not None)
+    freeze_encoder(model, config)
 
-    learning_rate = config.optimizer.learning_rate or _default_learning_rate(config, backbone.name, weights)
+    encoder = resolved(config.encoder, backbone, weights)
     return BuiltMultiTask(
         model=model,
         metadata=describe(config.network.architecture, backbone, spec, data.preprocessing),
         config=replace(
             config,
-            encoder=replace(resolved(encoder, backbone, weights), pretrained=False, drop_path=spec.drop_path),
+            encoder=replace(encoder, pretrained=False, drop_path=spec.drop_path, encoder_zoom=spec.encoder_zoom),
             network=replace(config.network, **network_settings),
-            optimizer=replace(config.optimizer, learning_rate=learning_rate),
         ),
     )
 
@@ -182,7 +190,19 @@ def _fit_preprocessing(config: MultiTaskConfig, train: DenseImages, weights: Sta
     comes_from_checkpoint = weights is not None and not weights.tensors
     if comes_from_checkpoint:
         return preprocessing
-    return fit_to_data(preprocessing, train, config.data.pixels)
+    fitted = fit_to_data(preprocessing, train, config.data.pixels)
+    if not are_slices(train):
+        refuse_unused(config.data, "neighbour_slices", "volumes as --data")
+        return fitted
+    trained_mapping = preprocessing.values
+    if trained_mapping is None and fitted.channels == 1:
+        if config.data.neighbour_slices is False:
+            return fitted
+        log.info("The network sees each slice between its two neighbours. --no-neighbour-slices leaves them out.")
+        return fitted.with_neighbours()
+    if config.data.neighbour_slices not in (None, bool(fitted.values and fitted.values.has_neighbours)):
+        raise UserError("--weights and the flags for bands already decide whether slices come with their neighbours.")
+    return fitted
 
 
 def _with_depth_unit(task: Task, depth_units: Mapping[str, float]) -> Task:
@@ -192,7 +212,9 @@ def _with_depth_unit(task: Task, depth_units: Mapping[str, float]) -> Task:
     return replace(task, unit=depth_units.get(task.name, task.unit))
 
 
-def _with_settings_of_data(config: MultiTaskConfig, data: DenseData, benchmark: str | None) -> MultiTaskConfig:
+def _with_settings_of_data(
+    config: MultiTaskConfig, data: DenseData, benchmark: str | None, balances_losses: bool
+) -> MultiTaskConfig:
     """Fill in the settings that follow from the data, so that the stored ones give the same run again."""
     default_batch_size = max(_MIN_DEFAULT_BATCH_SIZE, usual_batch_size(len(data.train), _DEFAULT_BATCH_SIZE))
     batch_size = config.run.batch_size or default_batch_size
@@ -202,22 +224,14 @@ def _with_settings_of_data(config: MultiTaskConfig, data: DenseData, benchmark: 
         eval_every_steps = config.monitor.eval_every_epochs * steps_per_epoch
     data_settings: dict[str, Any] = {
         "canvas_size": data.canvas_size,
-        "tasks": tuple(map(str, data.train.tasks)),
+        "tasks": tuple(map(text_with_balance if balances_losses else str, data.train.tasks)),
         "dataset": benchmark,
     }
     return replace(
         config,
         data=replace(config.data, **data_settings),
-        views=replace(config.views, image_size=data.cropping.size),
+        views=replace(config.views, image_size=data.cropping.size, zoom_range=data.cropping.zoom_range),
         run=replace(config.run, batch_size=batch_size),
         output=replace(config.output, eval_every_steps=eval_every_steps),
         monitor=replace(config.monitor, eval_every_epochs=None),
     )
-
-
-def _default_learning_rate(config: MultiTaskConfig, backbone: str, weights: StartingWeights | None) -> float:
-    is_trained_swin = weights is not None and backbone in SWINS
-    learning_rate = _TRAINED_SWIN_LEARNING_RATE if is_trained_swin else _DEFAULT_LEARNING_RATE
-    if config.optimizer.optimizer in ("sgd", "muon"):
-        return learning_rate * _SGD_AND_MUON_FACTOR
-    return learning_rate

@@ -32,8 +32,9 @@ class DenseViewsConfig:
     """Height and width of a view, or one number for both; multiples of 32. Unset: the benchmark's, or the images'
     usual size, up to 512."""
 
-    zoom_range: tuple[float, float] = (0.5, 2.0)
-    """An image is enlarged by a factor from this range before the crop, and its depth is divided by it."""
+    zoom_range: tuple[float, float] | None = None
+    """An image is enlarged by a factor from this range before the crop, and its depth is divided by it. Unset: 0.5 2
+    for photos, and 0.8 1.25 for scans and other files, whose scale hardly varies."""
 
     largest_class_share: float = 0.75
     """Draw a crop again, up to ten times, while one class of the first classes task covers this share. 1 never does."""
@@ -79,13 +80,23 @@ class EncoderConfig(BackboneConfig):
 
     backbone: str | None = None
     """swin_t, swin_s, swin_b, swin_l, or swin_narrow for CPUs. The multi-decoder also takes any of timm's with a
-    feature pyramid. Unset: that of --weights, else resnet18 for the multi-decoder and swin_t for the others."""
+    feature pyramid, and ViTs. Unset: that of --weights; else for the multi-decoder DINOv2's ViT-S/14, or resnet18 with
+    --no-pretrained; and swin_t for the others."""
 
     weights: str | None = None
     """The weights to start from: a pretraining or multi-task run, a safetensors file, a timm name or a Hub id."""
 
-    pretrained: bool = False
-    """Start from timm's ImageNet weights for --backbone: for a Swin those of ImageNet-22k. They are downloaded."""
+    pretrained: bool | None = None
+    """Start from the published weights of --backbone, which are downloaded; for a Swin, those of ImageNet-22k.
+    --no-pretrained starts from random weights. Unset: yes, if it has any and there are no --weights."""
+
+    encoder_zoom: float | None = None
+    """A ViT sees the images enlarged by this factor. Unset: as in --weights, else as much as gives a view 8 patches
+    along its shorter side."""
+
+    trained_blocks: int | Literal["all"] | None = None
+    """Only this many of the backbone's last blocks learn. What lies before them costs no backward pass. Unset: a third
+    of those of a ViT with trained weights, else all."""
 
     drop_path: float | None = None
     """The chance that a sample skips a branch of the last block, and less for earlier ones. Unset: 0.3 for a Swin,
@@ -97,6 +108,9 @@ class EncoderConfig(BackboneConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "drop_path", low=0, high=0.9)
+        require_range(self, "encoder_zoom", low=0.25, high=16)
+        if self.trained_blocks != "all":
+            require_range(self, "trained_blocks", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +121,16 @@ class DenseOptimizerConfig(BackboneOptimizerConfig):
     """AdamW, Adam, SGD with momentum, or Muon."""
 
     learning_rate: float | None = None
-    """The peak learning rate; it is not scaled by the batch size. Unset: 1e-4 for a Swin with trained weights, else
-    5e-4; for SGD and Muon 20 times that."""
+    """The peak learning rate; it is not scaled by the batch size. Unset: 1e-4 for a Swin with trained weights, 2e-3
+    for a ViT with them, else 5e-4; for SGD and Muon 20 times that."""
+
+    backbone_learning_rate: float | None = None
+    """The backbone's learning rate. 0 freezes the backbone, and its BatchNorm statistics too. Unset: the main one, or a
+    tenth of it for a ViT with trained weights."""
+
+    heads_first: float | None = None
+    """Share of the run in which the backbone does not learn. It then warms up for as long again. Unset: 0.1 for a ViT
+    with trained weights, else 0."""
 
     schedule: Literal["poly", "cosine"] = "poly"
     """Poly falls at each step, with a power of 0.9. Cosine changes once an epoch, as in the published recipes."""
@@ -126,10 +148,14 @@ class DenseOptimizerConfig(BackboneOptimizerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "learning_rate", "decay_steps", low=0, above=True)
+        require_range(self, "heads_first", low=0, high=0.5)
 
     def grouping(self) -> Grouping:
         """Return the learning rates and weight decay of the optimizer's parameter groups."""
-        return Grouping(self.learning_rates_with(self.learning_rate), self.decay, layer_decay=self.layer_decay)
+        learning_rates = self.learning_rates_with(self.learning_rate)
+        if self.heads_first and self.learning_rate:  # The backbone can wait only if it has a learning rate of its own.
+            learning_rates.setdefault("backbone_learning_rate", self.learning_rate)
+        return Grouping(learning_rates, self.decay, layer_decay=self.layer_decay, heads_first=self.heads_first or 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +192,8 @@ class MultiTaskConfig(TrainingConfig):
     @classmethod
     def followers(cls, flags: Mapping[str, Any], recipe: Mapping[str, Any]) -> Mapping[str, Collection[str]]:
         """Return, for each flag, the recipe's settings that no longer apply once that flag changes it."""
-        backbone_settings = ("decoder_width", "decoder_heads", "output_stride", "small_stem")
+        backbone_settings = ("decoder_width", "decoder_heads", "output_stride", "small_stem", "encoder_zoom")
+        settings_of_learning = ("drop_path", "trained_blocks", "heads_first")
         weights_settings = ["pretrained"]
         if flags.get("weights"):
             weights_settings += ["backbone", *backbone_settings]
@@ -180,7 +207,7 @@ class MultiTaskConfig(TrainingConfig):
             "image_size": ("canvas_size",),
             "optimizer": lapsing_with_muon(recipe, flags),
             "schedule": ("decay_steps",),
-            "backbone_learning_rate": ("drop_path",) if flags.get("backbone_learning_rate") == 0 else (),
+            "backbone_learning_rate": settings_of_learning if flags.get("backbone_learning_rate") == 0 else (),
             "eval_every_steps": ("eval_every_epochs",),
             "eval_every_epochs": ("eval_every_steps",),
         }
@@ -189,6 +216,9 @@ class MultiTaskConfig(TrainingConfig):
         """Refuse settings that contradict each other, or that would have no effect."""
         self.network.check_parts()
         self.optimizer.check_frozen(self.encoder.drop_path)
+        if self.optimizer.freezes_backbone:
+            refuse_unused(self.encoder, "trained_blocks", "a --backbone-learning-rate above 0")
+            refuse_unused(self.optimizer, "heads_first", "a --backbone-learning-rate above 0")
         if self.data.dataset is not None and self.data.data == DEMO_SHAPES:
             raise UserError(f"This recipe is for {self.data.dataset}. Add --data, the folder that its archive is in.")
         if self.encoder.pretrained:

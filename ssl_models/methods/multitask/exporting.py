@@ -48,9 +48,9 @@ def export_network(location: str, folder: Path, size: Sequence[int] | None, chec
         raise UserError(f"The task {INPUT} has the name of the ONNX file's input. Train it under another name.")
     trained = _TrainedNetwork(network, metadata)
     fixed_size = (size[0], size[-1]) if size else None
-    if not fixed_size and network.is_built_for_one_size:
+    if not fixed_size and network.has_patch_positions:
         fixed_size = network.spec.image_size
-        log.info(f"{metadata.backbone.name} is built for one size, so this export is too. --image-size takes another.")
+        log.info(f"An export of {metadata.backbone.name} takes images of one size. --image-size chooses another.")
 
     content = _trace(trained, network, fixed_size)
     height, width = network.spec.image_size

@@ -5,6 +5,7 @@ step has one pass, one compiled graph and one exchange of gradients. The result 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from ssl_models.core.errors import UserError
 from ssl_models.dense.tasks import Task
 from ssl_models.methods.multitask.loss import DICE_SUMS_PER_CLASS, dice_loss, dice_sums, task_loss
 from ssl_models.methods.multitask.network.decoders import Fusion, GateDecoder, PromptDecoder
+from ssl_models.methods.multitask.network.detail import DetailEncoder, DetailHead
 from ssl_models.methods.multitask.network.heads import DECODER_STRIDE, BaseHead, TransposeHead
+from ssl_models.methods.multitask.network.patch_maps import PatchMaps
 from ssl_models.methods.multitask.network.pyramid import Pyramid
 from ssl_models.methods.multitask.network.swin import SwinEncoder
 from ssl_models.methods.multitask.spec import NetworkSpec, round_up
@@ -28,6 +31,7 @@ from ssl_models.nn.precision import at_least_float32
 
 _SHARED_DECODER = "all"
 """The name of a task-conditional network's one decoder."""
+_HEADS = {"base": BaseHead, "transpose": TransposeHead}
 
 
 class MultiTaskNetwork(nn.Module):
@@ -40,24 +44,29 @@ class MultiTaskNetwork(nn.Module):
         _refuse_reserved_names(self.tasks)
 
         self.backbone: Any
+        self._pyramid: Pyramid | PatchMaps | None
         if backbone.name in SWINS:
             self.backbone = SwinEncoder(SWINS[backbone.name], spec, backbone.channels)
             self._pyramid = None
             widths = self.backbone.widths
         else:
             self.backbone = create_backbone(backbone, spec.drop_path)
-            self._pyramid = Pyramid(self.backbone, backbone, spec.image_size, spec.whole_patches)
+            if spec.encoder_zoom is None:
+                self._pyramid = Pyramid(self.backbone, backbone, spec.image_size, spec.whole_patches)
+            else:
+                self._pyramid = PatchMaps(self.backbone, spec.encoder_zoom)
             widths = self._pyramid.widths
 
         decoder_names = [_SHARED_DECODER] if spec.conditional else self.tasks
         self.decoders = nn.ModuleDict({name: _make_decoder(widths, spec) for name in decoder_names})
-        head_class = BaseHead if spec.head == "base" else TransposeHead
+        self.details = DetailEncoder(backbone.channels) if spec.head == "detail" else None
+        head_class = partial(DetailHead, channels=backbone.channels) if self.details else _HEADS[spec.head]
         self.heads = nn.ModuleDict({task.name: head_class(spec.decoder_width, task.outputs) for task in spec.tasks})
 
     @property
-    def is_built_for_one_size(self) -> bool:
-        """Whether the backbone takes only one size, so that other images are cut into tiles."""
-        return self._pyramid is not None and self._pyramid.tile is not None
+    def has_patch_positions(self) -> bool:
+        """Whether the backbone has positions for one size. They are resized for others, or those are cut into tiles."""
+        return isinstance(self._pyramid, PatchMaps) or (self._pyramid is not None and self._pyramid.tile is not None)
 
     def forward(self, images: Tensor, tasks: Sequence[str] | None = None) -> dict[str, Tensor]:
         """Return the raw (B, K, H, W) output of `tasks`, or of all, for normalised (B, C, H, W) images of any size."""
@@ -91,8 +100,9 @@ class MultiTaskNetwork(nn.Module):
             task_features = all_features.unflatten(0, (len(tasks), -1)).unbind()
         else:
             task_features = [self.decoders[task](maps, size, [task], None) for task in tasks]
+        further_inputs = () if self.details is None else (self.details(images),)
         return {
-            task: self._in_unit_of_labels(task, self.heads[task](features))
+            task: self._in_unit_of_labels(task, self.heads[task](features, *further_inputs))
             for task, features in zip(tasks, task_features, strict=True)
         }
 

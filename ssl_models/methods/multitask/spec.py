@@ -44,6 +44,8 @@ class NetworkSpec:
     """Whether the one decoder's BatchNorm keeps running statistics for each task."""
     whole_patches: bool = False
     """Whether images are resized to a whole number of a ViT's patches, and its maps then cut off exactly."""
+    encoder_zoom: float | None = None
+    """For a ViT that takes images whole, the factor by which they are enlarged for it. None for other encoders."""
 
     @property
     def has_plain_encoder(self) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import timm
+import torch
 from torch import Tensor
 
 from ssl_models.backbones.spec import check_name
@@ -14,8 +15,10 @@ from ssl_models.backbones.swins import NARROW, SHORT_NAMES, SWINS, with_fitted_w
 from ssl_models.core.errors import UserError
 from ssl_models.core.preprocessing import Preprocessing
 from ssl_models.core.settings.fields import flag
+from ssl_models.dense.scores.guesses import Guesses
 from ssl_models.methods.multitask.config import MultiTaskConfig
 from ssl_models.methods.multitask.model import MultiTaskNetwork
+from ssl_models.methods.multitask.network.detail import DetailHead
 from ssl_models.methods.multitask.spec import NetworkSpec
 from ssl_models.methods.multitask.weighting import WEIGHTING_PREFIX
 from ssl_models.training.run_folder import choose_folder
@@ -33,6 +36,9 @@ from ssl_models.weights.start import (
 
 log = logging.getLogger(__name__)
 
+_BEST_BACKBONE = "vit_small_patch14_dinov2"
+_BEST_WEIGHTS = "facebook/dinov2-small"
+"""What a multi-decoder starts from, unless a flag says otherwise (Oquab et al. 2024)."""
 _NOT_SHARED = (".adapters_", ".all_prompt_embeddings.", ".attn_mask", ".relative_position_index")
 """Parts of the names of the encoder's tensors that belong to the tasks, or that follow from its shape."""
 _MIN_UNIT_RATIO = 0.09
@@ -50,21 +56,39 @@ class EncoderStart:
         self._config = config
         given = config.encoder.backbone
         self._given_backbone = SHORT_NAMES.get((given or "").lower(), given)
-        is_multi_decoder = config.network.architecture == "multi_decoder"
-        self._default_backbone = DEFAULT_BACKBONE if is_multi_decoder else SHORT_NAMES["swin_t"]
+        if config.network.architecture != "multi_decoder":
+            self._default_backbone = SHORT_NAMES["swin_t"]
+        elif config.encoder.pretrained is False or config.encoder.weights:
+            self._default_backbone = DEFAULT_BACKBONE
+        else:
+            self._default_backbone = _BEST_BACKBONE
 
     @cached_property
     def weights(self) -> StartingWeights | None:
-        """The weights of --weights or --pretrained, or None for a random start.
+        """The weights of --weights, else the backbone's published ones, or None for a random start.
 
         For a run that continues from a checkpoint they are neither read nor fetched again, and have no tensors.
         """
-        location = self._config.encoder.weights
-        if self._config.encoder.pretrained:
-            location = _imagenet_name(self._given_backbone or self._default_backbone)
-        if location is None:
+        encoder = self._config.encoder
+        if encoder.weights is not None:
+            return self._read(encoder.weights)
+        if encoder.pretrained is False:
             return None
-        return _recall_from_checkpoint(location, self._config) or read_starting_weights(location)
+        backbone = self._given_backbone or self._default_backbone
+        location = _published_weights(backbone)
+        if location is None:
+            if encoder.pretrained:
+                raise UserError(
+                    f"timm has no trained weights for --backbone {backbone}. Add --no-pretrained, or --weights."
+                )
+            return None
+        try:
+            return self._read(location)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThe encoder starts from {location} unless you give other --weights, such as a copy of "
+                "those in a folder, or --no-pretrained for random ones."
+            ) from error
 
     def take_weights(self) -> StartingWeights | None:
         """Return `weights` and let go of them, so that they do not stay in memory for the whole run."""
@@ -80,6 +104,14 @@ class EncoderStart:
             return weights.backbone.name
         return self._default_backbone
 
+    def _read(self, location: str) -> StartingWeights:
+        return _recall_from_checkpoint(location, self._config) or read_starting_weights(location)
+
+
+def trained_zoom(weights: StartingWeights | None) -> float | None:
+    """Return the `encoder_zoom` that these weights were trained with, if they are a multi-task network's."""
+    return weights.metadata.network.get("encoder_zoom") if weights and weights.metadata else None
+
 
 def load_start(
     network: MultiTaskNetwork, backbone: str, weights: StartingWeights, preprocessing: Preprocessing
@@ -93,6 +125,18 @@ def load_start(
         _load_task_parts(network, weights)
 
 
+def start_from_regression(network: MultiTaskNetwork, guesses: Guesses) -> None:
+    """Let each detail head begin as its task's per-pixel regression, so that it has only the corrections to learn.
+
+    That suits many bands, whose spectrum says much. A photo's colours say little, and would first have to be unlearned.
+    """
+    for task in network.spec.tasks:
+        head = network.heads[task.name]
+        regression = guesses["regression"].get(task.name)
+        if isinstance(head, DetailHead) and regression is not None:
+            head.start_from(torch.tensor(regression.weight) / task.unit, torch.tensor(regression.bias) / task.unit)
+
+
 def is_shared_encoder(name: str) -> bool:
     """Return whether the model's tensor of that name belongs to the backbone proper, and not to a prompt or adapter.
 
@@ -101,13 +145,15 @@ def is_shared_encoder(name: str) -> bool:
     return name.startswith("backbone.") and not any(part in name for part in _NOT_SHARED)
 
 
-def _imagenet_name(backbone: str) -> str:
-    """Return timm's name for the ImageNet weights of a backbone."""
+def _published_weights(backbone: str) -> str | None:
+    """Return the name of a backbone's published weights, or None if it has none."""
     check_name(backbone)
+    if backbone == _BEST_BACKBONE:
+        return _BEST_WEIGHTS
     if backbone in SWINS and backbone not in NARROW:
         return f"{backbone}.ms_in22k"
     if not timm.is_model(backbone) or not timm.is_model_pretrained(backbone):
-        raise UserError(f"timm has no trained weights for --backbone {backbone}. Add --no-pretrained, or --weights.")
+        return None
     return f"{backbone}.{timm.get_pretrained_cfg(backbone).tag}".removesuffix(".")
 
 

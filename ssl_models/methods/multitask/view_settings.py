@@ -14,6 +14,8 @@ from ssl_models.methods.multitask.config import DenseViewsConfig
 log = logging.getLogger(__name__)
 
 _DEFAULT_FLIP_PROBABILITY = 0.5
+_ZOOM_OF_PHOTOS = (0.5, 2.0)
+_ZOOM_OF_SCANS = (0.8, 1.25)
 
 MirrorPartners = Mapping[str, Sequence[int]]
 """For each task's name, the class that each of its classes becomes in a mirror."""
@@ -41,12 +43,19 @@ def check_turns(views: DenseViewsConfig, tasks: Sequence[Task]) -> None:
         raise UserError("To turn the normals, say where their y points in an image: --normals-y up, or down.")
 
 
-def make_cropping(views: DenseViewsConfig, default_size: tuple[int, int], partners: MirrorPartners) -> Cropping:
+def make_cropping(
+    views: DenseViewsConfig,
+    default_size: tuple[int, int],
+    partners: MirrorPartners,
+    are_photos: bool = True,
+    centres_labels: bool = False,
+) -> Cropping:
     """Return how the workers choose each image's crop. `default_size` stands in for an unset --image-size."""
     sides = views.image_size or default_size
     return Cropping(
         size=(sides[0], sides[-1]),
-        zoom_range=views.zoom_range,
+        zoom_range=views.zoom_range or (_ZOOM_OF_PHOTOS if are_photos else _ZOOM_OF_SCANS),
+        centres_labels=centres_labels,
         flip_probability=views.flip_probability or 0,
         partners=partners,
         largest_class_share=views.largest_class_share,

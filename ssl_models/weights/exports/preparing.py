@@ -3,7 +3,7 @@
 from functools import partial
 
 from ssl_models.core.preprocessing import Preprocessing, ValueMap
-from ssl_models.data.pixels.stretching import NEAR, TAIL, THINNED_SIDE
+from ssl_models.data.stretching import NEAR, TAIL, THINNED_SIDE
 
 _PHOTO = "{name} = np.random.default_rng(0).integers(0, 256, {shape}, np.uint8)  # Your image."
 _STORED_VALUES = """

@@ -6,11 +6,13 @@ import rasterio
 import torch
 from support.rasters import grey, opened, write_rasters
 
+from ssl_models.core.errors import UserError
 from ssl_models.core.settings.pixels import PixelsConfig
 from ssl_models.data.formats.rasters import Raster, read_raster
 from ssl_models.data.formats.tiff_windows import read_window
 from ssl_models.data.pixels.true_colour import true_colour_bands
 from ssl_models.evaluation.backbone import open_backbone_with_preprocessing
+from ssl_models.evaluation.embedding.job import _with_fixed_mapping
 from ssl_models.evaluation.network_config import NetworkConfig
 
 
@@ -48,7 +50,9 @@ def fitted(resnet_run, tmp_path):
 
     images = opened(write_rasters(tmp_path, 4, as_sentinel))
     network = open_backbone_with_preprocessing(NetworkConfig(weights=str(resnet_run)))
-    return lambda bands=(), **options: network.fitted_to(images, PixelsConfig(bands=bands), **options)
+    return lambda bands=(), colours=(), **options: network.fitted_to(
+        images, PixelsConfig(bands=bands, true_colour=colours), **options
+    )
 
 
 def test_thirteen_bands_give_the_features_of_the_true_colour_ones(fitted):
@@ -56,6 +60,23 @@ def test_thirteen_bands_give_the_features_of_the_true_colour_ones(fitted):
     many, three = fitted(), fitted((4, 3, 2))
     assert [many.preprocessing.mean[index] for index in (3, 2, 1)] == list(three.preprocessing.mean)
     torch.testing.assert_close(many.backbone.eval()(inputs), three.backbone.eval()(inputs[:, [3, 2, 1]]))
+
+
+def test_a_flag_names_other_bands_as_the_colours(fitted):
+    inputs = torch.randn(2, 13, 32, 32, generator=torch.Generator().manual_seed(0))
+    many, three = fitted(colours=(12, 8, 4)), fitted((12, 8, 4))
+    torch.testing.assert_close(many.backbone.eval()(inputs), three.backbone.eval()(inputs[:, [11, 7, 3]]))
+    with pytest.raises(UserError, match="the input has the bands 1 2 3 4"):
+        fitted((1, 2, 3, 4), colours=(12, 8, 4))
+
+
+def test_embedding_takes_the_true_colours_unless_its_folder_began_with_all_bands(resnet_run, tmp_path):
+    images = opened(write_rasters(tmp_path, 2, lambda picture: np.dstack([picture * np.uint16(5)] * 13)))
+    network = open_backbone_with_preprocessing(NetworkConfig(weights=str(resnet_run)))
+    new = _with_fixed_mapping(network, images, PixelsConfig(), earlier_job=None)
+    assert new.preprocessing.values.bands == (4, 3, 2)
+    for digest in (new.digest(), network.for_embedding(images, PixelsConfig()).digest()):
+        assert _with_fixed_mapping(network, images, PixelsConfig(), {"network": digest}).digest() == digest
 
 
 def test_a_job_continues_with_the_kernels_that_it_began_with(fitted):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.dense import TASKS, save, write_dense
+from support.dense import TASKS, open_for_training, save, write_dense
 from support.files import assert_same_run, encoded, picture
 from support.methods import METHODS, Trainer
 from support.processes import ROOT
@@ -25,7 +25,6 @@ from ssl_models.core.settings.pretraining import MonitorConfig, PretrainingDataC
 from ssl_models.data.loading.training_data import training_data
 from ssl_models.data.sources.opening import open_train_and_evaluation, open_training_stream
 from ssl_models.data.splits.pretraining import open_and_divide
-from ssl_models.methods.multitask.build import open_dense_data
 
 FILES = [encoded(picture(seed, 8, 8)) for seed in range(48)]
 CHECK = ROOT / "scripts/check_data.py"
@@ -106,8 +105,7 @@ def test_an_edited_index_is_followed_and_never_replaced(tmp_path):
 
 
 def dense_run_of(data, tasks):
-    config = parse(ROOT / "scripts/train_multitask.py", ["--data", str(data), "--tasks", *tasks.split()])
-    found = open_dense_data(config)[0]
+    found = open_for_training(f"--data {data} --tasks {tasks}")[0]
     return found.fingerprints(), [task.legend for task in found.train.tasks]
 
 
@@ -298,8 +296,8 @@ def test_a_source_with_two_readings_is_refused_with_both(tmp_path, others, messa
 def test_two_folders_of_the_same_scenes_need_a_choice(tmp_path):
     for folder, ending in {"S1": "S1Hand", "S2": "S2Hand", "Labels": "LabelHand"}.items():
         save(tmp_path / folder / f"Spain_737_{ending}.png", picture(0).convert("L").point(lambda x: x // 128))
-    flags = ["--data", str(tmp_path), "--tasks", "segmentation", "--batch-size", "2"]
+    flags = f"--data {tmp_path} --tasks segmentation --batch-size 2"
     with pytest.raises(UserError, match="--image-column s1 or --image-column s2"):
-        open_dense_data(parse(ROOT / "scripts/train_multitask.py", flags))
-    found = open_dense_data(parse(ROOT / "scripts/train_multitask.py", [*flags, "--image-column", "S2"]))[0].train
+        open_for_training(flags)
+    found = open_for_training(f"{flags} --image-column S2")[0].train
     assert (len(found), Path(found.name(0)).name) == (1, "Spain_737_S2Hand.png")

@@ -92,7 +92,7 @@ def test_parameter_counts_from_the_authors_settings(case, tmp_path):
     (tmp_path / "theirs.yml").write_text(yaml.safe_dump(settings))
     config = parse_config(MultiTaskConfig, ["--config", str(tmp_path / "theirs.yml"), "--data", "x"], RECIPES, "")
     backbone, tasks = SHORT_NAMES[config.encoder.backbone], BENCHMARKS[case["dataset"]].tasks
-    spec, _ = network_spec(config, backbone, tuple(tasks.values()), tuple(case["image_size"]))
+    spec, _ = network_spec(config, BackboneSpec(name=backbone), tuple(tasks.values()), tuple(case["image_size"]))
     with torch.device("meta"):
         network = MultiTaskNetwork(BackboneSpec(name=backbone), spec)
     parts = {"total": network, **dict(network.named_children())}

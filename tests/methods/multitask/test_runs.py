@@ -38,7 +38,7 @@ def write_depths(folder, metre):
 )
 def test_the_unit_of_depths_follows_from_the_labels(tmp_path, metre, tasks, unit):
     settings = {"data": str(write_depths(tmp_path / "data", metre)), "tasks": [tasks], "output_dir": str(tmp_path)}
-    data, _ = open_dense_data(build(MultiTaskConfig, settings))
+    data, _ = open_dense_data(build(MultiTaskConfig, settings | {"pretrained": False}))
     assert data.train.tasks[0].unit == pytest.approx(unit)
 
 

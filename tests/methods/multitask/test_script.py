@@ -24,7 +24,10 @@ SWIN = "--backbone swin_micro --output-stride None"
 
 
 def test_it_learns_logs_each_task_and_shows_pictures(dense_run):
-    assert "Verdict: learning" in (dense_run / "train.log").read_text()
+    errors = metrics(dense_run, "eval/normals_mErr")
+    assert errors[24] < errors[0]
+    # These labels follow from each pixel's colour, so a tiny network stays behind the regression.
+    assert "No better than a per-pixel regression" in (dense_run / "train.log").read_text()
     assert list(metrics(dense_run, "eval/rooms_mIoU")) == [0, 8, 16, 24]
     losses = {name: metrics(dense_run, f"train/{name}")[3] for name in ("rooms", "depth", "normals", "edges")}
     assert metrics(dense_run, "train/loss_sum")[3] == pytest.approx(sum(losses.values()))

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 from ssl_models import UserError
+from ssl_models.backbones.spec import BackboneSpec
 from ssl_models.core.settings.command_line import parse_config
 from ssl_models.dense.tasks import BENCHMARKS, parse_tasks
 from ssl_models.methods.multitask.config import RECIPES, DenseOptimizerConfig, MultiTaskConfig
@@ -139,14 +140,14 @@ def test_a_flag_displaces_what_followed_from_the_recipes_choice(parse_file):
     assert parse_file(THEIRS, "--data x --architecture pgt").network.parts()["adapter"] == "none"
     assert parse_file(THEIRS, "--data x --architecture tit").network.down_ratio == 4
     mine = parse_file(THEIRS, "--data x --weights run --eval-every-steps 5")
-    assert (mine.encoder.pretrained, mine.encoder.backbone, mine.monitor.eval_every_epochs) == (False, None, None)
+    assert (mine.encoder.pretrained, mine.encoder.backbone, mine.monitor.eval_every_epochs) == (None, None, None)
     assert parse_file("image_size: 448x576").views.image_size == (448, 576)
 
 
 def test_the_decoders_heads_divide_its_width():
     def heads(flags):
         config = parse(f"--data x --architecture pgt {flags}")
-        return network_spec(config, "swin_base_patch4_window7_224", (), (64, 64))[0].decoder_heads
+        return network_spec(config, BackboneSpec(name="swin_base_patch4_window7_224"), (), (64, 64))[0].decoder_heads
 
     assert heads("") == (8, 4)
     with pytest.raises(UserError, match="divides the decoder's width, 128"):

@@ -8,16 +8,13 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from segmentation_models_pytorch.losses import DiceLoss
-from support.dense import save
+from support.dense import open_for_training, save
 from support.files import metrics, stored_state
 from support.methods import unseen_beside
-from support.processes import ROOT
-from support.scripts import parse
 from torch.testing import assert_close
 
 import ssl_models
 from ssl_models.dense.tasks import parse_tasks
-from ssl_models.methods.multitask.build import open_dense_data
 from ssl_models.methods.multitask.loss import count_pixels, dice_loss, dice_sums, task_loss
 from ssl_models.methods.multitask.weighting import Famo, Uncertainty
 
@@ -42,7 +39,7 @@ def test_class_weights_are_a_power_of_the_shares(tmp_path):
     save(tmp_path / "images/a.png", np.zeros((32, 50, 3), np.uint8))
     save(tmp_path / "masks/a.png", np.tile(np.uint8([0] * 36 + [1] * 4 + [255] * 10), (32, 1)))
     flags = f"--data {tmp_path} --tasks masks:class_weights=true"
-    found = open_dense_data(parse(ROOT / "scripts/train_multitask.py", flags.split()))[0].class_weights
+    found = open_for_training(flags)[0].class_weights
     assert found == {"masks": pytest.approx([1 / 1.2, 3 / 1.2])}
 
 

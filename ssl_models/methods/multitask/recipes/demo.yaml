@@ -7,6 +7,7 @@ tasks:
   edges: {weight: 10, tolerance: 0.02}
   saliency:
 backbone: swin_narrow
+pretrained: false
 drop_path: 0
 image_size: 64
 zoom_range: [1, 1.2]

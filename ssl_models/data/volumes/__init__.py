@@ -1,0 +1,1 @@
+"""NIfTI files and DICOM series, whose slices are the samples."""
