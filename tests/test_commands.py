@@ -17,6 +17,7 @@ from support.rasters import grey, with_noise, write_tiff
 from support.scripts import parse
 from support.transformers_models import save_transformers
 from support.videos import scenes, write_video
+from support.volumes import write_cases
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MEASUREMENTS = ("performance", "results")
@@ -82,6 +83,7 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     (home / "ct").mkdir()
     for number in range(4):
         shutil.copy(pydicom.data.get_testdata_file("CT_small.dcm"), home / "ct" / f"{number}.dcm")
+    write_cases(home / "scans", 5)
     write_nyud(home / "datasets")
     for seed, split in enumerate(["train"] * 4 + ["val"] * 2):
         save(home / "scenes" / split / "images" / f"{seed}.png", picture(seed))

@@ -32,7 +32,7 @@ from ssl_models.methods.multitask.model import MultiTask
 from ssl_models.methods.multitask.network_settings import choose_backbone, has_detail_head, network_spec
 from ssl_models.methods.multitask.resuming import tasks_of_continued_run
 from ssl_models.methods.multitask.spec import STRIDE
-from ssl_models.methods.multitask.start import EncoderStart, load_start, start_from_regression, trained_zoom
+from ssl_models.methods.multitask.start import EncoderStart, load_start, origins_of, start_from_regression, trained_zoom
 from ssl_models.methods.multitask.view_settings import check_turns, make_cropping, resolve_mirrors
 from ssl_models.training.plan import usual_batch_size
 from ssl_models.training.resuming.earlier_run import stored_identity
@@ -158,9 +158,10 @@ def build_multitask(
     freeze_encoder(model, config)
 
     encoder = resolved(config.encoder, backbone, weights)
+    metadata = describe(config.network.architecture, backbone, spec, data.preprocessing)
     return BuiltMultiTask(
         model=model,
-        metadata=describe(config.network.architecture, backbone, spec, data.preprocessing),
+        metadata=replace(metadata, origins=origins_of(weights)),
         config=replace(
             config,
             encoder=replace(encoder, pretrained=False, drop_path=spec.drop_path, encoder_zoom=spec.encoder_zoom),

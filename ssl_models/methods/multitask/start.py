@@ -113,6 +113,15 @@ def trained_zoom(weights: StartingWeights | None) -> float | None:
     return weights.metadata.network.get("encoder_zoom") if weights and weights.metadata else None
 
 
+def origins_of(weights: StartingWeights | None) -> list[dict[str, str]]:
+    """Return the trained networks that the run derives from. A continued run keeps those that it has stored."""
+    if weights is None:
+        return []
+    if not weights.tensors and weights.metadata is not None:
+        return weights.metadata.origins
+    return weights.origins("starting weights")
+
+
 def load_start(
     network: MultiTaskNetwork, backbone: str, weights: StartingWeights, preprocessing: Preprocessing
 ) -> None:
@@ -158,7 +167,10 @@ def _published_weights(backbone: str) -> str | None:
 
 
 def _recall_from_checkpoint(location: str, config: MultiTaskConfig) -> StartingWeights | None:
-    """Return the weights without their tensors, if the run has a checkpoint that began with them."""
+    """Return the weights without their tensors, if the run has a checkpoint that began with them.
+
+    Their `metadata` is then the run's own.
+    """
     if config.output.resume:
         checkpoints = [Path(config.output.resume).expanduser()]
     else:
@@ -171,7 +183,11 @@ def _recall_from_checkpoint(location: str, config: MultiTaskConfig) -> StartingW
             metadata = ModelMetadata.from_metadata(read_metadata(file), file)
             if metadata and began_with in (location, absolute_or_hub_id(location)):
                 return StartingWeights(
-                    location=began_with, tensors={}, backbone=metadata.backbone, preprocessing=metadata.preprocessing
+                    location=began_with,
+                    tensors={},
+                    metadata=metadata,
+                    backbone=metadata.backbone,
+                    preprocessing=metadata.preprocessing,
                 )
     return None
 

@@ -82,6 +82,7 @@ def test_trained_weights_get_gentle_defaults_which_the_stored_settings_repeat(fo
     assert (settings["head"], settings["image_size"], settings["encoder_zoom"]) == ("detail", [64, 96], 1.75)
     assert settings["backbone_learning_rate"] == settings["learning_rate"] / 10
     assert [block.attn.qkv.weight.requires_grad for block in built.model.backbone.blocks] == [False] * 4 + [True] * 2
+    assert [origin["name"] for origin in built.metadata.origins] == ["vit"]
     (task,) = built.model.spec.tasks
     assert (task.dice, task.class_weights) == (0, 0.5)
     again = built_with(folder, **settings)
