@@ -77,9 +77,20 @@ class ModelMetadata:
         """Return where a run's `network` is, and how to load it. A method that has one says so in a subclass."""
         return None
 
+    @property
+    def backbone_preprocessing(self) -> Preprocessing:
+        """How images are prepared for the backbone by itself.
+
+        A multi-task network resizes a ViT's positions to each image. By itself, that ViT takes its own size only.
+        """
+        if self.kind == "multitask" and self.backbone.image_size:
+            return replace(self.preprocessing, image_size=self.backbone.image_size)
+        return self.preprocessing
+
     def for_backbone_alone(self) -> "ModelMetadata":
         """Return the metadata of a file that holds only this network's backbone."""
-        return replace(self, kind="backbone", prefix="", network={}, overall=None)
+        preprocessing = self.backbone_preprocessing
+        return replace(self, kind="backbone", prefix="", preprocessing=preprocessing, network={}, overall=None)
 
     def to_json(self) -> dict[str, Any]:
         """Return the form that weights, model cards and exports store. It names no folder of this machine."""

@@ -111,7 +111,7 @@ def _identify(stored: StoredWeights, location: str) -> StartingWeights:
     file, tensors, metadata = stored
     weights = StartingWeights(location=location, tensors=tensors, metadata=metadata)
     if metadata is not None:
-        return replace(weights, backbone=metadata.backbone, preprocessing=metadata.preprocessing)
+        return replace(weights, backbone=metadata.backbone, preprocessing=metadata.backbone_preprocessing)
     if has_vggface2_classifier(tensors):
         preprocessing = Preprocessing.named("vggface2", 224)
         return replace(weights, backbone=BackboneSpec(name=VGGFACE2), preprocessing=preprocessing)

@@ -11,19 +11,17 @@ from safetensors.torch import load_file
 from support.dense import open_for_training, open_splits, save
 from support.files import metrics
 from support.gpu import on_gpu
-from support.processes import Forked
+from support.processes import run
 from support.volumes import AFFINE, as_viewed, labelled_scan, write_cases, write_nifti, write_series
 
 from ssl_models.core.errors import UserError
+from ssl_models.data.views.standardize import Standardize
 from ssl_models.dense.scores.cases import CaseDice
 from ssl_models.dense.tasks import parse_tasks
+from ssl_models.weights.start import read_starting_weights
 
 VOXELS, CLASSES = labelled_scan(0)
 TINY = "--tasks segmentation --backbone vit_narrow_patch8 --no-pretrained --encoder-zoom 1 --decoder-width 16"
-
-
-def run(script, flags, **options):
-    return Forked(script, flags.split(), **options).wait()
 
 
 def training_labels(location):
@@ -162,3 +160,9 @@ def test_a_gpu_trains_on_volumes_and_scores_them_as_a_cpu_does(trained, tmp_path
     on_gpu("train_multitask", flags.split()).succeeded()
     for name in ("eval/segmentation_Dice", "eval/segmentation_regression_Dice"):
         assert metrics(tmp_path / "run", name)[0] == pytest.approx(metrics(trained / "run", name)[0], abs=1)
+
+
+def test_a_slice_is_drawn_in_grey_without_its_neighbours(trained):
+    standardize = Standardize(read_starting_weights(f"{trained}/run").preprocessing)
+    before_itself_after = torch.tensor([-2.0, 0.0, 1.0]).view(3, 1, 1)
+    assert standardize.undo(before_itself_after).flatten().tolist() == [0.5, 0.5, 0.5]

@@ -27,6 +27,9 @@ PRELOADED = [
     "ssl_models.training.run",
     "torch._inductor.compile_fx",
     "sklearn.datasets",
+    "sklearn.linear_model",
+    "matplotlib.figure",
+    "matplotlib.backends.backend_svg",
     "ssl_models.pretraining.monitor",
     "ssl_models.methods.distill.monitor",
     "ssl_models.evaluation.protocols.supervised",
@@ -212,6 +215,11 @@ def call_apart(function, *arguments):
         process.join(TIMEOUT)
         process.kill()
         return Result(process.exitcode, Path(output.name).read_text())
+
+
+def run(script, flags, **options):
+    """Run a script to its end, with the flags of one string."""
+    return Forked(script, flags.split(), **options).wait()
 
 
 def run_python(program, folder=None, environment=None):

@@ -187,7 +187,7 @@ def _recall_from_checkpoint(location: str, config: MultiTaskConfig) -> StartingW
                     tensors={},
                     metadata=metadata,
                     backbone=metadata.backbone,
-                    preprocessing=metadata.preprocessing,
+                    preprocessing=metadata.backbone_preprocessing,
                 )
     return None
 

@@ -47,8 +47,8 @@ def make_cropping(
     views: DenseViewsConfig,
     default_size: tuple[int, int],
     partners: MirrorPartners,
-    are_photos: bool = True,
-    centres_labels: bool = False,
+    are_photos: bool,
+    centres_labels: bool,
 ) -> Cropping:
     """Return how the workers choose each image's crop. `default_size` stands in for an unset --image-size."""
     sides = views.image_size or default_size

@@ -1,13 +1,18 @@
 """A ViT as the encoder: images of any shape, the head that sees the pixels, and the defaults for trained weights."""
 
+import signal
+
 import numpy as np
 import pytest
 import timm
 import torch
 from support.dense import save, write_dense
+from support.files import assert_same_run
+from support.processes import run
 from support.rasters import write_tiff
 from timm.models import save_for_hf
 
+import ssl_models
 from ssl_models.backbones.adapters import adapt
 from ssl_models.core.errors import UserError
 from ssl_models.core.settings.fields import build, flatten
@@ -87,6 +92,21 @@ def test_trained_weights_get_gentle_defaults_which_the_stored_settings_repeat(fo
     assert (task.dice, task.class_weights) == (0, 0.5)
     again = built_with(folder, **settings)
     assert (flatten(again.config), again.model.spec) == (settings, built.model.spec)
+
+
+def test_a_run_resumes_and_leaves_an_encoder_that_takes_its_stated_size(folder, tmp_path):
+    flags = f"--data {folder}/data --tasks rooms:classes=3 --weights {folder}/vit --max-steps 3 --batch-size 2"
+    run("train_multitask", f"{flags} --output-dir {tmp_path}/plain").succeeded()
+    run("train_multitask", f"{flags} --output-dir {tmp_path}/resumed", signal=[1, signal.SIGTERM])
+    assert "Resuming at step 1" in run("train_multitask", f"{flags} --output-dir {tmp_path}/resumed").succeeded().output
+    assert_same_run(tmp_path / "plain", tmp_path / "resumed")
+
+    encoder = timm.create_model(f"local-dir:{tmp_path}/plain/backbone", pretrained=True)
+    assert encoder(torch.zeros(1, *encoder.pretrained_cfg["input_size"])).shape == (1, 32)
+    ours = ssl_models.load(tmp_path / "plain/backbone")
+    assert ours(ours.preprocess(np.zeros((60, 90, 3), np.uint8))[None]).shape == (1, 32)
+    continued = built_with(folder, weights=f"{tmp_path}/plain").model
+    assert torch.equal(continued.backbone.pos_embed, encoder.pos_embed)
 
 
 @pytest.mark.parametrize(
