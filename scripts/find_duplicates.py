@@ -52,9 +52,9 @@ class DuplicatesConfig:
 
 def main(config: DuplicatesConfig) -> None:
     """Find the copies, print their groups, and write the reports that were asked for."""
+    from ssl_models.core.page import element, page_names, write_page
     from ssl_models.evaluation.duplicates.grouping import find_image_duplicates, open_embeddings
     from ssl_models.evaluation.duplicates.report import MOST_GROUPS_SHOWN, show_image_groups
-    from ssl_models.evaluation.page import element, page_names, write_page
     from ssl_models.video.duplicates.grouping import find_video_duplicates
     from ssl_models.video.search.opening import open_collection, search_device
     from ssl_models.video.search.report import show_video_groups

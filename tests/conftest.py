@@ -57,7 +57,7 @@ def pytest_runtest_setup(item):
     if (gpu or item.get_closest_marker("stub")) and (reason := why_unsupported()):
         (pytest.fail if item.config.getoption("--require-stub") else pytest.skip)(reason)
     if item.get_closest_marker("real_data") and not os.environ.get("SSL_MODELS_TEST_DATA"):
-        pytest.skip("needs real images: set SSL_MODELS_TEST_DATA (see docs/development.md)")
+        pytest.skip("needs real images: set SSL_MODELS_TEST_DATA (see docs/contributing.md)")
 
 
 def pytest_pyfunc_call(pyfuncitem):

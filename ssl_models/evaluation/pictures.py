@@ -4,8 +4,10 @@ import io
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
-from torchvision.utils import save_image
+from torchvision.transforms.functional import to_pil_image
+from torchvision.utils import make_grid, save_image
 
 _TILE_SIDE = 128
 _COLOUR_RANGE_QUANTILES = (0.02, 0.98)
@@ -32,6 +34,11 @@ def feature_colours(maps: Tensor) -> Tensor:
     colours = ((components - low) / (high - low).clamp(min=1e-12)).clamp(0, 1)
     colours = F.pad(colours, (0, 3 - colours.shape[1]))  # A map may have fewer than three features.
     return colours.unflatten(0, maps.shape[:3]).permute(0, 3, 1, 2)
+
+
+def as_grid(images: Tensor, columns: int) -> Image.Image:
+    """Return a picture of (B, 3, H, W) images in 0..1 as a grid, with white lines between them."""
+    return to_pil_image(make_grid(images.float().cpu().nan_to_num().clamp(0, 1), nrow=columns, pad_value=1))
 
 
 def png_grid(images: Tensor, columns: int) -> bytes:

@@ -1,6 +1,6 @@
 """Rewrites of a network that make its step faster: the fused BatchNorm, ReLU and pool, and the folded stem.
 
-Values, gradients and the tensors' names stay as they are. docs/performance.md has the counts.
+Values, gradients and the tensors' names stay as they are. benchmarks/gpu_counts.py counts the bytes moved.
 """
 
 import math

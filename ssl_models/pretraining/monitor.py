@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ssl_models.backbones.adapters import adapt
+from ssl_models.core.errors import UserError
+from ssl_models.core.page import picture
 from ssl_models.data.images import UNLABELLED, Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
@@ -20,11 +23,19 @@ from ssl_models.data.views.centre_view import CentreView
 from ssl_models.data.views.random_views import RandomViews
 from ssl_models.evaluation.knn import knn_predict
 from ssl_models.evaluation.passes import Passes, evaluating
+from ssl_models.evaluation.pictures import as_grid, tiles
 from ssl_models.evaluation.report import percent, percent_record
 from ssl_models.nn.batch_norm import by_batch_statistics, is_settling
+from ssl_models.pretraining.exhibits import (
+    IMAGES_SHOWN,
+    feature_map_comparison,
+    nearest_neighbours,
+    neighbour_comparison,
+)
 from ssl_models.pretraining.judging import judge_features
 from ssl_models.pretraining.measures import dense_matches, effective_rank, view_matches
 from ssl_models.pretraining.setting_up import Setup
+from ssl_models.training.scoring.exhibits import Comparison, Exhibit
 from ssl_models.training.scoring.monitor import Monitor
 from ssl_models.training.scoring.verdicts import Record, Records, Scores, Verdict
 
@@ -73,6 +84,8 @@ class FeatureMonitor(Monitor):
         self._plain_view = CentreView(setup.preprocessing).to(loading.device)
         self._training_samples = len(data.train)
         self._records: dict[str, Record] = {}
+        self._neighbours: Tensor | None = None
+        """By the last score, the indices of a few images, each followed by those of its nearest neighbours."""
 
         # Labels give a score only on images that training has not seen.
         self._has_unseen_images = data.evaluation is not None
@@ -90,9 +103,11 @@ class FeatureMonitor(Monitor):
     def score(self) -> dict[str, float]:
         """Return the number of images and their scores. Features that are not finite get no scores."""
         self._records = {}
+        self._neighbours = None
         indices, pooled = self._passes.collect(self._images, self._pooled_features)
         scores: dict[str, float] = {"images": len(indices)}
         if pooled.isfinite().all():
+            self._neighbours = indices[nearest_neighbours(pooled)]
             pooled = self._loading.for_scoring(pooled)
             scores |= self._accuracy(indices, pooled)
             scores |= self.more_scores(indices, pooled)
@@ -116,6 +131,40 @@ class FeatureMonitor(Monitor):
     def examples(self, count: int) -> ImageBatch | None:
         """Return the first few images, for pictures, or None if none of them can be read."""
         return self._passes.batch(self._images, np.arange(len(self._images))[:count])
+
+    def exhibits(self) -> Iterator[Exhibit]:
+        """Yield a few images' random views: those among the `pictures`, or else those that are matched."""
+        grid = self.pictures().get("views")
+        view_pair = self._pooled_views or self._dense_views
+        batch = self.examples(IMAGES_SHOWN)
+        if grid is not None:
+            views = as_grid(grid[None], columns=1)
+        elif view_pair is not None and batch is not None:
+            (both_views,), _ = view_pair.to(self._loading.device)(batch)
+            views = as_grid(tiles(view_pair.standardize.undo(both_views)), len(batch))
+        else:
+            return
+        explanation = (
+            "The network learns to ignore whatever differs between the views of one image. If that includes something "
+            "that matters to you, such as colour or small details, change the augmentation."
+        )
+        yield Exhibit("What the network saw", explanation, picture(views, "Each column shows the views of one sample."))
+
+    def comparisons(self) -> Iterator[Comparison]:
+        """Yield a few images with their nearest neighbours and, if the backbone has one, with their feature maps."""
+        if self._neighbours is None:
+            return
+        batch = self._passes.batch(self._images, self._neighbours.flatten().numpy())
+        if batch is None or batch.broken:
+            return
+        images = self._plain_view(batch)
+        shown = self._plain_view.standardize.undo(images)
+        columns = self._neighbours.shape[1]
+        yield neighbour_comparison(shown, columns)
+        with suppress(UserError):
+            with evaluating(self._backbone), self._loading.autocast():
+                maps = adapt(self._backbone).features(images[::columns]).map
+            yield feature_map_comparison(shown[::columns], maps)
 
     def records(self) -> Records:
         return self._records

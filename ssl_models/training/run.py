@@ -34,6 +34,7 @@ from ssl_models.training.plan import Intervals
 from ssl_models.training.refusals import refuse_divergence, refuse_frozen_random_weights
 from ssl_models.training.reporting.profiling import Profiler, refuse_short_profile
 from ssl_models.training.reporting.reporter import Reporter
+from ssl_models.training.reporting.run_report import RunReport, tell_of_report
 from ssl_models.training.resuming.opening import RunStart, open_run
 from ssl_models.training.resuming.script_identity import identify_script
 from ssl_models.training.run_folder import choose_folder
@@ -111,6 +112,7 @@ class Run:
         self._stream = data.stream_batches if isinstance(data, TrainingData) else None
         self._metadata = replace(metadata, data=data.summary(config.data))
         self._scoreboard = Scoreboard()
+        self._report = RunReport(self.folder, self._scoreboard)
         self._rescue = Rescue(accelerator.device, save=None)
         self._profiler: Profiler | None = None
         self._compilation_notice = ExitStack()
@@ -184,6 +186,8 @@ class Run:
             if self._intervals.evaluates(self.step):
                 self._progress.bar.update("evaluating")
                 self._scorer.evaluate(self.step)
+                if self.step == 0 and self.accelerator.is_main_process:
+                    self._report.keep_first_pictures()
                 if self._scoreboard.has_stayed_collapsed(self.step, self.plan.total_steps):
                     break
             self._offer_rescue(unlogged=None)
@@ -253,6 +257,7 @@ class Run:
                 self.step, model_step, self._scoreboard.scores, self._scoreboard.verdict()
             )
             compile_cache.end_reservation()
+            on_main(partial(self._report.write, self._metadata, self.step, weights_step))
 
         verdict = self._scoreboard.verdict()
         result = TrainingResult(
@@ -262,6 +267,7 @@ class Run:
             weights_step=weights_step,
         )
         tell_outcome(result, self._scoreboard, self._config, self._metadata, self.step, self.plan.total_steps)
+        tell_of_report(self.folder)
         output = self._user_config.output
         if output.push_to_hub is not None:
             on_main(partial(upload_run, self.folder, output.push_to_hub, output.hub_public))

@@ -15,10 +15,10 @@ from support.files import picture
 from support.videos import Page
 
 from ssl_models.core.errors import UserError
+from ssl_models.core.page import page_names
 from ssl_models.evaluation.duplicates.grouping import find_image_duplicates, open_embeddings
 from ssl_models.evaluation.duplicates.groups import component_members
 from ssl_models.evaluation.duplicates.proposals import centre_and_reduce, link_similar
-from ssl_models.evaluation.page import page_names
 
 
 def embedded(folder, names, data="", embeddings=None):

@@ -83,6 +83,11 @@ class WorstImages:
         return worst
 
 
+def error_text(task: Task, error: float) -> str:
+    """Put an `image_error` into words."""
+    return f"{error:.1%} of the pixels are wrong" if task.kind in MASK_KINDS else f"error {error:.3g}"
+
+
 def worst_sheet(
     task: Task,
     worst: Sequence[ImageError],
@@ -95,6 +100,5 @@ def worst_sheet(
     captions = {}
     for position, (_, error) in enumerate(worst):
         name = shown.name(position)[-_MAX_NAME_LENGTH:]
-        error_text = f"{error:.1%} of the pixels are wrong" if task.kind in MASK_KINDS else f"error {error:.3g}"
-        captions[position] = f"{name}: {error_text}. Input, label, prediction."
+        captions[position] = f"{name}: {error_text(task, error)}. Input, label, prediction."
     return example_sheets(predict(images=shown, sharded=False), [task], preprocessing, captions)[task]

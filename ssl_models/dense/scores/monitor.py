@@ -1,7 +1,7 @@
 """The evaluations made during training, and what they say."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -18,15 +18,19 @@ from ssl_models.dense.data.dense_images import DenseImages
 from ssl_models.dense.data.sources import DenseData
 from ssl_models.dense.network import DenseNetwork
 from ssl_models.dense.scores.cases import Cases
-from ssl_models.dense.scores.examples import example_sheets
+from ssl_models.dense.scores.examples import ImageError, WorstImages, example_sheets
+from ssl_models.dense.scores.exhibits import views_exhibit, worst_exhibit
 from ssl_models.dense.scores.guesses import GUESSES, GuessSums, fit_guesses, guess_score_name
 from ssl_models.dense.scores.metrics import class_scores, direction, main_names, overall
 from ssl_models.dense.scores.passes import predictions
 from ssl_models.dense.scores.sums import Sums
+from ssl_models.dense.tasks import Task
+from ssl_models.training.scoring.exhibits import Exhibit, confusion_exhibit
 from ssl_models.training.scoring.monitor import HIGHEST_OVERALL_SCORE, Monitor
 from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, changes, verdict_on
 
 _PICTURED_IMAGES = 4
+_WORST_IMAGES = 3
 _JACKKNIFE_GROUPS = 16
 _MARGIN_OVER_CONSTANT = 1.02
 """A score is better than a constant guess once it is this many times as good."""
@@ -74,7 +78,10 @@ class DenseMonitor(Monitor):
             self._tasks = tuple(replace(task, has_paper_scores=True) for task in self._tasks)
         self._loading = loading
         self._preprocessing = preprocessing
+        self._data = data
         self._records: Records = {}
+        self._sums: Mapping[Task, Tensor] = {}
+        self._worst: Mapping[Task, list[ImageError]] = {}
 
     def score(self) -> Scores:
         """Return each task's scores with their standard errors, the guesses', each class's, and the overall one."""
@@ -84,10 +91,13 @@ class DenseMonitor(Monitor):
         sums = Sums(self._tasks, device, _JACKKNIFE_GROUPS, self._cases)
         guesses = self._fit_guesses() if self._guess_scores is None else {}  # Their scores never change.
         guess_sums = GuessSums(guesses, self._tasks, device, self._cases)
+        worst = WorstImages(self._tasks)
         for batch in self._predict(images=self._images):
-            sums.add(batch)
-            guess_sums.add(batch)
+            for tally in (sums, guess_sums, worst):
+                tally.add(batch)
         scores = sums.finish(self._loading, len(self._images))
+        self._sums = sums.by_task
+        self._worst = worst.gather(_WORST_IMAGES)
         if self._guess_scores is None:
             self._guess_scores = guess_sums.finish()
         scores = {**self._guess_scores, **scores}
@@ -119,6 +129,15 @@ class DenseMonitor(Monitor):
         sheets = example_sheets(self._predict(images=shown, sharded=False), self._tasks, self._preprocessing)
         return {f"input, truth, prediction/{task.name}": pil_to_tensor(sheet) / 255 for task, sheet in sheets.items()}
 
+    def exhibits(self) -> Iterator[Exhibit]:
+        """Yield some training views, and for each task any confusions of its classes, and its worst predictions."""
+        yield views_exhibit(self._data, self._preprocessing)
+        for task, worst in self._worst.items():
+            if task.has_classes:
+                title = f"Which classes of {task.name} are confused"
+                yield confusion_exhibit(title, task.full_legend.names, self._sums[task].numpy(), "pixels")
+            yield worst_exhibit(task, worst, self._images, self._predict, self._preprocessing)
+
     def show(self, scores: Scores) -> str:
         """Return the main scores as one line for the console."""
         phrases = []
@@ -126,13 +145,10 @@ class DenseMonitor(Monitor):
             phrase = f"{_title(name)} {scores[name]:.4g}"
             guessed = [f"{guess} {score:.4g}" for guess, score in _guess_scores(name, scores).items()]
             phrases.append(f"{phrase} ({', '.join(guessed)})" if guessed else phrase)
-            dice_name = name.replace("_mIoU", "_Dice")
-            if dice_name != name and dice_name in scores:
-                phrases.append(f"{_title(dice_name)} {scores[dice_name]:.4g}")
-        scored = f"{scores['images']:,.0f} " + (
-            f"slices of {len(self._cases.names):,} volumes" if self._cases else "images"
-        )
-        return ", ".join([*phrases, f"on {scored}"])
+        dice_names = [f"{task.name}_Dice" for task in self._tasks]
+        phrases += [f"{_title(name)} {scores[name]:.4g}" for name in dice_names if name in scores]
+        unit = f"slices of {len(self._cases.names):,} volumes" if self._cases else "images"
+        return ", ".join([*phrases, f"on {scores['images']:,.0f} {unit}"])
 
     def judge(self, first: Scores, last: Scores) -> Verdict:
         """Say whether the network has learned between the first evaluation and the last, and which tasks lag."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
+from ssl_models.core.page import Figure, Html, element, figure_row, page_names
 from ssl_models.data.formats.photos import BrokenImage
 from ssl_models.evaluation.duplicates.embedded_images import EmbeddedImages
 from ssl_models.evaluation.duplicates.groups import Group
 from ssl_models.evaluation.duplicates.image_copies import read_picture
-from ssl_models.evaluation.page import Figure, Html, element, figure_row, page_names
 
 MOST_GROUPS_SHOWN = 200
 MOST_ITEMS_SHOWN = 12

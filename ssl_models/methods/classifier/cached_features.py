@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ssl_models.core.errors import UserError
-from ssl_models.data.images import Images
-from ssl_models.data.stores import Rows
+from ssl_models.data.images import Images, plain_images
+from ssl_models.data.stores import JoinedStore, Rows
 from ssl_models.evaluation.passes import Measure, Passes
 from ssl_models.evaluation.protocols.classes import places_in_class
 from ssl_models.methods.classifier.data import Parts
@@ -23,7 +23,7 @@ class CachedFeatures:
     """A row for each readable training image, and then for each one for validation."""
 
     problem: HeadProblem
-    names: list[str]
+    images: Images
     groups: Rows
     """Equal for the rows that are held out together."""
     strata: Rows
@@ -60,7 +60,7 @@ def cache_features(parts: Parts, passes: Passes, embed: Measure, balance: float)
     groups = [2 * part.groups + number for number, part in enumerate(readable)]
     return CachedFeatures(
         problem=problem,
-        names=[part.images.name(index) for part in readable for index in range(len(part.images))],
+        images=plain_images(JoinedStore([part.images for part in readable]), np.arange(len(problem.targets))),
         groups=np.concatenate(groups),
         strata=np.concatenate([part.by_rarest_class().labels for part in readable]),
         is_validation=torch.arange(len(problem.targets)) >= len(readable[0].images),

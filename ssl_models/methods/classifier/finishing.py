@@ -1,28 +1,39 @@
 """What happens to a classifier outside the training loop: its head is fitted, calibrated and scored."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from ssl_models.core.distributed import load_from_main, on_main
+from ssl_models.core.page import picture
+from ssl_models.data.images import Images
 from ssl_models.data.loading.batches import ImageBatch
 from ssl_models.data.loading.loader import Loading
+from ssl_models.data.splits.subsets import fixed_subset
 from ssl_models.data.views.centre_view import CentreView
 from ssl_models.evaluation.embedder import DEFAULT_BATCH_SIZE_PER_PROCESS
 from ssl_models.evaluation.passes import Passes
-from ssl_models.methods.classifier.build import ClassifierSetup
+from ssl_models.evaluation.pictures import as_grid, tiles
+from ssl_models.methods.classifier.build import ClassifierSetup, classifier_views
 from ssl_models.methods.classifier.cached_features import CachedFeatures, cache_features
+from ssl_models.methods.classifier.exhibits import outcome_exhibits
 from ssl_models.methods.classifier.head import FittedHead
 from ssl_models.methods.classifier.labels import Part
 from ssl_models.methods.classifier.loss import HeldOutLogits
 from ssl_models.methods.classifier.model import LearningClassifier
 from ssl_models.methods.classifier.scores import Outcomes
 from ssl_models.methods.classifier.tables import DOUBTS_FILE, write_class_tables, write_doubts
+from ssl_models.training.scoring.exhibits import Exhibit
 from ssl_models.training.scoring.verdicts import Scores
 
 log = logging.getLogger(__name__)
+
+_VIEWS_SHOWN = 8
 
 
 class _Calibration(NamedTuple):
@@ -34,7 +45,10 @@ class _Calibration(NamedTuple):
 
 
 class Finisher:
-    """Fits, calibrates and scores the head of `model`, and writes its tables. All processes call every method."""
+    """Fits, calibrates and scores the head of `model`, and writes its tables.
+
+    All processes call every method but `exhibits`.
+    """
 
     def __init__(self, model: LearningClassifier, setup: ClassifierSetup, folder: Path, loading: Loading) -> None:
         data = setup.data
@@ -45,7 +59,9 @@ class Finisher:
         self._folder = folder
         self._passes = Passes(model, loading, batch_size, data.canvas_size, data.value_map)
         self._plain_view = CentreView(setup.preprocessing).to(loading.device)
+        self._views = classifier_views(setup).to(loading.device)
         self._first_features: CachedFeatures | None = None
+        self._final_outcomes: Outcomes | None = None
 
     def fit_first_head(self) -> None:
         """Fit the head to the training images' features, and list the labels that cross-validation doubts.
@@ -58,7 +74,7 @@ class Finisher:
         penalty, rows, held_out = cached.over_all_folds
         self._load_head(cached.problem.fit(penalty, ~cached.is_validation))
         if held_out is not None:
-            names = [cached.names[row] for row in rows.tolist()]
+            names = [cached.images.name(row) for row in rows.tolist()]
             on_main(lambda: write_doubts(self._folder, names, held_out, self._parts.classes))
 
     def held_out_logits(self, part: Part) -> tuple[Tensor, HeldOutLogits]:
@@ -88,7 +104,26 @@ class Finisher:
         else:
             log.warning(f"Nor could one be held out to score on. The classifier is written into {self._folder}.")
             return {}
+        self._final_outcomes = outcomes
         return on_main(lambda: self._report(outcomes) | {name: int(holds) for name, holds in caveats.items()})
+
+    def exhibits(self) -> Iterator[Exhibit]:
+        """Yield some training views and, after `finish`, the confusions and the worst predictions."""
+        train = fixed_subset(self._parts.train.images, _VIEWS_SHOWN)
+        batch = self._passes.batch(train, np.arange(len(train)))
+        if batch is not None:
+            (views,), _ = self._views(batch)
+            grid = as_grid(tiles(self._views.standardize.undo(views)), len(views))
+            explanation = "Each crop should still show its class. If it does not, raise --crop-area."
+            yield Exhibit("What the network saw", explanation, picture(grid, "Random crops of training images."))
+        if self._final_outcomes is not None:
+            yield from outcome_exhibits(self._final_outcomes, self._parts.classes, self._draw)
+
+    def _draw(self, one_image: Images) -> Image.Image | None:
+        batch = self._passes.batch(one_image, np.arange(1))
+        if batch is None:
+            return None
+        return as_grid(tiles(self._plain_view.standardize.undo(self._plain_view(batch))), columns=1)
 
     def _refit_head(self, is_frozen: bool) -> _Calibration | None:
         """Fit the head to all labelled images. Its scale is that which calibrates heads fitted to a part of them."""
@@ -104,6 +139,7 @@ class Finisher:
             return None
         self._load_head(head.times(folds.held_out.calibrating_scale()))
         outcomes = Outcomes(
+            images=cached.images.take(folds.rows.numpy()),
             logits=folds.held_out.calibrated(),
             targets=folds.held_out.targets,
             groups=cached.groups[folds.rows.numpy()],
@@ -131,6 +167,7 @@ class Finisher:
     def _outcomes(self, part: Part) -> Outcomes:
         indices, held_out = self.held_out_logits(part)
         return Outcomes(
+            images=part.images.take(indices.numpy()),
             logits=held_out.logits,
             targets=held_out.targets,
             groups=part.groups[indices.numpy()],

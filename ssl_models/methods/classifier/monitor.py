@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 
 from ssl_models.core.randomness import Purpose, permutation
 from ssl_models.evaluation.report import percent, percent_record
@@ -10,6 +11,7 @@ from ssl_models.methods.classifier.finishing import Finisher
 from ssl_models.methods.classifier.model import LearningClassifier
 from ssl_models.nn.classifier import decide
 from ssl_models.training.run import Run
+from ssl_models.training.scoring.exhibits import Exhibit
 from ssl_models.training.scoring.monitor import ConcludingMonitor
 from ssl_models.training.scoring.verdicts import Records, Scores, Verdict, changes, verdict_on
 
@@ -66,6 +68,9 @@ class ClassifierMonitor(ConcludingMonitor):
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores:
         return {name: value for name, value in self.score().items() if name in ("val_top1", "val_loss")}
+
+    def exhibits(self) -> Iterable[Exhibit]:
+        return self._finisher.exhibits()
 
     def records(self) -> Records:
         return self._records

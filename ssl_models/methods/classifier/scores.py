@@ -9,6 +9,7 @@ import torch
 from sklearn.metrics import average_precision_score
 from torch import Tensor
 
+from ssl_models.data.images import Images
 from ssl_models.data.stores import Rows
 from ssl_models.nn.classifier import decide
 
@@ -19,6 +20,7 @@ _CONFIDENCE_BINS = 15
 class Outcomes:
     """What a classifier says of some labelled images. An image is right if exactly its classes are predicted."""
 
+    images: Images
     logits: Tensor
     """(N, K)."""
     targets: Tensor

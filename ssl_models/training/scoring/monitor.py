@@ -1,11 +1,12 @@
 """What a run asks of the object that scores its network."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from ssl_models.training.scoring.exhibits import Comparison, Exhibit
 from ssl_models.training.scoring.verdicts import Records, Scores, Verdict
 
 
@@ -29,7 +30,7 @@ HIGHEST_OVERALL_SCORE = Best("overall", 1, "highest overall score")
 class Monitor:
     """Scores a network for a `Run`. This one gives no scores; a subclass that does must also `show` and `judge` them.
 
-    All processes call `score`, `pictures` and `end_epoch`.
+    All processes call `score`, `pictures` and `end_epoch`. Only the main one calls `exhibits` and `comparisons`.
     """
 
     best: Best | None = None
@@ -55,6 +56,14 @@ class Monitor:
     def pictures(self) -> Mapping[str, Tensor]:
         """Return pictures for TensorBoard by name, each (3, H, W) in 0..1. It is called after each `score`."""
         return {}
+
+    def exhibits(self) -> Iterable[Exhibit]:
+        """Return sections for the run's report. It is called once the last scores are known."""
+        return ()
+
+    def comparisons(self) -> Iterable[Comparison]:
+        """Return pictures that the report shows before and after training. It is called after those two `score`s."""
+        return ()
 
     def end_epoch(self, epochs: int, is_last: bool) -> Scores | None:
         """Return values to log beside an epoch's mean loss, or None for no such line.

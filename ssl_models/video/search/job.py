@@ -8,7 +8,7 @@ from typing import Any
 
 from ssl_models.core.errors import UserError
 from ssl_models.core.outputs import check_reports, write_report
-from ssl_models.evaluation.page import Html, element, page_names, write_page
+from ssl_models.core.page import Html, element, page_names, write_page
 from ssl_models.evaluation.report import print_table
 from ssl_models.video.extraction.files import find_videos
 from ssl_models.video.retrieval.encoder import EncoderLoader

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
+from ssl_models.core.page import Figure, Html, element, figure_row, timeline
 from ssl_models.evaluation.duplicates.groups import Group
 from ssl_models.evaluation.duplicates.report import MOST_GROUPS_SHOWN, MOST_ITEMS_SHOWN, group_heading
-from ssl_models.evaluation.page import Figure, Html, element, figure_row, timeline
 from ssl_models.video.extraction.decoding import frames_at
 from ssl_models.video.features.videos import BrokenVideo
 from ssl_models.video.search.alignment import Span

@@ -88,7 +88,9 @@ def test_the_scores_are_scikit_learns():
     torch.manual_seed(0)
     labels = torch.tensor([0] * 50 + [1] * 30 + [2] * 20)
     logits = one_hot(labels) + torch.randn(100, 3)
-    outcomes = Outcomes(logits=logits, targets=one_hot(labels), groups=np.arange(100), is_multi_label=False)
+    outcomes = Outcomes(
+        images=None, logits=logits, targets=one_hot(labels), groups=np.arange(100), is_multi_label=False
+    )
     predicted = logits.argmax(1)
     precisions, recalls, _, _ = metrics.precision_recall_fscore_support(labels, predicted)
     assert_close(outcomes.precisions_and_recalls(), (100 * torch.tensor(precisions), 100 * torch.tensor(recalls)))

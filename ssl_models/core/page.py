@@ -24,6 +24,7 @@ Html = Markup
 """Text that is HTML already, and is not escaped again."""
 
 _THUMBNAIL_SIZE = (320, 260)
+_LARGE_PICTURE_SIZE = (1280, 1280)
 _JPEG_QUALITY = 80
 _SHORTEST_TIMELINE_SECONDS = 1e-3
 
@@ -36,9 +37,9 @@ class Figure(NamedTuple):
     caption: str
 
 
-def write_page(location: str, title: str, parts: Iterable[Html]) -> None:
-    """Write a page of `parts` to the file that --html names."""
-    check_report(location, "--html")
+def write_page(location: str, title: str, parts: Iterable[Html], flag: str = "--html") -> None:
+    """Write a page of `parts` to a file, which must be new or an earlier page. Messages call the file `flag`."""
+    check_report(location, flag)
     page = _TEMPLATES.get_template("page.html.jinja").render(title=title, parts=parts)
     write_atomically(Path(location).expanduser(), (PAGE_START + page).encode())
 
@@ -51,6 +52,28 @@ def element(tag: Literal["h2", "h3", "p"], text: str) -> Html:
 def figure_row(figures: Iterable[Figure]) -> Html:
     """Return a row of figures, with their pictures embedded as small JPEGs."""
     return _render("figure_row.html.jinja", figures=figures)
+
+
+def picture(image: Image.Image, caption: str) -> Html:
+    """Return one picture, up to as wide as the page, above its caption."""
+    content = _jpeg_base64(image, _LARGE_PICTURE_SIZE)
+    return _render("picture.html.jinja", media_type="image/jpeg", content=content, caption=caption)
+
+
+def drawing(svg: bytes, caption: str) -> Html:
+    """Return the drawing in an SVG file above its caption."""
+    content = Html(base64.b64encode(svg).decode())
+    return _render("picture.html.jinja", media_type="image/svg+xml", content=content, caption=caption)
+
+
+def side_by_side(parts: Iterable[Html]) -> Html:
+    """Return parts in columns, which lie one below another on a narrow screen."""
+    return _render("side_by_side.html.jinja", parts=parts)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], shades: Sequence[Sequence[float]] = ()) -> Html:
+    """Return a table whose rows begin with their names. `shades` in 0..1 colour each row's further cells."""
+    return _render("table.html.jinja", header=header, rows=rows, shades=shades)
 
 
 def timeline(title: str, seconds: float, spans: Sequence[tuple[float, float]]) -> Html:
@@ -85,21 +108,21 @@ def _make_printable(value: Any) -> Any:
     return printable(value) if is_plain_text else value
 
 
-def _thumbnail_base64(picture: Image.Image) -> Html:
-    """Return a small JPEG of `picture` in base64, whose alphabet needs no escaping."""
-    thumbnail = picture.convert("RGB")
-    thumbnail.thumbnail(_THUMBNAIL_SIZE)
+def _jpeg_base64(image: Image.Image, largest_size: tuple[int, int] = _THUMBNAIL_SIZE) -> Html:
+    """Return a JPEG of `image` in base64, whose alphabet needs no escaping."""
+    thumbnail = image.convert("RGB")
+    thumbnail.thumbnail(largest_size)
     jpeg = io.BytesIO()
     thumbnail.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
     return Html(base64.b64encode(jpeg.getvalue()).decode())
 
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("ssl_models.evaluation"),
+    loader=jinja2.PackageLoader("ssl_models.core"),
     autoescape=True,
     finalize=_make_printable,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["thumbnail_base64"] = _thumbnail_base64
+_TEMPLATES.filters["thumbnail_base64"] = _jpeg_base64
