@@ -54,7 +54,7 @@ CLUSTERS = {
     "64, 100 Gbit Ethernet": Cluster(64, 200, 10),
 }
 ONE_GPU_MS = {"clove": 171, "barlow_twins": 94, "pgt": 65, "tit": 65, "tca": 34}
-"""Assumed; docs/performance.md says from what."""
+"""Assumed: the steps of plain PyTorch prototypes on an H100, and for PGT and TIT our target."""
 _PUBLISHED_BATCH_SIZES = {"clove": 256, "barlow_twins": 256, "pgt": 2, "tit": 2, "tca": 128}
 _METHODS_THAT_GATHER_SAMPLES = ("barlow_twins", "tca")
 _BYTES_PER_ELEMENT = {"float": 4, "double": 8, "long int": 8, "long": 8}

@@ -20,7 +20,7 @@ from support.videos import scenes, write_video
 from support.volumes import write_cases
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-MEASUREMENTS = ("performance", "results")
+MEASUREMENTS = ("results",)
 """Their commands take minutes or hours, and real data. They are only parsed."""
 NOT_OURS = ("pip", "pytest", "git", "cd")
 
@@ -116,8 +116,7 @@ def test_a_pages_commands_run_in_their_order(home, tmp_path, monkeypatch, page):
         (tmp_path / entry.name).symlink_to(entry)
     (tmp_path / "runs").mkdir()
     monkeypatch.chdir(tmp_path)
-    earlier = [x for x in commands(PAGES["multitask"]) if "nyud_pgt" in x[1]] if page == "multitask_scores" else []
-    for number, (script, flags) in enumerate([*earlier, *commands(PAGES[page])]):
+    for number, (script, flags) in enumerate(commands(PAGES[page])):
         flags = [re.sub("^/datasets", "datasets", flag) for flag in flags] + TINY.get(script.stem, "").split()
         if "--epochs" in flags:  # TINY sets the length.
             del flags[flags.index("--epochs") : flags.index("--epochs") + 2]

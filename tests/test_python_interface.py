@@ -14,7 +14,8 @@ from ssl_models.data.sources.demo import open_demo
 
 
 def test_the_public_names_exist_and_are_those_of_the_manual():
-    listed = re.findall(r"^\| `(\w+)", (ROOT / "docs" / "python.md").read_text(), re.M)
+    own_names = (ROOT / "docs" / "python.md").read_text().partition("## Your own script")[0]
+    listed = re.findall(r"^\| `(\w+)", own_names, re.M)
     assert sorted(listed) == sorted(ssl_models.__all__)
     assert all(getattr(ssl_models, name) for name in listed)
 

@@ -1,1 +1,1 @@
-"""Runs torch's real CUDA backend on a machine with no GPU. See docs/development.md."""
+"""Runs torch's real CUDA backend on a machine with no GPU. See docs/contributing.md."""

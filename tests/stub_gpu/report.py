@@ -1,4 +1,9 @@
-"""Words a step's counts, and models its time on an H100. docs/performance.md says how the model was fitted."""
+"""Words a step's counts, and models its time on an H100.
+
+The device's constants are fitted to a plain PyTorch prototype of CLoVE on an H100. For a prototype of Barlow Twins the
+model is then off by -0.1% eager and -4.3% compiled, which is a weak check, since both are ResNet-50. The host's time
+for a launch comes from the authors' PGT, includes its syncs, and so is probably too high.
+"""
 
 from typing import Any
 

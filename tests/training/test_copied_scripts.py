@@ -27,9 +27,9 @@ PUBLIC_PACKAGES = [
 
 
 def documented_names():
-    """The names in the tables of scripts.md, by the package that their heading names."""
+    """The names in the tables of python.md, by the package that their heading names."""
     names = {}
-    for section in re.split(r"^### ", (ROOT / "docs" / "scripts.md").read_text(), flags=re.M)[1:]:
+    for section in re.split(r"^#### ", (ROOT / "docs" / "python.md").read_text(), flags=re.M)[1:]:
         first_cells = " ".join(re.findall(r"^\| (`[^|]*)\|", section, re.M))
         names[section.split("`")[1]] = set(re.findall(r"`(\w+)", first_cells))
     return names
