@@ -80,6 +80,8 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     save_transformers("resnet", home / "microsoft" / "resnet-50")
     for seed in range(2):
         write_tiff(home / "sentinel" / f"{seed}.tif", with_noise(grey(seed, 300, 260), 13, 3), tile=(64, 64))
+        save(home / "flooded" / "water" / f"{seed}.png", np.uint8(grey(seed, 300, 260) > 127))
+    shutil.copytree(home / "sentinel", home / "flooded" / "images")
     (home / "ct").mkdir()
     for number in range(4):
         shutil.copy(pydicom.data.get_testdata_file("CT_small.dcm"), home / "ct" / f"{number}.dcm")

@@ -54,6 +54,8 @@ def test_the_guesses_see_the_inputs_that_a_network_sees(tmp_path):
         ("water_mIoU", 30, 80, (30, 85.7), "stalled. No better than a per-pixel regression: water mIoU."),
         ("water_mIoU", 10, 30.3, (30, 85.7), "stalled. No better than a constant guess: water mIoU."),
         ("water_mIoU", 90, 80, (30, 85.7), "worse."),
+        ("water_mIoU", 85.7, 60, (30, 85.7), "worse."),
+        ("water_mIoU", 30, 20, (30, 85.7), "stalled. No better than a constant guess: water mIoU."),
         ("depth_RMSE", 9, 2, (4, 3), "learning."),
         ("depth_RMSE", 9, 3.5, (4, 3), "stalled. No better than a per-pixel regression: depth RMSE."),
         ("depth_RMSE", 9, 3.99, (4, 4), "stalled. No better than a constant guess: depth RMSE."),

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from functools import partial
 
 import nibabel
 import numpy as np
@@ -142,13 +143,14 @@ def test_a_dicom_series_is_predicted_as_one_volume(trained, tmp_path):
 @pytest.mark.slow
 def test_a_resumed_run_and_one_of_two_processes_equal_a_plain_one(trained, tmp_path):
     flags = f"--data {trained}/data {TINY} --max-steps 4 --batch-size 4 --optimizer sgd --output-dir {tmp_path}"
-    run("train_multitask", f"{flags}/plain").succeeded()
-    run("train_multitask", f"{flags}/resumed", signal=[2, signal.SIGTERM])
-    assert "Resuming at step 2" in run("train_multitask", f"{flags}/resumed").succeeded().output
-    run("train_multitask", f"{flags}/two", processes=2).succeeded()
+    train = partial(run, "train_multitask", float64=True)
+    train(f"{flags}/plain").succeeded()
+    train(f"{flags}/resumed", signal=[2, signal.SIGTERM])
+    assert "Resuming at step 2" in train(f"{flags}/resumed").succeeded().output
+    train(f"{flags}/two", processes=2).succeeded()
     plain, resumed, two = (load_file(tmp_path / name / "model.safetensors") for name in ("plain", "resumed", "two"))
     torch.testing.assert_close(resumed, plain, rtol=0, atol=0)
-    torch.testing.assert_close(two, plain, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(two, plain, rtol=1e-6, atol=1e-7)
     for name in ("eval/segmentation_Dice", "eval/segmentation_regression_Dice"):
         assert metrics(tmp_path / "two", name) == pytest.approx(metrics(tmp_path / "plain", name), abs=0.2)
 

@@ -32,7 +32,7 @@ def test_the_run_folder(train, unbroken):
     assert {file.suffix for file in unbroken.glob("checkpoints/*/*")} == {".safetensors", ".json"}
     log = (unbroken / "train.log").read_text()
     assert re.search(r"Data: 64 .*step 12/12, epoch 1.5, loss.*s/s.*waiting for data.*Verdict", log, re.S)
-    assert not re.search("WARNING (?!Verdict)", log)
+    assert not re.search("WARNING (?!Verdict|The backbone has learned)", log)  # The tiny classifier holds none out.
 
 
 @pytest.mark.slow

@@ -120,7 +120,7 @@ def _decode_a_few(images: DenseImages, value_map: ValueMap | None, indices: np.n
         except BrokenImage as error:
             problems.append(f"{images.name(index)}: {error}")
     if not samples:
-        raise UserError(f"None of {len(chosen)} images tried can be read: {problems[0]}.")
+        raise UserError(f"None of {len(chosen)} images tried can be read: {problems[0]}. check_data.py lists all.")
     return samples
 
 

@@ -157,17 +157,23 @@ class DenseMonitor(Monitor):
         names = main_names(self._tasks, last)
         unbeaten = {name: _unbeaten_guess(name, first, last) for name in names}
         unlearned = {name: guess for name, guess in unbeaten.items() if guess}
-        titles = {name: _title(name) for name in names if name not in unlearned}
         remedy = "Train for longer, or raise a lagging task's weight."
         unlearned_sentence = _no_better_than(unlearned)
-        if not titles:
+
+        # A score that never beat the constant has nothing to lose. One below the regression can lose, but not gain.
+        titles = {name: _title(name) for name in names if unbeaten[name] != "constant"}
+        lower_is_better = [name for name in names if direction(name) < 0]
+        clear_changes = {
+            name: change
+            for name, change in changes(first, last, titles, lower_is_better).items()
+            if name not in unlearned or not change.is_gain
+        }
+        if not clear_changes and len(unlearned) == len(names):
             return Verdict("stalled", f"Verdict: stalled. {unlearned_sentence} {remedy}")
 
-        lower_is_better = [name for name in names if direction(name) < 0]
-        clear_changes = changes(first, last, titles, lower_is_better)
         verdict = verdict_on(clear_changes, remedy)
         sentences = [verdict.sentence]
-        unchanged = [title for name, title in titles.items() if name not in clear_changes]
+        unchanged = [_title(name) for name in names if name not in clear_changes and name not in unlearned]
         if verdict.word == "learning" and unchanged:
             sentences.append(f"Changed by less than twice the standard error of the change: {', '.join(unchanged)}.")
         if unlearned:
@@ -193,10 +199,7 @@ def _guess_scores(name: str, scores: Scores) -> dict[str, float]:
 
 
 def _unbeaten_guess(name: str, first: Scores, last: Scores) -> str | None:
-    """Return the simplest guess that the named score has not beaten, neither at first nor at last.
-
-    A rise of such a score is no sign of learning, and a fall loses nothing.
-    """
+    """Return the simplest guess that the named score has not beaten, neither at first nor at last."""
     sign = direction(name)
     best = max(sign * first.get(name, last[name]), sign * last[name])
     for guess, score in _guess_scores(name, last).items():

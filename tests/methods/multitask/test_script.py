@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 from support.dense import save, write_nyud
 from support.files import checkpoint_steps, metrics, stored_state
-from support.methods import unseen_beside
 from support.processes import Forked, run_python
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -162,10 +161,10 @@ def test_a_huge_rate_leaves_only_finite_files(train_dense, tmp_path):
 def test_a_wrong_label_that_one_process_meets_stops_all_with_its_name(train_dense, tmp_path, flags, label, words):
     data = shutil.copytree(train_dense.data, tmp_path / "data")
     save(data / "rooms" / "dog" / "001.png", label)
-    flags += f" --data {data} --eval-data {unseen_beside(train_dense.data)} --eval-samples 1"
+    flags += f" --data {data} --holdout-share 0"  # An evaluation would read the label first, for its trivial guesses.
     result = train_dense(tmp_path / "run", flags, processes=2)
     result.refused("rooms/dog/001.png", *words)
-    assert ("Evaluation at step 0" in result.output) == ("not the shape" not in words)  # Sizes are compared first.
+    assert ("Hardware:" in result.output) == ("not the shape" not in words)  # Sizes are compared first.
 
 
 @pytest.mark.slow
