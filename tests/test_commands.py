@@ -11,9 +11,10 @@ import timm
 import torch
 from support.dense import labels_of, save, write_nyud
 from support.files import picture, write_images
+from support.maps import write_with_gdal
 from support.methods import unseen_beside
 from support.processes import ROOT, Forked
-from support.rasters import grey, with_noise, write_tiff
+from support.rasters import grey, with_noise
 from support.scripts import parse
 from support.transformers_models import save_transformers
 from support.videos import scenes, write_video
@@ -79,7 +80,8 @@ def home(images, dense, store, resnet_run, twins_run, tmp_path_factory):
     save_transformers("dinov2", home / "facebook" / "dinov2-small")
     save_transformers("resnet", home / "microsoft" / "resnet-50")
     for seed in range(2):
-        write_tiff(home / "sentinel" / f"{seed}.tif", with_noise(grey(seed, 300, 260), 13, 3), tile=(64, 64))
+        bands = with_noise(grey(seed, 300, 260), 13, 3).transpose(2, 0, 1)
+        write_with_gdal(home / "sentinel" / f"{seed}.tif", bands, tiled=True)
         save(home / "flooded" / "water" / f"{seed}.png", np.uint8(grey(seed, 300, 260) > 127))
     shutil.copytree(home / "sentinel", home / "flooded" / "images")
     (home / "ct").mkdir()

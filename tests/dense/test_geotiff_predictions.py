@@ -9,7 +9,8 @@ import tifffile
 import torch
 from PIL import Image
 from rasterio.transform import Affine
-from support.processes import Forked
+from support.maps import NORTH_UP, write_with_gdal
+from support.processes import run
 
 from ssl_models.data.formats.geotiff import read_grid
 from ssl_models.data.formats.orientations import upright
@@ -17,21 +18,7 @@ from ssl_models.dense.classes.legend import Legend, LegendEntry
 from ssl_models.dense.prediction.geo_maps import PlacedOutputs, write_geotiffs
 from ssl_models.dense.tasks import parse_tasks
 
-NORTH_UP = Affine(10, 0, 500_000, 0, -10, 4_200_000)
 TURNED = Affine(9, 3, 500_000, 3, -9, 4_200_000)
-
-
-def run(script, flags):
-    return Forked(script, flags.split()).wait()
-
-
-def write_with_gdal(path, values, transform=NORTH_UP, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    bands, height, width = values.shape
-    form = {"count": bands, "height": height, "width": width, "dtype": values.dtype}
-    with rasterio.open(path, "w", "GTiff", crs="EPSG:32630", transform=transform, **form, **options) as file:
-        file.write(values)
-    return path
 
 
 def scene(seed, height, width):
