@@ -13,10 +13,10 @@ _NEIGHBOURS_SHOWN = 5
 
 def nearest_neighbours(pooled: Tensor) -> Tensor:
     """From (N, D) features, return a row for each of the first few: its own index, and then its neighbours'."""
-    unit = F.normalize(pooled.float().cpu())
+    unit = F.normalize(pooled.float())
     cosines = unit[:IMAGES_SHOWN] @ unit.T
     cosines.fill_diagonal_(torch.inf)
-    return cosines.topk(min(1 + _NEIGHBOURS_SHOWN, len(unit))).indices
+    return cosines.topk(min(1 + _NEIGHBOURS_SHOWN, len(unit))).indices.cpu()
 
 
 def neighbour_comparison(images: Tensor, columns: int) -> Comparison:

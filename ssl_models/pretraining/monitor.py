@@ -107,8 +107,8 @@ class FeatureMonitor(Monitor):
         indices, pooled = self._passes.collect(self._images, self._pooled_features)
         scores: dict[str, float] = {"images": len(indices)}
         if pooled.isfinite().all():
-            self._neighbours = indices[nearest_neighbours(pooled)]
             pooled = self._loading.for_scoring(pooled)
+            self._neighbours = indices[nearest_neighbours(pooled)]
             scores |= self._accuracy(indices, pooled)
             scores |= self.more_scores(indices, pooled)
             if self._dense_views is not None:

@@ -14,6 +14,11 @@ from support.shards import write_shards
 from torch.testing import assert_close
 
 
+def stored_checkpoints(run):
+    """All that lies among them, but for the report's pictures, which only some methods have."""
+    return sorted(set(os.listdir(run / "checkpoints")) - {"first_pictures.json"})
+
+
 @pytest.fixture
 def stopped(train, tmp_path):
     """A run that a signal stopped at step 5, with checkpoints of steps 2, 4 and 5."""
@@ -57,7 +62,7 @@ def test_a_kill_during_a_save_and_during_a_log_line(train, unbroken, tmp_path):
         file.write('{"step": 10, "lo')
     assert "Resuming at step 6" in train(tmp_path).succeeded().output
     assert_same_run(tmp_path, unbroken)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["best-scored.safetensors", "step-12", "step-6"]
+    assert stored_checkpoints(tmp_path) == ["best-scored.safetensors", "step-12", "step-6"]
 
 
 @pytest.mark.slow
@@ -76,7 +81,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unbroken, stopp
 
 def test_a_full_disk_leaves_the_last_checkpoint(train, unbroken, tmp_path):
     train(tmp_path, "--save-every-steps 2 --keep-last 1", full_disk=6).refused("No space left", "step-6")
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["best-scored.safetensors", "step-4"]
+    assert stored_checkpoints(tmp_path) == ["best-scored.safetensors", "step-4"]
     train(tmp_path).succeeded()
     assert_same_run(tmp_path, unbroken)
 
