@@ -78,6 +78,7 @@ CHANGES = {
     "pairs": ("", "disjoint"),
     "preprocessing": ("", "masked_faces"),
     "augment": ("--pairs disjoint", "False"),
+    "orient_alike": ("--pairs disjoint", "True"),
     "backbone_learning_rate": ("", "0.01"),
     "drop_path": ("", "0.5"),
     "validate_every_epochs": ("--holdout-share 0.4", "0"),

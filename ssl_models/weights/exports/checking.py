@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ssl_models.core.errors import UserError
-from ssl_models.core.preprocessing import ANY_KIND, Preprocessing, ValueMap
+from ssl_models.core.preprocessing import ANY_KIND, Preprocessing
 from ssl_models.core.storage import writing_to
 from ssl_models.data.formats.rasters import Raster, read_raster
 from ssl_models.data.pixels.shares import shares
@@ -21,7 +21,7 @@ from ssl_models.data.views.geometry import centre_crops, resized_crops
 from ssl_models.data.views.standardize import Standardize
 from ssl_models.data.volumes.opened import facts_of, slice_file
 from ssl_models.weights.exports.export import Export, Trained
-from ssl_models.weights.exports.preparing import raw_name
+from ssl_models.weights.exports.preparing import raw_name, takes_scans
 
 LARGEST_ERROR = 1e-4
 """The relative error that passes. Rounding gives about 1e-6, and the smallest known mistake 0.05."""
@@ -92,7 +92,7 @@ def relative_error(trained: Trained, image: np.ndarray, *results: np.ndarray) ->
 
 def _pixel_error(preprocessing: Preprocessing, raw: np.ndarray, prepared: np.ndarray, fits_image: bool) -> float:
     """Return the mean distance, on a scale of 255, between a snippet's (H, W, channels) image and ours from `raw`."""
-    levels = _our_levels(raw, preprocessing.values)
+    levels = _our_levels(raw, preprocessing)
     ours = torch.from_numpy(levels).float().permute(2, 0, 1)[None]
     if fits_image:
         crops = centre_crops(torch.tensor([levels.shape[:2]]), preprocessing)[:, None]
@@ -101,11 +101,12 @@ def _pixel_error(preprocessing: Preprocessing, raw: np.ndarray, prepared: np.nda
     return float(np.abs(ours[0].permute(1, 2, 0).numpy() - prepared).mean())
 
 
-def _our_levels(raw: np.ndarray, values: ValueMap | None) -> np.ndarray:
+def _our_levels(raw: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Return the (H, W, channels) levels in 0..255 that we make of a snippet's image, or of its middle slice."""
+    values = preprocessing.values
     if values is None:
         return raw
-    raster = read_raster(slice_file(raw, len(raw) // 2, facts_of(raw))) if values.is_for_volumes else Raster(raw)
+    raster = read_raster(slice_file(raw, len(raw) // 2, facts_of(raw))) if takes_scans(preprocessing) else Raster(raw)
     # The example's floats stand for a file of the type that the network has learned from.
     return 255 * shares(raster, replace(values, kind=ANY_KIND))
 

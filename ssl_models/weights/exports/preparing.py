@@ -46,8 +46,9 @@ start, end = np.array({{usual_range}})
 values = start + (end - start) * (values - lowest) / np.where(highest > lowest, highest - lowest, 1)
 """
 _ONE_SLICE = """
+whole_scan = values
 index = len(slices) // 2  # Repeat the rest for each slice.
-values = np.dstack(values[np.clip(index + np.array({offsets}), 0, len(slices) - 1), ..., 0])
+values = np.dstack(whole_scan[np.clip(index + np.array({offsets}), 0, len(slices) - 1), ..., 0])
 """
 _EXAMPLE_SLICES = 3
 _LEVELS = (
@@ -68,8 +69,12 @@ for new_size in (({width}, len(levels)), ({width}, {height})):  # Overshoot is c
 
 
 def takes_scans(preprocessing: Preprocessing) -> bool:
-    """Return whether the code starts from a NIfTI file, for which it needs nibabel."""
-    return preprocessing.values is not None and preprocessing.values.is_for_volumes
+    """Return whether the code starts from a NIfTI file, for which it needs nibabel.
+
+    A scan has one band. A network for volumes that went on to learn from files with more starts from such a file.
+    """
+    values = preprocessing.values
+    return values is not None and values.is_for_volumes and _stored_bands(values) == 1
 
 
 def preparing_code(preprocessing: Preprocessing, size: tuple[int, int], fits_image: bool) -> str:
@@ -82,7 +87,7 @@ def preparing_code(preprocessing: Preprocessing, size: tuple[int, int], fits_ima
     shape = (size[0] * 5 // 4, size[1] * 2) if fits_image else size
     if values:
         mapping = _MAPPING.format(low=list(values.low), high=list(values.high), mean=list(values.mean))
-        reading = _scan_code(values, shape) if values.is_for_volumes else _image_code(values, shape)
+        reading = _scan_code(values, shape) if takes_scans(preprocessing) else _image_code(values, shape)
         parts = [mapping, *reading, _LEVELS]
     else:
         parts = [_PHOTO.format(name=raw_name(preprocessing, fits_image), shape=(*shape, 3))]
@@ -94,19 +99,23 @@ def preparing_code(preprocessing: Preprocessing, size: tuple[int, int], fits_ima
 def raw_name(preprocessing: Preprocessing, fits_image: bool) -> str:
     """Return the name of the image, or the slices, that the code starts from."""
     if preprocessing.values:
-        return "slices" if preprocessing.values.is_for_volumes else "stored"
+        return "slices" if takes_scans(preprocessing) else "stored"
     return "photo" if fits_image else "rgb"
+
+
+def _stored_bands(values: ValueMap) -> int:
+    """Return the fewest bands that a file needs for this mapping."""
+    return values.stored_bands or max(values.bands)
 
 
 def _image_code(values: ValueMap, shape: tuple[int, int]) -> list[str]:
     """Return the pieces of code that lead from a file's `stored` values to the (H, W, channels) `values`."""
-    stored_shape = (*shape, values.stored_bands or max(values.bands))
+    stored_shape = (*shape, _stored_bands(values))
     parts = [_STORED_VALUES.format(shape=stored_shape, bands=[band - 1 for band in values.bands])]
     parts.append(_unknown_values_code(values))
     if values.scales_each_file:
         axes = None if values.is_colour else (0, 1)  # Colours share one range, and other bands each have theirs.
-        usual_range = [list(limits) for limits in values.usual_range]
-        parts += [_SAMPLE_OF_AN_IMAGE, _SCALING_BY_OWN_RANGE.format(axes=axes, usual_range=usual_range)]
+        parts += [_SAMPLE_OF_AN_IMAGE, _scaling_code(values, axes)]
     return parts
 
 
@@ -115,11 +124,17 @@ def _scan_code(values: ValueMap, shape: tuple[int, int]) -> list[str]:
     height, width = shape
     parts = [_SLICES_OF_A_SCAN.format(shape=(width, height, _EXAMPLE_SLICES))]
     parts.append(_unknown_values_code(values))
-    if values.scales_each_file:
-        usual_range = [limits[0] for limits in values.usual_range]  # All channels are the same band.
-        parts += [_SAMPLE_OF_A_SCAN, _SCALING_BY_OWN_RANGE.format(axes=None, usual_range=usual_range)]
     offsets = [-1, 0, 1] if values.has_neighbours else [0] * len(values.bands)
-    return [*parts, _ONE_SLICE.format(offsets=offsets)]
+    one_slice = _ONE_SLICE.format(offsets=offsets)
+    if values.scales_each_file:
+        return [*parts, _SAMPLE_OF_A_SCAN, one_slice, _scaling_code(values, axes=None)]
+    return [*parts, one_slice]
+
+
+def _scaling_code(values: ValueMap, axes: tuple[int, int] | None) -> str:
+    """Return the lines that stretch the range of `sample` along `axes` to each channel's usual range."""
+    usual_range = [list(limits) for limits in values.usual_range]
+    return _SCALING_BY_OWN_RANGE.format(axes=axes, usual_range=usual_range)
 
 
 def _unknown_values_code(values: ValueMap) -> str:
