@@ -22,7 +22,8 @@ def test_the_demo_learns(tmp_path):
     assert summary["verdict"] == "learning"
     assert summary["scores"]["last"]["knn_top1"] > summary["scores"]["first"]["knn_top1"] + 5
     assert "built-in demo" in output.splitlines()[0]
-    assert "--data FOLDER" in output.splitlines()[-1]
+    assert "--data FOLDER" in output.splitlines()[-2]
+    assert str(tmp_path / "report.html") in output.splitlines()[-1]
 
 
 def test_tensorboard_has_scalars_views_and_attention(images, tmp_path):
