@@ -35,20 +35,27 @@ def record_training_images(folder: Path, data: TrainingData, trained_sources: Se
 def checksums_learned_by(*weights: str | None) -> set[str]:
     """Return the checksums in the records of those of the `weights` that lie in a run's folder."""
     learned: set[str] = set()
-    for location in weights:
-        if location is not None and Path(location).expanduser().exists():
-            learned |= recorded_checksums(folder_of_run(find_weights(location))) or set()
+    for folder in run_folders(*weights):
+        learned |= recorded_checksums(folder) or set()
     return learned
 
 
+def run_folders(*weights: str | None) -> list[Path]:
+    """Return for each of the `weights` that are on disk the folder in which its run would be."""
+    on_disk = [location for location in weights if location is not None and Path(location).expanduser().exists()]
+    return [folder_of_run(find_weights(location)) for location in on_disk]
+
+
 def folder_of_run(weights: Path) -> Path:
-    """Return the run's folder for a file in it, or in its backbone/, best/, checkpoints/ or checkpoints/step-N/."""
+    """Return the run's folder for weights at any depth in it, as in best/backbone/ or checkpoints/step-N/."""
     folder = weights.resolve().parent
-    if folder.parent.name == "checkpoints":
-        return folder.parent.parent
-    if folder.name in (BEST_FOLDER, BACKBONE_FOLDER, "checkpoints"):
-        return folder.parent
+    while _is_named_like_a_part_of_a_run(folder) and not (folder / "config.yaml").is_file():
+        folder = folder.parent
     return folder
+
+
+def _is_named_like_a_part_of_a_run(folder: Path) -> bool:
+    return folder.name in (BEST_FOLDER, BACKBONE_FOLDER, "checkpoints") or folder.parent.name == "checkpoints"
 
 
 def recorded_checksums(folder: Path) -> set[str] | None:
