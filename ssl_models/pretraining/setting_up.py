@@ -24,6 +24,7 @@ from ssl_models.pretraining.run_size import count_steps, sized_for
 from ssl_models.training.machine.hardware import choose_device_type
 from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.training.saving.training_images import checksums_learned_by
+from ssl_models.training.saving.untraced_runs import refuse_untraced_runs
 from ssl_models.weights import start
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.start import StartingWeights
@@ -111,6 +112,8 @@ def set_up(
     has_begun = earlier_run is not None
     seen = checksums_learned_by(*config.trained_sources)
     divided = open_and_divide(config.data, config.monitor, pair_rule, earlier_run, seen)
+    if divided.division.holds_out_anew and len(divided.train.classes) > 1:  # Else no score needs labels.
+        refuse_untraced_runs(config.data.data, *config.trained_sources)
 
     preprocessing = start.choose_preprocessing(weights, image_size, preprocessing_name)
     if value_map and not preprocessing.values:

@@ -44,6 +44,11 @@ class Division(Generic[ImagesT]):
     """The fingerprints of the run that is continued, by the name of their setting."""
 
     @property
+    def holds_out_anew(self) -> bool:
+        """Whether images are held out by today's choice, and not by that of the run that is continued."""
+        return bool(self.record["held_out"]) and not self.is_recalled
+
+    @property
     def remedy(self) -> str:
         """Sentences that say why there is no `evaluation`, and what to do."""
         if self.copies:

@@ -170,7 +170,7 @@ def _identity_of(run: TrainingConfig) -> Mapping[str, Any]:
 
 def _evaluation_images(division: Division[DenseImages]) -> DenseImages:
     """Return a run's own evaluation images. A hold-out that is chosen anew may part groups that it was trained on."""
-    if division.record["held_out"] and not division.is_recalled:
+    if division.holds_out_anew:
         raise UserError(
             "The run's data has changed since it was trained, so the images that it held out are no longer known. "
             "Give other images as --eval-data."

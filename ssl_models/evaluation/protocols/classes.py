@@ -19,6 +19,7 @@ from ssl_models.data.stores import Rows
 from ssl_models.evaluation.config import EvaluationConfig
 from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.training.saving.training_images import checksums_learned_by
+from ssl_models.training.saving.untraced_runs import refuse_untraced_runs
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ def divide_classes(config: EvaluationConfig) -> Division[Images]:
     division = divide(train, evaluation, hold_out, stored_identity(config), seen=seen)
     if division.evaluation is None:
         raise UserError(f"There is nothing to score on. {division.remedy}")
+    if division.holds_out_anew:
+        refuse_untraced_runs(config.data.data, *config.all_weights)
     if division.record["held_out"]:
         log.info(f"Held out to score on: {division.record['description']}.")
 

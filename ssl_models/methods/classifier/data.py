@@ -31,6 +31,7 @@ from ssl_models.evaluation.protocols.classes import (
 from ssl_models.methods.classifier.config import ClassifierConfig, LabelledDataConfig
 from ssl_models.methods.classifier.labels import Part, choose_separator, find_classes, targets_for
 from ssl_models.training.saving.training_images import checksums_learned_by
+from ssl_models.training.saving.untraced_runs import refuse_untraced_runs
 from ssl_models.weights.classifiers import Classes
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,8 @@ def divide_labelled(config: ClassifierConfig, earlier_run: Mapping[str, Any] | N
     test_needs = _FOR_TESTING if settings.holdout_share is None else FOR_CLASSES
     seen = checksums_learned_by(config.network.weights)
     outer = divide(labelled, given_test, hold_out(settings.holdout_share, test_needs), earlier_run, seen=seen)
+    if given_test is None and not outer.is_recalled:  # Cross-validation also scores on a part of the data.
+        refuse_untraced_runs(settings.data, config.network.weights)
     learned = labelled if given_test is not None else _all_but(labelled, outer.evaluation)
     if settings.labels_per_class is not None:
         places = places_in_class(by_rarest_class(learned).labels, config.run.seed)

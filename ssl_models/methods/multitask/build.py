@@ -39,6 +39,7 @@ from ssl_models.training.resuming.earlier_run import stored_identity
 from ssl_models.training.run_folder import choose_folder
 from ssl_models.training.saving.checkpoints import Checkpoints
 from ssl_models.training.saving.training_images import checksums_learned_by
+from ssl_models.training.saving.untraced_runs import refuse_untraced_runs
 from ssl_models.weights.files import ModelMetadata
 from ssl_models.weights.start import StartingWeights, choose_preprocessing, resolved
 
@@ -91,6 +92,8 @@ def open_dense_data(config: MultiTaskConfig) -> tuple[MultiTaskData, MultiTaskCo
     check_turns(views, tasks)
 
     division = divide_dense(config.data, source, tasks, earlier_run, checksums_learned_by(config.encoder.weights))
+    if division.holds_out_anew:
+        refuse_untraced_runs(location, config.encoder.weights)
     train, evaluation = cached_if_wanted(config.data, division.train, division.evaluation)
     encoder_start = EncoderStart(config)
     preprocessing = _fit_preprocessing(config, train, encoder_start.weights)
